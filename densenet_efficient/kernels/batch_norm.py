@@ -1,0 +1,77 @@
+"""Batch norm and ReLU in separable steps, on ordinary tensors with the channel on axis 1."""
+
+import torch
+from torch import Tensor
+
+from .interface import Norm, Pending, Statistics, wide
+
+
+def per_channel(vector: Tensor, like: Tensor) -> Tensor:
+    return vector.view(-1, *[1] * (like.dim() - 2))
+
+
+def statistics(x: Tensor, spoil: bool = False) -> Statistics:
+    """Measure each channel. With `spoil` it uses `x` as scratch and allocates nothing large."""
+    if x.is_cuda or (x.is_cpu and x.dtype != wide(x.dtype)):
+        # Wide running statistics make the results wide too.
+        unused = x.new_zeros(2, x.shape[1], dtype=wide(x.dtype))
+        return Statistics(*torch.batch_norm_update_stats(x, unused[0], unused[1], 0.0))
+    # torch's CPU batch norm adds up channels-last input naively, and loses digits to a large mean.
+    axes = [0, *range(2, x.dim())]
+    x = x.to(wide(x.dtype))
+    mean = x.mean(axes, keepdim=True)
+    centred = x.sub_(mean) if spoil else x - mean
+    return Statistics(mean.flatten(), centred.square_().mean(axes))
+
+
+def activate(x: Tensor, norm: Norm, in_place: bool = False) -> Tensor:
+    """`relu(norm(x))`"""
+    arguments = (x, norm.weight, norm.bias, norm.mean, norm.var, False, 0.0, norm.eps)
+    if in_place:
+        torch.native_batch_norm(*arguments, out=(x, norm.mean.new_empty(0), norm.mean.new_empty(0)))
+        return x.relu_()
+    return torch.native_batch_norm(*arguments)[0].relu_()
+
+
+class NormBackward:
+    """Takes a gradient back through `activate`, in as many pieces as the caller likes."""
+
+    def __init__(self, norm: Norm) -> None:
+        self.norm = norm
+        self.inverse_std = (norm.var + norm.eps).rsqrt_()
+        self.weight = torch.ones_like(norm.var) if norm.weight is None else norm.weight
+        self.scale = self.weight * self.inverse_std
+        self.sums: list[Tensor] = []
+
+    def mask(self, grad: Tensor, x: Tensor, activation: Tensor, out: Tensor) -> Tensor:
+        """Write the gradient before the ReLU to `out`, and add up its sums."""
+        torch.ops.aten.threshold_backward.grad_input(grad, activation, 0, grad_input=out)
+        mean, wanted = self.norm.mean, [False, True, True]
+        _, *sums = torch.ops.aten.native_batch_norm_backward(
+            out, x, self.weight, None, None, mean, self.inverse_std, True, self.norm.eps, wanted
+        )
+        self.sums = [a.add_(b) for a, b in zip(self.sums, sums)] or sums
+        return out
+
+    def absorb(self, grad: Tensor, x: Tensor, activation: Tensor, sums: Tensor, add: bool) -> None:
+        """Mask `grad` in place, and add it, scaled, to `sums` or overwrite them with it."""
+        self.mask(grad, x, activation, out=grad)
+        if add:
+            sums.addcmul_(grad, per_channel(self.scale, grad))
+        else:
+            torch.mul(grad, per_channel(self.scale, grad), out=sums)
+
+    def close(self, into: Pending) -> tuple[Tensor, Tensor]:
+        """Add this reader's share of p and q, and return its weight's and bias's gradients."""
+        weight_grad, bias_grad = self.sums
+        if self.norm.batch:
+            share = into.values.shape[1] / into.values.numel()
+            into.p.addcmul_(self.scale, bias_grad, value=share)
+            into.q.addcmul_(self.scale * self.inverse_std, weight_grad, value=share)
+        return weight_grad, bias_grad
+
+
+def finish(grad: Pending) -> Tensor:
+    """Overwrite `grad.sums` with the gradient that `grad` stands for, and return it."""
+    mean, p, q = (per_channel(vector, grad.sums) for vector in (grad.mean, grad.p, grad.q))
+    return grad.sums.sub_(p).addcmul_(grad.values - mean, q, value=-1)

@@ -1,0 +1,143 @@
+"""What a backend provides. docs/design.md derives the arithmetic."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The type of statistics and gradient sums for features of this type."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+class Norm(NamedTuple):
+    """One reader's batch norm. Its vectors are contiguous and of the wide type."""
+
+    mean: Tensor
+    var: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+    batch: bool  # mean and var are this batch's own, so gradients flow through them
+
+
+class Statistics(NamedTuple):
+    """Each channel's mean and biased variance."""
+
+    mean: Tensor
+    var: Tensor
+
+    def channels(self, start: int, stop: int) -> "Statistics":
+        return Statistics(self.mean[start:stop], self.var[start:stop])
+
+
+class Pending(NamedTuple):
+    """The gradient `sums - p - q * (values - mean)` of the features `values`.
+
+    Every reader adds to `sums`, `p` and `q`; the subtraction waits until the last has.
+    """
+
+    sums: Tensor
+    values: Tensor
+    mean: Tensor
+    p: Tensor
+    q: Tensor
+
+    def channels(self, start: int, stop: int) -> "Pending":
+        part = slice(start, stop)
+        return Pending(
+            self.sums[:, part], self.values[:, part], self.mean[part], self.p[part], self.q[part]
+        )
+
+
+class Window(NamedTuple):
+    """A pooling window, by axis. Only a maximum may have padding."""
+
+    maximum: bool
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+
+    def pooled(self, shape: Sequence[int]) -> tuple[int, ...]:
+        axes = zip(shape, self.size, self.stride, self.padding)
+        return tuple((n + 2 * pad - size) // stride + 1 for n, size, stride, pad in axes)
+
+
+class Backend(ABC):
+    """The primitives, for the feature maps of one call: `batch` images of size `shape`.
+
+    A buffer comes from `empty`. Its layout is the backend's own, except that axis 1 is the
+    channel: callers may slice that axis and combine like buffers elementwise. Convolutions have
+    stride 1, no bias, and size 1 or 3 on each axis, padded to keep the shape. Their weights are
+    dense and may be wider than the features. Autocast is off.
+    """
+
+    def __init__(
+        self, batch: int, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.batch = batch
+        self.shape = tuple(shape)
+        self.dtype = dtype
+        self.device = device
+
+    @staticmethod
+    def missing() -> str | None:
+        """Why this backend is not installed, if it is not."""
+        return None
+
+    @staticmethod
+    def refuses(device: torch.device, dtype: torch.dtype) -> str | None:
+        """Why it cannot take such tensors, if it cannot."""
+        return None
+
+    @abstractmethod
+    def empty(self, channels: int, dtype: torch.dtype) -> Tensor:
+        """A new buffer, of the features' type or the wide one."""
+
+    @abstractmethod
+    def load(self, x: Tensor, out: Tensor) -> None:
+        """Copy an ordinary tensor of the features' type into a buffer."""
+
+    @abstractmethod
+    def store(self, x: Tensor, out: Tensor) -> None:
+        """Copy a buffer into a dense ordinary tensor of the features' type."""
+
+    @abstractmethod
+    def statistics(self, x: Tensor, out: Statistics) -> None:
+        """Measure each channel of a buffer."""
+
+    @abstractmethod
+    def finish(self, grad: Pending) -> None:
+        """Overwrite `grad.sums` with the gradient that `grad` stands for."""
+
+    @abstractmethod
+    def conv(
+        self, x: Tensor, norm: Norm, weight: Tensor, out: Tensor, statistics: Statistics | None
+    ) -> None:
+        """Write `conv(relu(norm(x)))` to `out`, and measure it if asked."""
+
+    @abstractmethod
+    def conv_backward(
+        self, norm: Norm, weight: Tensor, grad: Pending, into: Pending, add: bool, weight_grad: bool
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Take `grad` back through `conv`, whose input was `into.values`.
+
+        It adds to `into.p` and `into.q`, and adds to or overwrites `into.sums`. It may spoil
+        `grad.sums`. Returns the gradients of the norm's weight, its bias and, if asked, `weight`.
+        """
+
+    @abstractmethod
+    def pool(self, x: Tensor, norm: Norm, window: Window, out: Tensor) -> None:
+        """Write `pool(relu(norm(x)))` to a buffer of the pooled size."""
+
+    @abstractmethod
+    def pool_backward(
+        self, norm: Norm, window: Window, grad: Tensor, into: Pending
+    ) -> tuple[Tensor, Tensor]:
+        """Take a pooled buffer's gradient back through `pool`, overwriting `into.sums`.
+
+        It adds to `into.p` and `into.q`, and returns the gradients of the norm's weight and bias.
+        """

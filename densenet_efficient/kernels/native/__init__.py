@@ -1,0 +1,1 @@
+"""The primitives in C++, for the CPU."""

@@ -1,0 +1,143 @@
+"""Finds the compiled library that suits this processor, and declares what it exports."""
+
+import ctypes
+import functools
+import os
+from ctypes import POINTER, Structure, c_double, c_int64, c_void_p
+from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
+
+import torch
+
+BUILD_VARIABLE = "DENSENET_EFFICIENT_ISA"
+BUILDS = ("portable", "avx2", "avx512", "avx512bf16")  # each needs more than the one before
+FOLDER = Path(__file__).parent
+DTYPES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2}
+TILE = 64
+
+Axes = c_int64 * 3
+
+
+class Job(Structure):
+    _fields_ = (
+        ("batch", c_int64),
+        ("size", Axes),
+        ("dtype", c_int64),
+        ("threads", c_int64),
+        ("scratch", c_void_p),
+        ("scratch_bytes", c_int64),
+    )
+
+
+class View(Structure):
+    _fields_ = (("data", c_void_p), ("tile_stride", c_int64), ("channels", c_int64))
+
+
+class Strided(Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("image_stride", c_int64),
+        ("channel_stride", c_int64),
+        ("position_stride", c_int64),
+    )
+
+
+class Norm(Structure):
+    _fields_ = (
+        ("mean", c_void_p),
+        ("var", c_void_p),
+        ("weight", c_void_p),
+        ("bias", c_void_p),
+        ("eps", c_double),
+        ("batch", c_int64),
+    )
+
+
+class Pending(Structure):
+    _fields_ = (
+        ("sums", View),
+        ("values", View),
+        ("mean", c_void_p),
+        ("p", c_void_p),
+        ("q", c_void_p),
+    )
+
+
+class NormGrads(Structure):
+    _fields_ = (("weight", c_void_p), ("bias", c_void_p))
+
+
+class Filter(Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("output_stride", c_int64),
+        ("input_stride", c_int64),
+        ("tap_stride", c_int64),
+        ("size", Axes),
+    )
+
+
+class Window(Structure):
+    _fields_ = (("maximum", c_int64), ("size", Axes), ("stride", Axes), ("padding", Axes))
+
+
+# Each also takes a Job first. Structures go by reference.
+_SIGNATURES: dict[str, tuple[type, ...]] = {
+    "de_load": (Strided, View, c_int64),
+    "de_store": (View, Strided, c_int64),
+    "de_statistics": (View, c_void_p, c_void_p),
+    "de_finish": (Pending,),
+    "de_conv": (View, Norm, Filter, View, c_void_p, c_void_p),
+    "de_conv_backward": (Norm, Filter, Pending, Pending, c_int64, c_void_p, NormGrads),
+    "de_pool": (View, Norm, Window, View),
+    "de_pool_backward": (Norm, Window, View, Pending, NormGrads),
+}
+
+
+@functools.cache
+def _open(build: str) -> ctypes.CDLL | None:
+    paths = (FOLDER / f"lib_{build}{suffix}" for suffix in EXTENSION_SUFFIXES)
+    path = next((path for path in paths if path.exists()), None)
+    if path is None:
+        return None
+    library = ctypes.CDLL(str(path))
+    for name, types in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.argtypes = [POINTER(t) if issubclass(t, Structure) else t for t in (Job, *types)]
+        function.restype = c_int64
+    return library
+
+
+@functools.cache
+def _survey() -> tuple[tuple[str, ...], str]:
+    """The builds that can run here, and the reason to give if there are none."""
+    try:
+        portable = _open("portable")
+        if portable is None:
+            return (), "it was not compiled; reinstall with a C++17 compiler that has OpenMP"
+        return tuple(name for name in BUILDS[: portable.de_cpu_level() + 1] if _open(name)), ""
+    except (OSError, AttributeError) as error:
+        return (), f"its library does not load ({error}); reinstall the package"
+
+
+def usable_builds() -> tuple[str, ...]:
+    """The builds that were compiled and that this processor can run, the fastest last."""
+    return _survey()[0]
+
+
+def missing() -> str | None:
+    return _survey()[1] or None
+
+
+def chosen_build() -> str:
+    builds = usable_builds()
+    name = os.environ.get(BUILD_VARIABLE) or builds[-1]
+    if name not in builds:
+        raise RuntimeError(f"{BUILD_VARIABLE} is {name!r}; usable here: {', '.join(builds)}")
+    return name
+
+
+def library() -> ctypes.CDLL:
+    opened = _open(chosen_build())
+    assert opened is not None
+    return opened

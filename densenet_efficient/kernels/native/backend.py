@@ -1,0 +1,140 @@
+"""Hands tensors to the C++ kernels. src/layout.h describes the buffers."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..interface import Backend, Norm, Pending, Statistics, Window, wide
+from . import abi
+
+
+@functools.lru_cache(maxsize=256)
+def _axes(values: tuple[int, ...], fill: int = 1) -> Any:
+    return abi.Axes(*[fill] * (3 - len(values)), *values)
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def _view(buffer: Tensor) -> abi.View:
+    return abi.View(buffer.data_ptr(), buffer.stride(0), buffer.shape[1])
+
+
+def _norm(norm: Norm) -> abi.Norm:
+    mean, var, weight, bias, eps, batch = norm
+    return abi.Norm(mean.data_ptr(), var.data_ptr(), _address(weight), _address(bias), eps, batch)
+
+
+def _pending(grad: Pending) -> abi.Pending:
+    sums, values, mean, p, q = grad
+    return abi.Pending(_view(sums), _view(values), mean.data_ptr(), p.data_ptr(), q.data_ptr())
+
+
+def _window(window: Window) -> abi.Window:
+    maximum, size, stride, padding = window
+    return abi.Window(maximum, _axes(size), _axes(stride), _axes(padding, 0))
+
+
+def _merged(x: Tensor) -> tuple[Tensor, abi.Strided]:
+    """`x` with its spatial axes as one: a view if it is dense, and else perhaps a copy."""
+    x = x.flatten(2)
+    return x, abi.Strided(x.data_ptr(), *x.stride())
+
+
+class NativeBackend(Backend):
+    """Its buffers are [tiles, channels, 64]."""
+
+    def __init__(
+        self, batch: int, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        super().__init__(batch, shape, dtype, device)
+        self._wide = wide(dtype)
+
+    @staticmethod
+    def missing() -> str | None:
+        return abi.missing()
+
+    @staticmethod
+    def refuses(device: torch.device, dtype: torch.dtype) -> str | None:
+        if device.type != "cpu":
+            return f"it runs on the CPU, not on {device.type}"
+        return None if dtype in abi.DTYPES else f"it has no kernels for {dtype}"
+
+    def empty(self, channels: int, dtype: torch.dtype) -> Tensor:
+        tiles = (self.batch * math.prod(self.shape) + abi.TILE - 1) // abi.TILE
+        return torch.empty(tiles, channels, abi.TILE, dtype=dtype, device=self.device)
+
+    def load(self, x: Tensor, out: Tensor) -> None:
+        x, strided = _merged(x.resolve_neg())
+        self._call("de_load", strided, _view(out), out.dtype == self._wide)
+
+    def store(self, x: Tensor, out: Tensor) -> None:
+        self._call("de_store", _view(x), _merged(out)[1], x.dtype == self._wide)
+
+    def statistics(self, x: Tensor, out: Statistics) -> None:
+        self._call("de_statistics", _view(x), *map(_address, out))
+
+    def finish(self, grad: Pending) -> None:
+        self._call("de_finish", _pending(grad))
+
+    def conv(
+        self, x: Tensor, norm: Norm, weight: Tensor, out: Tensor, statistics: Statistics | None
+    ) -> None:
+        weight, filter_ = self._filter(weight)
+        measured = (None, None) if statistics is None else map(_address, statistics)
+        self._call("de_conv", _view(x), _norm(norm), filter_, _view(out), *measured)
+
+    def conv_backward(
+        self, norm: Norm, weight: Tensor, grad: Pending, into: Pending, add: bool, weight_grad: bool
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        weight, filter_ = self._filter(weight)
+        total = torch.empty_like(weight) if weight_grad else None
+        grads = torch.empty_like(norm.mean), torch.empty_like(norm.mean)
+        outputs = _address(total), abi.NormGrads(*map(_address, grads))
+        self._call(
+            "de_conv_backward", _norm(norm), filter_, _pending(grad), _pending(into), add, *outputs
+        )
+        return *grads, total
+
+    def pool(self, x: Tensor, norm: Norm, window: Window, out: Tensor) -> None:
+        self._call("de_pool", _view(x), _norm(norm), _window(window), _view(out))
+
+    def pool_backward(
+        self, norm: Norm, window: Window, grad: Tensor, into: Pending
+    ) -> tuple[Tensor, Tensor]:
+        grads = torch.empty_like(norm.mean), torch.empty_like(norm.mean)
+        outputs = _pending(into), abi.NormGrads(*map(_address, grads))
+        self._call("de_pool_backward", _norm(norm), _window(window), _view(grad), *outputs)
+        return grads
+
+    def _filter(self, weight: Tensor) -> tuple[Tensor, abi.Filter]:
+        """The weight as the kernels read it. The caller keeps the tensor alive."""
+        if weight.dtype != self._wide:
+            weight = weight.to(self._wide)
+        shape, strides = weight.shape, weight.stride()
+        if weight.is_contiguous():
+            tap_stride = 1
+        elif weight.movedim(1, -1).is_contiguous():
+            tap_stride = shape[1]
+        else:
+            return self._filter(weight.contiguous())
+        return weight, abi.Filter(weight.data_ptr(), *strides[:2], tap_stride, _axes(shape[2:]))
+
+    @functools.cached_property
+    def _session(self) -> tuple[Any, abi.Job]:
+        job = abi.Job(
+            self.batch, _axes(self.shape), abi.DTYPES[self.dtype], torch.get_num_threads()
+        )
+        return abi.library(), job
+
+    def _call(self, name: str, *arguments: Any) -> None:
+        library, job = self._session
+        while wanted := getattr(library, name)(job, *arguments):
+            # Scratch is a tensor, so that it is measured with the rest and ends with this object.
+            self._scratch = torch.empty(wanted, dtype=torch.uint8, device=self.device)
+            job.scratch, job.scratch_bytes = self._scratch.data_ptr(), wanted

@@ -1,0 +1,205 @@
+// All gradients of conv(relu(norm(x))), in one pass over x.
+//
+// For each tile the output's gradient is unfolded into `columns`, one row for each tap and output.
+// Any filter then works as a 1x1 one:
+//   d activation = weights^T * columns        d weights^T += activation * columns^T
+#pragma once
+
+#include "filter.h"
+#include "norm.h"
+
+template <class S>
+class ConvBackward {
+  using Math = MathOf<S>;
+  using R = RealOf<S>;
+  using Word = typename Math::Word;
+  static constexpr int L = kLanes<R>, P = Math::kPack;
+  static constexpr Index kChunk = 4 * kRows;     // input channels in flight
+  static constexpr Index kCachedSums = 1 << 16;  // weight gradients that one part keeps in cache
+
+ public:
+  ConvBackward(const Job& job, const Filter& filter, const Pending& grad, const Pending& into,
+               bool add)
+      : job(job), grid(job.grid), filter(filter), grad(grad), into(into), add(add),
+        taps(grid, filter), inputs(into.sums.channels), outputs(grad.sums.channels),
+        rows(taps.count * outputs), padded_rows(round_up(rows, L)),
+        weight_stride(round_up(ceil_div(rows, P), L)), turned_stride(odd_lines(padded_rows)),
+        split(job, inputs, 10, std::max<Index>(128, kCachedSums / rows)) {}
+
+  // `filter_grad` has the filter's strides, and may be null.
+  Index run(const Norm& norm, void* filter_grad, const NormGrads& norm_grads) {
+    Arena arena(job);
+    auto* offsets = arena.take<Index>(rows);
+    weights = arena.take<Word>(inputs * weight_stride);
+    affine = arena.take<Affine<R>>(inputs);
+    totals = arena.take<GradSums<R>>(split.tile_parts * inputs);
+    weight_sums = filter_grad ? arena.take<R>(split.tile_parts * inputs * padded_rows) : nullptr;
+    staged = arena.take_private<R>(taps.count > 1 ? outputs * taps.staged_stride() : 0);
+    columns = arena.take_private<R>(padded_rows * kTile);
+    paired = arena.take_private<Word>(P > 1 ? padded_rows / P * kTile : 0);
+    turned = arena.take_private<Word>(kTile / P * turned_stride);
+    if (arena.lacking()) return arena.lacking();
+
+    for (Index j = 0; j < rows; ++j)
+      offsets[j] = j / outputs * filter.tap_stride + j % outputs * filter.output_stride;
+    fill_affine(norm, inputs, affine);
+#pragma omp parallel num_threads(job.threads)
+    {
+#pragma omp for schedule(static)
+      for (Index c = 0; c < inputs; ++c) {
+        const R* from = static_cast<const R*>(filter.data) + c * filter.input_stride;
+        pack_row<Math>(rows, [=](Index j) { return from[offsets[j]]; }, weights + c * weight_stride);
+      }
+#pragma omp for schedule(static)
+      for (Index part = 0; part < split.parts(); ++part)
+        run_part(split.tiles(part), split.channels(part), split.tile_part(part) * inputs);
+#pragma omp for schedule(static) nowait
+      for (Index c = 0; c < inputs; ++c) {
+        write_norm_grads(totals, split.tile_parts, c, grid, norm, affine[c].scale, into, norm_grads);
+        if (filter_grad) write_filter_grad(c, offsets, static_cast<R*>(filter_grad));
+      }
+    }
+    return 0;
+  }
+
+ private:
+  // `base` is where this part's own row of partial sums starts, in channels.
+  void run_part(Range tiles, Range channels, Index base) const {
+    std::fill_n(totals + base + channels.begin, channels.size(), GradSums<R>{});
+    std::fill(columns.mine() + rows * kTile, columns.mine() + padded_rows * kTile, R{});
+    for (Index first = tiles.begin; first < tiles.end; first += taps.strip) {
+      Range strip{first, std::min(first + taps.strip, tiles.end)};
+      if (taps.count > 1) stage(strip);
+      for (Index tile = strip.begin; tile < strip.end; ++tile) {
+        unfold(tile, tile - strip.begin);
+        if (weight_sums) turn();
+        const Word* words = pair_rows();
+        for (Index c = channels.begin; c < channels.end; c += kChunk)
+          run_chunk(tile, channels, c, words, base, tile > tiles.begin);
+      }
+    }
+  }
+
+  // Finishes the gradient of a strip and its halos into rows that run on across tiles.
+  void stage(Range strip) const {
+    const Index stride = taps.staged_stride();
+    R* corner = staged.mine();
+    for (Index t = strip.begin - taps.halo; t < strip.end + taps.halo; ++t, corner += kTile)
+      if (t >= 0 && t < split.tile_count)
+        for (Index o = 0; o < outputs; ++o) finish_row<S>(grad, t, o, kAllLanes, corner + o * stride);
+  }
+
+  void unfold(Index tile, Index place) const {
+    uint64_t lanes[kMostTaps];
+    taps.find_lanes(tile, lanes);
+    R* to = columns.mine();
+    if (taps.count == 1) {
+      for (Index o = 0; o < outputs; ++o) finish_row<S>(grad, tile, o, lanes[0], to + o * kTile);
+      return;
+    }
+    const Index stride = taps.staged_stride();
+    for (Index tap = 0; tap < taps.count; ++tap) {
+      const R* from = staged.mine() + (place + taps.halo) * kTile - taps.shift(tap);
+      const uint64_t inside = lanes[taps.mirror(tap)];
+      for (Index o = 0; o < outputs; ++o, to += kTile)
+        UNROLL for (int i = 0; i < kTile; i += L)
+          store(to + i, keep_lanes<R>(load(from + o * stride + i), inside >> i));
+    }
+  }
+
+  // The columns as words whose values are neighbouring rows.
+  const Word* pair_rows() const {
+    if constexpr (P == 1) {
+      return columns.mine();
+    } else {
+      const R* from = columns.mine();
+      Word* to = paired.mine();
+      for (Index j = 0; j < rows; j += P, from += P * kTile, to += kTile)
+        UNROLL for (int i = 0; i < kTile; i += L) {
+          Vec<R> v[P];
+          UNROLL for (int k = 0; k < P; ++k) v[k] = load(from + k * kTile + i);
+          store(to + i, Math::pack(v));
+        }
+      return paired.mine();
+    }
+  }
+
+  // The columns transposed, as words whose values are positions one vector apart.
+  void turn() const {
+    const R* from = columns.mine();
+    Word* to = turned.mine();
+    const Index stride = turned_stride;
+    for (Index j = 0; j < padded_rows; j += L)
+      for (int i = 0; i < kTile; i += L * P) {
+        Vec<Word> square[L];
+        UNROLL for (int r = 0; r < L; ++r) {
+          Vec<R> v[P];
+          UNROLL for (int k = 0; k < P; ++k) v[k] = load(from + (j + r) * kTile + i + k * L);
+          square[r] = Math::pack(v);
+        }
+        transpose<Word>(square);
+        UNROLL for (int r = 0; r < L; ++r) store(to + (i / P + r) * stride + j, square[r]);
+      }
+  }
+
+  void run_chunk(Index tile, Range channels, Index first, const Word* words, Index base,
+                 bool add_weights) const {
+    const Index count = std::min(kChunk, channels.end - first), depth = ceil_div(rows, P);
+    // While this chunk is multiplied, fetch the next one's values and sums.
+    bool more = first + count < channels.end;
+    Index next = more ? first + count : channels.begin;
+    Index next_tile = std::min(more ? tile : tile + 1, split.tile_count - 1);
+    Index ahead_values = std::min(kChunk, channels.end - next) * kTile;
+
+    alignas(64) R incoming[kChunk * kTile];
+    alignas(64) Word activation[kChunk * kTile / P];
+    Ahead ahead = fetch_during<Math>(into.values.row<S>(next_tile, next), ahead_values * sizeof(S),
+                                     count, kTile, depth);
+    multiply<Math>({weights + first * weight_stride, weight_stride, words, kTile, incoming, kTile,
+                    depth, false},
+                   count, kTile, ahead);
+
+    const S* values = into.values.row<S>(tile, first);
+    R* sums = into.sums.row<R>(tile, first);
+    for (Index c = 0; c < count; ++c) {
+      Vec<R> y[kTile / L];
+      absorb(values + c * kTile, affine[first + c], incoming + c * kTile, add, sums + c * kTile,
+             totals[base + first + c], y);
+      UNROLL for (int i = 0; i < kTile / P; i += L)
+        store(activation + c * kTile / P + i, Math::pack(y + i / L * P));
+    }
+    if (!weight_sums) return;
+
+    ahead = fetch_during<Math>(into.sums.row<R>(next_tile, next), ahead_values * sizeof(R), count,
+                               padded_rows, kTile / P);
+    multiply<Math>({activation, kTile / P, turned.mine(), turned_stride,
+                    weight_sums + (base + first) * padded_rows, padded_rows, kTile / P, add_weights},
+                   count, padded_rows, ahead);
+  }
+
+  void write_filter_grad(Index c, const Index* offsets, R* out) const {
+    R* total = weight_sums + c * padded_rows;
+    for (Index part = 1; part < split.tile_parts; ++part)
+      for (Index j = 0; j < padded_rows; j += L)
+        store(total + j, load(total + j) + load(total + part * inputs * padded_rows + j));
+    out += c * filter.input_stride;
+    for (Index j = 0; j < rows; ++j) out[offsets[j]] = total[j];
+  }
+
+  const Job& job;
+  const Grid& grid;
+  const Filter filter;
+  const Pending grad, into;
+  const bool add;
+  const Taps taps;
+  const Index inputs, outputs, rows, padded_rows, weight_stride, turned_stride;
+  const Split split;
+  Word* weights;  // [inputs][rows / P]
+  Affine<R>* affine;
+  GradSums<R>* totals;          // [tile parts][inputs]
+  R* weight_sums;               // [tile parts][inputs][padded rows]
+  Arena::Private<R> staged;     // [outputs][halo + strip + halo]
+  Arena::Private<R> columns;    // [padded rows][kTile]
+  Arena::Private<Word> paired;  // [padded rows / P][kTile]
+  Arena::Private<Word> turned;  // [kTile / P][padded rows]
+};

@@ -1,0 +1,74 @@
+// A convolution's weights, and which neighbours each of its taps reads.
+#pragma once
+
+#include "layout.h"
+
+constexpr int kMostTaps = 27;
+
+// ABI. Weights [outputs][inputs][taps] with any strides. Each axis has size 1 or 3.
+struct Filter {
+  void* data;
+  Index output_stride, input_stride, tap_stride, size[3];
+};
+
+// A tap reads position m + shift(tap), for those lanes of a tile where that is inside the image.
+class Taps {
+ public:
+  Taps(const Grid& grid, const Filter& filter) : grid_(grid) {
+    const Index* size = filter.size;
+    for (Index z = -(size[0] / 2); z <= size[0] / 2; ++z)
+      for (Index y = -(size[1] / 2); y <= size[1] / 2; ++y)
+        for (Index x = -(size[2] / 2); x <= size[2] / 2; ++x)
+          taps_[count++] = {{z, y, x}, grid.position(0, z, y, x)};
+    halo = ceil_div(shift(count - 1), kTile);
+    strip = count == 1 ? 1 : std::min(grid.tiles(), std::max<Index>(8, 2 * halo));
+  }
+
+  Index count = 0;
+  Index halo;   // tiles that the taps reach on either side
+  Index strip;  // tiles staged at once, between two halos
+
+  Index shift(Index tap) const { return taps_[tap].shift; }
+  Index mirror(Index tap) const { return count - 1 - tap; }
+  Index staged_stride() const { return count == 1 ? kTile : odd_lines((strip + 2 * halo) * kTile); }
+
+  void find_lanes(Index tile, uint64_t* lanes) const {
+    uint64_t first[3] = {}, last[3] = {};
+    if (count > 1)
+      grid_.walk(tile, [&](Index lane, Index, const Index* at) {
+        UNROLL for (int axis = 0; axis < 3; ++axis) {
+          first[axis] |= uint64_t(at[axis] == 0) << lane;
+          last[axis] |= uint64_t(at[axis] == grid_.size[axis] - 1) << lane;
+        }
+      });
+    for (Index tap = 0; tap < count; ++tap) {
+      lanes[tap] = grid_.lanes(tile);
+      for (int axis = 0; axis < 3; ++axis)
+        if (Index step = taps_[tap].step[axis]) lanes[tap] &= ~(step < 0 ? first : last)[axis];
+    }
+  }
+
+ private:
+  struct Tap {
+    Index step[3], shift;
+  };
+  const Grid& grid_;
+  Tap taps_[kMostTaps];
+};
+
+// Packs value(0) ... value(count - 1) into words, padded with zeros to whole vectors.
+template <class Math, class Value>
+INLINE void pack_row(Index count, Value value, typename Math::Word* out) {
+  using R = typename Math::Real;
+  constexpr int L = kLanes<R>, P = Math::kPack;
+  for (Index first = 0; first < count; first += L * P, out += L) {
+    R values[P][L] = {};
+    if (first + L * P <= count)
+      UNROLL for (int i = 0; i < L * P; ++i) values[i % P][i / P] = value(first + i);
+    else
+      for (int i = 0; i < count - first; ++i) values[i % P][i / P] = value(first + i);
+    Vec<R> vectors[P];
+    UNROLL for (int i = 0; i < P; ++i) vectors[i] = load(values[i]);
+    store(out, Math::pack(vectors));
+  }
+}

@@ -1,0 +1,67 @@
+// The library's entry points. Each returns 0, or the bytes of scratch it must be called again with.
+#include "buffers.h"
+#include "conv_backward.h"
+#include "conv_forward.h"
+#include "pool.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default"))) Index
+
+// Returns the expression with S as the job's storage type, numbered as in ../abi.py.
+#define FOR_DTYPE(...)                                       \
+  auto typed = [&](auto value) {                             \
+    using S = decltype(value);                               \
+    return __VA_ARGS__;                                      \
+  };                                                         \
+  return job.dtype == 0 ? typed(float{}) : job.dtype == 1 ? typed(double{}) : typed(BFloat{})
+
+// How many of the builds listed in ../abi.py, after the portable one, this processor can run.
+EXPORT de_cpu_level() {
+#ifdef __x86_64__
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
+      !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
+    return 1;
+#if defined(__clang__) || __GNUC__ >= 11
+  if (__builtin_cpu_supports("avx512bf16")) return 3;
+#endif
+  return 2;
+#else
+  return 0;
+#endif
+}
+
+// `wide` says that the buffer holds RealOf<S>, as gradients do.
+EXPORT de_load(const Job& job, const Strided& from, const View& to, Index wide) {
+  FOR_DTYPE(wide ? copy<true, S, RealOf<S>>(job, from, to) : copy<true, S, S>(job, from, to));
+}
+
+EXPORT de_store(const Job& job, const View& from, const Strided& to, Index wide) {
+  FOR_DTYPE(wide ? copy<false, S, RealOf<S>>(job, to, from) : copy<false, S, S>(job, to, from));
+}
+
+EXPORT de_statistics(const Job& job, const View& x, void* mean, void* var) {
+  FOR_DTYPE(statistics<S>(job, x, mean, var));
+}
+
+EXPORT de_finish(const Job& job, const Pending& grad) { FOR_DTYPE(finish<S>(job, grad)); }
+
+EXPORT de_conv(const Job& job, const View& x, const Norm& norm, const Filter& filter,
+               const View& out, void* mean, void* var) {
+  FOR_DTYPE(ConvForward<S>(job, x, filter, out).run(norm, mean, var));
+}
+
+EXPORT de_conv_backward(const Job& job, const Norm& norm, const Filter& filter, const Pending& grad,
+                        const Pending& into, Index add, void* filter_grad,
+                        const NormGrads& norm_grads) {
+  FOR_DTYPE(ConvBackward<S>(job, filter, grad, into, add).run(norm, filter_grad, norm_grads));
+}
+
+EXPORT de_pool(const Job& job, const View& x, const Norm& norm, const Window& window,
+               const View& out) {
+  FOR_DTYPE(Pool<S>(job, window, x).forward(norm, out));
+}
+
+EXPORT de_pool_backward(const Job& job, const Norm& norm, const Window& window, const View& grad,
+                        const Pending& into, const NormGrads& norm_grads) {
+  FOR_DTYPE(Pool<S>(job, window, into.values).backward(norm, grad, into, norm_grads));
+}

@@ -1,0 +1,136 @@
+// How feature maps lie in memory, and how work on them is shared out.
+//
+// The M positions of a batch are numbered in row-major order and cut into tiles of 64. A buffer is
+// [tiles][channels][64], so a prefix of its channels is contiguous within a tile, vectors run along
+// positions, and no channel count wastes a lane. Positions past M in the last tile hold zeros.
+#pragma once
+
+#include <omp.h>
+
+#include "gemm.h"
+
+constexpr int kTile = 64;
+
+// The structs marked "ABI" are mirrored in ../abi.py.
+
+// ABI. Some channels of a buffer.
+struct View {
+  void* data;
+  Index tile_stride, channels;
+
+  template <class T>
+  T* row(Index tile, Index channel) const {
+    return static_cast<T*>(data) + tile * tile_stride + channel * kTile;
+  }
+};
+
+// ABI. The positions of a batch; missing leading axes have size 1.
+struct Grid {
+  Index batch, size[3];
+
+  Index volume() const { return size[0] * size[1] * size[2]; }
+  Index positions() const { return batch * volume(); }
+  Index tiles() const { return ceil_div(positions(), kTile); }
+  Index filled(Index tile) const { return std::min<Index>(kTile, positions() - tile * kTile); }
+  uint64_t lanes(Index tile) const { return kAllLanes >> (kTile - filled(tile)); }
+
+  // Calls visit(lane, image, coordinates) for each position of a tile.
+  template <class Visit>
+  INLINE void walk(Index tile, Visit visit) const {
+    Index m = tile * kTile, image = m / volume();
+    Index at[3] = {m / (size[1] * size[2]) % size[0], m / size[2] % size[1], m % size[2]};
+    for (Index lane = 0, end = filled(tile); lane < end; ++lane) {
+      visit(lane, image, at);
+      if (++at[2] < size[2]) continue;
+      if (at[2] = 0; ++at[1] < size[1]) continue;
+      if (at[1] = 0; ++at[0] < size[0]) continue;
+      at[0] = 0, ++image;
+    }
+  }
+
+  Index position(Index image, Index z, Index y, Index x) const {
+    return ((image * size[0] + z) * size[1] + y) * size[2] + x;
+  }
+};
+
+// ABI. What every kernel is given.
+struct Job {
+  Grid grid;
+  Index dtype, threads;
+  char* scratch;
+  Index scratch_bytes;
+};
+
+// Carves up the caller's scratch. A kernel takes all it needs first and, if that was too much,
+// returns the size it wants having written nothing.
+class Arena {
+ public:
+  explicit Arena(const Job& job) : job_(job) {}
+
+  template <class T>
+  T* take(Index count) {
+    Index start = used_;
+    used_ += round_up(count * sizeof(T), 64);
+    return lacking() ? nullptr : reinterpret_cast<T*>(job_.scratch + start);
+  }
+
+  // One array for each thread.
+  template <class T>
+  struct Private {
+    T* first;
+    Index stride;
+    T* mine() const { return first + omp_get_thread_num() * stride; }
+  };
+  template <class T>
+  Private<T> take_private(Index count) {
+    count = round_up(count, 64);
+    return {take<T>(count * job_.threads), count};
+  }
+
+  Index lacking() const { return used_ > job_.scratch_bytes ? used_ : 0; }
+
+ private:
+  const Job& job_;
+  Index used_ = 0;
+};
+
+struct Range {
+  Index begin, end;
+  Index size() const { return end - begin; }
+};
+
+constexpr Range share(Index count, Index parts, Index part) {
+  return {count * part / parts, count * (part + 1) / parts};
+}
+
+// Work cut along tiles and along channels. The cut depends on the shapes and the thread count
+// alone, and partial sums are added in order, so results repeat bit for bit.
+struct Split {
+  Index tile_count, channel_count, tile_parts = 1, channel_parts = 1;
+
+  // Each part repeats some preparation, as costly as `overhead` more channels, and has at most
+  // `widest` channels so that its weights stay in cache.
+  Split(const Job& job, Index channels, Index overhead, Index widest)
+      : tile_count(job.grid.tiles()), channel_count(channels) {
+    double best = INFINITY;
+    for (Index rows = 1; rows <= std::min(job.threads, tile_count); ++rows) {
+      Index teams = job.threads / rows;
+      Index columns = std::min(channels, round_up(ceil_div(channels, widest), teams));
+      // The extra half tile stands for setting up and adding a part's own sums.
+      double cost = (ceil_div(tile_count, rows) + 0.5) * (ceil_div(channels, columns) + overhead) *
+                    ceil_div(columns, teams);
+      if (cost < best) best = cost, tile_parts = rows, channel_parts = columns;
+    }
+  }
+
+  Index parts() const { return tile_parts * channel_parts; }
+  Index tile_part(Index part) const { return part / channel_parts; }
+  Range tiles(Index part) const { return share(tile_count, tile_parts, tile_part(part)); }
+  Range channels(Index part) const {
+    return share(channel_count, channel_parts, part % channel_parts);
+  }
+  Index widest() const { return ceil_div(channel_count, channel_parts); }
+};
+
+// A row length of an odd number of cache lines, so that rows do not compete for cache sets.
+constexpr Index odd_lines(Index words) { return round_up(words, 32) + 16; }

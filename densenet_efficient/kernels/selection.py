@@ -1,0 +1,48 @@
+"""Which backend runs a call."""
+
+import os
+from contextlib import AbstractContextManager
+
+import torch
+
+from .._setting import Setting
+from .interface import Backend
+from .native.backend import NativeBackend
+from .torch_backend import TorchBackend
+
+VARIABLE = "DENSENET_EFFICIENT_BACKEND"
+BACKENDS: dict[str, type[Backend]] = {"native": NativeBackend, "torch": TorchBackend}
+
+_forced: Setting[str] = Setting()
+
+
+def use_backend(name: str) -> AbstractContextManager[None]:
+    """Force the backend of the fused forward passes that this thread runs inside the context.
+
+    A backward pass uses its forward's backend wherever it runs. This overrides the environment
+    variable DENSENET_EFFICIENT_BACKEND. A backend that is not installed is an error.
+    """
+    _require(name, "use_backend")
+    return _forced.set(name)
+
+
+def _require(name: str, source: str) -> None:
+    if name not in BACKENDS:
+        raise ValueError(f"{source}: unknown backend {name!r}; choose from {', '.join(BACKENDS)}")
+    if reason := BACKENDS[name].missing():
+        raise RuntimeError(f"{source}: the {name} backend is missing: {reason}")
+
+
+def choose_backend(device: torch.device, dtype: torch.dtype) -> tuple[str, str]:
+    """The backend's name, and why it was chosen."""
+    name, source = _forced.value, "use_backend"
+    if name is None:
+        name, source = os.environ.get(VARIABLE), VARIABLE
+    if name:
+        _require(name, source)
+        if reason := BACKENDS[name].refuses(device, dtype):
+            raise RuntimeError(f"{source} forces the {name} backend, but {reason}")
+        return name, f"{source} forces {name}"
+    if reason := NativeBackend.refuses(device, dtype) or NativeBackend.missing():
+        return "torch", f"not native: {reason}"
+    return "native", "native is the fastest backend here"

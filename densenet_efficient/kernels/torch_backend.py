@@ -1,0 +1,130 @@
+"""The primitives in torch operations: any device and type, and the other backends' oracle."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import batch_norm
+from .interface import Backend, Norm, Pending, Statistics, Window, wide
+
+# Activations are recomputed a few images at a time. A CPU wants pieces that stay in cache. An
+# accelerator wants few launches, so there a piece is as large as the memory saving allows.
+CPU_PIECE_BYTES = 4 << 20
+PIECE_BYTES = 8 << 20
+MOST_PIECES = 6
+
+
+def piece_bytes(x: Tensor) -> int:
+    return CPU_PIECE_BYTES if x.is_cpu else max(PIECE_BYTES, x.nbytes // MOST_PIECES)
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def conv_arguments(weight: Tensor) -> tuple[list[int], list[int], list[int], bool, list[int], int]:
+    """Stride, padding, dilation, transposed, output padding and groups that keep the shape."""
+    axes = weight.dim() - 2
+    return [1] * axes, [size // 2 for size in weight.shape[2:]], [1] * axes, False, [0] * axes, 1
+
+
+def apply_window(x: Tensor, window: Window) -> Tensor:
+    if x.is_cpu and x.dim() == 5 and not window.maximum:
+        return F.avg_pool3d(x.to(wide(x.dtype)), window.size, window.stride).to(x.dtype)
+    pool = getattr(F, f"{'max' if window.maximum else 'avg'}_pool{x.dim() - 2}d")
+    return pool(x, window.size, window.stride, window.padding)
+
+
+class TorchBackend(Backend):
+    """Its buffers are ordinary channels-last tensors."""
+
+    def empty(self, channels: int, dtype: torch.dtype) -> Tensor:
+        shape = (self.batch, *self.shape, channels)
+        return torch.empty(shape, dtype=dtype, device=self.device).movedim(-1, 1)
+
+    def load(self, x: Tensor, out: Tensor) -> None:
+        out.copy_(x)
+
+    def store(self, x: Tensor, out: Tensor) -> None:
+        out.copy_(x)
+
+    def statistics(self, x: Tensor, out: Statistics) -> None:
+        dense = channels_last(x)
+        mean, var = batch_norm.statistics(dense, spoil=dense.data_ptr() != x.data_ptr())
+        out.mean.copy_(mean)
+        out.var.copy_(var)
+
+    def finish(self, grad: Pending) -> None:
+        for images in self._pieces(grad.sums):
+            batch_norm.finish(grad._replace(sums=grad.sums[images], values=grad.values[images]))
+
+    def conv(
+        self, x: Tensor, norm: Norm, weight: Tensor, out: Tensor, statistics: Statistics | None
+    ) -> None:
+        weight = channels_last(weight.to(self.dtype))
+        for images, _, activation in self._activations(x, norm):
+            out[images] = torch.convolution(activation, weight, None, *conv_arguments(weight))
+        if statistics is not None:
+            self.statistics(out, statistics)
+
+    def conv_backward(
+        self, norm: Norm, weight: Tensor, grad: Pending, into: Pending, add: bool, weight_grad: bool
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        self.finish(grad)
+        total = torch.zeros_like(weight, dtype=wide(self.dtype)) if weight_grad else None
+        weight = channels_last(weight.to(self.dtype))
+        backward = batch_norm.NormBackward(norm)
+        for images, x, activation in self._activations(into.values, norm):
+            incoming, part, _ = torch.ops.aten.convolution_backward(
+                channels_last(grad.sums[images].to(self.dtype)),
+                activation,
+                weight,
+                None,
+                *conv_arguments(weight),
+                [True, weight_grad, False],
+            )
+            backward.absorb(incoming, x, activation, into.sums[images], add)
+            if total is not None:
+                total += part
+        return *backward.close(into), total
+
+    def pool(self, x: Tensor, norm: Norm, window: Window, out: Tensor) -> None:
+        for images, _, activation in self._activations(x, norm):
+            out[images] = apply_window(activation, window)
+
+    def pool_backward(
+        self, norm: Norm, window: Window, grad: Tensor, into: Pending
+    ) -> tuple[Tensor, Tensor]:
+        backward = batch_norm.NormBackward(norm)
+        for images, x, activation in self._activations(into.values, norm):
+            incoming = _window_backward(grad[images], activation, window)
+            backward.absorb(incoming, x, activation, into.sums[images], add=False)
+        return backward.close(into)
+
+    def _pieces(self, x: Tensor) -> list[slice]:
+        step = math.ceil(self.batch / math.ceil(x.nbytes / piece_bytes(x)))
+        return [slice(first, first + step) for first in range(0, self.batch, step)]
+
+    def _activations(self, x: Tensor, norm: Norm) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        for images in self._pieces(x):
+            dense = channels_last(x[images])
+            yield images, dense, batch_norm.activate(dense, norm)
+
+
+def _window_backward(grad: Tensor, x: Tensor, window: Window) -> Tensor:
+    """The gradient of `apply_window`, without autograd, which custom operators run beneath."""
+    if x.dim() == 3:
+        flat = Window(window.maximum, (1, *window.size), (1, *window.stride), (0, *window.padding))
+        return _window_backward(grad.unsqueeze(2), x.unsqueeze(2), flat).squeeze(2)
+    axes, geometry = x.dim() - 2, (window.size, window.stride, window.padding)
+    if window.maximum:
+        _, places = getattr(F, f"max_pool{axes}d")(x, *geometry, return_indices=True)
+        backward = getattr(torch.ops.aten, f"max_pool{axes}d_with_indices_backward")
+        return backward(grad, x, *geometry, [1] * axes, False, places)
+    backward = getattr(torch.ops.aten, f"avg_pool{axes}d_backward")
+    # torch's CPU has no half-precision avg_pool3d.
+    dtype = wide(x.dtype) if x.is_cpu and axes == 3 else x.dtype
+    return backward(grad.to(dtype), x.to(dtype), *geometry, False, True, None).to(x.dtype)
