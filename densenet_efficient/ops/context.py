@@ -1,0 +1,102 @@
+"""What torch is doing around a call, and which modules are exactly what they seem.
+
+The package's questions to torch's private API are gathered here.
+"""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as _module
+from torch.nn.utils import parametrize
+
+ORDINARY_TENSORS = (Tensor, nn.Parameter)
+
+
+def needs_plain(x: Any) -> str | None:
+    """Why only ordinary torch operations will do for this input, if that is so."""
+    if not isinstance(x, Tensor):
+        return "the input is not a tensor, as under symbolic tracing"
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        return "the model is being exported or traced"
+    if torch._C._are_functorch_transforms_active():
+        return "a torch.func transform is active"
+    if forward_ad._current_level >= 0:
+        return "forward-mode differentiation is active"
+    if not torch.compiler.is_compiling() and _making_a_graph():
+        return "the model is being traced"
+    if type(x) not in ORDINARY_TENSORS or x.layout != torch.strided or x.is_nested:
+        return "the input is not an ordinary dense tensor"
+    if x.is_meta or x.numel() == 0:
+        return "the input holds no data"
+    if not x.is_floating_point():
+        return f"the input is {x.dtype}"
+    return None
+
+
+def _making_a_graph() -> bool:
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE))
+
+
+def needs_plain_backward(grad: Tensor) -> bool:
+    """Whether this backward pass is itself differentiated, batched or otherwise transformed."""
+    if torch.compiler.is_compiling():
+        return False
+    return torch.is_grad_enabled() or not torch._C._has_storage(grad) or bool(needs_plain(grad))
+
+
+def conv_dtype(x: Tensor) -> torch.dtype | None:
+    """The type that autocast gives a convolution of `x`, or None where it leaves it alone."""
+    kind = x.device.type
+    if x.dtype != torch.float64 and _has_autocast(kind) and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return None
+
+
+def no_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    return nullcontext() if conv_dtype(x) is None else torch.autocast(x.device.type, enabled=False)
+
+
+def _has_autocast(kind: str) -> bool:
+    return kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)
+
+
+def globally_watched() -> bool:
+    """Whether something outside the modules depends on each being called once, as itself."""
+    return bool(
+        _module._global_forward_hooks
+        or _module._global_forward_pre_hooks
+        or _module._global_backward_hooks
+        or _module._global_backward_pre_hooks
+        or parametrize._cache_enabled
+    )
+
+
+def watched(module: nn.Module) -> bool:
+    """Whether this module has a hook, or a `forward` set on the instance."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def watched_within(modules: Iterable[nn.Module]) -> bool:
+    return globally_watched() or any(watched(m) for root in modules for m in root.modules())
+
+
+def runs_code_of(module: nn.Module, home: str) -> bool:
+    """Whether the class's `forward` is still one written in the Python module `home`."""
+    return getattr(type(module).forward, "__globals__", {}).get("__name__") == home
+
+
+def is_stock(module: nn.Module, types: tuple[type, ...]) -> bool:
+    """Whether it is exactly one of these torch classes, unpatched and with no hook of its own."""
+    kind = type(module)
+    return kind in types and not watched(module) and runs_code_of(module, kind.__module__)

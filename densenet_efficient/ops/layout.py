@@ -1,0 +1,31 @@
+"""Memory formats, judged as torch's own operators judge them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def is_channels_last(x: Tensor) -> bool:
+    """Whether the strides grow from the channel through the spatial axes to the batch.
+
+    Unlike `is_contiguous` this holds for slices too, and reads a tie as contiguous.
+    """
+    if x.dim() not in _CHANNELS_LAST or x.stride(1) == 0:
+        return False
+    shape, strides = x.shape, x.stride()
+    least = strides[1]
+    for axis in (1, *range(x.dim() - 1, 1, -1)):
+        if strides[axis] < least:
+            return False
+        least = strides[axis] * max(shape[axis], 1)
+    return strides[0] >= least and least != strides[1]
+
+
+def empty_in_format(
+    size: Sequence[int], channels_last: bool, dtype: torch.dtype, device: torch.device | str
+) -> Tensor:
+    memory_format = _CHANNELS_LAST[len(size)] if channels_last else torch.contiguous_format
+    return torch.empty(size, dtype=dtype, device=device, memory_format=memory_format)

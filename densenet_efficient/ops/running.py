@@ -1,0 +1,25 @@
+"""Moves running statistics as torch's batch norm does."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def unbiased(var: Tensor, count: int) -> Tensor:
+    return var * (count / (count - 1))
+
+
+def move_towards(
+    running: Sequence[Tensor], batch: Sequence[Tensor], momentum: float | Tensor
+) -> None:
+    """Move each running vector towards its batch value."""
+    if not torch.compiler.is_compiling():
+        # torch's own update leaves the version alone. A bump would fail the backward of any
+        # ordinary batch norm call that had saved the same buffer.
+        running = [vector.data for vector in running]
+    if isinstance(momentum, Tensor) or any(a.dtype != b.dtype for a, b in zip(running, batch)):
+        for old, new in zip(running, batch):
+            old.copy_(old + (new - old) * momentum)
+    else:
+        torch._foreach_lerp_(list(running), list(batch), momentum)
