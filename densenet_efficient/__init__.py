@@ -1,0 +1,23 @@
+"""A DenseNet with the plain network's numbers, memory linear in depth, and more speed."""
+
+from .benchmark.memory import measure_memory
+from .kernels.selection import use_backend
+from .models.blocks import DenseBlock
+from .models.densenet import DenseNet
+from .models.explain import explain
+from .models.layers import Transition
+from .models.routing import use_route
+from .ops.concat import concat_bn_relu
+from .ops.storage import SharedStorage
+
+__all__ = [
+    "DenseBlock",
+    "DenseNet",
+    "SharedStorage",
+    "Transition",
+    "concat_bn_relu",
+    "explain",
+    "measure_memory",
+    "use_backend",
+    "use_route",
+]

@@ -1,0 +1,1 @@
+"""Measuring memory and time beside other DenseNets."""

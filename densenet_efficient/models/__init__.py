@@ -1,0 +1,1 @@
+"""DenseNet, its blocks, and the routes that run them."""

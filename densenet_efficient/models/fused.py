@@ -1,0 +1,91 @@
+"""The fused route: one operator for a block, with masks drawn before and statistics moved after."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.interface import wide
+from ..ops.block_function import fused_block
+from ..ops.block_spec import BlockSpec, StepSpec, StepTensors, lay_out
+from ..ops.layout import empty_in_format, is_channels_last
+from ..ops.running import move_towards, unbiased
+from .fusable import Layers, Pooling, Step
+
+
+def run_fused(
+    x: Tensor, layers: Layers, pooling: Pooling | None, backend: str, recompute_bottleneck: bool
+) -> Tensor:
+    steps = layers.steps if pooling is None else [*layers.steps, pooling.step]
+    channels_last, dtype = is_channels_last(x), wide(x.dtype)
+    specs, tensors = [], []
+    for index, step in enumerate(steps):
+        weight, bias, mean, var = step.vectors
+        batch = step.norm.training or mean is None
+        keep, scale = None, 1.0
+        if step.dropout is not None:
+            reads_bottleneck = layers.bottleneck and index % 2 == 1
+            weights = [s.conv_weight for s in steps[index - reads_bottleneck : index + 1]]
+            mask_last = channels_last or any(w is not None and is_channels_last(w) for w in weights)
+            keep, scale = _draw_mask(step, x, mask_last)
+        specs.append(StepSpec(step.norm.eps, batch, scale))
+        # Running statistics are copied, as a later forward may move them before this backward.
+        frozen = [
+            None if batch else _vector(v, dtype, torch.is_grad_enabled()) for v in (mean, var)
+        ]
+        affine = _vector(weight, dtype), _vector(bias, dtype)
+        tensors.append(StepTensors(*affine, frozen[0], frozen[1], step.conv_weight, keep))
+
+    window = None if pooling is None else pooling.window
+    spec = BlockSpec(
+        tuple(specs), layers.bottleneck, window, recompute_bottleneck, backend, channels_last
+    )
+    out, moments = fused_block(spec, x, [tensor for step in tensors for tensor in step])
+    if any(step.norm.training for step in steps):
+        reads = [place.reads for place in lay_out(spec, x.shape[1], tensors)[0]]
+        _track(steps, reads, moments, x.shape[0] * math.prod(x.shape[2:]))
+    return out if pooling is None or pooling.conv is None else pooling.conv(out)
+
+
+def _vector(vector: Tensor | None, dtype: torch.dtype, copy: bool = False) -> Tensor | None:
+    if vector is not None and (copy or vector.dtype != dtype or not vector.is_contiguous()):
+        return vector.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    return vector
+
+
+def _draw_mask(step: Step, x: Tensor, channels_last: bool) -> tuple[Tensor, float]:
+    """Run the layer's own dropout on ones, laid out as its convolution's output would be."""
+    assert step.conv_weight is not None
+    size = (x.shape[0], step.conv_weight.shape[0], *x.shape[2:])
+    ones = empty_in_format(size, channels_last, x.dtype, x.device).fill_(1)
+    rate = step.dropout.p
+    return step.dropout(ones) != 0, 1 / (1 - rate) if rate < 1 else 0.0
+
+
+def _track(steps: list[Step], reads: list[tuple[int, int]], moments: Tensor, count: int) -> None:
+    """Move the running statistics, in one batch for each momentum."""
+    mean, var = moments[0], unbiased(moments[1], count)
+    counters = []
+    groups: dict[float, tuple[list[Any], list[Tensor]]] = {}
+    for step, (start, stop) in zip(steps, reads):
+        norm = step.norm
+        if not (norm.training and norm.track_running_stats):
+            continue
+        counter = norm.num_batches_tracked
+        if counter is not None:
+            counters.append(counter)
+        running: list[Any] = list(step.vectors[2:])
+        batch = [mean[start:stop], var[start:stop]]
+        if running[0] is None:
+            continue
+        if norm.momentum is not None:
+            group = groups.setdefault(norm.momentum, ([], []))
+            group[0].extend(running)
+            group[1].extend(batch)
+        elif counter is not None:
+            move_towards(running, batch, 1 / (counter + 1).to(mean.dtype))
+    for momentum, (running, batch) in groups.items():
+        move_towards(running, batch, momentum)
+    if counters:
+        torch._foreach_add_(counters, 1)

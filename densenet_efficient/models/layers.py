@@ -1,0 +1,134 @@
+"""The plain dense layer and transition. Names and order follow torchvision's."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from . import arguments
+from .anatomy import per_axis
+
+NormLayer = Callable[[int], nn.Module]
+
+
+def of_rank(name: str, spatial_dims: int) -> Any:
+    """The torch.nn class for that many spatial axes: ("Conv", 2) gives Conv2d."""
+    return getattr(nn, f"{name}{arguments.one_of('spatial_dims', spatial_dims, (1, 2, 3))}d")
+
+
+def make_norm(channels: int, spatial_dims: int, norm_layer: NormLayer | None) -> nn.Module:
+    if norm_layer is None:
+        return of_rank("BatchNorm", spatial_dims)(channels)
+    is_factory = callable(norm_layer) and not isinstance(norm_layer, nn.Module)
+    norm = norm_layer(channels) if is_factory else None
+    if not isinstance(norm, nn.Module):
+        raise ValueError(
+            f"norm_layer must make a module from a channel count, not be {norm_layer!r}"
+        )
+    return norm
+
+
+def make_conv(
+    inputs: int, outputs: int, size: int, spatial_dims: int, stride: int = 1
+) -> nn.Module:
+    conv = of_rank("Conv", spatial_dims)(inputs, outputs, size, stride, size // 2, bias=False)
+    nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
+    return conv
+
+
+class DenseLayer(nn.Module):
+    """Makes `growth_rate` new channels from all the earlier ones."""
+
+    def __init__(
+        self,
+        num_input_features: int,
+        growth_rate: int,
+        bn_size: int,
+        drop_rate: float,
+        bottleneck: bool,
+        drop_after: str,
+        spatial_dims: int,
+        norm_layer: NormLayer | None,
+    ) -> None:
+        super().__init__()
+        self.drop_rate = drop_rate
+        self.drop_after = drop_after
+        self.bottleneck = bottleneck
+        self.norm1 = make_norm(num_input_features, spatial_dims, norm_layer)
+        self.relu1 = nn.ReLU(inplace=True)
+        if bottleneck:
+            width = bn_size * growth_rate
+            self.conv1 = make_conv(num_input_features, width, 1, spatial_dims)
+            self.norm2 = make_norm(width, spatial_dims, norm_layer)
+            self.relu2 = nn.ReLU(inplace=True)
+            self.conv2 = make_conv(width, growth_rate, 3, spatial_dims)
+        else:
+            self.conv1 = make_conv(num_input_features, growth_rate, 3, spatial_dims)
+
+    def forward(self, input: Tensor | list[Tensor]) -> Tensor:
+        if isinstance(input, Tensor):  # noqa: SIM108 (TorchScript narrows types only in statements)
+            features = [input]
+        else:
+            features = input
+        x = self.conv1(self.relu1(self.norm1(torch.cat(features, 1))))
+        if hasattr(self, "conv2"):
+            if self.drop_rate > 0 and self.drop_after == "conv":
+                x = F.dropout(x, self.drop_rate, self.training)
+            x = self.conv2(self.relu2(self.norm2(x)))
+        if self.drop_rate > 0:
+            x = F.dropout(x, self.drop_rate, self.training)
+        return x
+
+
+class Transition(nn.Sequential):
+    """Norm, ReLU, a 1x1 convolution and an average pool, between two blocks.
+
+    Args:
+        drop_rate: dropout between the convolution and the pool.
+        pool_stride: the pool's size and stride, for every axis or for each.
+    """
+
+    def __init__(
+        self,
+        num_input_features: int,
+        num_output_features: int,
+        *,
+        drop_rate: float = 0.0,
+        spatial_dims: int = 2,
+        pool_stride: int | Sequence[int] = 2,
+        norm_layer: NormLayer | None = None,
+    ) -> None:
+        super().__init__()
+        inputs = arguments.whole("num_input_features", num_input_features)
+        outputs = arguments.whole("num_output_features", num_output_features)
+        self.norm = make_norm(inputs, spatial_dims, norm_layer)
+        self.relu = nn.ReLU(inplace=True)
+        self.conv = make_conv(inputs, outputs, 1, spatial_dims)
+        if arguments.fraction("drop_rate", drop_rate) > 0:
+            self.drop = nn.Dropout(drop_rate)
+        stride = arguments.strides("pool_stride", pool_stride, spatial_dims)
+        self.pool = of_rank("AvgPool", spatial_dims)(stride, stride)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            self._check_size(input)
+        for module in self:
+            input = module(input)
+        return input
+
+    def _check_size(self, x: Tensor) -> None:
+        pool: Any = self._modules.get("pool")
+        if not isinstance(x, Tensor) or torch.jit.is_tracing():
+            return
+        if type(pool) not in (nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d) or pool.ceil_mode:
+            return
+        shape = tuple(x.shape[2:])
+        size, padding = (per_axis(value, len(shape)) for value in (pool.kernel_size, pool.padding))
+        if any(n + 2 * pad < least for n, least, pad in zip(shape, size, padding)):
+            raise ValueError(
+                f"the input is too small: a transition's {size} pool gets a feature map of size "
+                f"{shape}. Use larger inputs, fewer blocks, small_inputs=True, or a pool_stride of "
+                "1 on a thin axis"
+            )

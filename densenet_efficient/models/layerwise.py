@@ -1,0 +1,59 @@
+"""The layer-wise route: real modules are called, and only concatenations are recomputed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..ops.concat import concat_bn_relu
+from ..ops.context import watched_within
+from ..ops.replay import replayed
+from ..ops.storage import SharedStorage
+from .anatomy import Unit, is_norm_relu, read_layer
+
+
+def run_layerwise(block: Any, x: Tensor) -> Tensor:
+    features, storage = [x], SharedStorage()
+
+    def whole_layer(modules: Sequence[nn.Module], _: bool, inputs: Sequence[Tensor]) -> Tensor:
+        return block.new_features(modules[0], list(inputs))
+
+    for layer in block._modules.values():
+        units = read_layer(layer)
+        if (units is None or block.recompute_bottleneck) and not watched_within([layer]):
+            features.append(replayed(whole_layer, [layer], features))
+        elif units is None or watched_within(units[0].head()):
+            features = block.call_layer(layer, features)
+        else:
+            new = _read_features(units[0], features, storage)
+            for module in (units[0].dropout, *(m for unit in units[1:] for m in unit)):
+                new = new if module is None else module(new)
+            features.append(new)
+    return torch.cat(features, 1)
+
+
+def _read_features(unit: Unit, features: list[Tensor], storage: SharedStorage) -> Tensor:
+    """Concatenate, normalise, activate and convolve, keeping none of it for backward."""
+    norm: Any = unit.norm
+    if not is_norm_relu(norm, unit.act, features[0].dim()) or torch.compiler.is_compiling():
+        return replayed(_in_turn, unit.head(), features)
+
+    momentum, tracks = norm.momentum, norm.training and norm.track_running_stats
+    counter = norm.num_batches_tracked if tracks else None
+    if momentum is None:
+        momentum = 0.0 if counter is None else 1 / (float(counter) + 1)
+    running = (norm.running_mean, norm.running_var) if tracks or not norm.training else (None, None)
+    batch = norm.training or norm.running_mean is None
+    arguments: Any = (*running, norm.weight, norm.bias, batch, momentum, norm.eps)
+    out = concat_bn_relu(features, *arguments, storage=storage, consumer=unit.conv)
+    if counter is not None:
+        counter.add_(1)
+    return out
+
+
+def _in_turn(modules: Sequence[nn.Module], _: bool, inputs: Sequence[Tensor]) -> Tensor:
+    x = torch.cat(list(inputs), 1)
+    for module in modules:
+        x = module(x)
+    return x
