@@ -1,0 +1,6 @@
+# DenseNet-BC, L=250, k=24, from the paper's table: 15.3M parameters. The defaults are its recipe.
+# For the runs without augmentation, add: --no-augment --drop_rate 0.2
+depth: 250
+growth_rate: 24
+bottleneck: true
+drop_after: conv

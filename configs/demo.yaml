@@ -1,0 +1,8 @@
+# A small network on shapes that the package generates: offline, and over in seconds.
+# It shows that training works. Its errors say nothing about any real data set.
+dataset: generated
+depth: 22
+growth_rate: 8
+n_epochs: 4
+batch_size: 32
+schedule: cosine

@@ -1,0 +1,5 @@
+"""The `densenet-efficient` command."""
+
+from .entry import main
+
+__all__ = ["main"]

@@ -1,0 +1,64 @@
+"""Choosing a subcommand, and turning failures into messages and exit statuses."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from PIL import Image
+
+from ..training.errors import InputError, RunError, is_out_of_memory, suggest
+from ..training.text import printable
+from . import train
+
+# Each module has add_arguments(parser) and run(args) -> exit status.
+COMMANDS = {
+    "train": (train, "train a DenseNet"),
+}
+
+_MEMORY_ADVICE = {
+    "train": "--efficient with --recompute_bottleneck needs the least. --accumulation_steps N "
+    "keeps the batch in about 1/N of the memory, and works with --resume. A smaller --batch_size "
+    "or --image_size, or --precision bfloat16, also helps",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0 done, 1 failed, 2 bad input, 128 + N stopped by signal N."""
+    parser = argparse.ArgumentParser(prog="densenet-efficient", allow_abbrev=False)
+    choices = parser.add_subparsers(dest="command", required=True)
+    for name, (module, summary) in COMMANDS.items():
+        module.add_arguments(
+            choices.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        )
+    args, unknown = parser.parse_known_args(argv)
+    try:
+        if unknown:
+            actions = choices.choices[args.command]._actions
+            flags = [action.option_strings[0] for action in actions if action.option_strings]
+            word = unknown[0].partition("=")[0]
+            raise InputError(f"unknown argument {word}; {suggest(word, flags)}")
+        with warnings.catch_warnings():
+            # The image reader has a limit of its own.
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+            return COMMANDS[args.command][0].run(args)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except ValueError as error:
+        return _fail(str(error), 2)
+    except (RunError, OSError) as error:
+        return _fail(str(error), 1)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        advice = _MEMORY_ADVICE.get(args.command, "Try a smaller --batch_size")
+        return _fail(f"out of memory. {advice}", 1)
+
+
+def _fail(message: str, status: int) -> int:
+    print("error:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr, flush=True)
+    return status

@@ -1,0 +1,85 @@
+"""The checkpoint format: plain containers and tensors, described in docs/checkpoints.md."""
+
+import zipfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .errors import InputError, is_out_of_memory
+from .files import serialize
+
+FORMAT_VERSION = 1
+
+Row = dict[str, float | None]
+
+
+class DamagedFileError(InputError):
+    pass
+
+
+@dataclass
+class Progress:
+    """Where a run stands. The sums cover the finished steps of the epoch under way."""
+
+    epoch: int = 0  # epochs finished
+    step: int = 0  # steps finished in the next one
+    loss_sum: float = 0.0
+    wrong: int = 0
+    seen: int = 0
+    train_seconds: float = 0.0
+    peak_memory_mib: float = 0.0
+    rows: list[Row] = field(default_factory=list)
+    best_epoch: int = 0  # the epoch in model.pt, counted from 1; 0 before the first
+
+
+@dataclass
+class Checkpoint:
+    config: dict[str, Any]
+    spec: dict[str, Any]
+    data_fingerprint: str
+    progress: Progress
+    model: dict[str, Tensor]
+    best_model: dict[str, Tensor]
+    momentum: dict[str, Tensor]  # by parameter name
+    scaler: dict[str, Any]
+
+    def to_bytes(self) -> bytes:
+        state = {"format_version": FORMAT_VERSION, **vars(self), "progress": vars(self.progress)}
+        return serialize(state)
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    state = read_tensors(path)
+    version = state.pop("format_version", None)
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has checkpoint format {version} and this release reads up to "
+            f"{FORMAT_VERSION}; upgrade densenet_efficient"
+        )
+    try:
+        return Checkpoint(**{**state, "progress": Progress(**state["progress"])})
+    except (KeyError, TypeError):
+        raise DamagedFileError(f"{path} is not a training checkpoint") from None
+
+
+def read_tensors(path: Path) -> dict[str, Any]:
+    """A dictionary written by torch.save, checked for damage and read without running code."""
+    with path.open("rb") as file:
+        try:
+            # torch.load skips the archive's checksums, so a flipped bit would load as a weight.
+            # It also reads nothing for an entry marked as a folder, which no checksum covers.
+            with zipfile.ZipFile(file) as archive:
+                if archive.testzip() or any(e.external_attr & 0x10 for e in archive.infolist()):
+                    raise zipfile.BadZipFile
+            file.seek(0)
+            state = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            state = None
+    if not isinstance(state, dict):
+        raise DamagedFileError(f"{path} is damaged, or holds more than tensors and plain values")
+    return state

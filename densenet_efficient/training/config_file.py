@@ -1,0 +1,131 @@
+"""Finding, reading and writing YAML configs."""
+
+import codecs
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from .config import KEYS, Config, parse_value
+from .errors import InputError, suggest
+
+MAX_BYTES = 64 * 1024
+MAX_NESTING = 16
+
+# UTF-32 comes first because its little-endian mark begins with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def shipped_configs() -> dict[str, Path]:
+    """By name. A wheel has them inside the package, a checkout beside it."""
+    package = Path(__file__).resolve().parents[1]
+    for folder in (package / "configs", package.parent / "configs"):
+        if found := sorted(folder.glob("*.yaml")):
+            return {path.stem: path for path in found}
+    return {}
+
+
+def find_config(name: str) -> Path:
+    """A file, or else a shipped config given as `demo`, `demo.yaml` or `configs/demo.yaml`."""
+    path = Path(name).expanduser()
+    if path.exists() and not path.is_dir():
+        return path
+    shipped = shipped_configs()
+    stem = path.name.removesuffix(".yaml")
+    if stem in shipped and path.parent in (Path(), Path("configs")):
+        return shipped[stem]
+    raise InputError(f"--config {name} is not a file or a shipped config; {suggest(stem, shipped)}")
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """The keys that a file sets, parsed and checked one by one."""
+    with path.open("rb") as file:
+        raw = file.read(MAX_BYTES + 1)
+    if len(raw) > MAX_BYTES:
+        raise InputError(f"{path} is too large for a config; the limit is {MAX_BYTES // 1024} KiB")
+    root = _compose(_decode(raw, path), path)
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path} must hold lines of the form 'key: value', such as 'depth: 100'")
+
+    settings: dict[str, Any] = {}
+    lines: dict[str, int] = {}
+    for key, value in root.value:
+        line = key.start_mark.line + 1
+        where = f"{path}, line {line}"
+        if not isinstance(key, yaml.ScalarNode):
+            raise InputError(f"{where}: a key must be a name, such as depth")
+        name = key.value.strip().replace("-", "_")
+        if name not in KEYS:
+            raise InputError(f"{where}: unknown key {key.value[:80]!r}; {suggest(name, KEYS)}")
+        if name in lines:
+            raise InputError(f"{where}: {name} is already set on line {lines[name]}; keep one")
+        lines[name] = line
+        text = _text(value, name, where)
+        if not text and KEYS[name].default is None:
+            text = "auto"
+        settings[name] = parse_value(name, text, f"{where}: {name}")
+    return settings
+
+
+def dump_config(config: Config) -> str:
+    """YAML that reproduces a run. It omits `save`, so the copy gets a folder of its own."""
+    settings = {name: value for name, value in asdict(config).items() if name != "save"}
+    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, default_flow_style=None)
+
+
+def _decode(raw: bytes, path: Path) -> str:
+    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8")
+    if encoding == "utf-8" and b"\0" in raw[:2]:
+        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError:
+        if encoding != "utf-8":
+            raise InputError(f"{path} is not valid {encoding} text; save it as UTF-8") from None
+        # Some legacy code page. That is harmless in a comment; `_text` refuses it in a value.
+        text = raw.decode("utf-8", errors="replace")
+    # Editors and web pages leave these behind, and YAML does not take them for spaces.
+    return text.translate({0xFEFF: "", 0x200B: "", 0x1A: "", 0xA0: " ", 0x09: " "})
+
+
+def _compose(text: str, path: Path) -> yaml.Node | None:
+    """The node tree. Scalars stay text and no tag is ever constructed."""
+    try:
+        depth = 0
+        for event in yaml.parse(text, Loader=yaml.BaseLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_NESTING:
+                raise InputError(f"{path} is nested too deeply; the limit is {MAX_NESTING} levels")
+        documents = [node for node in yaml.compose_all(text, Loader=yaml.BaseLoader) if node.value]
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(
+            f"{path}{line}: not valid YAML ({error.problem}); write one 'key: value' a line"
+        ) from None
+    except yaml.YAMLError:
+        raise InputError(f"{path} is not a text file; a config is YAML") from None
+    if len(documents) > 1:
+        raise InputError(f"{path} holds {len(documents)} YAML documents; keep one")
+    return documents[0] if documents else None
+
+
+def _text(node: yaml.Node, name: str, where: str) -> str:
+    is_list = isinstance(node, yaml.SequenceNode) and name in ("mean", "std")
+    items = node.value[:4] if is_list else [node]
+    if not all(isinstance(item, yaml.ScalarNode) for item in items):
+        raise InputError(f"{where}: {name} must be a plain value, not a nested list or mapping")
+    text = " ".join(item.value for item in items).strip()
+    if "\ufffd" in text:
+        raise InputError(f"{where}: {name} is in an unknown encoding; save the file as UTF-8")
+    if len(text) > 1 and text[0] in "\u2018\u201c" and text[-1] in "\u2019\u201d":
+        return text[1:-1]  # curly quotes from a word processor
+    return text

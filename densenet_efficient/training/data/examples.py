@@ -1,0 +1,78 @@
+"""Labelled images: decoded in memory, or still in their files."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+
+
+@dataclass(frozen=True)
+class Pixels:
+    images: Tensor  # uint8, N x H x W x C
+    labels: Tensor  # int64, N
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, indices: Tensor) -> "Pixels":
+        return Pixels(self.images.index_select(0, indices), self.labels[indices])
+
+
+@dataclass(frozen=True)
+class Files:
+    paths: list[str]
+    labels: Tensor
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, indices: Tensor) -> "Files":
+        return Files([self.paths[index] for index in indices.tolist()], self.labels[indices])
+
+
+Examples = Pixels | Files
+
+
+@dataclass(frozen=True)
+class Source:
+    """A data set as it is stored. Labels index `classes` in every split."""
+
+    classes: list[str]
+    train: Examples | None
+    test: Examples | None = None
+    valid: Examples | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def checked_labels(labels: object, count: int, valid: range, where: object) -> np.ndarray:
+    """`labels` as int64, if they are `count` whole numbers within `valid`."""
+    if isinstance(labels, (list, tuple)) and all(isinstance(x, (int, np.number)) for x in labels):
+        labels = np.asarray(labels)
+    if not isinstance(labels, np.ndarray) or labels.dtype.kind not in "iuf":
+        raise InputError(f"{where}: the labels must be a list of whole numbers")
+    labels = labels.reshape(-1)
+    if len(labels) != count or count == 0:
+        raise InputError(f"{where} has {count} images and {len(labels)} labels; it is incomplete")
+    if len(wrong := np.flatnonzero(~np.isin(labels, valid))):
+        raise InputError(
+            f"{where}: image {wrong[0]} has label {labels[wrong[0]]}; labels must be from "
+            f"{valid[0]} to {valid[-1]}"
+        )
+    return labels.astype(np.int64)
+
+
+def join(parts: list[tuple[np.ndarray, np.ndarray]]) -> Pixels:
+    """One set from pairs of N x H x W x C images, in any strides, and their labels."""
+    shape = (sum(len(labels) for _, labels in parts), *parts[0][0].shape[1:])
+    images = np.concatenate([images for images, _ in parts], out=np.empty(shape, np.uint8))
+    labels = np.concatenate([labels for _, labels in parts])
+    return Pixels(torch.from_numpy(images), torch.from_numpy(labels))
+
+
+def first_with(folders: list[Path], names: list[str]) -> Path | None:
+    """The first of `folders` that has a file of one of these names."""
+    return next((f for f in folders if any((f / name).is_file() for name in names)), None)

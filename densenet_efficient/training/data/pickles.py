@@ -1,0 +1,88 @@
+"""Reading data set pickles, which may build numeric arrays and nothing else.
+
+Even NumPy's constructors are kept from the file, since they can be made to read arbitrary
+memory. Stand-ins collect the shape, type and bytes, and `np.frombuffer` makes the array.
+"""
+
+import io
+import pickle
+import re
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+
+
+class _Forbidden(pickle.UnpicklingError):
+    pass
+
+
+def _text(value: Any) -> Any:
+    return value.decode("utf-8", "replace") if isinstance(value, bytes) else value
+
+
+class _Dtype:
+    def __init__(self, code: Any, *_: object) -> None:
+        if not re.fullmatch(r"[iuf][1248]", _text(code)):
+            raise _Forbidden(f"an array of type {_text(code)!r}")
+        self.dtype = np.dtype(_text(code))
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.dtype = self.dtype.newbyteorder(_text(state[1]))
+
+
+class _Array:
+    def __init__(self, *_: object) -> None:
+        self.array = np.empty(0)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        shape, dtype, fortran, content = state[-4:]
+        self.array = _from_buffer(content, dtype, shape, "F" if fortran else "C")
+
+
+def _from_buffer(content: bytes, dtype: _Dtype, shape: tuple[int, ...], order: Any) -> np.ndarray:
+    return np.frombuffer(content, dtype.dtype).reshape(shape, order=order)
+
+
+def _buffered_array(content: bytes, dtype: _Dtype, shape: tuple[int, ...], order: Any) -> _Array:
+    result = _Array()
+    result.array = _from_buffer(content, dtype, shape, order)
+    return result
+
+
+_STAND_INS = {
+    "numpy.dtype": _Dtype,
+    "numpy.ndarray": _Array,
+    "numpy.core.multiarray._reconstruct": _Array,
+    "numpy.core.multiarray.scalar": lambda dtype, raw: _from_buffer(raw, dtype, (), "C").item(),
+    "numpy.core.numeric._frombuffer": _buffered_array,
+    "_codecs.encode": lambda text, _: text.encode("latin1"),  # bytes, in protocol 2
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        full_name = f"{module}.{name}".replace("numpy._core.", "numpy.core.")
+        if full_name not in _STAND_INS:
+            raise _Forbidden(full_name)
+        return _STAND_INS[full_name]
+
+
+def read_pickle(content: bytes, where: str) -> dict[str, Any]:
+    """A pickled dictionary from Python 2 or 3, with text for keys and in lists of names."""
+    try:
+        loaded = _Unpickler(io.BytesIO(content), encoding="bytes").load()
+        return {_text(key): _plain(value) for key, value in loaded.items()}
+    except _Forbidden as error:
+        raise InputError(
+            f"{where} asks for {error}; a data set may hold only numeric arrays, lists and text"
+        ) from None
+    except Exception:
+        raise InputError(f"{where} is truncated or damaged; replace it with a whole copy") from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, _Array):
+        return value.array
+    return [_text(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,120 @@
+"""The processes of a run: one, or as many as torchrun started."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .errors import InputError, RunError
+
+T = TypeVar("T")
+
+# The others wait this long while one process downloads or checks the data.
+_TIMEOUT = timedelta(hours=2)
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def share(self, indices: Tensor) -> Tensor:
+        """This process's part. Nothing is padded, so each index is in exactly one."""
+        return indices.tensor_split(self.size)[self.rank]
+
+    def sum(self, values: Tensor) -> Tensor:
+        """Add a CPU tensor over the processes, in the same order every time."""
+        return _ordered_sum(values) if self.size > 1 else values
+
+    def gather(self, action: Callable[[], T]) -> list[T]:
+        """Each process's result. If one fails all raise, and none is left waiting."""
+        if self.size == 1:
+            return [action()]
+        outcome: Any
+        try:
+            outcome = action()
+        except (ValueError, OSError, RunError) as error:
+            outcome = error
+        outcomes: list[Any] = [None] * self.size
+        dist.all_gather_object(outcomes, outcome)
+        for outcome in outcomes:
+            if isinstance(outcome, Exception):
+                raise outcome
+        return outcomes
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Run `action` in the main process alone, and give its result to all."""
+        result: Any = self.gather(action if self.is_main else lambda: None)[0]
+        return result
+
+    def wrap(self, model: nn.Module, device: torch.device) -> nn.Module:
+        if self.size == 1:
+            return model
+        on_cpu = device.type == "cpu"
+        wrapped = DistributedDataParallel(model, device_ids=None if on_cpu else [device])
+        if on_cpu and self.size > 2:
+            wrapped.register_comm_hook(None, _average_in_order)
+        return wrapped
+
+    def copy_buffers_from_main(self, model: nn.Module) -> None:
+        """Make every process evaluate the running statistics that get saved."""
+        if self.size > 1:
+            for buffer in model.buffers():
+                dist.broadcast(buffer, src=0)
+
+
+def _ordered_sum(values: Tensor) -> Tensor:
+    parts = [torch.empty_like(values) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, values)
+    return sum(parts[1:], start=parts[0])
+
+
+def _average_in_order(_state: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    # All-reduce adds in an order that depends on a value's place in its bucket, and DDP lays the
+    # buckets out anew after a process's first step. A resumed run would round differently.
+    future: torch.futures.Future[Tensor] = torch.futures.Future()
+    future.set_result(_ordered_sum(bucket.buffer()) / dist.get_world_size())
+    return future
+
+
+@contextmanager
+def process_group() -> Iterator[Group]:
+    size = int(os.environ.get("WORLD_SIZE", "1"))
+    if size == 1:
+        yield Group()
+        return
+    # Bookkeeping goes over gloo, so it works before the config has named a device.
+    nccl = torch.cuda.is_available() and dist.is_nccl_available()
+    dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=_TIMEOUT)
+    try:
+        yield Group(dist.get_rank(), size, int(os.environ.get("LOCAL_RANK", "0")))
+    finally:
+        dist.destroy_process_group()
+
+
+def pick_device(name: str | None, group: Group | None = None) -> torch.device:
+    device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if group and group.size > 1 and device.type == "cuda":
+        if device.index is not None:
+            raise InputError(f"--device {name}: under torchrun use cuda, for one GPU a process")
+        device = torch.device("cuda", group.local_rank)
+    try:
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).strip().partition("\n")[0].partition(". ")[0]
+        raise InputError(f"--device {device} is not available ({reason}); try cpu") from None
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+    return device

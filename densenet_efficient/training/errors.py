@@ -1,0 +1,29 @@
+"""Failures that the command line reports as a message rather than a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+import torch
+
+
+class InputError(ValueError):
+    """A flag, key or file is wrong. The message names it and says what would be valid."""
+
+
+class RunError(RuntimeError):
+    """A run with valid input could not go on."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The nearest known word as a question, or all of them if none is near."""
+    known = list(known)
+    near = difflib.get_close_matches(word[:100].lower(), known, n=1)
+    return f"did you mean {near[0]}?" if near else f"valid ones are {', '.join(known)}"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # The CPU and MPS allocators raise a plain RuntimeError.
+    phrases = ("can't allocate memory", "not enough memory", "out of memory", "std::bad_alloc")
+    return isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)) or (
+        isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+    )

@@ -1,0 +1,43 @@
+"""Writing files so that a crash or a full disk never leaves half of one."""
+
+import contextlib
+import io
+import os
+from pathlib import Path
+
+import torch
+
+from .errors import RunError
+
+
+def write_atomically(path: Path, content: bytes | str, keep_as: Path | None = None) -> None:
+    """Replace `path` once all of `content` is on disk. The old file moves to `keep_as`."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        if keep_as is not None and path.exists():
+            path.replace(keep_as)
+        partial.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise RunError(
+            f"cannot write {path}: {error.strerror}. What was saved before is intact"
+        ) from None
+    # Makes the rename survive a power cut. Windows and some network file systems refuse it.
+    with contextlib.suppress(OSError):
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def serialize(value: object) -> bytes:
+    # In memory first: given a file, torch.save turns a full disk into an obscure RuntimeError.
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return buffer.getvalue()

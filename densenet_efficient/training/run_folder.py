@@ -1,0 +1,123 @@
+"""A run's folder: choosing it, locking it, and the files in it."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from .checkpoint import Checkpoint, DamagedFileError, read_checkpoint
+from .config import Config
+from .config_file import dump_config
+from .errors import InputError
+from .files import write_atomically
+from .spec import ModelSpec
+from .text import warn
+
+RUNS = Path("runs")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.spec = path / "model.json"
+        self.model = path / "model.pt"
+        self.results = path / "results.csv"
+        self.curves = path / "curves.png"
+        self.checkpoint = path / "checkpoint.pt"
+        self.previous = path / "checkpoint-previous.pt"
+        self.tensorboard = path / "tensorboard"
+
+    def existing(self) -> list[Path]:
+        """What an earlier run left. Checkpoints come last, and so are the last to be deleted."""
+        outputs = (self.model, self.results, self.curves, self.tensorboard, self.spec, self.config)
+        return [path for path in (*outputs, self.previous, self.checkpoint) if path.exists()]
+
+    def clear(self) -> None:
+        for path in self.existing():
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+
+    def describe(self, config: Config, spec: ModelSpec) -> None:
+        write_atomically(self.config, dump_config(config))
+        write_atomically(self.spec, json.dumps(asdict(spec), indent=2) + "\n")
+
+    def write_checkpoint(self, checkpoint: Checkpoint) -> None:
+        write_atomically(self.checkpoint, checkpoint.to_bytes(), keep_as=self.previous)
+
+    def newest_checkpoint(self) -> Checkpoint | None:
+        """The newest one that is whole, or None if the run never got as far as writing one."""
+        damaged = []
+        for path in (self.checkpoint, self.previous):
+            try:
+                checkpoint = read_checkpoint(path)
+            except FileNotFoundError:
+                continue
+            except DamagedFileError as error:
+                damaged.append(str(error))
+                continue
+            if damaged:
+                # Left in place, the next write would rotate it over the good one.
+                self.checkpoint.replace(self.path / "checkpoint-damaged.pt")
+                warn(f"{damaged[0]}; continuing from {path}")
+            return checkpoint
+        if self.existing():
+            raise InputError(
+                f"cannot resume: {'; '.join(damaged) or f'{self.checkpoint} is missing'}. "
+                "Start again with another --save, or with --overwrite in place of --resume"
+            )
+        return None
+
+
+@contextmanager
+def claim(save: str | None, name: str, resume: bool, overwrite: bool) -> Iterator[RunFolder]:
+    """Lock the folder for one run. The system drops the lock when the process dies."""
+    path = Path(save) if save else _numbered(name, latest=resume)
+    fresh = save is None or not path.exists()
+    lock = FileLock(path / ".lock")
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise InputError(
+            f"another run is using {path}; wait for it, or choose another --save"
+        ) from None
+    except OSError as error:
+        raise InputError(f"--save {path} must be a writable folder: {error.strerror}") from None
+    folder = RunFolder(path)
+    try:
+        if (found := folder.existing()) and not (resume or overwrite):
+            raise InputError(
+                f"{path} already holds a run ({found[0].name}); continue it with --resume, "
+                "replace it with --overwrite, or choose another --save"
+            )
+        yield folder
+    finally:
+        if fresh and not folder.existing():  # bad input leaves no empty folder behind
+            with suppress(OSError):
+                (path / ".lock").unlink()
+                path.rmdir()
+        lock.release()
+
+
+def _numbered(name: str, latest: bool) -> Path:
+    """runs/NAME-N for the highest N so far, or else for the next."""
+    matches = (re.fullmatch(rf"{re.escape(name)}-(\d+)", path.name) for path in RUNS.glob("*"))
+    number = max((int(match[1]) for match in matches if match), default=0)
+    if latest and number:
+        return RUNS / f"{name}-{number}"
+    while True:
+        number += 1
+        path = RUNS / f"{name}-{number}"
+        with suppress(FileExistsError):  # a run started at the same moment
+            path.mkdir(parents=True)
+            return path
+        if not RUNS.is_dir():
+            raise InputError(f"{RUNS} is not a folder; choose one with --save")
