@@ -1,16 +1,24 @@
 """What a backend provides. docs/design.md derives the arithmetic."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+
+T = TypeVar("T")
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The type of statistics and gradient sums for features of this type."""
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def constant_when_compiled(function: Callable[[], T]) -> Callable[[], T]:
+    """`torch.compiler.assume_constant_result`, without importing the compiler as that does."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 class Norm(NamedTuple):

@@ -119,6 +119,14 @@ class BlockPass:
         wanted = (g if need else None for g, need in zip(grads, needed))
         return [self._export(backend, incoming.sums), *wanted]
 
+    def placeholders(self, save: bool) -> list[Tensor]:
+        """Tensors laid out as `forward`'s results would be, with nothing computed."""
+        widths = [self.width]
+        if self.spec.bottleneck and not self.spec.recompute_bottleneck:
+            widths += [self._weight(first).shape[0] for first, _ in self.layers]
+        saved = [self.backend.empty(width, self.dtype) for width in widths if save]
+        return [self._ordinary(self.pooled or self.backend, self.width), self._vectors(), *saved]
+
     def read_input(self, features: Tensor) -> Tensor:
         """A copy of the block's input, out of its saved features."""
         return self._export(self.backend, features[:, : self.inputs])
@@ -169,7 +177,10 @@ class BlockPass:
         return buffer
 
     def _export(self, backend: Backend, buffer: Tensor) -> Tensor:
-        size = (self.batch, buffer.shape[1], *backend.shape)
-        out = empty_in_format(size, self.spec.channels_last, self.dtype, self.device)
+        out = self._ordinary(backend, buffer.shape[1])
         backend.store(buffer, out)
         return out
+
+    def _ordinary(self, backend: Backend, channels: int) -> Tensor:
+        size = (self.batch, channels, *backend.shape)
+        return empty_in_format(size, self.spec.channels_last, self.dtype, self.device)

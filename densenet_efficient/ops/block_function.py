@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..kernels.torch_backend import apply_window, conv_arguments
 from .block import BlockPass
+from .block_operator import compiled_block
 from .block_spec import BlockSpec, group_tensors
 from .context import needs_plain_backward, no_autocast
 from .rebuild import plain_backward, plain_norm_relu
@@ -18,7 +19,10 @@ def fused_block(
     spec: BlockSpec, x: Tensor, tensors: Sequence[Tensor | None]
 ) -> tuple[Tensor, Tensor]:
     """The block's output, and the means and variances of its channels as `lay_out` places them."""
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *tensors)):
+    save = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *tensors))
+    if torch.compiler.is_compiling():
+        return compiled_block(spec, x, tensors, save)
+    if save:
         return _Block.apply(spec, x.detach(), _Anchor.apply(x), *tensors)
     with no_autocast(x):
         out, moments = BlockPass(spec, x.shape, x, tensors).forward(x, save=False)
@@ -50,12 +54,14 @@ class _Block(torch.autograd.Function):
             out, *saved = BlockPass(spec, x.shape, x, tensors).forward(x, save=True)
         ctx.spec, ctx.size, ctx.count = spec, x.shape, len(tensors)
         ctx.save_for_backward(anchor, *tensors, *saved)
+        ctx.layouts = [_layout(tensor) for tensor in (*tensors, *saved)]
         ctx.mark_non_differentiable(saved[0])
         return out, saved[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         anchor, *rest = ctx.saved_tensors
+        rest = [_as_saved(tensor, layout) for tensor, layout in zip(rest, ctx.layouts)]
         tensors, saved = rest[: ctx.count], rest[ctx.count :]
         needed = ctx.needs_input_grad[2:]
         block = BlockPass(ctx.spec, ctx.size, anchor, tensors)
@@ -66,6 +72,24 @@ class _Block(torch.autograd.Function):
             return None, None, *plain_backward(plain, [anchor, *tensors], needed, grad)
         with no_autocast(grad):
             return None, None, *block.backward(grad, saved, needed[1:])
+
+
+def _layout(x: Tensor | None) -> Any:
+    return None if x is None else (x.shape, x.dtype, x.device, x.stride())
+
+
+def _as_saved(x: Any, layout: Any) -> Any:
+    """Kernels read raw memory, and a saved-tensor hook or `.data =` can change what comes back."""
+    now = _layout(x)
+    if now == layout:
+        return x
+    size, dtype, device, strides = layout
+    if now[:3] != layout[:3]:
+        raise RuntimeError(
+            f"a dense block saved a {dtype} tensor of size {tuple(size)} on {device} for backward, "
+            f"but it is now {x.dtype} of size {tuple(x.shape)} on {x.device}"
+        )
+    return torch.empty_strided(size, strides, dtype=dtype, device=device).copy_(x)
 
 
 def _plain_block(

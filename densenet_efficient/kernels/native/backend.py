@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..interface import Backend, Norm, Pending, Statistics, Window, wide
+from ..interface import Backend, Norm, Pending, Statistics, Window, constant_when_compiled, wide
 from . import abi
 
 
@@ -56,6 +56,7 @@ class NativeBackend(Backend):
         self._wide = wide(dtype)
 
     @staticmethod
+    @constant_when_compiled
     def missing() -> str | None:
         return abi.missing()
 
