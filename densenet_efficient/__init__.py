@@ -1,6 +1,9 @@
 """A DenseNet with the plain network's numbers, memory linear in depth, and more speed."""
 
 from .benchmark.memory import measure_memory
+from .interop.builders import densenet121, densenet161, densenet169, densenet201, densenet264
+from .interop.convert import convert
+from .interop.weights import load_weights
 from .kernels.selection import use_backend
 from .models.blocks import DenseBlock
 from .models.densenet import DenseNet
@@ -16,7 +19,14 @@ __all__ = [
     "SharedStorage",
     "Transition",
     "concat_bn_relu",
+    "convert",
+    "densenet121",
+    "densenet161",
+    "densenet169",
+    "densenet201",
+    "densenet264",
     "explain",
+    "load_weights",
     "measure_memory",
     "use_backend",
     "use_route",

@@ -1,0 +1,1 @@
+"""Other libraries' DenseNets and weight files."""
