@@ -1,6 +1,7 @@
 """Choosing a subcommand, and turning failures into messages and exit statuses."""
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -10,11 +11,14 @@ from PIL import Image
 
 from ..training.errors import InputError, RunError, is_out_of_memory, suggest
 from ..training.text import printable
-from . import train
+from . import evaluate, export, predict, train
 
 # Each module has add_arguments(parser) and run(args) -> exit status.
 COMMANDS = {
     "train": (train, "train a DenseNet"),
+    "evaluate": (evaluate, "error, top-5 error and a table by class for a trained run"),
+    "predict": (predict, "labels and probabilities for image files"),
+    "export": (export, "write a trained run as ONNX or a torch.export program"),
 }
 
 _MEMORY_ADVICE = {
@@ -33,6 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             choices.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         )
     args, unknown = parser.parse_known_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot spell
     try:
         if unknown:
             actions = choices.choices[args.command]._actions

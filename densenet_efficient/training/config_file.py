@@ -1,6 +1,7 @@
 """Finding, reading and writing YAML configs."""
 
 import codecs
+import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -50,10 +51,8 @@ def read_config(path: Path) -> dict[str, Any]:
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is too large for a config; the limit is {MAX_BYTES // 1024} KiB")
     root = _compose(_decode(raw, path), path)
-    if root is None:
-        return {}
     if not isinstance(root, yaml.MappingNode):
-        raise InputError(f"{path} must hold lines of the form 'key: value', such as 'depth: 100'")
+        raise InputError(f"{path} sets no keys; write one 'key: value' a line, as in 'depth: 100'")
 
     settings: dict[str, Any] = {}
     lines: dict[str, int] = {}
@@ -92,6 +91,7 @@ def _decode(raw: bytes, path: Path) -> str:
             raise InputError(f"{path} is not valid {encoding} text; save it as UTF-8") from None
         # Some legacy code page. That is harmless in a comment; `_text` refuses it in a value.
         text = raw.decode("utf-8", errors="replace")
+    text = re.sub(r"^```\w*", "", text.lstrip("\ufeff"), flags=re.MULTILINE)  # pasted Markdown
     # Editors and web pages leave these behind, and YAML does not take them for spaces.
     return text.translate({0xFEFF: "", 0x200B: "", 0x1A: "", 0xA0: " ", 0x09: " "})
 

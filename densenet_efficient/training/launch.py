@@ -111,6 +111,11 @@ def _prepare(
     routes = _routes(model.to(device), spec, config, device)
     trainer = Trainer(config, spec, model, data.to(device), folder, group)
     if checkpoint:
+        if checkpoint.spec["architecture"]["num_classes"] != len(data.classes):
+            raise InputError(
+                f"cannot resume {folder.path}: it was trained on "
+                f"{len(checkpoint.spec['classes'])} classes and --data has {len(data.classes)}"
+            )
         trainer.restore(checkpoint)
         notes += _resume_notes(saved, config, checkpoint)
     if group.is_main:

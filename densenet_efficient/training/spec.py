@@ -1,11 +1,12 @@
 """What it takes to rebuild a trained network and feed it: the contents of `model.json`."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from densenet_efficient import DenseNet
 
-from .config import Config, block_config
+from .config import MAX_IMAGE_SIZE, Config, block_config
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,17 @@ class ModelSpec:
         assert config.image_size and config.mean and config.std
         arguments = architecture(config, len(classes), len(config.mean))
         return cls(arguments, classes, config.image_size, list(config.mean), list(config.std))
+
+    def check(self) -> None:
+        """For one read from a file. DenseNet checks the architecture itself."""
+        channels = self.architecture["in_channels"]
+        if [type(name) for name in self.classes] != [str] * self.architecture["num_classes"]:
+            raise ValueError("classes must have one name for each output")
+        if not (isinstance(self.image_size, int) and 1 <= self.image_size <= MAX_IMAGE_SIZE):
+            raise ValueError(f"image_size must be from 1 to {MAX_IMAGE_SIZE}")
+        finite = all(map(math.isfinite, (*self.mean, *self.std)))
+        if not (finite and len(self.mean) == len(self.std) == channels and min(self.std) > 0):
+            raise ValueError("mean and std must have one number a channel, and std be above 0")
 
     def build(self, efficient: bool = True, recompute_bottleneck: bool = False) -> DenseNet:
         return DenseNet(

@@ -18,7 +18,7 @@ from .sources import DEFAULT_FOLDER, open_source
 
 MAX_RESIDENT_BYTES = 2 * 2**30
 _LARGEST_AUTO_SIZE = 224
-_TITLES = {
+TITLES = {
     "cifar10": "CIFAR-10",
     "cifar100": "CIFAR-100",
     "svhn": "SVHN",
@@ -101,7 +101,7 @@ def load_data(config: Config) -> tuple[Config, Data]:
     flip = not dataset.startswith("svhn")
     fingerprint = digest.hexdigest()
     return config, Data(
-        _TITLES[dataset], source.classes, train, valid, test, flip, fingerprint, source.notes
+        TITLES[dataset], source.classes, train, valid, test, flip, fingerprint, source.notes
     )
 
 

@@ -1,0 +1,53 @@
+"""What the commands that use a trained run have in common."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from ..training.config import parse_value
+from ..training.distributed import pick_device
+from ..training.errors import InputError
+from ..training.files import write_atomically
+from ..training.run_folder import RunFolder
+from ..training.trained import TrainedModel
+
+
+def add_run_arguments(parser: argparse.ArgumentParser, rows: str) -> None:
+    parser.add_argument("run", type=Path, help="a run's folder")
+    parser.add_argument("--batch_size", "--batch-size", default="64", metavar="N")
+    parser.add_argument("--device", default="auto", help="cpu, cuda, ...; auto is cuda if present")
+    parser.add_argument(
+        "--csv",
+        nargs="?",
+        const="-",
+        metavar="FILE",
+        help=f"write {rows} as CSV, to FILE or else to standard output",
+    )
+
+
+def open_run(args: argparse.Namespace) -> tuple[TrainedModel, int]:
+    """The model and the batch size."""
+    batch_size = parse_value("batch_size", args.batch_size, "--batch_size")
+    device = pick_device(parse_value("device", args.device, "--device"))
+    trained = TrainedModel.open(args.run, device)
+    if args.csv not in (None, "-"):
+        check_output("--csv", Path(args.csv), trained.folder, ".csv")
+    return trained, batch_size
+
+
+def check_output(flag: str, path: Path, folder: RunFolder, suffix: str) -> None:
+    """Before the work is done. A slip such as `--csv a.jpg b.jpg` must not destroy a file."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise InputError(f"{flag} {path} must name a file in a folder that exists")
+    if path.exists() and (
+        path.suffix.lower() != suffix or any(map(path.samefile, folder.existing()))
+    ):
+        raise InputError(f"{flag} {path} would replace another kind of file; choose a new name")
+
+
+def write_csv(target: str, text: str) -> None:
+    if target == "-":
+        sys.stdout.write(text)
+    else:
+        # Without the mark, Excel reads accents in a legacy code page.
+        write_atomically(Path(target), text if text.isascii() else "\ufeff" + text)

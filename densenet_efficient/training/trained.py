@@ -1,0 +1,108 @@
+"""A run's folder as a model to use: scoring a data set and classifying files."""
+
+import json
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .checkpoint import read_tensors
+from .config import Config
+from .config_file import read_config
+from .data import Examples, load_data
+from .data.examples import Pixels
+from .data.feed import Feed
+from .data.images import read_image
+from .data.prepare import TITLES
+from .data.sources import open_source, relabel
+from .errors import InputError
+from .metrics import Scores, score
+from .run_folder import RunFolder
+from .spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    folder: RunFolder
+    spec: ModelSpec
+    model: nn.Module
+    device: torch.device
+
+    @classmethod
+    def open(cls, path: Path, device: torch.device, efficient: bool = True) -> "TrainedModel":
+        folder = RunFolder(path.parent if path.name == "model.pt" else path)
+        if not folder.spec.is_file():
+            raise InputError(
+                f"{path} is not a run's folder: it has no {folder.spec.name}. "
+                "Name the folder that training wrote to"
+            )
+        if not folder.model.is_file():
+            raise InputError(f"{folder.model} is missing; it appears after the first epoch")
+        try:
+            spec = ModelSpec(**json.loads(folder.spec.read_bytes()))
+            spec.check()
+            model = spec.build(efficient)
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            raise InputError(
+                f"{folder.spec} is damaged ({error}); train --resume writes it again"
+            ) from None
+        try:
+            model.load_state_dict(read_tensors(folder.model))
+        except RuntimeError:
+            raise InputError(
+                f"{folder.model} is not the network that {folder.spec} describes; "
+                "train --resume writes both again"
+            ) from None
+        return cls(folder, spec, model.to(device).eval(), device)
+
+    def held_out(self, data: str | None, dataset: str | None) -> tuple[str, Examples]:
+        """Images to evaluate on, and what they are: the run's own unless others are named."""
+        own = data is None and dataset is None
+        config = Config(**read_config(self.folder.config)) if own else Config()
+        if own:
+            data, dataset = config.data, config.dataset
+            if data is not None and not Path(data).exists():
+                raise InputError(f"the run's data is no longer in {data}; name it with --data")
+        name, source = open_source(dataset, data)
+        examples: Examples | None
+        if source.test:
+            split, examples = "test", source.test
+        elif own:
+            split, examples = "validation", load_data(config)[1].valid
+        else:
+            split, examples = "all", source.train
+        if examples is None:
+            raise InputError("this run has no test or validation images; name some with --data")
+        channels = len(self.spec.mean)
+        if isinstance(examples, Pixels) and examples.images.shape[3] != channels:
+            raise InputError(f"{name} does not have the {channels} channels that the model takes")
+        what = f"{split} images, {TITLES[name]}" + (f" in {data}" if data else "")
+        return what, relabel(examples, source.classes, self.spec.classes)
+
+    def evaluate(self, examples: Examples, batch_size: int) -> Scores:
+        pieces = list(torch.arange(len(examples)).split(batch_size))
+        with closing(Feed(self.spec, self.device, None).batches(examples, pieces)) as batches:
+            return score(self.model, batches, len(self.spec.classes))
+
+    @torch.no_grad()
+    def predict(
+        self, paths: list[str], batch_size: int
+    ) -> Iterator[tuple[str, Tensor | InputError]]:
+        """Each file's class probabilities, or why it could not be read."""
+        feed = Feed(self.spec, self.device, 0)
+        for start in range(0, len(paths), batch_size):
+            readable, images = [], []
+            for path in paths[start : start + batch_size]:
+                try:
+                    images.append(read_image(path, self.spec.image_size, len(self.spec.mean)))
+                except InputError as error:
+                    yield path, error
+                else:
+                    readable.append(path)
+            if images:
+                logits = self.model(feed.inputs(torch.from_numpy(np.stack(images))))
+                yield from zip(readable, logits.softmax(1).cpu())
