@@ -81,6 +81,32 @@ class Window(Structure):
     _fields_ = (("maximum", c_int64), ("size", Axes), ("stride", Axes), ("padding", Axes))
 
 
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class LayerNormSecond(Structure):
+    _fields_ = (
+        *_fields(c_int64, "rows width parts"),
+        ("eps", c_double),
+        *_fields(c_void_p, "x g u w v s dx dg dw"),
+    )
+
+
+class Matrix(Structure):
+    _fields_ = (("data", c_void_p), *_fields(c_int64, "rows cols row_stride col_stride"))
+
+
+class Steps(Structure):
+    _fields_ = (
+        ("sizes", POINTER(c_int64)),
+        *_fields(c_int64, "count rows width descending"),
+        ("eps", c_double),
+        *_fields(c_void_p, "weight affine from_input from_hidden hidden_before cell_before"),
+        *_fields(c_void_p, "hidden cell out"),
+    )
+
+
 # Each also takes a Job first. Structures go by reference.
 _SIGNATURES: dict[str, tuple[type, ...]] = {
     "de_load": (Strided, View, c_int64),
@@ -91,6 +117,10 @@ _SIGNATURES: dict[str, tuple[type, ...]] = {
     "de_conv_backward": (Norm, Filter, Pending, Pending, c_int64, c_void_p, NormGrads),
     "de_pool": (View, Norm, Window, View),
     "de_pool_backward": (Norm, Window, View, Pending, NormGrads),
+    "de_layer_norm_second": (LayerNormSecond,),
+    "de_matmul": (Matrix, Matrix, Matrix, c_int64),
+    "de_lstm": (Steps, c_int64),
+    "de_lstm_backward": (Steps, c_void_p, c_void_p, c_void_p),
 }
 
 

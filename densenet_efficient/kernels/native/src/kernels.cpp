@@ -65,3 +65,7 @@ EXPORT de_pool_backward(const Job& job, const Norm& norm, const Window& window, 
                         const Pending& into, const NormGrads& norm_grads) {
   FOR_DTYPE(Pool<S>(job, window, into.values).backward(norm, grad, into, norm_grads));
 }
+
+// The kernels of densenet_efficient.nn, which define their own entry points with the macros above.
+#include "layer_norm.h"
+#include "lstm.h"

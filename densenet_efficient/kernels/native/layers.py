@@ -1,0 +1,85 @@
+"""The C++ counterparts of ../layer_norm.py and ../lstm.py."""
+
+from ctypes import c_int64
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..interface import wide
+from ..layer_norm import Second
+from ..lstm import Recurrence, TorchLSTM, Trace
+from . import abi
+
+_ROWS_IN_A_SUM = 1024  # more would cost a float32 sum its accuracy
+
+
+def dense(x: Tensor) -> Tensor:
+    """The values of `x` in row-major order, as a kernel finds them at its address."""
+    return x.clone().contiguous() if x._is_zerotensor() else x.resolve_neg().contiguous()
+
+
+def _threads(work: int, grain: int) -> int:
+    """As many as get a grain of work each: less is not worth waking a thread for."""
+    return max(1, min(torch.get_num_threads(), work // grain))
+
+
+def _call(name: str, like: Tensor, threads: int, *arguments: Any) -> None:
+    function = getattr(abi.library(), name)
+    job = abi.Job(dtype=abi.DTYPES[like.dtype], threads=threads)
+    while wanted := function(job, *arguments):
+        scratch = like.new_empty(wanted, dtype=torch.uint8)
+        job.scratch, job.scratch_bytes = scratch.data_ptr(), wanted
+
+
+def second_derivative(
+    operands: Second, eps: float, want_dx: bool, want_dg: bool
+) -> tuple[Tensor | None, Tensor | None, Tensor]:
+    x, real = operands.x, wide(operands.x.dtype)
+    rows, width = x.shape
+    threads = min(rows, _threads(x.numel(), 2**14))
+    parts = threads * (rows // (threads * _ROWS_IN_A_SUM) + 1)
+    vectors = [
+        x.new_full((width,), default, dtype=real) if vector is None else vector
+        for vector, default in zip(operands[3:], (1, 0, 0))
+    ]
+    dx, dg = (torch.empty_like(x) if wanted else None for wanted in (want_dx, want_dg))
+    dw = x.new_zeros(parts, width, dtype=real)
+    addresses = (None if t is None else t.data_ptr() for t in (*operands[:3], *vectors, dx, dg, dw))
+    task = abi.LayerNormSecond(rows, width, parts, eps, *addresses)
+    _call("de_layer_norm_second", x, threads, task)
+    return dx, dg, dw.sum(0)
+
+
+class NativeLSTM(TorchLSTM):
+    def matmul(self, a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> None:
+        matrices = (abi.Matrix(m.data_ptr(), *m.shape, *_strides(m)) for m in (a, b, out))
+        _call("de_matmul", a, _threads(a.shape[0] * b.numel(), 2**17), *matrices, add)
+
+    def forward(
+        self, run: Recurrence, trace: Trace, hidden: Tensor, cell: Tensor, out: Tensor, keep: bool
+    ) -> None:
+        threads = _threads(len(hidden) * run.weight.numel(), 2**16)
+        _call("de_lstm", out, threads, _steps(run, trace, hidden, cell, out), keep)
+
+    def backward(
+        self, run: Recurrence, trace: Trace, d_hidden: Tensor, d_cell: Tensor, d_out: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        threads = _threads(len(d_hidden) * run.weight.numel(), 2**16)
+        grads = torch.empty_like(trace.from_input), torch.empty_like(trace.from_hidden)
+        sums = d_out.new_zeros(threads, len(run.affine))
+        steps = _steps(run, trace, d_hidden, d_cell, d_out)
+        _call("de_lstm_backward", d_out, threads, steps, *(t.data_ptr() for t in (*grads, sums)))
+        return *grads, sums.sum(0)
+
+
+def _strides(matrix: Tensor) -> tuple[int, int]:
+    """Those of a contiguous or transposed matrix. torch's are arbitrary on an axis of size 1."""
+    return (matrix.shape[1], 1) if matrix.is_contiguous() else (1, matrix.shape[0])
+
+
+def _steps(run: Recurrence, trace: Trace, hidden: Tensor, cell: Tensor, out: Tensor) -> abi.Steps:
+    count, (rows, width) = len(run.sizes), out.shape
+    addresses = (t.data_ptr() for t in (run.weight, run.affine, *trace, hidden, cell, out))
+    sizes = (c_int64 * count)(*run.sizes)
+    return abi.Steps(sizes, count, rows, width, run.descending, run.eps, *addresses)

@@ -1,0 +1,219 @@
+// The recurrence of a layer-normalised LSTM, in float or double. ../../lstm.py describes the data.
+#pragma once
+
+#include "matmul.h"
+
+// exp(x) - 1, as 2^n * (exp(r) - 1) + (2^n - 1) with x = n * log(2) + r. It saturates where the
+// gates have long since done so, and a NaN passes through.
+template <class R>
+INLINE Vec<R> exp_minus_one(Vec<R> x) {
+  using Bits = Vec<std::make_unsigned_t<IntOf<R>>>;
+  constexpr bool wide = sizeof(R) == 8;
+  constexpr int kFraction = wide ? 52 : 23, kDegree = wide ? 13 : 7;
+  constexpr R kLimit = wide ? 700 : 80, kRounder = 3 * R(int64_t(1) << (kFraction - 1));
+  x = x > kLimit ? splat(kLimit) : x;
+  x = x < -kLimit ? splat(-kLimit) : x;
+  const Vec<R> shifted = x * R(1.4426950408889634) + kRounder, n = shifted - kRounder;
+  // log(2) in two parts, the first short enough for its product with n to be exact.
+  const Vec<R> r = x - n * R(0.693359375) + n * R(2.1219444005469058277e-4);
+  Vec<R> series{};
+  double factorial = wide ? 6227020800 : 5040;
+  UNROLL for (int i = kDegree; i > 0; factorial /= i--) series = series * r + R(1 / factorial);
+  const Bits one = bits_as<Bits>(splat(R(1)));
+  const Vec<R> power = bits_as<Vec<R>>((bits_as<Bits>(shifted) << kFraction) + one);
+  return power * (series * r) + (power - 1);
+}
+
+template <class R>
+INLINE Vec<R> sigmoid_of(Vec<R> x) {
+  return 1 / (2 + exp_minus_one<R>(-x));
+}
+
+template <class R>
+INLINE Vec<R> tanh_of(Vec<R> x) {
+  const Vec<R> e = exp_minus_one<R>(2 * x);
+  return e / (e + 2);
+}
+
+// ABI. Some consecutive steps, whose rows lie one step after another.
+template <class R>
+struct Steps {
+  const Index* sizes;  // the rows of each step
+  Index count, rows, width, descending;
+  double eps;
+  R *weight, *affine;                                           // [4 width][width], [14 width]
+  R *from_input, *from_hidden, *hidden_before, *cell_before;  // the trace
+  R *hidden, *cell, *out;  // the running state and the output; in backward, their gradients
+
+  // Calls visit(first row, rows) for each step in turn.
+  template <class Visit>
+  INLINE void each(Visit visit) const {
+    for (Index i = 0, done = 0; i < count; ++i) {
+      const Index size = sizes[descending ? count - 1 - i : i];
+      visit(descending ? rows - done - size : done, size);
+      done += size;
+    }
+  }
+};
+
+// The parts of the affine vector, or of its gradient.
+template <class R>
+struct Gains {
+  R *input, *hidden, *bias, *cell, *cell_bias;
+  Gains(R* all, Index n)
+      : input(all), hidden(all + 4 * n), bias(all + 8 * n), cell(all + 12 * n),
+        cell_bias(all + 13 * n) {}
+};
+
+// One row's gates and new cell state, in 6 * width values of scratch. Backward makes them again.
+template <class R>
+struct Cell {
+  const Index n;
+  const Gains<R> gains;
+  const R *from_input, *from_hidden, *before;
+  R *i, *f, *g, *o, *state, *spare;
+  Standard<R> input_norm, hidden_norm, state_norm;
+
+  FLATTEN Cell(const Steps<R>& steps, const R* input, const R* hidden, const R* cell, R* scratch)
+      : n(steps.width), gains(steps.affine, n), from_input(input), from_hidden(hidden),
+        before(cell), i(scratch), f(i + n), g(f + n), o(g + n), state(o + n), spare(state + n),
+        input_norm(standardise(input, 4 * n, steps.eps)),
+        hidden_norm(standardise(hidden, 4 * n, steps.eps)) {
+    auto sum = [&](auto lanes) {
+      return input_norm(lanes.get(input)) * lanes.get(gains.input) + lanes.get(gains.bias) +
+             hidden_norm(lanes.get(hidden)) * lanes.get(gains.hidden);
+    };
+    for (Range gates : {Range{0, 2 * n}, Range{3 * n, 4 * n}})
+      along<R>(gates, [&](auto lanes) { lanes.put(scratch, sigmoid_of<R>(sum(lanes))); });
+    along<R>({2 * n, 3 * n}, [&](auto lanes) { lanes.put(scratch, tanh_of<R>(sum(lanes))); });
+    along<R>({0, n}, [&](auto lanes) {
+      lanes.put(state, lanes.get(f) * lanes.get(cell) + lanes.get(i) * lanes.get(g));
+    });
+    state_norm = standardise(state, n, steps.eps);
+  }
+
+  template <class L>
+  INLINE Vec<R> squashed(L lanes) const {
+    return tanh_of<R>(state_norm(lanes.get(state)) * lanes.get(gains.cell) +
+                      lanes.get(gains.cell_bias));
+  }
+
+  FLATTEN void forward(R* hidden, R* cell, R* out) const {
+    along<R>({0, n}, [&](auto lanes) {
+      Vec<R> h = lanes.get(o) * squashed(lanes);
+      lanes.put(hidden, h), lanes.put(out, h), lanes.put(cell, lanes.get(state));
+    });
+  }
+
+  // Overwrites each gate with the gradient of its argument, and d_cell with the earlier state's.
+  FLATTEN void to_gates(const R* d_hidden, R* d_cell, const R* d_out, Gains<R> sums) const {
+    const auto m = means<R, 2>(n, [&](auto lanes) {
+      Vec<R> dh = lanes.get(d_hidden) + lanes.get(d_out), t = squashed(lanes), gate = lanes.get(o);
+      Vec<R> z = state_norm(lanes.get(state)), d = dh * gate * (1 - t * t);
+      Vec<R> a = d * lanes.get(gains.cell);
+      lanes.put(o, dh * t * gate * (1 - gate)), lanes.put(spare, a);
+      lanes.add(sums.cell, d * z), lanes.add(sums.cell_bias, d);
+      return Terms<R, 2>{a, a * z};
+    });
+    along<R>({0, n}, [&](auto lanes) {
+      Vec<R> z = state_norm(lanes.get(state));
+      Vec<R> dc = lanes.get(d_cell) + state_norm.scale * (lanes.get(spare) - m[0] - z * m[1]);
+      Vec<R> admit = lanes.get(i), retain = lanes.get(f), value = lanes.get(g);
+      lanes.put(i, dc * value * admit * (1 - admit));
+      lanes.put(f, dc * lanes.get(before) * retain * (1 - retain));
+      lanes.put(g, dc * admit * (1 - value * value));
+      lanes.put(d_cell, dc * retain);
+    });
+  }
+
+  // Takes the gates' gradients on through both norms.
+  FLATTEN void to_projections(R* d_input, R* d_hidden, Gains<R> sums) const {
+    const R* d_gates = i;
+    const auto m = means<R, 4>(4 * n, [&](auto lanes) {
+      Vec<R> d = lanes.get(d_gates), a = d * lanes.get(gains.input), b = d * lanes.get(gains.hidden);
+      Vec<R> y = input_norm(lanes.get(from_input)), z = hidden_norm(lanes.get(from_hidden));
+      lanes.add(sums.input, d * y), lanes.add(sums.hidden, d * z), lanes.add(sums.bias, d);
+      return Terms<R, 4>{a, a * y, b, b * z};
+    });
+    along<R>({0, 4 * n}, [&](auto lanes) {
+      Vec<R> d = lanes.get(d_gates), a = d * lanes.get(gains.input), b = d * lanes.get(gains.hidden);
+      Vec<R> y = input_norm(lanes.get(from_input)), z = hidden_norm(lanes.get(from_hidden));
+      lanes.put(d_input, input_norm.scale * (a - m[0] - y * m[1]));
+      lanes.put(d_hidden, hidden_norm.scale * (b - m[2] - z * m[3]));
+    });
+  }
+};
+
+// Without `keep` there is no trace to fill, and from_hidden holds one step's rows.
+template <class R>
+Index lstm_forward(const Job& job, const Steps<R>& s, bool keep) {
+  const Index n = s.width;
+  Arena arena(job);
+  const Panels<R> weight(arena, {s.weight, n, 4 * n, 1, n});
+  const auto scratch = arena.take_private<R>(6 * n);
+  if (arena.lacking()) return arena.lacking();
+
+#pragma omp parallel num_threads(job.threads)
+  {
+    weight.fill();
+    s.each([&](Index first, Index size) {
+      R* projected = s.from_hidden + (keep ? first : 0) * 4 * n;
+      weight.apply(s.hidden, n, size, projected, 4 * n, false);
+#pragma omp for schedule(static)
+      for (Index b = 0; b < size; ++b) {
+        const Index at = (first + b) * n;
+        R *hidden = s.hidden + b * n, *cell = s.cell + b * n;
+        if (keep) std::copy_n(hidden, n, s.hidden_before + at);
+        if (keep) std::copy_n(cell, n, s.cell_before + at);
+        Cell<R>(s, s.from_input + 4 * at, projected + 4 * b * n, cell, scratch.mine())
+            .forward(hidden, cell, s.out + at);
+      }
+    });
+  }
+  return 0;
+}
+
+// d_input and d_hidden get the projections' gradients; d_affine, [threads][14 width], is added to.
+template <class R>
+Index lstm_backward(const Job& job, const Steps<R>& s, void* d_input, void* d_hidden,
+                    void* d_affine) {
+  const Index n = s.width;
+  Arena arena(job);
+  const Panels<R> weight(arena, {s.weight, 4 * n, n, n, 1});
+  const auto scratch = arena.take_private<R>(6 * n);
+  if (arena.lacking()) return arena.lacking();
+
+#pragma omp parallel num_threads(job.threads)
+  {
+    weight.fill();
+    s.each([&](Index first, Index size) {
+#pragma omp for schedule(static)
+      for (Index part = 0; part < job.threads; ++part) {
+        const Gains<R> sums(static_cast<R*>(d_affine) + part * 14 * n, n);
+        const Range rows = share(size, job.threads, part);
+        for (Index b = rows.begin; b < rows.end; ++b) {
+          const Index at = (first + b) * n;
+          const Cell<R> cell(s, s.from_input + 4 * at, s.from_hidden + 4 * at, s.cell_before + at,
+                             scratch.mine());
+          cell.to_gates(s.hidden + b * n, s.cell + b * n, s.out + at, sums);
+          cell.to_projections(static_cast<R*>(d_input) + 4 * at,
+                              static_cast<R*>(d_hidden) + 4 * at, sums);
+        }
+      }
+      weight.apply(static_cast<R*>(d_hidden) + first * 4 * n, 4 * n, size, s.hidden, n, false);
+    });
+  }
+  return 0;
+}
+
+EXPORT de_lstm(const Job& job, const Steps<void>& steps, Index keep) {
+  return job.dtype == 0 ? lstm_forward(job, bits_as<Steps<float>>(steps), keep)
+                        : lstm_forward(job, bits_as<Steps<double>>(steps), keep);
+}
+
+EXPORT de_lstm_backward(const Job& job, const Steps<void>& steps, void* d_input, void* d_hidden,
+                        void* d_affine) {
+  return job.dtype == 0
+             ? lstm_backward(job, bits_as<Steps<float>>(steps), d_input, d_hidden, d_affine)
+             : lstm_backward(job, bits_as<Steps<double>>(steps), d_input, d_hidden, d_affine);
+}

@@ -1,0 +1,65 @@
+"""`F.normalize` with a backward that needs only the output and the norms.
+
+With n the p-norm of x and y = x / max(n, eps), n's own gradient depends on y alone: it is
+d = sign(y) |y|^(p - 1). So dx = (dy - d sum(dy y)) / n, or dy / eps where n <= eps.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..kernels.interface import wide
+from .context import conv_dtype, needs_plain, needs_plain_backward
+
+
+def normalize(x: Tensor, p: float, dim: int, eps: float) -> Tensor:
+    if torch.compiler.is_compiling() or needs_plain(x):
+        return F.normalize(x, p, dim, eps)
+    if x.device.type != "cpu" and conv_dtype(x) is not None:  # as autocast treats F.normalize
+        x = x.float()
+    # float16 cannot hold eps, and a power of y would magnify the rounding of either short type.
+    source = x if p == 2 and x.dtype == torch.bfloat16 else x.to(wide(x.dtype))
+    return _Normalize.apply(source, p, dim, eps)[0].to(x.dtype)
+
+
+class _Normalize(torch.autograd.Function):
+    """The norms are an output too, which lets autograd differentiate backward to any order."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, p: float, dim: int, eps: float) -> tuple[Tensor, Tensor]:
+        norms = torch.linalg.vector_norm(x, p, dim, keepdim=True)
+        y = x / norms.clamp_min(eps)
+        ctx.settings = p, dim, eps
+        ctx.save_for_backward(y, norms)
+        return y, norms
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor, d_norms: Tensor) -> tuple[Tensor | None, ...]:
+        p, dim, eps = ctx.settings
+        y, norms = ctx.saved_tensors
+        clamped = norms <= eps
+        divisor = norms.masked_fill(clamped, eps)
+        products = dy * y
+        along = (d_norms * divisor - products.sum(dim, keepdim=True)).to(y.dtype)
+        along = along.masked_fill(clamped, 0)
+        if needs_plain_backward(dy) or needs_plain_backward(d_norms):
+            dx = (dy + _slope(y, clamped, p, dim) * along) / divisor
+        else:
+            dx = torch.addcmul(dy, _slope(y, clamped, p, dim), along, out=products).div_(divisor)
+        return dx, None, None, None
+
+
+def _slope(y: Tensor, clamped: Tensor, p: float, dim: int) -> Tensor:
+    """The gradient of the p-norm at a vector of norm 1."""
+    if p == 2:
+        return y
+    if p == 1:
+        return y.sign()
+    if p == math.inf:
+        peaks = y.detach().trunc()  # only a largest entry divides to exactly 1 or -1
+        return peaks.div_(peaks.abs().sum(dim, keepdim=True).clamp_min_(1))
+    # A clamped vector's slope is not used, but it and its derivative must stay finite.
+    return y.sign() * y.abs().masked_fill_(clamped, 1).pow(p - 1)
