@@ -108,7 +108,8 @@ KEYS = {key.name: key for key in fields(Config)}
 def parse_value(name: str, text: str, where: str) -> Any:
     """The value of key `name` that `text` spells. `where` names its source in an error."""
     key = KEYS[name]
-    text = text.strip()
+    if key.metadata["parse"] is not v.path:
+        text = text.strip()
     if key.default is None and text.lower() in ("auto", "none", "null", "~"):
         return None
     try:

@@ -77,7 +77,11 @@ def read_config(path: Path) -> dict[str, Any]:
 def dump_config(config: Config) -> str:
     """YAML that reproduces a run. It omits `save`, so the copy gets a folder of its own."""
     settings = {name: value for name, value in asdict(config).items() if name != "save"}
-    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, default_flow_style=None)
+    # Escaped, a path's odd spaces survive the clean-up in `_decode`.
+    readable = all(str(value).isprintable() for value in settings.values())
+    return yaml.safe_dump(
+        settings, sort_keys=False, allow_unicode=readable, default_flow_style=None, width=2**20
+    )
 
 
 def _decode(raw: bytes, path: Path) -> str:
@@ -111,8 +115,10 @@ def _compose(text: str, path: Path) -> yaml.Node | None:
         raise InputError(
             f"{path}{line}: not valid YAML ({error.problem}); write one 'key: value' a line"
         ) from None
-    except yaml.YAMLError:
-        raise InputError(f"{path} is not a text file; a config is YAML") from None
+    except InputError:
+        raise
+    except (yaml.YAMLError, ValueError, OverflowError):  # the last two: an escape past Unicode
+        raise InputError(f"{path} is not a text file of valid characters; use YAML") from None
     if len(documents) > 1:
         raise InputError(f"{path} holds {len(documents)} YAML documents; keep one")
     return documents[0] if documents else None
@@ -123,7 +129,7 @@ def _text(node: yaml.Node, name: str, where: str) -> str:
     items = node.value[:4] if is_list else [node]
     if not all(isinstance(item, yaml.ScalarNode) for item in items):
         raise InputError(f"{where}: {name} must be a plain value, not a nested list or mapping")
-    text = " ".join(item.value for item in items).strip()
+    text = " ".join(item.value for item in items)
     if "\ufffd" in text:
         raise InputError(f"{where}: {name} is in an unknown encoding; save the file as UTF-8")
     if len(text) > 1 and text[0] in "\u2018\u201c" and text[-1] in "\u2019\u201d":

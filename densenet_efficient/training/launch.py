@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-import densenet_efficient
-
-from .checkpoint import Checkpoint, read_tensors
+from ..interop.weights import load_weights
+from ..models.explain import explain
+from .checkpoint import Checkpoint
 from .config import KEYS, Config
 from .data import Data, load_data
 from .data.examples import Pixels
@@ -75,7 +75,8 @@ def _prepare(
 ) -> Trainer:
     saved = {k: v for k, v in checkpoint.config.items() if k in KEYS} if checkpoint else {}
     if checkpoint:
-        settings = {key: value for key, value in settings.items() if value is not None}
+        # For these, auto means what it came to when the run began.
+        settings = {k: v for k, v in settings.items() if v is not None or k not in FIXED_ON_RESUME}
         _check_same_run(saved, settings, folder)
     config = Config(**{**saved, **settings, "save": str(folder.path)})
     pieces = group.size * config.accumulation_steps
@@ -106,7 +107,7 @@ def _prepare(
     model = spec.build(config.efficient, config.recompute_bottleneck)
     notes = list(data.notes)
     if config.weights and not checkpoint:
-        notes.append(group.on_main(lambda: _load_weights(model, config)))  # DDP copies them
+        notes.append(group.on_main(lambda: _start_from_weights(model, config)))  # DDP copies them
         config = replace(config, weights=str(Path(config.weights).resolve()))
     routes = _routes(model.to(device), spec, config, device)
     trainer = Trainer(config, spec, model, data.to(device), folder, group)
@@ -155,7 +156,7 @@ def _resume_notes(saved: dict[str, Any], config: Config, checkpoint: Checkpoint)
     return notes
 
 
-def _load_weights(model: nn.Module, config: Config) -> str:
+def _start_from_weights(model: nn.Module, config: Config) -> str:
     assert config.weights
     path = Path(config.weights)
     if path.is_dir():
@@ -163,9 +164,16 @@ def _load_weights(model: nn.Module, config: Config) -> str:
     if not path.is_file():
         raise InputError(f"--weights: {path} does not exist; name a weights file or a run's folder")
     try:
-        model.load_state_dict(read_tensors(path))
-    except RuntimeError as error:
-        raise InputError(f"--weights {path} does not fit {config.model_name}: {error}") from None
+        load_weights(model, path)
+    except ValueError:
+        try:
+            load_weights(model, path, head=False)
+        except ValueError as error:
+            raise InputError(
+                f"--weights {path} cannot be loaded into {config.model_name}; depth, growth_rate, "
+                f"bottleneck and small_inputs must match it. {error}"
+            ) from None
+        return f"weights from {path}, with a new classifier"
     return f"weights from {path}"
 
 
@@ -180,7 +188,7 @@ def _routes(model: nn.Module, spec: ModelSpec, config: Config, device: torch.dev
     except ValueError as error:
         raise InputError(f"image_size {spec.image_size} does not suit the model: {error}") from None
     with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-        blocks = densenet_efficient.explain(model.train(), images)
+        blocks = explain(model.train(), images)
     return ", ".join(dict.fromkeys(f"{block.backend} ({block.route} route)" for block in blocks))
 
 

@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from densenet_efficient import DenseNet
-
+from ..models.densenet import DenseNet
 from .config import MAX_IMAGE_SIZE, Config, block_config
 
 

@@ -81,8 +81,10 @@ def choice(*names: str, **aliases: str) -> Parser:
 
 
 def path(text: str) -> str:
-    if not text or "\0" in text:
-        raise ValueError("a path")
+    if not text or min(text) < " ":
+        raise ValueError(
+            "a path without control characters (in YAML, put C:\\temp in 'single' quotes)"
+        )
     return os.path.expanduser(text)
 
 

@@ -50,7 +50,7 @@ class Source:
 
 def checked_labels(labels: object, count: int, valid: range, where: object) -> np.ndarray:
     """`labels` as int64, if they are `count` whole numbers within `valid`."""
-    if isinstance(labels, (list, tuple)) and all(isinstance(x, (int, np.number)) for x in labels):
+    if isinstance(labels, (list, tuple)) and all(isinstance(x, (int, float)) for x in labels):
         labels = np.asarray(labels)
     if not isinstance(labels, np.ndarray) or labels.dtype.kind not in "iuf":
         raise InputError(f"{where}: the labels must be a list of whole numbers")

@@ -78,7 +78,8 @@ def _opened(path: str) -> Iterator[Image.Image]:
     try:
         if not os.path.isfile(path):  # opening a pipe would wait for ever
             raise OSError("not a file")
-        with Image.open(path, formats=_FORMATS) as image:
+        # Given a name, Pillow maps the file, and then garbles a TIFF with an EXIF rotation.
+        with open(path, "rb") as file, Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
