@@ -1,0 +1,92 @@
+import csv
+import io
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def launch(spawn, finish):
+    """Real processes with torchrun's variables. `prelude` runs in the last one only."""
+
+    def run(size, args, prelude=""):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        processes = []
+        for rank in range(size):
+            variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": size}
+            variables |= {"RANK": rank, "LOCAL_RANK": rank}
+            setup = f"os.environ.update({ {key: str(value) for key, value in variables.items()} })"
+            setup += "\ntorch.set_num_threads(1)\n" + (prelude if rank == size - 1 else "")
+            processes.append(spawn(args, setup))
+        return [finish(process) for process in processes]
+
+    return run
+
+
+def test_torchrun_equals_one_process_with_the_same_pieces(tiny, cli, run_at):
+    flags = [*tiny[1:], "--n_epochs", "2", "--batch_size", "9"]  # shares of 5 and 4
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", "2"]
+    torchrun += ["--rdzv_backend", "c10d", "--rdzv_endpoint", "127.0.0.1:0"]
+    done = subprocess.run(
+        [*torchrun, "--local_addr", "127.0.0.1", ROOT / "train_cifar.py", *flags],
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("epoch 2/2") == 1 and "processes: 2" in done.stdout
+    assert os.listdir("runs") == ["run-1"]
+
+    cli("train", *flags, "--accumulation_steps", 2, "--save", "one")
+    two, one = run_at("runs/run-1"), run_at("one")
+    for name in one.load()["momentum"]:
+        weights = two.load()["model"][name], one.load()["model"][name]
+        torch.testing.assert_close(*weights, atol=1e-3, rtol=1e-3)
+    for ours, theirs in zip(two.rows(), one.rows(), strict=True):
+        assert float(ours["train_loss"]) == pytest.approx(float(theirs["train_loss"]), rel=1e-3)
+
+
+def test_each_held_out_image_counts_once(tiny, launch, cli, run_at, write_images):
+    """Nine images over two processes, scored by the weights and statistics that are saved."""
+    data = write_images(Path("noise"), {"train": 8, "val": 3, "test": 3})
+    for name in ("blue", "green", "red"):  # the same images, so evaluate gives the loss on both
+        for index in range(3):
+            copy = (data / "test" / name / f"{index}.png").read_bytes()
+            (data / "val" / name / f"{index}.png").write_bytes(copy)
+    flags = ["--data", data, "--valid_size", 0, "--n_epochs", 1, "--save", "a"]
+    assert launch(2, [*tiny, *flags]) == [0, 0]
+    (row,) = run_at("a").rows()
+    table = list(csv.DictReader(io.StringIO(cli("evaluate", "a", "--csv").out)))
+    assert float(row["test_error"]) == pytest.approx(sum(int(r["wrong"]) for r in table) / 9)
+    loss = cli("evaluate", "a").out.split("loss")[-1].split()[0]
+    assert float(row["valid_loss"]) == pytest.approx(float(loss), abs=1e-4)
+
+
+@pytest.mark.parametrize(("size", "pieces"), [(2, 2), (3, 1)])
+def test_a_signal_to_one_process_stops_all_and_resume_is_exact(
+    tiny, launch, at_step, run_at, size, pieces
+):
+    recipe = [*tiny, "--n_epochs", 2, "--drop_rate", 0.2, "--accumulation_steps", pieces]
+    assert launch(size, [*recipe, "--save", "whole"]) == [0] * size
+    stop = at_step(2, "signal.raise_signal(signal.SIGTERM)")
+    assert launch(size, [*recipe, "--save", "a"], stop) == [143] * size
+    assert run_at("a").position() == (0, 2)
+    assert launch(size, ["train", "--resume", "--save", "a"]) == [0] * size
+    run_at("a").assert_identical(run_at("whole"))
+
+
+def test_bad_input_in_one_process_ends_all(tiny, launch):
+    Path("a").mkdir()
+    Path("a/model.pt").write_text("old")
+    assert launch(2, [*tiny, "--save", "a"]) == [2, 2]
+    err = Path("stderr.txt").read_text()
+    assert "already holds a run" in err and "Traceback" not in err

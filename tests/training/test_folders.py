@@ -1,0 +1,153 @@
+import re
+import struct
+import unicodedata
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from densenet_efficient.training.config import Config
+from densenet_efficient.training.data import load_data, prepare
+from densenet_efficient.training.data.examples import Files, Pixels
+from densenet_efficient.training.data.images import read_image
+from densenet_efficient.training.errors import InputError
+
+
+def write(root, *names, size=(8, 8)):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", size, (len(name), 0, 0)).save(root / name, "PNG")
+
+
+def load(root, **settings):
+    return load_data(Config(data=str(root), **settings))
+
+
+def names(data, split):
+    return [data.classes[label] for label in split.labels]
+
+
+@pytest.mark.parametrize(
+    ("name", "image", "colour"),
+    [
+        ("grey.png", Image.new("L", (9, 5), 77), (77, 77, 77)),
+        ("bits.png", Image.new("1", (9, 5), 1), (255, 255, 255)),
+        ("palette.gif", Image.new("RGB", (9, 5), (9, 99, 199)).quantize(), (9, 99, 199)),
+        ("opaque.png", Image.new("RGBA", (9, 5), (9, 99, 199, 255)), (9, 99, 199)),
+        ("clear.png", Image.new("RGBA", (9, 5), (9, 99, 199, 0)), (255, 255, 255)),
+        ("half.png", Image.new("LA", (9, 5), (0, 128)), (127, 127, 127)),
+        ("cmyk.jpg", Image.new("CMYK", (9, 5), (255, 0, 55, 0)), (0, 255, 200)),
+        ("deep.png", Image.new("I;16", (9, 5), 100 * 257), (100, 100, 100)),
+        ("deep.tif", Image.new("I;16B", (9, 5), 100 * 257), (100, 100, 100)),
+        ("deep.pgm", Image.new("I;16", (9, 5), 100 * 257), (100, 100, 100)),
+        ("float.tif", Image.new("F", (9, 5), 0.2), (51, 51, 51)),
+    ],
+)
+def test_every_mode_keeps_its_colour(tmp_path, name, image, colour):
+    image.save(tmp_path / name)
+    found = read_image(str(tmp_path / name), 4)
+    assert found.shape == (4, 4, 3)
+    assert np.abs(found.astype(int) - colour).max() <= 1
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
+def test_exif_rotation_is_applied(tmp_path, suffix):
+    upright = np.zeros((32, 16), np.uint8)
+    upright[:16] = 255
+    exif = Image.Exif()
+    exif[0x0112] = 6  # to be shown turned a quarter clockwise
+    Image.fromarray(np.rot90(upright)).save(tmp_path / f"a.{suffix}", exif=exif)
+    found = read_image(str(tmp_path / f"a.{suffix}"), 16, channels=1)[..., 0]
+    assert np.abs(found.astype(int) - upright[8:24]).mean() < 5
+
+
+def test_folders_as_people_keep_them(tmp_path):
+    decomposed = unicodedata.normalize("NFD", "café au lait")
+    write(
+        tmp_path, "Train/café au lait/a b.PNG", "Train/tea/2024/é.JPEG", f"val/{decomposed}/c.png"
+    )
+    write(tmp_path, "Train/tea/wide.png", size=(40, 11))
+    write(tmp_path, "Train/.ipynb_checkpoints/x.png", "Train/__MACOSX/tea/x.png")
+    for junk in (".DS_Store", "Train/tea/._wide.png", "Train/tea/Thumbs.db", "Train/tea/x.heic"):
+        (tmp_path / junk).write_bytes(b"\0\5")
+    (tmp_path / "Train/tea/loop").symlink_to(tmp_path / "Train/tea")
+    config, data = load(tmp_path)
+    assert names(data, data.train) == ["café au lait", "tea", "tea"]
+    assert names(data, data.test) == ["café au lait"]
+    assert data.train.images.shape == (3, 8, 8, 3) and config.small_inputs
+    assert any("x.heic" in note and "more" not in note for note in data.notes)
+
+
+def test_a_missing_class_never_shifts_the_labels(tmp_path):
+    write(tmp_path, "train/a/1.png", "train/c/1.png", "test/b/1.png", "test/c/1.png")
+    _, data = load(tmp_path)
+    assert (data.train.labels.tolist(), data.test.labels.tolist()) == ([0, 2], [1, 2])
+    assert data.notes == ["no train images of b", "no test images of a"]
+
+
+def test_val_beside_test_is_the_validation_set(tmp_path):
+    write(tmp_path, "train/2/1.png", "train/10/1.png", "val/2/1.png", "test/10/1.png")
+    _, data = load(tmp_path)
+    assert (data.classes, names(data, data.valid)) == (["2", "10"], ["2"])
+    with pytest.raises(InputError, match="its own validation folder"):
+        load(tmp_path, valid_size=1)
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    write(tmp_path, "bus/1.png", "train/1.png")
+    _, data = load(tmp_path)
+    assert (data.classes, data.test) == (["bus", "train"], None)
+
+
+def test_unlabelled_test_images_are_skipped_with_a_note(tmp_path):
+    write(tmp_path, "train/a/1.png", "train/b/1.png", "test/1.png")
+    _, data = load(tmp_path)
+    assert data.test is None and "1.png" in data.notes[0]
+
+
+def test_large_images_and_large_sets_stream(tmp_path, monkeypatch):
+    write(tmp_path, "a/1.png", "b/1.png", size=(400, 300))
+    config, data = load(tmp_path)
+    assert (config.image_size, config.small_inputs, type(data.train)) == (224, False, Files)
+    assert isinstance(load(tmp_path, image_size=32)[1].train, Pixels)
+    monkeypatch.setattr(prepare, "MAX_RESIDENT_BYTES", 100)
+    assert isinstance(load(tmp_path, image_size=32)[1].train, Files)
+
+
+@pytest.mark.parametrize("size", [8, 100])
+def test_all_broken_images_are_named_before_training(tmp_path, size):
+    write(tmp_path, "train/a/1.png", "train/b/1.png", "test/a/1.png", "test/a/empty.png")
+    (tmp_path / "test/a/empty.png").write_bytes(b"")
+    Image.effect_noise((64, 64), 50).save(cut := tmp_path / "test/a/cut.jpg")
+    cut.write_bytes(cut.read_bytes()[:-900])
+    with pytest.raises(InputError, match=r"(?s)2 of 3 images.*cut\.jpg.*empty\.png"):
+        load(tmp_path, image_size=size)
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("side", [13_000, 100_000])
+def test_too_many_pixels_are_refused_from_the_header(tmp_path, side):
+    write(tmp_path, "a.png")
+    raw = (tmp_path / "a.png").read_bytes()
+    header = b"IHDR" + struct.pack(">II", side, side) + raw[24:29]
+    (tmp_path / "a.png").write_bytes(
+        raw[:12] + header + struct.pack(">I", zlib.crc32(header)) + raw[33:]
+    )
+    with pytest.raises(InputError, match=r"a\.png: over the limit of 150,000,000 pixels"):
+        read_image(str(tmp_path / "a.png"), 8)
+
+
+@pytest.mark.parametrize(
+    ("files", "settings", "message"),
+    [
+        (["1.png"], {}, "holds no data set"),
+        (["a/1.png"], {}, "has one class"),
+        (["test/a/1.png", "test/b/1.png"], {}, "no images under train/CLASS/"),
+        (["a/1.png", "b/1.png"], {"dataset": "cifar10"}, "2 class folders and cifar10 has 10"),
+    ],
+)
+def test_unusable_folders(tmp_path, files, settings, message):
+    write(tmp_path, *files)
+    with pytest.raises(InputError, match=re.escape(message)):
+        load(tmp_path, **settings)

@@ -1,0 +1,27 @@
+import csv
+import io
+
+import pytest
+
+from densenet_efficient.training.text import table, to_csv
+
+
+def written(name):
+    return list(csv.reader(io.StringIO(to_csv(["name", "n"], [[name, -1]]))))[1]
+
+
+@pytest.mark.parametrize(
+    "name", ["=A1", "+1", "-x", "@x", " =A1", "'x", "007", "1e5", "3-4", "TRUE", "MARCH1", "50%"]
+)
+def test_what_a_spreadsheet_would_convert_is_marked_as_text(name):
+    assert written(name) == ["'" + name, "-1"]
+
+
+@pytest.mark.parametrize("name", ["cat", "0001.jpg", 'a, "b"', "x;=1", "T-shirt/top", "café"])
+def test_other_names_are_unchanged(name):
+    assert written(name) == [name, "-1"]
+
+
+def test_control_characters_and_undecodable_bytes_are_escaped():
+    assert table(["a", "b"], [["\x1b[2J\udcff", "1"]], "<>").splitlines()[1] == r"\x1b[2J\udcff  1"
+    assert written("a\n=1")[0] == r"a\n=1"
