@@ -9,9 +9,14 @@ from .._setting import Setting
 from .interface import Backend
 from .native.backend import NativeBackend
 from .torch_backend import TorchBackend
+from .triton.backend import TritonBackend
 
 VARIABLE = "DENSENET_EFFICIENT_BACKEND"
-BACKENDS: dict[str, type[Backend]] = {"native": NativeBackend, "torch": TorchBackend}
+BACKENDS: dict[str, type[Backend]] = {
+    "native": NativeBackend,
+    "torch": TorchBackend,
+    "triton": TritonBackend,  # never chosen unless forced: it has not yet run on a GPU
+}
 
 _forced: Setting[str] = Setting()
 

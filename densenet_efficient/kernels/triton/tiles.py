@@ -1,0 +1,107 @@
+"""What the kernels share: addressing, the norm's arithmetic, and loads of a pending gradient.
+
+A buffer is a matrix of positions (rows) by channels (columns), given as a pointer and a row
+stride. A program owns some columns and every `num_programs(1)`-th tile of rows. `ALIGN` channels
+divide every width, row stride and address of a launch, and are moved by one instruction.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+
+# Triton's interpreter multiplies bfloat16 matrices as integers, and truncates when it should round.
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit`, compiled for types and constants alone.
+
+    By default Triton compiles again whenever an argument becomes 1 or a multiple of 16, which for
+    a DenseNet's many widths means many variants, none of them checked ahead of time.
+    """
+    parameters = inspect.signature(function).parameters.values()
+    names = [p.name for p in parameters if p.annotation is not tl.constexpr]
+    return triton.jit(function, do_not_specialize=names)
+
+
+@triton.jit
+def rows_of(index: tl.tensor, positions: tl.tensor, ROWS: tl.constexpr) -> tuple:
+    """A tile's rows, in 64 bits so that every offset made of them is too, and which exist."""
+    rows = tl.cast(index, tl.int64) * ROWS + tl.arange(0, ROWS)
+    return rows, rows < positions
+
+
+@triton.jit
+def columns_of(
+    index: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr, ALIGN: tl.constexpr
+) -> tuple:
+    columns = index * COLUMNS + tl.arange(0, COLUMNS)
+    # The rounding changes nothing, but shows the compiler that a vector is masked as a whole.
+    return columns, columns < width // ALIGN * ALIGN
+
+
+@triton.jit
+def tile(
+    base: tl.tensor, stride: tl.tensor, rows: tl.tensor, columns: tl.tensor, ALIGN: tl.constexpr
+) -> tl.tensor:
+    pointers = base + (rows[:, None] * stride + columns[None, :])
+    return tl.multiple_of(pointers, [1, ALIGN * base.dtype.element_ty.primitive_bitwidth // 8])
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Round float32 to the nearest `dtype`."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        bits = x.to(tl.uint32, bitcast=True)
+        bits = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return x.to(dtype)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """`total + a @ b` in float32."""
+    if INTERPRETED:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision=PRECISION)
+
+
+@triton.jit
+def load_norm(
+    mean: tl.tensor,
+    var: tl.tensor,
+    gamma: tl.tensor,
+    beta: tl.tensor,
+    eps: tl.tensor,
+    columns: tl.tensor,
+    valid: tl.tensor,
+) -> tuple:
+    """The centre, scale and shift of some channels, all zero where they are not valid."""
+    inverse_std = tl.rsqrt(tl.load(var + columns, valid, 1.0) + eps)
+    scale = tl.load(gamma + columns, valid, 0.0) * inverse_std
+    return tl.load(mean + columns, valid, 0.0), scale, tl.load(beta + columns, valid, 0.0)
+
+
+@triton.jit
+def activate(x: tl.tensor, centre: tl.tensor, scale: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    """`relu(norm(x))` in the type of `x`, keeping NaN as torch does."""
+    # An explicit fma leaves the compiler no choice, so forward and backward agree on every sign.
+    y = tl.fma(x.to(tl.float32) - centre[None, :], scale[None, :], shift[None, :])
+    return narrow(tl.where(y <= 0, 0.0, y), x.dtype)
+
+
+@triton.jit
+def before_relu(grad: tl.tensor, activation: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.where((activation.to(tl.float32) <= 0) | ~mask, 0.0, grad)
+
+
+@triton.jit
+def resolve(
+    sums: tl.tensor, values: tl.tensor, centre: tl.tensor, p: tl.tensor, q: tl.tensor
+) -> tl.tensor:
+    """The gradient that a `Pending` stands for."""
+    return sums - p[None, :] - q[None, :] * (values.to(tl.float32) - centre[None, :])
