@@ -1,7 +1,7 @@
 """One layer and direction of a layer-normalised LSTM, with its backward."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -151,21 +151,26 @@ def _backward(
     return results
 
 
-def _gradients(ctx: Any, grads: Sequence[Tensor | None], needed: Sequence[bool]) -> list[Any]:
-    sizes, *saved = ctx.saved_tensors
-    x, hidden = saved[:2]
+def _gradients(
+    ctx: Any,
+    grads: Sequence[Tensor | None],
+    needed: Sequence[bool],
+    kernel: Callable[..., list[Tensor]] | None,
+) -> list[Tensor | None]:
+    """By `kernel`, or if there is none by differentiating the plain loop."""
+    (reverse, eps), (sizes, *saved) = ctx.settings, ctx.saved_tensors
+    x, hidden, native = saved[0], saved[1], saved[6]
     shapes = (*x.shape[:-1], hidden.shape[1]), hidden.shape, hidden.shape
     given = [x.new_zeros(shape) if g is None else g for g, shape in zip(grads, shapes)]
-    if not any(needs_plain_backward(g) for g in given):
-        results = ctx.kernel(given, saved, sizes, *ctx.settings, list(needed))
+    if kernel is not None:
+        results = kernel(given, saved, sizes, reverse, eps, list(needed))
         return [result if need else None for result, need in zip(results, needed)]
 
     def joined(tensors: Sequence[Tensor]) -> Tensor:
         return torch.cat([t.reshape(-1) for t in tensors])
 
     def plain(*tensors: Tensor) -> Tensor:
-        reverse, eps = ctx.settings
-        return joined(_plain(tensors, sizes, reverse, eps, "native" if saved[6] else "torch"))
+        return joined(_plain(tensors, sizes, reverse, eps, "native" if native else "torch"))
 
     return plain_backward(plain, saved[:6], needed, joined(given))
 
@@ -176,13 +181,14 @@ class _Layer(torch.autograd.Function):
         ctx: Any, sizes: Tensor | None, reverse: bool, eps: float, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
         results = _forward(list(tensors), sizes, reverse, eps, True)
-        ctx.settings, ctx.kernel = (reverse, eps), _backward
+        ctx.settings = reverse, eps
         ctx.save_for_backward(sizes, *tensors, *results[3:])
         return tuple(results[:3])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, None, *_gradients(ctx, grads, ctx.needs_input_grad[3:])
+        kernel = None if any(map(needs_plain_backward, grads)) else _backward
+        return None, None, None, *_gradients(ctx, grads, ctx.needs_input_grad[3:], kernel)
 
 
 # To the compiler the layer is one operator each way, so the graph does not grow with the sequence.
@@ -198,14 +204,15 @@ _backward_op.register_fake(
 
 def _setup_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     tensors, sizes, reverse, eps, _ = inputs
-    ctx.settings, ctx.kernel = (reverse, eps), _backward_op
+    ctx.settings = reverse, eps
     ctx.save_for_backward(sizes, *tensors, *output[3:])
     ctx.mark_non_differentiable(*output[3:])
     ctx.set_materialize_grads(False)
 
 
 def _differentiate_op(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
-    return _gradients(ctx, grads[:3], ctx.needs_input_grad[0]), None, None, None, None
+    kernel = None if torch.is_grad_enabled() else _backward_op
+    return _gradients(ctx, grads[:3], ctx.needs_input_grad[0], kernel), None, None, None, None
 
 
 _forward_op.register_autograd(_differentiate_op, setup_context=_setup_op)

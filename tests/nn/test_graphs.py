@@ -67,6 +67,11 @@ def test_one_compiled_lstm_serves_every_length_and_backend():
         assert_near(actual, results(module, module, x))
 
 
+def test_the_lstm_operators_describe_themselves_truly():
+    tensors = [randn(*size) for size in [(3, 2, 4), (2, 5), (2, 5), (20, 4), (20, 5), (70,)]]
+    torch.library.opcheck(torch.ops.densenet_efficient.lstm, (tensors, None, True, 1e-5, True))
+
+
 def test_compiles_with_a_packed_sequence():
     module, x = build("LayerNormLSTM")
 

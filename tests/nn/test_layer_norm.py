@@ -182,6 +182,14 @@ def test_double_backward_inside_autocast(each_backend, kind, shape, size):
         compare(module, x, 2, 1e-5)
 
 
+def test_a_gradient_with_no_memory_behind_it(each_backend):
+    """`sgn` hands back such a tensor of zeros."""
+    x = randn(3, 4)
+    out = LayerNorm(4, dtype=torch.float64)(x)
+    (grad,) = torch.autograd.grad(out.sin().sum(), x, create_graph=True)
+    assert not torch.autograd.grad(grad.sgn().sum(), x)[0].any()
+
+
 def test_an_empty_batch():
     module, x = LayerNorm(4), torch.zeros(0, 4, requires_grad=True)
     module(x).sum().backward()

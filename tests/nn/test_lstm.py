@@ -228,6 +228,12 @@ def test_the_gates_functions_over_their_whole_range(every_build, dtype, toleranc
     )
 
 
+def test_a_gradient_with_no_memory_behind_it(each_backend):
+    """`sgn` hands back such a tensor of zeros."""
+    x = randn(2, 2, 3)
+    assert not torch.autograd.grad(make(3, 4)(x)[0].sgn().sum(), x)[0].any()
+
+
 def test_a_nan_stays_in_its_own_sequence(every_build):
     module, x = make(3, 5), torch.randn(3, 2, 3, dtype=torch.float64)
     x[1, 0, 0] = math.nan
