@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..models.densenet import DenseNet
 from ..nn import L2Normalize, LayerNorm, LayerNorm2d, LayerNormLSTM
 
 Step = Callable[[], Tensor]
@@ -26,40 +27,41 @@ def layer_cases(device: torch.device, dtype: torch.dtype) -> dict[str, dict[str,
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         lstm, stock_lstm = LayerNormLSTM(256, 256), nn.LSTM(256, 256)
-    norm, norm_2d, stock = LayerNorm(1024), LayerNorm2d(128), nn.LayerNorm(1024)
-    modules = nn.ModuleList([lstm, stock_lstm, norm, norm_2d, stock]).to(device, dtype)
+        critic, plain_critic = _critic(LayerNorm2d, True), _critic(_PermutedNorm, False)
+    plain_critic.load_state_dict(critic.state_dict())
+    norm, stock = LayerNorm(1024), nn.LayerNorm(1024)
+    modules = nn.ModuleList([lstm, stock_lstm, critic, plain_critic, norm, stock]).to(device, dtype)
+    parameters = list(modules.parameters())
 
     def case(
-        step: Callable[[Layer, Tensor, Tensor], Tensor], x: Tensor, layers: dict[str, Layer]
+        step: Callable[[Layer, Tensor], Tensor], x: Tensor, layers: dict[str, Layer]
     ) -> dict[str, Step]:
-        # Correlated with the input, so that the loss is not a sum that cancels to nearly nothing.
-        weights = (x + random(*x.shape)).requires_grad_()
-        leaves = [x.requires_grad_(), weights, *modules.parameters()]
+        leaves = [x.requires_grad_(), weights, *parameters]
         return {
-            name: functools.partial(_from_cleared, leaves, step, layer, x, weights)
+            name: functools.partial(_from_cleared, leaves, step, layer, x)
             for name, layer in layers.items()
         }
 
-    norms: dict[str, Layer] = {"LayerNorm": norm, "nn.LayerNorm": stock}
-    by_hand = {"by hand": functools.partial(_norm_by_hand, stock)}
     rows = random(4096, 1024)
-    maps = random(32, 32, 32, 128).permute(0, 3, 1, 2)
+    # Correlated with the input, so that a loss is not a sum that cancels to nearly nothing.
+    weights = (rows + random(4096, 1024)).requires_grad_()
+    weighted, penalty = functools.partial(_weighted, weights), functools.partial(_penalty, weights)
+    norms: dict[str, Layer] = {"LayerNorm": norm, "nn.LayerNorm": stock}
     return {
-        "LayerNorm 4096x1024, double backward": case(_penalty, rows, norms | by_hand),
-        "LayerNorm 4096x1024": case(_first_order, rows, norms),
-        "LayerNorm2d 32x128x32x32, double backward": case(
-            _penalty,
-            maps,
-            {
-                "LayerNorm2d": norm_2d,
-                "permuted F.layer_norm": functools.partial(_permuted, norm_2d),
-            },
+        "LayerNorm 4096x1024, double backward": case(
+            penalty, rows, norms | {"by hand": functools.partial(_norm_by_hand, stock)}
+        ),
+        "LayerNorm 4096x1024": case(weighted, rows, norms),
+        "DenseNet critic 16x3x32x32, gradient penalty": case(
+            _critic_penalty,
+            random(16, 32, 32, 3).permute(0, 3, 1, 2),
+            {"LayerNorm2d": critic, "plain with nn.LayerNorm": plain_critic},
         ),
         "L2Normalize 4096x1024": case(
-            _first_order, rows, {"L2Normalize": L2Normalize(), "F.normalize": F.normalize}
+            weighted, rows, {"L2Normalize": L2Normalize(), "F.normalize": F.normalize}
         ),
         "LayerNormLSTM 100 steps, batch 32, width 256": case(
-            _squared_output,
+            lambda layer, x: _half_square(layer(x)),
             random(100, 32, 256),
             {
                 "LayerNormLSTM": lambda x: lstm(x)[0],
@@ -78,21 +80,23 @@ def _from_cleared(leaves: Iterable[Tensor], step: Callable[..., Tensor], *args: 
     return loss
 
 
-def _first_order(layer: Layer, x: Tensor, weights: Tensor) -> Tensor:
+def _weighted(weights: Tensor, layer: Layer, x: Tensor) -> Tensor:
     """The loss is the output's dot product with `weights`, which are thus the output's gradient."""
     out, weights = layer(x), weights.detach()
     out.backward(weights)
     return _dot(out.detach(), weights)
 
 
-def _squared_output(layer: Layer, x: Tensor, _: Tensor) -> Tensor:
-    return _half_square(layer(x))
+def _penalty(weights: Tensor, layer: Layer, x: Tensor) -> Tensor:
+    """A penalty on the input's gradient. As inside a network, the output's needs a gradient too."""
+    return _half_square(torch.autograd.grad(layer(x), x, weights, create_graph=True)[0])
 
 
-def _penalty(layer: Layer, x: Tensor, weights: Tensor) -> Tensor:
-    """The loss is half the squared length of the input's gradient, as in a gradient penalty."""
-    (grad,) = torch.autograd.grad(layer(x), x, weights, create_graph=True)
-    return _half_square(grad)
+def _critic_penalty(critic: Layer, x: Tensor) -> Tensor:
+    (grad,) = torch.autograd.grad(critic(x).sum(), x, create_graph=True)
+    loss = (grad.flatten(1).norm(dim=1) - 1).square().mean()
+    loss.backward()
+    return loss.detach()
 
 
 def _half_square(x: Tensor) -> Tensor:
@@ -103,8 +107,8 @@ def _half_square(x: Tensor) -> Tensor:
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
-    if a.dim() == 4:
-        a, b = a.permute(0, 2, 3, 1), b.permute(0, 2, 3, 1)
+    if a.dtype == torch.float16:  # the sum would overflow
+        a = a.float()
     return torch.dot(a.flatten(), b.flatten().to(a.dtype))
 
 
@@ -114,9 +118,14 @@ def _norm_by_hand(norm: nn.LayerNorm, x: Tensor) -> Tensor:
     return centred * scale * norm.weight + norm.bias
 
 
-def _permuted(norm: nn.LayerNorm, x: Tensor) -> Tensor:
-    x = F.layer_norm(x.permute(0, 2, 3, 1), norm.normalized_shape, norm.weight, norm.bias, norm.eps)
-    return x.permute(0, 3, 1, 2)
+class _PermutedNorm(nn.LayerNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+def _critic(norm: Callable[[int], nn.Module], efficient: bool) -> nn.Module:
+    model = DenseNet(block_config=(6, 6, 6), num_classes=1, norm_layer=norm, efficient=efficient)
+    return model.to(memory_format=torch.channels_last)
 
 
 def _lstm_loop(lstm: LayerNormLSTM, x: Tensor) -> Tensor:
