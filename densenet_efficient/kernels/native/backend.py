@@ -11,6 +11,8 @@ from torch import Tensor
 from ..interface import Backend, Norm, Pending, Statistics, Window, constant_when_compiled, wide
 from . import abi
 
+_CHANNELS_LAST = {3: torch.contiguous_format, 4: torch.channels_last, 5: torch.channels_last_3d}
+
 
 @functools.lru_cache(maxsize=256)
 def _axes(values: tuple[int, ...], fill: int = 1) -> Any:
@@ -120,7 +122,7 @@ class NativeBackend(Backend):
         shape, strides = weight.shape, weight.stride()
         if weight.is_contiguous():
             tap_stride = 1
-        elif weight.movedim(1, -1).is_contiguous():
+        elif weight.is_contiguous(memory_format=_CHANNELS_LAST[len(shape)]):
             tap_stride = shape[1]
         else:
             return self._filter(weight.contiguous())

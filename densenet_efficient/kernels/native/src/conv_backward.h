@@ -159,6 +159,10 @@ class ConvBackward {
                     depth, false},
                    count, kTile, ahead);
 
+    if (taps.count == 1 && tile + 1 < split.tile_count)
+      fetch_grad(tile + 1, (first - channels.begin) * outputs / channels.size(),
+                 (first + count - channels.begin) * outputs / channels.size());
+
     const S* values = into.values.row<S>(tile, first);
     R* sums = into.sums.row<R>(tile, first);
     for (Index c = 0; c < count; ++c) {
@@ -175,6 +179,13 @@ class ConvBackward {
     multiply<Math>({activation, kTile / P, turned.mine(), turned_stride,
                     weight_sums + (base + first) * padded_rows, padded_rows, kTile / P, add_weights},
                    count, padded_rows, ahead);
+  }
+
+  INLINE void fetch_grad(Index tile, Index first, Index last) const {
+    for (Index i = first * kTile; i < last * kTile; i += 64 / sizeof(R)) {
+      __builtin_prefetch(grad.sums.row<R>(tile, 0) + i, 0, 2);
+      __builtin_prefetch(grad.values.row<S>(tile, 0) + i, 0, 2);
+    }
   }
 
   void write_filter_grad(Index c, const Index* offsets, R* out) const {

@@ -10,6 +10,7 @@ class ConvForward {
   using R = RealOf<S>;
   using Word = typename Math::Word;
   static constexpr int L = kLanes<R>, P = Math::kPack;
+  static constexpr bool kDirect = std::is_same_v<S, R>;  // sums need no rounding, so go to `out`
   static constexpr Index kChunk = 128;  // input channels staged at once
 
  public:
@@ -28,7 +29,7 @@ class ConvForward {
     auto* moments = arena.take<Moments>(split.tile_parts * out.channels);
     staged = arena.take_private<Word>(ceil_div(std::min(kChunk, x.channels), P) *
                                       taps.staged_stride());
-    sums = arena.take_private<R>(taps.strip * split.widest() * kTile);
+    sums = arena.take_private<R>(kDirect ? 0 : taps.strip * split.widest() * kTile);
     if (arena.lacking()) return arena.lacking();
 
     weights = packs ? packed : static_cast<const Word*>(filter.data);
@@ -128,7 +129,7 @@ class ConvForward {
           output_stride,
           staged.mine() + (place + taps.halo) * kTile + taps.shift(tap),
           taps.staged_stride(),
-          sums.mine() + place * outputs.size() * kTile,
+          sums_of(tile, place, outputs),
           kTile,
           depth,
           add,
@@ -138,10 +139,16 @@ class ConvForward {
     }
   }
 
+  R* sums_of(Index tile, Index place, Range outputs) const {
+    return kDirect ? out.row<R>(tile, outputs.begin) : sums.mine() + place * outputs.size() * kTile;
+  }
+
+  // Rounds the sums into `out`, and clears the vectors past the last position.
   void write(Range strip, Range outputs) const {
-    const R* from = sums.mine();
     for (Index tile = strip.begin; tile < strip.end; ++tile) {
       const Index filled = grid.filled(tile);
+      if (kDirect && filled == kTile) continue;
+      const R* from = sums_of(tile, tile - strip.begin, outputs);
       S* to = out.row<S>(tile, outputs.begin);
       for (Index o = 0; o < outputs.size(); ++o, from += kTile, to += kTile)
         UNROLL for (int i = 0; i < kTile; i += L)

@@ -11,12 +11,14 @@ struct Window {
 template <class S>
 class Pool {
   using R = RealOf<S>;
+  using Unsigned = std::make_unsigned_t<IntOf<R>>;
   static constexpr int L = kLanes<R>, kVectors = kTile / L;
 
  public:
   Pool(const Job& job, const Window& window, const View& x)
       : job(job), grid(job.grid), window(window), x(x), pooled(grid),
-        cells(window.size[0] * window.size[1] * window.size[2]) {
+        cells(window.size[0] * window.size[1] * window.size[2]),
+        shrink(window.stride[0] * window.stride[1] * window.stride[2]), tiles(grid.tiles()) {
     for (int axis = 0; axis < 3; ++axis)
       pooled.size[axis] =
           (grid.size[axis] + 2 * window.padding[axis] - window.size[axis]) / window.stride[axis] + 1;
@@ -30,14 +32,18 @@ class Pool {
     fill_affine(norm, x.channels, affine);
 #pragma omp parallel for num_threads(job.threads)
     for (Index tile = 0; tile < pooled.tiles(); ++tile) {
-      const Index* offsets = locate(tile);
-      for (Index c = 0; c < x.channels; ++c) {
-        Vec<R> result[kVectors];
-        IntOf<R> winners[kTile];
-        reduce(offsets, c, result, winners);
-        UNROLL for (int i = 0; i < kTile; i += L)
-          store(out.row<S>(tile, c) + i, keep_lanes<R>(result[i / L], pooled.lanes(tile) >> i));
-      }
+      Links links[kVectors];
+      link_tile(tile, links);
+      in_groups({0, x.channels}, [&](Index c, auto group) {
+        constexpr int N = group();
+        fetch<S>(x, links[kVectors - 1].reach, c, N);
+        for (int v = 0; v < kVectors; ++v) {
+          Vec<R> result[N];
+          Vec<IntOf<R>> unused[N];
+          reduce<N>(links[v], c, result, unused);
+          UNROLL for (int j = 0; j < N; ++j) store(out.row<S>(tile, c + j) + v * L, result[j]);
+        }
+      });
     }
     return 0;
   }
@@ -70,14 +76,19 @@ class Pool {
           }
       };
       for (Index tile = 0; tile < pooled.tiles(); ++tile) {
-        const Index* offsets = locate(tile);
+        Links links[kVectors];
+        link_tile(tile, links);
         // No window from here on reaches back into an earlier image.
         absorb_until(tile * kTile / pooled.volume() * grid.volume() / kTile);
-        clear_until(*std::max_element(offsets, offsets + cells * kTile) / x.tile_stride + 1);
-        for (Index c = channels.begin; c < channels.end; ++c)
-          scatter(offsets, c, grad.row<S>(tile, c), into.sums.row<R>(0, c));
+        for (const Links& some : links) clear_until(some.reach);
+        in_groups(channels, [&](Index c, auto group) {
+          fetch<S>(x, cleared, c, group());
+          fetch<R>(into.sums, cleared, c, group());
+          for (int v = 0; v < kVectors; ++v)
+            scatter<group()>(links[v], c, grad.row<S>(tile, c) + v * L, into.sums.row<R>(0, c));
+        });
       }
-      absorb_until(grid.tiles());
+      absorb_until(tiles);
       for (Index c = channels.begin; c < channels.end; ++c)
         write_norm_grads(totals, 1, c, grid, norm, affine[c].scale, into, out);
     }
@@ -85,69 +96,114 @@ class Pool {
   }
 
  private:
+  // The lanes of one vector of x that one cell of the window pairs with a pooled vector's lanes.
+  // A cell in the padding has none: zero changes neither a sum nor a maximum of activations.
+  struct Link {
+    Vec<IntOf<R>> gather, scatter;  // for pick_lanes, towards the pooled vector and back
+    Index offset;                   // of that vector, in channel 0
+    IntOf<R> cell;
+  };
+  struct Links {
+    const Link *first, *last;
+    Index reach;  // the tiles of x up to the last one linked
+    const Link* begin() const { return first; }
+    const Link* end() const { return last; }
+  };
+
   void take_scratch(Arena& arena) {
     affine = arena.take<Affine<R>>(x.channels);
-    tables = arena.take_private<Index>(cells * kTile);
+    tables = arena.take_private<Link>(cells * kTile);
   }
 
-  // [cells][kTile]: where in channel 0 of x each cell of a pooled tile's windows lies. A cell in
-  // the padding repeats its neighbour, which leaves a maximum and its first place unchanged.
-  const Index* locate(Index tile) const {
-    Index* offsets = tables.mine();
-    std::fill_n(offsets, cells * kTile, 0);
+  // Links each vector of a pooled tile, cell by cell in the window's order.
+  void link_tile(Index tile, Links* links) const {
+    Index corners[kTile][3], starts[kTile];
     pooled.walk(tile, [&](Index lane, Index image, const Index* at) {
-      auto place = [&](int axis, Index i) {
-        return std::clamp<Index>(at[axis] * window.stride[axis] - window.padding[axis] + i, 0,
-                                 grid.size[axis] - 1);
-      };
-      Index* to = offsets + lane;
-      for (Index z = 0; z < window.size[0]; ++z)
-        for (Index y = 0; y < window.size[1]; ++y)
-          for (Index w = 0; w < window.size[2]; ++w, to += kTile) {
-            Index m = grid.position(image, place(0, z), place(1, y), place(2, w));
-            *to = m / kTile * x.tile_stride + m % kTile;
-          }
+      Index* corner = corners[lane];
+      for (int axis = 0; axis < 3; ++axis)
+        corner[axis] = at[axis] * window.stride[axis] - window.padding[axis];
+      starts[lane] = grid.position(image, corner[0], corner[1], corner[2]);
     });
-    return offsets;
-  }
-
-  // One channel of a pooled tile and, for a maximum, the cell that each value came from.
-  INLINE void reduce(const Index* offsets, Index c, Vec<R>* result, IntOf<R>* winners) const {
-    const S* from = x.row<S>(0, c);
-    const Affine<R> mine = affine[c];
-    for (int i = 0; i < kTile; i += L) {
-      Vec<R> best{};
-      Vec<IntOf<R>> winner{};
-      for (Index cell = 0; cell < cells; ++cell) {
-        S values[L];
-        UNROLL for (int lane = 0; lane < L; ++lane) values[lane] = from[offsets[cell * kTile + i + lane]];
-        Vec<R> y = mine.activate(load(values));
-        if (window.maximum) {
-          auto wins = (y > best) | (y != y);
-          best = wins ? y : best, winner = wins ? splat(IntOf<R>(cell)) : winner;
-        } else {
-          best += y;
+    Link* next = tables.mine();
+    for (Index first = 0; first < kTile; first += L, ++links) {
+      *links = {next, next, 0};
+      const Index count = std::min<Index>(L, pooled.filled(tile) - first);
+      for (IntOf<R> cell = 0; cell < cells; ++cell) {
+        const Index z = cell / (window.size[1] * window.size[2]);
+        const Index y = cell / window.size[2] % window.size[1], w = cell % window.size[2];
+        const Index shift = grid.position(0, z, y, w);
+        uint64_t vector = -1;
+        for (Index lane = 0; lane < count; ++lane) {
+          const Index* corner = corners[first + lane];
+          if (outside(0, corner[0] + z) || outside(1, corner[1] + y) || outside(2, corner[2] + w))
+            continue;
+          const uint64_t m = starts[first + lane] + shift;
+          if (m / L != vector) {
+            vector = m / L;
+            const auto none = splat(IntOf<R>(-1));
+            *next++ = {none, none, Index(m / kTile * x.tile_stride + vector * L % kTile), cell};
+            links->reach = std::max<Index>(links->reach, m / kTile + 1);
+          }
+          next[-1].gather[lane] = m % L, next[-1].scatter[m % L] = lane;
         }
       }
-      result[i / L] = window.maximum ? best : best / R(cells);
-      store(winners + i, winner);
+      links->last = next;
     }
   }
 
-  INLINE void scatter(const Index* offsets, Index c, const S* grad, R* to) const {
-    R values[kTile];
-    UNROLL for (int i = 0; i < kTile; i += L)
-      store(values + i, window.maximum ? load(grad + i) : load(grad + i) / R(cells));
-    if (window.maximum) {
-      Vec<R> unused[kVectors];
-      IntOf<R> winners[kTile];
-      reduce(offsets, c, unused, winners);
-      for (int lane = 0; lane < kTile; ++lane)
-        to[offsets[winners[lane] * kTile + lane]] += values[lane];
-    } else {
-      for (Index cell = 0; cell < cells; ++cell, offsets += kTile)
-        UNROLL for (int lane = 0; lane < kTile; ++lane) to[offsets[lane]] += values[lane];
-    }
+  // Prefetches some channels of the tiles that the next pooled tile is first to read.
+  template <class T>
+  INLINE void fetch(const View& view, Index first, Index c, Index count) const {
+    for (Index tile = first; tile < std::min(first + shrink, tiles); ++tile)
+      for (Index i = 0; i < count * kTile; i += 64 / sizeof(T))
+        __builtin_prefetch(view.row<T>(tile, c) + i, 0, 2);
+  }
+
+  bool outside(int axis, Index at) const { return uint64_t(at) >= uint64_t(grid.size[axis]); }
+
+  // Calls visit(c, n) over `channels`, with n a constant: several at once share each link.
+  template <class Visit>
+  static INLINE void in_groups(Range channels, Visit visit) {
+    Index c = channels.begin;
+    for (; c + 4 <= channels.end; c += 4) visit(c, std::integral_constant<int, 4>());
+    for (; c < channels.end; ++c) visit(c, std::integral_constant<int, 1>());
+  }
+
+  // A pooled vector for each of N channels and, for a maximum, the first cell that reached it.
+  template <int N>
+  INLINE void reduce(Links links, Index c, Vec<R>* result, Vec<IntOf<R>>* winner) const {
+    const S* from = x.row<S>(0, c);
+    const bool maximum = window.maximum;
+    UNROLL for (int j = 0; j < N; ++j) result[j] = Vec<R>{}, winner[j] = Vec<IntOf<R>>{};
+    for (const Link& link : links)
+      UNROLL for (int j = 0; j < N; ++j) {
+        Vec<R> y = affine[c + j].activate(load(from + link.offset + j * kTile));
+        y = pick_lanes<R>(y, link.gather);
+        if (maximum) {
+          // Activations order as their bits do, with a NaN on top. Adding 0 turns -0 into 0.
+          y += 0;
+          auto wins = bits_as<Vec<Unsigned>>(y) > bits_as<Vec<Unsigned>>(result[j]);
+          result[j] = wins ? y : result[j], winner[j] = wins ? splat(link.cell) : winner[j];
+        } else {
+          result[j] += y;
+        }
+      }
+    if (!maximum) UNROLL for (int j = 0; j < N; ++j) result[j] /= R(cells);
+  }
+
+  template <int N>
+  INLINE void scatter(Links links, Index c, const S* grad, R* to) const {
+    const bool maximum = window.maximum;
+    Vec<R> values[N];
+    Vec<IntOf<R>> winner[N] = {};
+    if (maximum) reduce<N>(links, c, values, winner);
+    UNROLL for (int j = 0; j < N; ++j) values[j] = load(grad + j * kTile) / R(maximum ? 1 : cells);
+    for (const Link& link : links)
+      UNROLL for (int j = 0; j < N; ++j) {
+        Vec<R> share = !maximum ? values[j] : winner[j] == link.cell ? values[j] : Vec<R>{};
+        R* sums = to + link.offset + j * kTile;
+        store(sums, load(sums) + pick_lanes<R>(share, link.scatter));
+      }
   }
 
   const Job& job;
@@ -155,7 +211,7 @@ class Pool {
   const Window window;
   const View x;
   Grid pooled;
-  const Index cells;
+  const Index cells, shrink, tiles;
   Affine<R>* affine;
-  Arena::Private<Index> tables;
+  Arena::Private<Link> tables;
 };

@@ -84,6 +84,18 @@ INLINE Vec<T> keep_lanes(Vec<T> v, uint64_t bits) {
   return (splat(IntOf<T>(bits & 0xffff)) & lane) != 0 ? v : Vec<T>{};
 }
 
+// Lane i of the result is v[from[i]], or zero where from[i] is negative.
+template <class T>
+INLINE Vec<T> pick_lanes(Vec<T> v, Vec<IntOf<T>> from) {
+#ifdef __clang__
+  Vec<T> picked;
+  UNROLL for (int i = 0; i < kLanes<T>; ++i) picked[i] = v[from[i] & (kLanes<T> - 1)];
+#else
+  Vec<T> picked = __builtin_shuffle(v, from);
+#endif
+  return from < 0 ? Vec<T>{} : picked;
+}
+
 template <class T, int Half, size_t... I>
 INLINE Vec<T> interleave(Vec<T> a, Vec<T> b, std::index_sequence<I...>) {
   constexpr int n = kLanes<T>;
