@@ -21,7 +21,7 @@ class ConvBackward {
   ConvBackward(const Job& job, const Filter& filter, const Pending& grad, const Pending& into,
                bool add)
       : job(job), grid(job.grid), filter(filter), grad(grad), into(into), add(add),
-        taps(grid, filter), inputs(into.sums.channels), outputs(grad.sums.channels),
+        taps(grid, filter, 8), inputs(into.sums.channels), outputs(grad.sums.channels),
         rows(taps.count * outputs), padded_rows(round_up(rows, L)),
         weight_stride(round_up(ceil_div(rows, P), L)), turned_stride(odd_lines(padded_rows)),
         split(job, inputs, 10, std::max<Index>(128, kCachedSums / rows)) {}
@@ -83,10 +83,11 @@ class ConvBackward {
   // Finishes the gradient of a strip and its halos into rows that run on across tiles.
   void stage(Range strip) const {
     const Index stride = taps.staged_stride();
-    R* corner = staged.mine();
-    for (Index t = strip.begin - taps.halo; t < strip.end + taps.halo; ++t, corner += kTile)
-      if (t >= 0 && t < split.tile_count)
-        for (Index o = 0; o < outputs; ++o) finish_row<S>(grad, t, o, kAllLanes, corner + o * stride);
+    const Range tiles = taps.with_halos(strip);
+    for (Index t = tiles.begin; t < tiles.end; ++t) {
+      R* to = staged.mine() + (t - strip.begin + taps.halo) * kTile;
+      for (Index o = 0; o < outputs; ++o) finish_row<S>(grad, t, o, kAllLanes, to + o * stride);
+    }
   }
 
   void unfold(Index tile, Index place) const {

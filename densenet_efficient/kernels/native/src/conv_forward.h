@@ -1,35 +1,42 @@
 // out = conv(relu(norm(x))), and the statistics of out. The activation lives only in cache.
+//
+// If Paired, it works on pairs of positions: the products run on a grid half as wide, once for each
+// of Winograd's planes, with a filter one tap wide. "Tile" then means a tile of that grid.
 #pragma once
 
 #include "filter.h"
 #include "norm.h"
+#include "winograd.h"
 
-template <class S>
+template <class S, bool Paired>
 class ConvForward {
   using Math = MathOf<S>;
   using R = RealOf<S>;
   using Word = typename Math::Word;
   static constexpr int L = kLanes<R>, P = Math::kPack;
-  static constexpr bool kDirect = std::is_same_v<S, R>;  // sums need no rounding, so go to `out`
-  static constexpr Index kChunk = 128;  // input channels staged at once
+  static constexpr int kPlanes = Paired ? winograd::kPlanes : 1, kSpan = Paired ? 2 : 1;
+  static constexpr bool kDirect = std::is_same_v<S, R> && !Paired;  // sums go straight to `out`
+  static constexpr Index kChunk = 128 / kSpan;                      // input channels staged at once
 
  public:
   ConvForward(const Job& job, const View& x, const Filter& filter, const View& out)
-      : job(job), grid(job.grid), x(x), filter(filter), out(out), taps(grid, filter),
-        split(job, out.channels, taps.count == 1 ? 6 : 1, out.channels) {}
+      : positions(job.grid), job(narrowed(job)), grid(this->job.grid), x(x), filter(filter),
+        out(out), taps(grid, narrowed(filter), 8 / kSpan),
+        split(this->job, out.channels, taps.count == 1 ? 6 : kSpan, out.channels),
+        row_stride(taps.staged_stride()),
+        plane_stride(odd_lines(ceil_div(std::min(kChunk, x.channels), P) * row_stride)) {}
 
   Index run(const Norm& norm, void* mean, void* var) {
-    bool packs = P > 1 || filter.input_stride != 1;
+    bool packs = Paired || P > 1 || filter.input_stride != 1;
     tap_stride = packs ? round_up(ceil_div(x.channels, P), L) : filter.tap_stride;
-    output_stride = packs ? tap_stride * taps.count : filter.output_stride;
+    output_stride = packs ? odd_lines(tap_stride * taps.count * kPlanes) : filter.output_stride;
 
     Arena arena(job);
     Word* packed = arena.take<Word>(packs ? out.channels * output_stride : 0);
     affine = arena.take<Affine<R>>(x.channels);
     auto* moments = arena.take<Moments>(split.tile_parts * out.channels);
-    staged = arena.take_private<Word>(ceil_div(std::min(kChunk, x.channels), P) *
-                                      taps.staged_stride());
-    sums = arena.take_private<R>(kDirect ? 0 : taps.strip * split.widest() * kTile);
+    staged = arena.take_private<Word>(kPlanes * plane_stride);
+    sums = arena.take_private<R>(kDirect ? 0 : taps.strip * kPlanes * split.widest() * kTile);
     if (arena.lacking()) return arena.lacking();
 
     weights = packs ? packed : static_cast<const Word*>(filter.data);
@@ -50,50 +57,60 @@ class ConvForward {
   }
 
  private:
+  static Job narrowed(Job job) { return job.grid.size[2] /= kSpan, job; }
+  static Filter narrowed(Filter filter) { return filter.size[2] /= Paired ? 3 : 1, filter; }
+
   void pack_weights(Index output, Word* to) const {
-    for (Index tap = 0; tap < taps.count; ++tap, to += tap_stride) {
-      const R* from =
-          static_cast<const R*>(filter.data) + output * filter.output_stride + tap * filter.tap_stride;
-      if (Index stride = filter.input_stride; stride == 1)
-        pack_row<Math>(x.channels, [=](Index c) { return from[c]; }, to);
-      else
-        pack_row<Math>(x.channels, [=](Index c) { return from[c * stride]; }, to);
-    }
+    const R* from = static_cast<const R*>(filter.data) + output * filter.output_stride;
+    for (Index tap = 0; tap < taps.count; ++tap, to += kPlanes * tap_stride)
+      if constexpr (Paired) {
+        for (int j = 0; j < 3; ++j, from += filter.tap_stride) pack_inputs(from, to + j * tap_stride);
+        for (Index c = 0; c < tap_stride; c += L) winograd::weigh(to + c, tap_stride);
+      } else {
+        pack_inputs(from + tap * filter.tap_stride, to);
+      }
+  }
+
+  void pack_inputs(const R* from, Word* to) const {
+    if (Index stride = filter.input_stride; stride == 1)
+      pack_row<Math>(x.channels, [=](Index c) { return from[c]; }, to);
+    else
+      pack_row<Math>(x.channels, [=](Index c) { return from[c * stride]; }, to);
   }
 
   void run_part(Range tiles, Range outputs, Moments* moments) const {
     if (moments) std::fill(moments + outputs.begin, moments + outputs.end, Moments{});
-    Index measured = tiles.begin;
+    Range unmeasured{tiles.begin * kSpan, 0};
     for (Index first = tiles.begin; first < tiles.end; first += taps.strip) {
       Range strip{first, std::min(first + taps.strip, tiles.end)};
       for (Index c = 0; c < x.channels; c += kChunk) {
-        stage(strip, chunk(c));
+        if constexpr (Paired)
+          stage_pairs(strip, chunk(c));
+        else
+          stage(strip, chunk(c));
         for (Index tile = strip.begin; tile < strip.end; ++tile)
           convolve(strip, tile, chunk(c), outputs);
       }
       write(strip, outputs);
-      if (moments && (strip.end - measured >= Moments::kTiles || strip.end == tiles.end)) {
+      unmeasured.end = std::min(strip.end * kSpan, positions.tiles());
+      if (moments && (unmeasured.size() >= Moments::kTiles || strip.end == tiles.end)) {
         for (Index o = outputs.begin; o < outputs.end; ++o)
-          moments[o].measure<S>(grid, out, {measured, strip.end}, o);
-        measured = strip.end;
+          moments[o].measure<S>(positions, out, unmeasured, o);
+        unmeasured.begin = unmeasured.end;
       }
     }
   }
 
   Range chunk(Index first) const { return {first, std::min(first + kChunk, x.channels)}; }
 
-  // Activates a strip and its halos into rows that run on across tiles.
+  // Activates a strip and its halos into rows that run on across tiles. What lies beyond the grid
+  // is left as it was, since every lane that reads it is masked.
   void stage(Range strip, Range inputs) const {
-    const Index stride = taps.staged_stride();
-    Word* corner = staged.mine();
-    for (Index t = strip.begin - taps.halo; t < strip.end + taps.halo; ++t, corner += kTile) {
-      bool exists = t >= 0 && t < split.tile_count;
-      Word* to = corner;
+    const Range tiles = taps.with_halos(strip);
+    const Index stride = row_stride;
+    for (Index t = tiles.begin; t < tiles.end; ++t) {
+      Word* to = staged.mine() + (t - strip.begin + taps.halo) * kTile;
       for (Index c = inputs.begin; c < inputs.end; c += P, to += stride) {
-        if (!exists) {
-          std::fill_n(to, kTile, Word{});
-          continue;
-        }
         // An odd last channel pairs with itself, under a weight of zero.
         Affine<R> affines[P];
         const S* rows[P];
@@ -110,62 +127,111 @@ class ConvForward {
     }
   }
 
+  void stage_pairs(Range strip, Range inputs) const {
+    const Index reach = round_up(taps.shift(taps.count - 1), L), end = positions.tiles() * kTile;
+    const Index first = std::max<Index>(strip.begin * kTile - reach, 0);
+    const Index last = std::min(strip.end * kTile + reach, grid.positions());
+    const Index stride = row_stride, planes = plane_stride;
+    const Taps sideways(grid, {nullptr, 0, 0, 0, {1, 1, 3}}, 1);
+    uint64_t sides[3];
+    for (Index pair = first; pair < last; pair += L) {
+      if (pair == first || pair % kTile == 0) sideways.find_lanes(pair / kTile, sides);
+      const uint64_t left = sides[0] >> pair % kTile, right = sides[2] >> pair % kTile;
+      const S* from[4];
+      for (int j = 0; j < 4; ++j) {
+        Index m = std::clamp<Index>(2 * pair + (j - 1) * L, 0, end - L);
+        from[j] = x.row<S>(m / kTile, 0) + m % kTile;
+      }
+      R* to = staged.mine() + (pair + (taps.halo - strip.begin) * kTile);
+      const Affine<R>* affines = affine;
+      for (Index c = inputs.begin; c < inputs.end; ++c, to += stride) {
+        Vec<R> row[4], y[4];
+        UNROLL for (int j = 0; j < 4; ++j) row[j] = load(from[j] + c * kTile);
+        winograd::gather<R>(row, y, LaneNumbers<R>());
+        UNROLL for (int j = 0; j < 4; ++j) y[j] = affines[c].activate(y[j]);
+        y[0] = keep_lanes<R>(y[0], left), y[3] = keep_lanes<R>(y[3], right);
+        winograd::spread(y, to, planes);
+      }
+    }
+  }
+
   void convolve(Range strip, Index tile, Range inputs, Range outputs) const {
     const Index depth = ceil_div(inputs.size(), P), place = tile - strip.begin;
-    // While this chunk is multiplied, fetch the next one to be staged.
-    bool more = inputs.end < x.channels;
-    Range next = chunk(more ? inputs.end : 0);
-    Index next_tile = std::min(more ? tile : tile + taps.strip + taps.halo, split.tile_count - 1);
-    Ahead ahead = fetch_during<Math>(x.row<S>(next_tile, next.begin), next.size() * kTile * sizeof(S),
-                                     outputs.size(), kTile, depth * taps.count);
-
     uint64_t lanes[kMostTaps];
     taps.find_lanes(tile, lanes);
-    bool add = inputs.begin > 0;
-    for (Index tap = 0; tap < taps.count; ++tap) {
-      if (!lanes[tap]) continue;
-      Product<Math> product{
-          weights + outputs.begin * output_stride + tap * tap_stride + inputs.begin / P,
-          output_stride,
-          staged.mine() + (place + taps.halo) * kTile + taps.shift(tap),
-          taps.staged_stride(),
-          sums_of(tile, place, outputs),
-          kTile,
-          depth,
-          add,
-          lanes[tap]};
-      multiply(product, outputs.size(), grid.filled(tile), ahead);
-      add = true;
+
+    // While this chunk is multiplied, fetch the next one to be staged.
+    const bool more = inputs.end < x.channels;
+    const Range next = chunk(more ? inputs.end : 0);
+    const Index next_tile = (more ? tile : tile + taps.strip + !Paired * taps.halo) * kSpan;
+    Ahead ahead;
+    for (int plane = 0; plane < kPlanes; ++plane) {
+      if (plane % kSpan == 0)
+        ahead = fetch_during<Math>(
+            x.row<S>(std::min(next_tile + plane / kSpan, positions.tiles() - 1), next.begin),
+            next.size() * kTile * sizeof(S), outputs.size(), kTile, depth * taps.count * kSpan);
+      bool add = inputs.begin > 0;
+      for (Index tap = 0; tap < taps.count; ++tap) {
+        if (!lanes[tap]) continue;
+        const Word* left = weights + outputs.begin * output_stride + inputs.begin / P;
+        const Word* right = staged.mine() + (place + taps.halo) * kTile + taps.shift(tap);
+        multiply<Math>({left + (tap * kPlanes + plane) * tap_stride, output_stride,
+                        right + plane * plane_stride, row_stride,
+                        sums_of(tile, place, outputs) + plane * outputs.size() * kTile, kTile, depth,
+                        add, lanes[tap]},
+                       outputs.size(), grid.filled(tile), ahead);
+        add = true;
+      }
     }
   }
 
   R* sums_of(Index tile, Index place, Range outputs) const {
-    return kDirect ? out.row<R>(tile, outputs.begin) : sums.mine() + place * outputs.size() * kTile;
+    if (kDirect) return out.row<R>(tile, outputs.begin);
+    return sums.mine() + place * kPlanes * outputs.size() * kTile;
   }
 
-  // Rounds the sums into `out`, and clears the vectors past the last position.
+  // Moves the sums into `out`, and clears the vectors past the last position.
   void write(Range strip, Range outputs) const {
+    const Index tiles = positions.tiles();
     for (Index tile = strip.begin; tile < strip.end; ++tile) {
       const Index filled = grid.filled(tile);
       if (kDirect && filled == kTile) continue;
       const R* from = sums_of(tile, tile - strip.begin, outputs);
-      S* to = out.row<S>(tile, outputs.begin);
-      for (Index o = 0; o < outputs.size(); ++o, from += kTile, to += kTile)
-        UNROLL for (int i = 0; i < kTile; i += L)
-          store(to + i, i < filled ? load(from + i) : Vec<R>{});
+      for (Index o = outputs.begin; o < outputs.end; ++o, from += kTile)
+        UNROLL for (int i = 0; i < kTile; i += L) {
+          Vec<R> values[2] = {};
+          if (i < filled && Paired) winograd::collect(from + i, outputs.size() * kTile, values);
+          if (i < filled && !Paired) values[0] = load(from + i);
+          if (Index t = tile * kSpan + i * kSpan / kTile; t < tiles)
+            UNROLL for (int j = 0; j < kSpan; ++j)
+              store(out.row<S>(t, o) + i * kSpan % kTile + j * L, values[j]);
+        }
     }
   }
 
-  const Job& job;
+  const Grid positions;
+  const Job job;
   const Grid& grid;
   const View x;
   const Filter filter;
   const View out;
   const Taps taps;
   const Split split;
-  const Word* weights;  // [outputs][taps][inputs / P]
+  const Index row_stride, plane_stride;
+  const Word* weights;  // [outputs][taps][planes][inputs / P]
   Index output_stride, tap_stride;
   Affine<R>* affine;
-  Arena::Private<Word> staged;  // [kChunk / P][halo + strip + halo]
-  Arena::Private<R> sums;       // [strip][outputs][kTile]
+  Arena::Private<Word> staged;          // [planes][kChunk / P][halo + strip + halo]
+  Arena::Private<R> sums;               // [strip][planes][outputs][kTile]
 };
+
+template <class S>
+Index conv_forward(const Job& job, const View& x, const Norm& norm, const Filter& filter,
+                   const View& out, void* mean, void* var) {
+  // Rounding Winograd's differences to bfloat16 would cost accuracy, and under two tiles of
+  // positions cannot repay transforming the weights.
+  if constexpr (MathOf<S>::kPack == 1)
+    if (filter.size[2] == 3 && job.grid.size[2] % 2 == 0 && job.grid.tiles() > 2)
+      return ConvForward<S, true>(job, x, filter, out).run(norm, mean, var);
+  return ConvForward<S, false>(job, x, filter, out).run(norm, mean, var);
+}

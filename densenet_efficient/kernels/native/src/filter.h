@@ -14,14 +14,14 @@ struct Filter {
 // A tap reads position m + shift(tap), for those lanes of a tile where that is inside the image.
 class Taps {
  public:
-  Taps(const Grid& grid, const Filter& filter) : grid_(grid) {
+  Taps(const Grid& grid, const Filter& filter, Index least_strip) : grid_(grid) {
     const Index* size = filter.size;
     for (Index z = -(size[0] / 2); z <= size[0] / 2; ++z)
       for (Index y = -(size[1] / 2); y <= size[1] / 2; ++y)
         for (Index x = -(size[2] / 2); x <= size[2] / 2; ++x)
           taps_[count++] = {{z, y, x}, grid.position(0, z, y, x)};
     halo = ceil_div(shift(count - 1), kTile);
-    strip = count == 1 ? 1 : std::min(grid.tiles(), std::max<Index>(8, 2 * halo));
+    strip = count == 1 ? 1 : std::min(grid.tiles(), std::max(least_strip, 2 * halo));
   }
 
   Index count = 0;
@@ -32,14 +32,21 @@ class Taps {
   Index mirror(Index tap) const { return count - 1 - tap; }
   Index staged_stride() const { return count == 1 ? kTile : odd_lines((strip + 2 * halo) * kTile); }
 
+  Range with_halos(Range strip) const {
+    return {std::max<Index>(strip.begin - halo, 0), std::min(strip.end + halo, grid_.tiles())};
+  }
+
   void find_lanes(Index tile, uint64_t* lanes) const {
     uint64_t first[3] = {}, last[3] = {};
     if (count > 1)
-      grid_.walk(tile, [&](Index lane, Index, const Index* at) {
-        UNROLL for (int axis = 0; axis < 3; ++axis) {
-          first[axis] |= uint64_t(at[axis] == 0) << lane;
-          last[axis] |= uint64_t(at[axis] == grid_.size[axis] - 1) << lane;
+      grid_.walk_rows(tile, [&](Index lane, Index length, Index, const Index* at) {
+        const uint64_t row = kAllLanes >> (kTile - length) << lane;
+        for (int axis = 0; axis < 2; ++axis) {
+          if (at[axis] == 0) first[axis] |= row;
+          if (at[axis] == grid_.size[axis] - 1) last[axis] |= row;
         }
+        first[2] |= uint64_t(at[2] == 0) << lane;
+        last[2] |= uint64_t(at[2] + length == grid_.size[2]) << (lane + length - 1);
       });
     for (Index tap = 0; tap < count; ++tap) {
       lanes[tap] = grid_.lanes(tile);

@@ -47,7 +47,7 @@ EXPORT de_finish(const Job& job, const Pending& grad) { FOR_DTYPE(finish<S>(job,
 
 EXPORT de_conv(const Job& job, const View& x, const Norm& norm, const Filter& filter,
                const View& out, void* mean, void* var) {
-  FOR_DTYPE(ConvForward<S>(job, x, filter, out).run(norm, mean, var));
+  FOR_DTYPE(conv_forward<S>(job, x, norm, filter, out, mean, var));
 }
 
 EXPORT de_conv_backward(const Job& job, const Norm& norm, const Filter& filter, const Pending& grad,

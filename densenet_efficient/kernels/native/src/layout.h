@@ -34,18 +34,29 @@ struct Grid {
   Index filled(Index tile) const { return std::min<Index>(kTile, positions() - tile * kTile); }
   uint64_t lanes(Index tile) const { return kAllLanes >> (kTile - filled(tile)); }
 
-  // Calls visit(lane, image, coordinates) for each position of a tile.
+  // Calls visit(lane, length, image, coordinates) for each piece of a row within a tile.
   template <class Visit>
-  INLINE void walk(Index tile, Visit visit) const {
+  INLINE void walk_rows(Index tile, Visit visit) const {
     Index m = tile * kTile, image = m / volume();
     Index at[3] = {m / (size[1] * size[2]) % size[0], m / size[2] % size[1], m % size[2]};
-    for (Index lane = 0, end = filled(tile); lane < end; ++lane) {
-      visit(lane, image, at);
-      if (++at[2] < size[2]) continue;
+    for (Index lane = 0, end = filled(tile), length; lane < end; lane += length) {
+      length = std::min(size[2] - at[2], end - lane);
+      visit(lane, length, image, at);
       if (at[2] = 0; ++at[1] < size[1]) continue;
       if (at[1] = 0; ++at[0] < size[0]) continue;
       at[0] = 0, ++image;
     }
+  }
+
+  // Calls visit(lane, image, coordinates) for each position of a tile.
+  template <class Visit>
+  INLINE void walk(Index tile, Visit visit) const {
+    walk_rows(tile, [&](Index lane, Index length, Index image, const Index* start) {
+      for (Index i = 0; i < length; ++i) {
+        const Index at[3] = {start[0], start[1], start[2] + i};
+        visit(lane + i, image, at);
+      }
+    });
   }
 
   Index position(Index image, Index z, Index y, Index x) const {

@@ -96,14 +96,29 @@ INLINE Vec<T> pick_lanes(Vec<T> v, Vec<IntOf<T>> from) {
   return from < 0 ? Vec<T>{} : picked;
 }
 
+// The lanes of a and b, numbered on from a into b, that the constants name.
+template <class T, size_t... From>
+INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, From...);
+#else
+  return __builtin_shuffle(a, b, Vec<IntOf<T>>{IntOf<T>(From)...});
+#endif
+}
+
+template <class T>
+using LaneNumbers = std::make_index_sequence<kLanes<T>>;
+
+// The first or second half of a0 b0 a1 b1 ...
 template <class T, int Half, size_t... I>
 INLINE Vec<T> interleave(Vec<T> a, Vec<T> b, std::index_sequence<I...>) {
-  constexpr int n = kLanes<T>;
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, (Half * n / 2 + I / 2 + I % 2 * n)...);
-#else
-  return __builtin_shuffle(a, b, Vec<IntOf<T>>{IntOf<T>(Half * n / 2 + I / 2 + I % 2 * n)...});
-#endif
+  return shuffle<T, (Half * kLanes<T> / 2 + I / 2 + I % 2 * kLanes<T>)...>(a, b);
+}
+
+// The even or odd lanes of a and then b.
+template <class T, int Odd, size_t... I>
+INLINE Vec<T> alternate(Vec<T> a, Vec<T> b, std::index_sequence<I...>) {
+  return shuffle<T, (2 * I + Odd)...>(a, b);
 }
 
 // Transposes a square of kLanes vectors: that takes log2(kLanes) perfect shuffles.
@@ -113,8 +128,8 @@ INLINE void transpose(Vec<T>* rows) {
   UNROLL for (int round = 1; round < n; round *= 2) {
     Vec<T> next[n];
     UNROLL for (int i = 0; i < n / 2; ++i) {
-      next[2 * i] = interleave<T, 0>(rows[i], rows[i + n / 2], std::make_index_sequence<n>());
-      next[2 * i + 1] = interleave<T, 1>(rows[i], rows[i + n / 2], std::make_index_sequence<n>());
+      next[2 * i] = interleave<T, 0>(rows[i], rows[i + n / 2], LaneNumbers<T>());
+      next[2 * i + 1] = interleave<T, 1>(rows[i], rows[i + n / 2], LaneNumbers<T>());
     }
     UNROLL for (int i = 0; i < n; ++i) rows[i] = next[i];
   }
