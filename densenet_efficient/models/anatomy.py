@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..ops.context import is_stock, runs_code_of, watched
 
-NORMS = {3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}  # by the input's dimensions
+NORMS = {3: (nn.BatchNorm1d,), 4: (nn.BatchNorm2d,), 5: (nn.BatchNorm3d,)}  # by dimensions
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
 # Classes are known by name, so that none of these libraries has to be imported.
@@ -96,7 +96,7 @@ def read_transition(module: nn.Module) -> tuple[Unit, nn.Module] | None:
 def is_norm_relu(norm: Any, act: nn.Module | None, dimensions: int) -> bool:
     """Whether these are exactly a batch norm and a ReLU, with no hook."""
     if act is not None:
-        return is_stock(norm, (NORMS.get(dimensions, type(None)),)) and is_stock(act, (nn.ReLU,))
+        return is_stock(norm, NORMS.get(dimensions, ())) and is_stock(act, (nn.ReLU,))
     return (
         dimensions == 4
         and _exact_name(norm) == TIMM_NORM

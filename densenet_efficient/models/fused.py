@@ -19,7 +19,7 @@ def run_fused(
 ) -> Tensor:
     steps = layers.steps if pooling is None else [*layers.steps, pooling.step]
     channels_last, dtype = is_channels_last(x), wide(x.dtype)
-    specs, tensors = [], []
+    specs, tensors, copy = [], [], torch.is_grad_enabled()
     for index, step in enumerate(steps):
         weight, bias, mean, var = step.vectors
         batch = step.norm.training or mean is None
@@ -31,11 +31,11 @@ def run_fused(
             keep, scale = _draw_mask(step, x, mask_last)
         specs.append(StepSpec(step.norm.eps, batch, scale))
         # Running statistics are copied, as a later forward may move them before this backward.
-        frozen = [
-            None if batch else _vector(v, dtype, torch.is_grad_enabled()) for v in (mean, var)
-        ]
-        affine = _vector(weight, dtype), _vector(bias, dtype)
-        tensors.append(StepTensors(*affine, frozen[0], frozen[1], step.conv_weight, keep))
+        mean, var = (
+            (None, None) if batch else (_vector(mean, dtype, copy), _vector(var, dtype, copy))
+        )
+        weight, bias = _vector(weight, dtype), _vector(bias, dtype)
+        tensors.append(StepTensors(weight, bias, mean, var, step.conv_weight, keep))
 
     window = None if pooling is None else pooling.window
     spec = BlockSpec(

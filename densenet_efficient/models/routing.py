@@ -43,14 +43,16 @@ def run_block(block: Any, x: Tensor, following: nn.Module | None = None) -> tupl
         _record(block, "plain", "torch", reason)
         return block.plain(x), False
 
-    layers = "use_route forces it" if forced == "layerwise" else fusable.read_layers(block, x)
+    reason = "use_route forces it" if forced == "layerwise" else fusable.objection(x)
+    reader = fusable.Reader(x)
+    layers = reason or reader.layers(block)
     if isinstance(layers, str):
         if forced == "fused":
             raise RuntimeError(f"use_route forces the fused route, but {layers}")
         _record(block, "layerwise", "torch", layers)
         return run_layerwise(block, x), False
 
-    pooling = None if following is None else fusable.read_transition(following, x, layers.channels)
+    pooling = None if following is None else reader.transition(following, layers.channels)
     backend, why = choose_backend(x.device, x.dtype)
     paired = "" if pooling is None else ", run as one with its transition"
     _record(block, "fused", backend, f"stock layers{paired}; {why}")
@@ -62,10 +64,11 @@ def run_pooling(modules: Sequence[nn.Module], x: Tensor) -> tuple[Tensor, int] |
 
     Returns the output and the number of modules that it stands for.
     """
-    if _forced.value in ("layerwise", "plain") or needs_plain(x) or fusable.read_input(x):
+    if _forced.value in ("layerwise", "plain") or needs_plain(x) or fusable.objection(x):
         return None
-    transition = fusable.read_transition(modules[0], x, x.shape[1])
-    found = fusable.read_stem(modules, x) if transition is None else (transition, 1)
+    reader = fusable.Reader(x)
+    transition = reader.transition(modules[0], x.shape[1])
+    found = reader.stem(modules) if transition is None else (transition, 1)
     if found is None:
         return None
     backend, _ = choose_backend(x.device, x.dtype)

@@ -78,12 +78,13 @@ def globally_watched() -> bool:
 
 def watched(module: nn.Module) -> bool:
     """Whether this module has a hook, or a `forward` set on the instance."""
+    own = module.__dict__
     return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or "forward" in own
     )
 
 

@@ -126,7 +126,9 @@ class NativeBackend(Backend):
             tap_stride = shape[1]
         else:
             return self._filter(weight.contiguous())
-        return weight, abi.Filter(weight.data_ptr(), *strides[:2], tap_stride, _axes(shape[2:]))
+        return weight, abi.Filter(
+            weight.data_ptr(), strides[0], strides[1], tap_stride, _axes(shape[2:])
+        )
 
     @functools.cached_property
     def _session(self) -> tuple[Any, abi.Job]:
