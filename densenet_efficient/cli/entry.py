@@ -11,7 +11,7 @@ from PIL import Image
 
 from ..training.errors import InputError, RunError, is_out_of_memory, suggest
 from ..training.text import printable
-from . import evaluate, export, predict, train
+from . import benchmark, evaluate, export, predict, train
 
 # Each module has add_arguments(parser) and run(args) -> exit status.
 COMMANDS = {
@@ -19,6 +19,7 @@ COMMANDS = {
     "evaluate": (evaluate, "error, top-5 error and a table by class for a trained run"),
     "predict": (predict, "labels and probabilities for image files"),
     "export": (export, "write a trained run as ONNX or a torch.export program"),
+    "benchmark": (benchmark, "measure memory and time beside other DenseNets"),
 }
 
 _MEMORY_ADVICE = {

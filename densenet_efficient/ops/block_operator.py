@@ -1,4 +1,4 @@
-"""The fused block as a pair of torch operators, which torch.compile calls without looking inside."""
+"""The fused block as a pair of torch operators, which torch.compile calls as they are."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -126,7 +126,7 @@ def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     arguments = grads[0], ctx.size, saved[:count], saved[count:], ctx.needed
     first, *rest = _backward(*arguments, *ctx.pieces)
     # An empty list counts as a list of tensors, and wants an empty list of gradients.
-    unused = ([] if piece == [] else None for piece in ctx.pieces)
+    unused: Any = ([] if piece == [] else None for piece in ctx.pieces)
     return first, _spread(rest, ctx.needed), None, *unused
 
 

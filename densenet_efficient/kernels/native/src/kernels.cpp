@@ -30,6 +30,22 @@ EXPORT de_cpu_level() {
 #endif
 }
 
+// Multiply-adds alone, for the benchmark to time. Unlike the rest it returns the FLOPs it did.
+EXPORT de_multiply_add(const Job& job, Index rounds) {
+  constexpr int kSums = kRows * kCols;
+#pragma omp parallel for num_threads(job.threads)
+  for (Index thread = 0; thread < job.threads; ++thread) {
+    volatile Vec<float> opaque = splat(0.5f);  // so that the compiler cannot merge lanes or sums
+    Vec<float> half = opaque, sums[kSums], total{};
+    UNROLL for (int i = 0; i < kSums; ++i) sums[i] = opaque;
+    for (Index round = 0; round < rounds; ++round)
+      UNROLL for (int i = 0; i < kSums; ++i) sums[i] = sums[i] * half + half;
+    UNROLL for (int i = 0; i < kSums; ++i) total += sums[i];
+    opaque = total;
+  }
+  return job.threads * rounds * kSums * kLanes<float> * 2;
+}
+
 // `wide` says that the buffer holds RealOf<S>, as gradients do.
 EXPORT de_load(const Job& job, const Strided& from, const View& to, Index wide) {
   FOR_DTYPE(wide ? copy<true, S, RealOf<S>>(job, from, to) : copy<true, S, S>(job, from, to));

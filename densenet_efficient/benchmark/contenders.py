@@ -1,0 +1,112 @@
+"""The DenseNets that can be measured, all given the same weights and the same batch."""
+
+import importlib.util
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..kernels.selection import use_backend
+from ..models.densenet import DenseNet
+from .workload import Workload
+
+OURS = ("efficient", "efficient-recompute", "efficient-torch")
+PEERS = ("torchvision", "torchvision-checkpoint", "timm", "timm-checkpoint", "monai", "plain")
+COMPILED = "torchvision-compile"
+NAMES = (*OURS, *PEERS, COMPILED)
+
+
+def unavailable(name: str, workload: Workload) -> str | None:
+    """Why this contender cannot run this workload, if it cannot."""
+    library, architecture = name.partition("-")[0], workload.architecture
+    if library in ("efficient", "plain"):
+        return None
+    if importlib.util.find_spec(library) is None:
+        return f"{library} is not installed"
+    if not architecture["bottleneck"]:
+        return f"{library} has only bottleneck networks"
+    if library != "monai" and architecture["spatial_dims"] != 2:
+        return f"{library} has only 2D networks"
+    return None
+
+
+def default_names(workload: Workload) -> list[str]:
+    """Ours and the installed peers, less those that would repeat another's row."""
+    images = workload.architecture["spatial_dims"] == 2
+    wanted = [name for name in PEERS if name != "plain" and (name == "monai") != images]
+    peers = [name for name in wanted if not unavailable(name, workload)] or ["plain"]
+    names = [*OURS[: 1 + workload.architecture["bottleneck"]], *peers]
+    return names if workload.training else [name for name in names if "-" not in name]
+
+
+class Step:
+    """One contender's step. Calling it returns the loss and leaves no gradient behind."""
+
+    def __init__(self, name: str, workload: Workload, channels_last: bool) -> None:
+        self.name, self.workload = name, workload
+        self.model = _build(name, workload).to(workload.device).train(workload.training)
+        self.images, self.labels = workload.batch()
+        layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(self.images.dim())
+        if channels_last and layout is not None:
+            self.model.to(memory_format=layout)
+            self.images = self.images.contiguous(memory_format=layout)
+        self.forward: Callable[[Tensor], Tensor] = self.model
+        if name == COMPILED:
+            self.forward = torch.compile(self.model)
+
+    def __call__(self) -> Tensor:
+        workload = self.workload
+        with (
+            use_backend("torch") if self.name == "efficient-torch" else nullcontext(),
+            torch.set_grad_enabled(workload.training),
+            torch.autocast(
+                self.images.device.type,
+                getattr(torch, workload.precision),
+                enabled=workload.precision != "float32",
+            ),
+        ):
+            logits = self.forward(self.images)
+            loss = F.cross_entropy(logits.float(), self.labels)
+        self.logits = logits.detach()
+        if workload.training:
+            loss.backward()
+            self.model.zero_grad()
+        return loss.detach()
+
+
+def _build(name: str, workload: Workload) -> nn.Module:
+    library, _, variant = name.partition("-")
+    arguments = workload.architecture
+    torch.manual_seed(0)
+    ours = DenseNet(
+        **arguments, efficient=library == "efficient", recompute_bottleneck=variant == "recompute"
+    )
+    if library in ("efficient", "plain"):
+        return ours
+
+    growth, blocks = arguments["growth_rate"], tuple(arguments["block_config"])
+    stem, classes = arguments["num_init_features"], arguments["num_classes"]
+    peer: Any
+    if library == "torchvision":
+        from torchvision.models import DenseNet as Torchvision
+
+        peer = Torchvision(growth, blocks, stem, 4, 0, classes, variant == "checkpoint")
+    elif library == "timm":
+        from timm.models.densenet import DenseNet as Timm
+
+        peer = Timm(growth, blocks, classes, memory_efficient=variant == "checkpoint")
+    else:
+        from monai.networks.nets.densenet import DenseNet as Monai
+
+        peer = Monai(arguments["spatial_dims"], 3, classes, stem, growth, blocks)
+    if arguments["small_inputs"]:
+        peer.features.conv0 = ours.features.conv0
+        for child in ("norm0", "relu0", "pool0"):
+            if hasattr(peer.features, child):
+                delattr(peer.features, child)
+    # MONAI has other names, but every library keeps its tensors in the same order.
+    peer.load_state_dict(dict(zip(peer.state_dict(), ours.state_dict().values(), strict=True)))
+    return peer

@@ -1,0 +1,99 @@
+"""The benchmark's tables and plots."""
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+from .contenders import NAMES
+
+MIB = 2**20
+Result = dict[str, Any]
+
+
+def heading(machine: dict[str, Any]) -> str:
+    hardware = machine["hardware"]
+    device = hardware["gpu"] or f"{hardware['processor']}, {hardware['threads']} threads"
+    if hardware["fma_peak_flops"]:
+        device += f", FMA peak {hardware['fma_peak_flops'] / 1e9:.0f} GFLOP/s"
+    return f"{device}; torch {machine['versions']['torch']}; backend {machine['backend']}"
+
+
+def table(result: Result, peak: float | None) -> str:
+    """`speed-up` is over the fastest peer; `of peak` counts the plain network's arithmetic."""
+    rated = peak and "flops" in result and result["workload"]["precision"] == "float32"
+    lines = [
+        ["contender", "tensor MiB", "process MiB", "ms", "range", "speed-up", "of peak", "format"]
+    ]
+    failures = {}
+    for row in result["rows"]:
+        line = [row["name"], _mib(row.get("tensor_bytes")), _mib(row.get("process_bytes"))]
+        if "failure" in row:
+            failures[len(lines)] = row["failure"]
+        elif seconds := row.get("median_seconds"):
+            line += [
+                f"{seconds * 1e3:.1f}",
+                f"{min(row['seconds']) * 1e3:.1f}-{max(row['seconds']) * 1e3:.1f}",
+                f"{row['speed_up']:.2f}" if "speed_up" in row else "",
+                f"{result['flops'] / seconds / peak:.0%}" if rated else "",
+                row["memory_format"] or "",
+            ]
+        lines.append(line + [""] * (len(lines[0]) - len(line)))
+    text = _aligned(lines)
+    for index, failure in failures.items():
+        text[index] += f"  {failure}"
+    return "\n".join([result["title"], *text])
+
+
+def deepest_table(title: str, rows: Sequence[Result]) -> str:
+    lines = [[r["name"], str(r["depth"] or "none fits"), _mib(r["bytes"])] for r in rows]
+    return "\n".join([title, *_aligned([["contender", "depth", "MiB"], *lines])])
+
+
+def _mib(size: int | None) -> str:
+    return "" if size is None else f"{size / MIB:.0f}"
+
+
+def _aligned(lines: list[list[str]]) -> list[str]:
+    columns = [column for column in zip(*lines) if any(column[1:])]
+    widths = [max(map(len, column)) for column in columns]
+    return [
+        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]).rstrip()
+        for line in zip(*columns)
+    ]
+
+
+def plot(results: Sequence[Result], subtitle: str, file_format: str) -> bytes:
+    """Memory against depth, and memory against time."""
+    from matplotlib.figure import Figure  # without pyplot: no window and no global state
+    from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
+
+    figure = Figure(figsize=(10, 4.2), dpi=110, layout="constrained")
+    by_depth, by_time = figure.subplots(1, 2, sharey=True)
+    for colour, name in enumerate(NAMES):
+        points = [
+            (result["workload"]["depth"], row["tensor_bytes"] / MIB, row.get("median_seconds"))
+            for result in results
+            for row in result["rows"]
+            if row["name"] == name and "tensor_bytes" in row
+        ]
+        if points:
+            depths, sizes, seconds = zip(*points)
+            by_depth.plot(depths, sizes, "o-", color=f"C{colour}", label=name)
+            if all(seconds):
+                by_time.plot(seconds, sizes, "o-", color=f"C{colour}")
+    by_depth.set(xlabel="depth", ylabel="peak tensor memory (MiB)")
+    by_time.set(xlabel="seconds a step")
+    for axes in (by_depth, by_time):
+        axes.grid(alpha=0.3)
+        if len(results) > 1 and axes.lines:
+            axes.set(xscale="log", yscale="log")
+            for axis in (axes.xaxis, axes.yaxis):
+                axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+                axis.set_major_formatter(StrMethodFormatter("{x:g}"))
+                axis.set_minor_formatter(NullFormatter())
+    if by_depth.lines:
+        by_time.legend(*by_depth.get_legend_handles_labels(), fontsize="small")
+    figure.suptitle(subtitle, fontsize="medium")
+    image = io.BytesIO()
+    figure.savefig(image, format=file_format)
+    return image.getvalue()

@@ -1,0 +1,100 @@
+"""The measurements, each made in a process of its own: reads a job and answers in JSON."""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..training.errors import is_out_of_memory
+from . import system
+from .contenders import Step
+from .layers import layer_cases
+from .memory import measure_memory
+from .workload import Workload
+
+OUT_OF_MEMORY = {"failure": "out of memory"}
+SHORTEST_ROUND = 0.25  # seconds: a quick step is repeated, so that a round outlasts the noise
+
+Steps = dict[str, Callable[[], Tensor]]
+
+
+def memory(job: dict[str, Any]) -> dict[str, Any]:
+    """One contender's loss and peaks."""
+    device = torch.device(job["device"])
+    system.limit_memory(device, job["limit"])
+    if "workload" in job:
+        step: Any = Step(job["name"], Workload(**job["workload"]), job["channels_last"])
+    else:
+        step = _layer_steps(job)[job["name"]]
+    result = {}
+    if not job.get("tensors_only"):
+        # A step of its own, since the profiler that counts tensors takes memory too.
+        result = {"loss": step().item(), "process_bytes": system.process_peak(device)}
+    if isinstance(step, Step):
+        result["parameter_bytes"] = sum(p.nbytes for p in step.model.parameters())
+        if "loss" in result:
+            result["logits"] = step.logits.flatten()[:1000].tolist()
+    return {**result, "tensor_bytes": measure_memory(step, device)}
+
+
+def timing(job: dict[str, Any]) -> dict[str, Any]:
+    """Each contender's seconds a step, over rounds that take turns."""
+    device = torch.device(job["device"])
+    system.limit_memory(device, None)
+    results: dict[str, dict[str, Any]] = {}
+    steps: Steps = {}
+    repeats: dict[str, int] = {}
+    layers = None if "workload" in job else _layer_steps(job)
+    for name in job["names"]:
+        if layers is not None:
+            options = {"": layers[name]}
+        else:
+            workload = Workload(**job["workload"])
+            options = {f: Step(name, workload, f == "channels_last") for f in job["formats"]}
+        seconds = {key: _seconds(step, device, 1) for key, step in options.items()}  # warms up
+        if len(options) > 1 or max(seconds.values()) < 10 * SHORTEST_ROUND:
+            for _ in range(2):
+                for key, step in options.items():
+                    seconds[key] = min(seconds[key], _seconds(step, device, 1))
+        best = min(seconds, key=seconds.__getitem__)
+        steps[name], repeats[name] = options[best], math.ceil(SHORTEST_ROUND / seconds[best])
+        results[name] = {"memory_format": best or None, "seconds": []}
+    for _ in range(job["rounds"]):
+        for name, step in steps.items():
+            results[name]["seconds"].append(_seconds(step, device, repeats[name]))
+    return results
+
+
+def _layer_steps(job: dict[str, Any]) -> Steps:
+    return layer_cases(torch.device(job["device"]), getattr(torch, job["precision"]))[job["case"]]
+
+
+def _seconds(step: Callable[[], Tensor], device: torch.device, repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return (time.perf_counter() - start) / repeats
+
+
+def main() -> None:
+    job = json.load(sys.stdin)
+    try:
+        result = {"memory": memory, "timing": timing}[job["task"]](job)
+    except (RuntimeError, MemoryError) as error:
+        # oneDNN reports a failed allocation in these words.
+        if not is_out_of_memory(error) and "could not create a" not in str(error):
+            raise
+        result = OUT_OF_MEMORY
+    Path(sys.argv[1]).write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""One network and input to measure."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
+
+from ..models.densenet import DenseNet
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    depth: int
+    architecture: dict[str, Any]  # DenseNet's arguments
+    batch_size: int
+    image_size: int
+    precision: str  # float32, or the type of autocast
+    device: str
+    training: bool  # forward and backward, rather than an eval forward with no gradients
+
+    @property
+    def input_size(self) -> tuple[int, ...]:
+        return (self.batch_size, 3, *[self.image_size] * self.architecture["spatial_dims"])
+
+    def describe(self) -> str:
+        step = "forward and backward" if self.training else "eval forward"
+        size = "x".join(map(str, self.input_size))
+        return f"{self.title}, input {size}, {self.precision}, {step}"
+
+    def batch(self) -> tuple[Tensor, Tensor]:
+        generator = torch.Generator().manual_seed(0)
+        images = torch.randn(self.input_size, generator=generator)
+        labels = torch.randint(
+            self.architecture["num_classes"], (self.batch_size,), generator=generator
+        )
+        return images.to(self.device), labels.to(self.device)
+
+    def with_layers(self, layers: int) -> "Workload":
+        """The three-block network with that many layers in each block."""
+        depth = 4 + layers * (6 if self.architecture["bottleneck"] else 3)
+        architecture = {**self.architecture, "block_config": [layers] * 3}
+        title = cifar_title(depth, architecture)
+        return dataclasses.replace(self, title=title, depth=depth, architecture=architecture)
+
+    def flops(self) -> int:
+        """The plain network's arithmetic in convolutions and the classifier, for one step."""
+        with torch.device("meta"):
+            model = DenseNet(**self.architecture, efficient=False).train(self.training)
+            with FlopCounterMode(display=False) as counter, torch.set_grad_enabled(self.training):
+                out = model(torch.empty(self.input_size))
+                if self.training:
+                    out.sum().backward()
+        return counter.get_total_flops()
+
+
+def cifar_title(depth: int, architecture: dict[str, Any]) -> str:
+    return (
+        f"{'BC' if architecture['bottleneck'] else 'L'}-{depth} (k={architecture['growth_rate']})"
+    )

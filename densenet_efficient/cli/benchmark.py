@@ -1,0 +1,173 @@
+"""`densenet-efficient benchmark`"""
+
+import argparse
+import dataclasses
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..benchmark import contenders, report, system
+from ..benchmark.compare import Settings, compare_layers, compare_networks, tensor_bytes
+from ..benchmark.deepest import most_layers
+from ..benchmark.workload import Workload, cifar_title
+from ..models.presets import IMAGENET
+from ..training.config import block_config
+from ..training.errors import InputError
+from ..training.files import write_atomically
+from .train import spellings
+
+FORMATS = ("channels_last", "contiguous")
+PLOT_FORMATS = (".png", ".svg", ".pdf")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def flag(name: str, text: str, **options: Any) -> None:
+        default = "" if options.get("default") is None else " (default: %(default)s)"
+        parser.add_argument(*spellings(name), help=text + default, **options)
+
+    presets = ("bc100", *IMAGENET, "layers")
+    flag(
+        "preset",
+        "a network, or the layers of densenet_efficient.nn",
+        choices=presets,
+        default="bc100",
+    )
+    flag("depth", "one depth or several, for CIFAR networks", type=int, nargs="+")
+    flag("growth_rate", "in place of the preset's", type=int)
+    flag("no_bottleneck", "the network without bottlenecks", action="store_true")
+    flag("spatial_dims", "3 for volumes", type=int, choices=(1, 2, 3), default=2)
+    flag("batch_size", "64 for CIFAR networks and 16 for ImageNet ones", type=int)
+    flag("image_size", "32 for CIFAR networks and 224 for ImageNet ones", type=int)
+    precisions = ("float32", "bfloat16", "float16")
+    flag("precision", "the halves run under autocast", choices=precisions, default="float32")
+    flag("device", "cpu, cuda or cuda:N; by default CUDA if there is one")
+    flag("eval", "time an eval forward with no gradients", action="store_true")
+    names = ", ".join(contenders.NAMES)
+    flag("contenders", f"any of {names}", choices=contenders.NAMES, nargs="+", metavar="NAME")
+    flag("rounds", "timed rounds; 0 measures memory only", type=int, default=7)
+    flag("memory_format", "best tries both for each", choices=("best", *FORMATS), default="best")
+    flag(
+        "allocator", "warm has glibc keep freed memory", choices=("warm", "default"), default="warm"
+    )
+    flag(
+        "memory_limit",
+        "a contender that asks for more runs out of memory",
+        type=float,
+        metavar="GIB",
+    )
+    flag("deepest", "find each one's deepest CIFAR network within this", type=float, metavar="GIB")
+    flag("json", "write all results here", type=Path, metavar="FILE")
+    flag("plot", "draw memory against depth and time (png, svg, pdf)", type=Path, metavar="FILE")
+
+
+def run(args: argparse.Namespace) -> int:
+    device = _check(args)
+    formats = list(FORMATS) if args.memory_format == "best" else [args.memory_format]
+    limit = args.memory_limit and int(args.memory_limit * 2**30)
+    settings = Settings(args.rounds, formats[: args.spatial_dims], args.allocator, limit)
+    workloads = [] if args.preset == "layers" else _workloads(args, str(device))
+    machine = system.describe(device, getattr(torch, args.precision))
+    print(report.heading(machine), flush=True)
+
+    results: list[dict[str, Any]] = []
+
+    def record(result: dict[str, Any], text: str) -> None:
+        print("\n" + text, flush=True)
+        results.append(result)
+        if args.json:  # after each result, so that an interrupted sweep keeps what it has
+            whole = {"format_version": 1, **machine, "settings": dataclasses.asdict(settings)}
+            write_atomically(args.json, json.dumps({**whole, "results": results}, indent=1) + "\n")
+
+    if args.preset == "layers":
+        for result in compare_layers(str(device), args.precision, settings):
+            record(result, report.table(result, None))
+    for workload in workloads:
+        names = list(dict.fromkeys(args.contenders or contenders.default_names(workload)))
+        if args.deepest:
+            result = _deepest(workload, names, settings, args.deepest)
+            record(result, report.deepest_table(result["title"], result["rows"]))
+        else:
+            result = compare_networks(workload, names, settings)
+            record(result, report.table(result, machine["hardware"]["fma_peak_flops"]))
+    if args.plot:
+        subtitle = f"{workloads[0].describe().partition(', ')[2]}\n{report.heading(machine)}"
+        write_atomically(args.plot, report.plot(results, subtitle, args.plot.suffix[1:].lower()))
+    return 0
+
+
+def _check(args: argparse.Namespace) -> torch.device:
+    for name in ("growth_rate", "batch_size", "image_size", "memory_limit", "deepest"):
+        if (value := getattr(args, name)) is not None and not 0 < value < math.inf:
+            raise InputError(f"--{name} must be positive, not {value}")
+    if args.rounds < 0:
+        raise InputError(f"--rounds must be 0 or more, not {args.rounds}")
+    for path in filter(None, (args.json, args.plot)):
+        if path.is_dir() or not path.parent.is_dir():
+            raise InputError(f"cannot write {path}: name a file in a folder that exists")
+    if args.plot and args.plot.suffix.lower() not in PLOT_FORMATS:
+        raise InputError(f"--plot must end in one of {', '.join(PLOT_FORMATS)}")
+
+    clashes = ["depth", "no_bottleneck", "deepest"] if args.preset != "bc100" else []
+    if args.preset == "layers":
+        clashes += ["growth_rate", "batch_size", "image_size", "eval", "contenders", "plot"]
+    if given := [name for name in clashes if getattr(args, name)]:
+        raise InputError(f"--{given[0]} does not apply to --preset {args.preset}")
+    if args.deepest and (args.depth or args.plot):
+        raise InputError("--deepest chooses the depths itself, and draws no plot")
+
+    name = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    known = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if (name := "cuda:0" if name == "cuda" else name) not in known:
+        raise InputError(f"--device {args.device} is not available; there is {', '.join(known)}")
+    return torch.device(name)
+
+
+def _workloads(args: argparse.Namespace, device: str) -> list[Workload]:
+    imagenet, bottleneck = args.preset in IMAGENET, not args.no_bottleneck
+    base = IMAGENET.get(args.preset, {"growth_rate": 12, "num_classes": 10, "small_inputs": True})
+    growth = args.growth_rate or base["growth_rate"]
+    workloads = []
+    for depth in [int(args.preset[-3:])] if imagenet else args.depth or [100]:
+        architecture = {
+            **base,
+            "growth_rate": growth,
+            "block_config": list(base.get("block_config") or block_config(depth, bottleneck)),
+            "compression": 0.5 if bottleneck else 1.0,
+            "num_init_features": 2 * growth if bottleneck else 16,
+            "bottleneck": bottleneck,
+            "spatial_dims": args.spatial_dims,
+        }
+        title = f"DenseNet-{depth} (k={growth})" if imagenet else cifar_title(depth, architecture)
+        batch = args.batch_size or (16 if imagenet else 64)
+        size = args.image_size or (224 if imagenet else 32)
+        workloads.append(
+            Workload(title, depth, architecture, batch, size, args.precision, device, not args.eval)
+        )
+    return workloads
+
+
+def _deepest(
+    workload: Workload, names: list[str], settings: Settings, gib: float
+) -> dict[str, Any]:
+    workload.flops()  # refuses an input that is too small
+    for name in names:
+        if reason := contenders.unavailable(name, workload):
+            raise InputError(f"{name} cannot take part: {reason}")
+
+    def search(name: str) -> dict[str, Any]:
+        layers, size = most_layers(
+            lambda n: tensor_bytes(workload.with_layers(n), name, settings), int(gib * 2**30)
+        )
+        return {
+            "name": name,
+            "depth": workload.with_layers(layers).depth if layers else None,
+            "bytes": size,
+        }
+
+    title = (
+        f"Deepest within {gib:g} GiB of tensors, parameters included, like {workload.describe()}"
+    )
+    return {"title": title, "rows": [search(name) for name in names]}
