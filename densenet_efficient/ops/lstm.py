@@ -114,6 +114,14 @@ def _allocate_grads(tensors: Sequence[Tensor], needed: Sequence[bool]) -> list[T
     return [t.new_empty(t.shape if want else (0,)) for t, want in zip(tensors, wanted)]
 
 
+def _check_unchanged(tensor: Tensor, shape: tuple[int, ...], like: Tensor) -> None:
+    """`Module.to` swaps a parameter's data unseen by autograd, and the kernels would misread it."""
+    if (tensor.shape, tensor.dtype, tensor.device) != (shape, like.dtype, like.device):
+        raise RuntimeError(
+            "an LSTM's input or weight has changed its size, type or device since forward"
+        )
+
+
 def _backward(
     grads: list[Tensor],
     saved: list[Tensor],
@@ -124,6 +132,9 @@ def _backward(
 ) -> list[Tensor]:
     # Saved-tensor hooks may hand back another layout than they were given.
     x, hidden, _, weight_ih, weight_hh, affine, native, *trace = map(dense, saved)
+    _check_unchanged(weight_ih, (trace[0].shape[1], x.shape[-1]), trace[0])
+    _check_unchanged(weight_hh, (trace[0].shape[1], hidden.shape[1]), trace[0])
+    _check_unchanged(x, (*grads[0].shape[:-1], x.shape[-1]), trace[0])
     kernels = NativeLSTM() if native else TorchLSTM()
     results = _allocate_grads(saved[:6], needed)
     dx, d_hidden, d_cell, d_weight_ih, d_weight_hh, d_affine = results

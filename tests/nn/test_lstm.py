@@ -234,6 +234,14 @@ def test_a_gradient_with_no_memory_behind_it(each_backend):
     assert not torch.autograd.grad(make(3, 4)(x)[0].sgn().sum(), x)[0].any()
 
 
+def test_converting_the_module_before_backward_raises(each_backend):
+    module = make(3, 4)
+    out = module(randn(2, 2, 3))[0]
+    module.half()
+    with pytest.raises(RuntimeError, match="type or device since forward"):
+        out.sum().backward()
+
+
 def test_a_nan_stays_in_its_own_sequence(every_build):
     module, x = make(3, 5), torch.randn(3, 2, 3, dtype=torch.float64)
     x[1, 0, 0] = math.nan
