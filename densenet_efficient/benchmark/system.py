@@ -66,9 +66,10 @@ def fma_peak() -> float | None:
     if abi.missing():
         return None
     job, rates = abi.Job(threads=torch.get_num_threads()), []
+    values = torch.full((job.threads, 1024), 0.5, dtype=torch.float32, device="cpu")
     for _ in range(10):
         start = time.perf_counter()
-        flops = abi.library().de_multiply_add(job, 10**7)
+        flops = abi.library().de_multiply_add(job, values.data_ptr(), 10**7)
         rates.append(flops / (time.perf_counter() - start))
     return max(rates)
 

@@ -31,19 +31,19 @@ EXPORT de_cpu_level() {
 }
 
 // Multiply-adds alone, for the benchmark to time. Unlike the rest it returns the FLOPs it did.
-EXPORT de_multiply_add(const Job& job, Index rounds) {
-  constexpr int kSums = kRows * kCols;
+// `values` has 1024 floats for each thread, so that the compiler cannot know the sums.
+EXPORT de_multiply_add(const Job& job, float* values, Index rounds) {
+  constexpr int kSums = kRows * kCols, L = kLanes<float>;
 #pragma omp parallel for num_threads(job.threads)
   for (Index thread = 0; thread < job.threads; ++thread) {
-    volatile Vec<float> opaque = splat(0.5f);  // so that the compiler cannot merge lanes or sums
-    Vec<float> half = opaque, sums[kSums], total{};
-    UNROLL for (int i = 0; i < kSums; ++i) sums[i] = opaque;
+    float* mine = values + thread * 1024;
+    Vec<float> factor = load(mine + kSums * L), sums[kSums];
+    UNROLL for (int i = 0; i < kSums; ++i) sums[i] = load(mine + i * L);
     for (Index round = 0; round < rounds; ++round)
-      UNROLL for (int i = 0; i < kSums; ++i) sums[i] = sums[i] * half + half;
-    UNROLL for (int i = 0; i < kSums; ++i) total += sums[i];
-    opaque = total;
+      UNROLL for (int i = 0; i < kSums; ++i) sums[i] = sums[i] * factor + factor;
+    UNROLL for (int i = 0; i < kSums; ++i) store(mine + i * L, sums[i]);
   }
-  return job.threads * rounds * kSums * kLanes<float> * 2;
+  return job.threads * rounds * kSums * L * 2;
 }
 
 // `wide` says that the buffer holds RealOf<S>, as gradients do.
