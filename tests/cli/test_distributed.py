@@ -43,6 +43,7 @@ def test_torchrun_equals_one_process_with_the_same_pieces(tiny, cli, run_at):
         timeout=240,
     )
     assert done.returncode == 0, done.stderr
+    assert "Grad strides" not in done.stderr
     assert done.stdout.count("epoch 2/2") == 1 and "processes: 2" in done.stdout
     assert os.listdir("runs") == ["run-1"]
 
@@ -84,7 +85,18 @@ def test_a_signal_to_one_process_stops_all_and_resume_is_exact(
     run_at("a").assert_identical(run_at("whole"))
 
 
-def test_bad_input_in_one_process_ends_all(tiny, launch):
+def test_weights_that_the_main_process_reads_reach_all(tiny, launch, cli, run_at):
+    cli(*tiny, "--n_epochs", 2, "--save", "first")
+    tune = [*tiny, "--n_epochs", 1, "--weights", "first", "--lr", "1e-9"]
+    assert launch(2, [*tune, "--save", "two"]) == [0, 0]
+    cli(*tune, "--accumulation_steps", 2, "--save", "one")
+    two, one = (float(run_at(name).rows()[0]["train_loss"]) for name in ("two", "one"))
+    assert two == pytest.approx(one, rel=1e-4)
+    cli("train", "--resume", "--save", "two", "--n_epochs", 2)  # with fewer processes
+    assert [row["epoch"] for row in run_at("two").rows()] == ["1", "2"]
+
+
+def test_what_the_main_process_refuses_ends_all(tiny, launch):
     Path("a").mkdir()
     Path("a/model.pt").write_text("old")
     assert launch(2, [*tiny, "--save", "a"]) == [2, 2]
