@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..kernels.interface import wide
+from ..kernels.native.layers import unit_rows, unit_rows_backward
+from ..kernels.selection import choose_backend
 from .context import conv_dtype, needs_plain, needs_plain_backward
 
 
@@ -22,34 +24,44 @@ def normalize(x: Tensor, p: float, dim: int, eps: float) -> Tensor:
         x = x.float()
     # float16 cannot hold eps, and a power of y would magnify the rounding of either short type.
     source = x if p == 2 and x.dtype == torch.bfloat16 else x.to(wide(x.dtype))
-    return _Normalize.apply(source, p, dim, eps)[0].to(x.dtype)
+    rows = p == 2 and source.movedim(dim, -1).is_contiguous()
+    native = rows and choose_backend(source.device, source.dtype)[0] == "native"
+    return _Normalize.apply(source, p, dim, eps, native)[0].to(x.dtype)
 
 
 class _Normalize(torch.autograd.Function):
     """The norms are an output too, which lets autograd differentiate backward to any order."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, p: float, dim: int, eps: float) -> tuple[Tensor, Tensor]:
-        norms = torch.linalg.vector_norm(x, p, dim, keepdim=True)
-        y = x / norms.clamp_min(eps)
-        ctx.settings = p, dim, eps
+    def forward(
+        ctx: Any, x: Tensor, p: float, dim: int, eps: float, native: bool
+    ) -> tuple[Tensor, Tensor]:
+        if native:
+            y, norms = unit_rows(x, dim, eps)
+        else:
+            norms = torch.linalg.vector_norm(x, p, dim, keepdim=True)
+            y = x / norms.clamp_min(eps)
+        ctx.settings = p, dim, eps, native
         ctx.save_for_backward(y, norms)
         return y, norms
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, d_norms: Tensor) -> tuple[Tensor | None, ...]:
-        p, dim, eps = ctx.settings
+        p, dim, eps, native = ctx.settings
         y, norms = ctx.saved_tensors
+        plain = needs_plain_backward(dy) or needs_plain_backward(d_norms)
+        if native and not plain:
+            return unit_rows_backward(y, norms, dy, d_norms, dim, eps), None, None, None, None
         clamped = norms <= eps
         divisor = norms.masked_fill(clamped, eps)
-        products = dy * y
+        products = dy * y if plain else torch.mul(dy, y, out=torch.empty_like(y))
         along = (d_norms * divisor - products.sum(dim, keepdim=True)).to(y.dtype)
         along = along.masked_fill(clamped, 0)
-        if needs_plain_backward(dy) or needs_plain_backward(d_norms):
+        if plain:
             dx = (dy + _slope(y, clamped, p, dim) * along) / divisor
         else:
             dx = torch.addcmul(dy, _slope(y, clamped, p, dim), along, out=products).div_(divisor)
-        return dx, None, None, None
+        return dx, None, None, None, None
 
 
 def _slope(y: Tensor, clamped: Tensor, p: float, dim: int) -> Tensor:

@@ -7,7 +7,7 @@ from torch.autograd import gradcheck, gradgradcheck
 
 from densenet_efficient import measure_memory
 from densenet_efficient.nn import L2Normalize, Normalize
-from tests.nn.support import assert_near, derivatives, randn, widened
+from tests.nn.support import assert_near, derivatives, engine, randn, widened
 
 POWERS = [1, 1.5, 2, 3, 7.5, math.inf]
 
@@ -22,7 +22,7 @@ def plain(x, p, dim, eps=1e-12):
 @pytest.mark.parametrize(
     ("size", "dim"), [((7,), 0), ((7,), -1), ((4, 7), 1), ((4, 7), 0), ((2, 5, 3, 4), 1)]
 )
-def test_three_derivatives_match_the_reference(p, size, dim):
+def test_three_derivatives_match_the_reference(each_backend, p, size, dim):
     x = randn(*size)
     actual = derivatives([Normalize(p, dim)(x)], [x], 3)
     assert_near(actual, derivatives([plain(x, p, dim)], [x], 3), 1e-8)
@@ -30,11 +30,11 @@ def test_three_derivatives_match_the_reference(p, size, dim):
 
 @pytest.mark.parametrize("p", POWERS)
 @pytest.mark.parametrize("eps", [1e-12, 0.5])
-def test_zero_rows_zero_entries_and_ties_match_torch(p, eps):
+def test_zero_rows_zero_entries_and_ties_match_torch(each_backend, p, eps):
     rows = [[0, 0, 0], [1e-14, 0, -2e-14], [0.1, -0.2, 0.1], [3, -3, 1], [0, 2, -1], [5, 5, 5]]
     x, g = torch.tensor(rows, dtype=torch.float64, requires_grad=True), randn(6, 3)
     ours, stock = Normalize(p, eps=eps)(x), F.normalize(x, p, eps=eps)
-    assert torch.equal(ours, stock)
+    torch.testing.assert_close(ours, stock, rtol=1e-15, atol=0)
     for create_graph in (False, True):
         options = {"create_graph": create_graph, "retain_graph": True}
         torch.testing.assert_close(
@@ -63,8 +63,9 @@ def test_the_maximum_norm_tells_a_peak_from_its_nearest_float():
 
 
 @pytest.mark.parametrize("p", POWERS)
-def test_gradcheck(p):
-    module, x = Normalize(p), randn(2, 4, 2)
+@pytest.mark.parametrize("dim", [1, 2])
+def test_gradcheck(each_backend, p, dim):
+    module, x = Normalize(p, dim), randn(2, 4, 2)
     assert gradcheck(module, x, check_forward_ad=True, check_batched_grad=True)
     assert gradgradcheck(module, x, check_fwd_over_rev=True, check_batched_grad=True)
 
@@ -74,7 +75,7 @@ def test_gradcheck(p):
     ("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 1e-2), (torch.float16, 2e-3)]
 )
 @pytest.mark.parametrize("autocast", [False, True])
-def test_lower_precision(p, dtype, tolerance, autocast):
+def test_lower_precision(each_backend, p, dtype, tolerance, autocast):
     x = randn(3, 16, 4, 4, dtype=dtype).contiguous(memory_format=torch.channels_last)
     with torch.autocast("cpu", enabled=autocast):
         actual = derivatives([Normalize(p)(x)], [x], 1)
@@ -90,8 +91,33 @@ def test_a_zero_row_stays_zero_in_float16():
 
 def test_l2_is_the_euclidean_case():
     x = randn(3, 4)
-    assert torch.equal(L2Normalize()(x), F.normalize(x))
-    assert torch.equal(L2Normalize(0, 2.0)(x), F.normalize(x, dim=0, eps=2.0))
+    assert_near([L2Normalize()(x)], [F.normalize(x)], 1e-15)
+    assert_near([L2Normalize(0, 2.0)(x)], [F.normalize(x, dim=0, eps=2.0)], 1e-15)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float64, 1e-13), (torch.float32, 2e-6), (torch.bfloat16, 2e-2)]
+)
+@pytest.mark.parametrize("size", [(3, 1), (5, 16), (2, 37, 3, 2), (1, 5, 1, 3), (23, 2100)])
+def test_l2_along_the_innermost_axis(every_build, size, dtype, tolerance):
+    x = randn(size[0], *size[2:], size[1], dtype=dtype).movedim(-1, 1)
+    g, (copy,) = 10 * randn(*size, dtype=dtype).detach(), widened([x])
+    with engine(every_build, threads=3):
+        y = L2Normalize()(x)
+        actual = [y * size[1] ** 0.5, *torch.autograd.grad(y, x, g)]
+    y = plain(copy, 2, 1)
+    assert_near(actual, [y * size[1] ** 0.5, *torch.autograd.grad(y, copy, g.double())], tolerance)
+
+
+def test_a_nan_fills_its_own_row(every_build):
+    x = torch.tensor([[1.0, math.nan], [3.0, 4.0]], requires_grad=True)
+    results = (derivatives([y], [x], 1) for y in (L2Normalize()(x), F.normalize(x)))
+    torch.testing.assert_close(*results, equal_nan=True)
+
+
+def test_a_gradient_with_no_memory_behind_it(each_backend):
+    x = randn(2, 3)
+    assert not torch.autograd.grad(L2Normalize()(x).sgn().sum(), x)[0].any()
 
 
 @pytest.mark.parametrize("p", POWERS)
@@ -103,7 +129,7 @@ def test_keeps_only_the_output_and_the_norms(p):
     assert saved[0].data_ptr() == out.data_ptr()
 
 
-def test_backward_allocates_one_tensor_and_spares_the_gradient():
+def test_backward_allocates_one_tensor_and_spares_the_gradient(each_backend):
     x, g = randn(256, 256), torch.ones(256, 256, dtype=torch.float64)
     assert measure_memory(lambda: L2Normalize()(x).backward(g)) < 2.1 * x.nbytes
     assert g.eq(1).all()

@@ -93,6 +93,14 @@ class LayerNormSecond(Structure):
     )
 
 
+class UnitRows(Structure):
+    _fields_ = (
+        *_fields(c_int64, "rows width"),
+        ("eps", c_double),
+        *_fields(c_void_p, "x y norms dy d_norms"),
+    )
+
+
 class Matrix(Structure):
     _fields_ = (("data", c_void_p), *_fields(c_int64, "rows cols row_stride col_stride"))
 
@@ -119,6 +127,7 @@ _SIGNATURES: dict[str, tuple[type, ...]] = {
     "de_pool_backward": (Norm, Window, View, Pending, NormGrads),
     "de_multiply_add": (c_void_p, c_int64),
     "de_layer_norm_second": (LayerNormSecond,),
+    "de_unit_rows": (UnitRows,),
     "de_matmul": (Matrix, Matrix, Matrix, c_int64),
     "de_lstm": (Steps, c_int64),
     "de_lstm_backward": (Steps, c_void_p, c_void_p, c_void_p),

@@ -1,4 +1,4 @@
-"""The C++ counterparts of ../layer_norm.py and ../lstm.py."""
+"""Hands the tensors of `densenet_efficient.nn` to the C++ kernels."""
 
 from ctypes import c_int64
 from typing import Any
@@ -49,6 +49,30 @@ def second_derivative(
     task = abi.LayerNormSecond(rows, width, parts, eps, *addresses)
     _call("de_layer_norm_second", x, threads, task)
     return dx, dg, dw.sum(0)
+
+
+def unit_rows(x: Tensor, dim: int, eps: float) -> tuple[Tensor, Tensor]:
+    """The L2-normalised `x` and its norms, where `dim` is the innermost axis of a dense tensor."""
+    shape = list(x.shape)
+    shape[dim] = 1
+    y, norms = torch.empty_like(x), x.new_empty(shape, dtype=wide(x.dtype))
+    _unit_rows(eps, dense(x.movedim(dim, -1)), y, norms)
+    return y, norms
+
+
+def unit_rows_backward(
+    y: Tensor, norms: Tensor, dy: Tensor, d_norms: Tensor, dim: int, eps: float
+) -> Tensor:
+    y, dy = dense(y.movedim(dim, -1)), dense(dy.movedim(dim, -1))
+    dx = torch.empty_like(y)
+    _unit_rows(eps, dx, y, dense(norms), dy, dense(d_norms))
+    return dx.movedim(-1, dim)
+
+
+def _unit_rows(eps: float, x: Tensor, *others: Tensor) -> None:
+    addresses = (t.data_ptr() for t in (x, *others))
+    task = abi.UnitRows(x.numel() // x.shape[-1], x.shape[-1], eps, *addresses)
+    _call("de_unit_rows", x, _threads(x.numel(), 2**14), task)
 
 
 class NativeLSTM(TorchLSTM):

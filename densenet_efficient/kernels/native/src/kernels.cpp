@@ -85,3 +85,4 @@ EXPORT de_pool_backward(const Job& job, const Norm& norm, const Window& window, 
 // The kernels of densenet_efficient.nn, which define their own entry points with the macros above.
 #include "layer_norm.h"
 #include "lstm.h"
+#include "normalize.h"

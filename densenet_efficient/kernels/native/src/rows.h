@@ -63,19 +63,25 @@ struct Terms {
   Vec<R> of[N];
 };
 
-// The mean along a row of each of the N terms that `body` returns.
+// The sum along a row of each of the N terms that `body` returns.
 template <class R, int N, class Body>
-INLINE std::array<R, N> means(Index width, Body body) {
+INLINE std::array<double, N> row_sums(Index width, Body body) {
   constexpr Index kRun = 2048;  // longer sums continue in double
-  double totals[N] = {};
+  std::array<double, N> totals = {};
   for (Index at = 0; at < width; at += kRun) {
-    Vec<R> sums[N] = {};
+    Vec<R> partial[N] = {};
     along<R>({at, std::min(at + kRun, width)}, [&](auto lanes) {
       const Terms<R, N> terms = body(lanes);
-      UNROLL for (int i = 0; i < N; ++i) sums[i] += lanes.template only<R>(terms.of[i]);
+      UNROLL for (int i = 0; i < N; ++i) partial[i] += lanes.template only<R>(terms.of[i]);
     });
-    UNROLL for (int i = 0; i < N; ++i) totals[i] += sum_lanes<R>(sums[i]);
+    UNROLL for (int i = 0; i < N; ++i) totals[i] += sum_lanes<R>(partial[i]);
   }
+  return totals;
+}
+
+template <class R, int N, class Body>
+INLINE std::array<R, N> means(Index width, Body body) {
+  const auto totals = row_sums<R, N>(width, body);
   std::array<R, N> out;
   UNROLL for (int i = 0; i < N; ++i) out[i] = totals[i] * (1.0 / width);
   return out;
