@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from densenet_efficient import DenseNet, use_backend
-from densenet_efficient.kernels.triton.backend import DTYPES
 from tests.kernels.triton.cases import SCENARIOS, compare, convolution
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
@@ -62,7 +61,8 @@ def test_a_step_replays_from_a_cuda_graph(backend):
         torch.testing.assert_close(model.state_dict(), eager.state_dict())
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+# Sums over so many positions would overflow a weight gradient in float16.
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_enough_positions_to_give_every_program_several_tiles(name, dtype):
     compare(SCENARIOS[name], 1, dtype, "cuda", tolerance=2e-4, batch=67, shape=[33, 35])

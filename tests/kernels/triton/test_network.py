@@ -68,15 +68,13 @@ def test_frozen_norms_and_weights(target, step):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_autocast_errs_no_more_than_the_torch_backend(target, step, dtype):
+def test_autocast_matches_torch_backend(target, step, dtype):
     model, x = build("bottleneck", target)
-    exact = step("torch", model, x)
-
-    def error(backend):
-        results = step(backend, model, x, dtype)
-        return sum((results[key] - exact[key]).square().sum() for key in exact).sqrt().item()
-
-    assert error("triton") < 2 * error("torch")
+    actual, expected = (
+        torch.cat([value.flatten().float() for value in step(backend, model, x, dtype).values()])
+        for backend in ("triton", "torch")
+    )
+    assert (actual - expected).norm() < 2 * torch.finfo(dtype).eps * expected.norm()
 
 
 def test_under_torch_compile(target, step):
