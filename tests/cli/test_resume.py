@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import subprocess
 import zipfile
 from pathlib import Path
 
@@ -79,15 +80,28 @@ def test_a_signal_during_evaluation(recipe, unbroken, cli, run_at, monkeypatch):
     run_at("a").assert_identical(unbroken)
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
+@pytest.mark.parametrize(
+    ("send", "status", "method"),
+    [
+        ("os.killpg(0, signal.SIGTERM)", 143, "fork"),
+        ("signal.raise_signal(9)", -9, "fork"),
+        ("signal.raise_signal(9)", -9, "forkserver"),
+    ],
+)
 def test_streaming_resumes_with_any_number_of_workers(
-    recipe, spawn, finish, at_step, cli, run_at, name
+    recipe, spawn, finish, at_step, cli, run_at, send, status, method
 ):
-    """SIGTERM goes to the workers too. SIGKILL orphans them, and they must not keep the lock."""
+    """SIGTERM goes to the workers too. SIGKILL orphans them, and they must not live on."""
     streamed = [*recipe, "--image_size", 66]
-    send = "os.killpg(0, 15)" if name == "SIGTERM" else "signal.raise_signal(9)"
-    process = spawn([*streamed, "--workers", 2, "--save", "a"], "os.setpgrp()\n" + at_step(2, send))
-    assert finish(process) == (143 if name == "SIGTERM" else -9)
+    os.mkfifo("alive")  # as standard output of the trainer and all that it starts
+    prelude = (
+        "os.setpgrp(); os.dup2(os.open('alive', os.O_RDWR), 1)\n"
+        f"import multiprocessing; multiprocessing.set_start_method({method!r}, force=True)\n"
+        "multiprocessing.set_forkserver_preload(['densenet_efficient.cli'])\n"
+    )
+    process = spawn([*streamed, "--workers", 2, "--save", "a"], prelude + at_step(2, send))
+    subprocess.run(["cat", "alive"], check=True, timeout=240)  # ends once all of them have
+    assert finish(process) == status
     assert "streamed" in cli("train", "--resume", "--workers", 0, "--save", "a").out
     cli(*streamed, "--workers", 0, "--save", "b")
     run_at("a").assert_identical(run_at("b"))

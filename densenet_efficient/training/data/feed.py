@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ..errors import InputError
-from ..signals import outlive_stop_signals
+from ..signals import follow_trainer
 from ..spec import ModelSpec
 from .examples import Examples, Files, Pixels
 from .images import read_image
@@ -85,7 +85,7 @@ class Feed:
             batch_size=None,
             num_workers=min(self.workers, len(pieces)),
             pin_memory=self.device.type == "cuda",
-            worker_init_fn=outlive_stop_signals,
+            worker_init_fn=follow_trainer,
             generator=torch.Generator(),  # or it would draw from the one that dropout uses
         )
         for batch in loader:
