@@ -109,7 +109,9 @@ def _prepare(
     if config.weights and not checkpoint:
         notes.append(group.on_main(lambda: _start_from_weights(model, config)))  # DDP copies them
         config = replace(config, weights=str(Path(config.weights).resolve()))
-    routes = _routes(model.to(device), spec, config, device)
+    # The layout of the batches, and so of torch's weight gradients, which DDP wants to match.
+    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    routes = _routes(model, spec, config, device)
     trainer = Trainer(config, spec, model, data.to(device), folder, group)
     if checkpoint:
         if checkpoint.spec["architecture"]["num_classes"] != len(data.classes):

@@ -231,7 +231,10 @@ class Trainer:
         return torch.autocast(self.device.type, getattr(torch, self.config.precision))
 
     def _weights(self) -> dict[str, Tensor]:
-        return {name: value.to("cpu", copy=True) for name, value in self.model.state_dict().items()}
+        return {
+            name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for name, value in self.model.state_dict().items()
+        }
 
     def _note_peak_memory(self) -> None:
         peak = report.peak_memory_mib(self.device)

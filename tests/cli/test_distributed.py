@@ -41,6 +41,7 @@ def test_torchrun_equals_one_process_with_the_same_pieces(tiny, cli, run_at):
         capture_output=True,
         text=True,
         timeout=240,
+        env={**os.environ, "OMP_NUM_THREADS": "2"},  # one thread hides the warning below
     )
     assert done.returncode == 0, done.stderr
     assert "Grad strides" not in done.stderr

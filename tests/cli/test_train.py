@@ -39,6 +39,7 @@ def test_what_a_run_shows_and_writes(cli, tiny, run_at):
     run = run_at("runs/run-1")
     model = DenseNet(4, (1, 1, 1), num_init_features=8, num_classes=3)
     model.load_state_dict(run.load("model.pt"))
+    assert all(tensor.is_contiguous() for tensor in run.load("model.pt").values())
     count = sum(parameter.numel() for parameter in model.parameters())
     assert f"DenseNet-BC-10 (k=4), {count:,} parameters" in out
     assert "36 training, 6 validation, 15 test; 3 classes; 8x8" in out
