@@ -18,7 +18,11 @@ MOST_PIECES = 6
 
 
 def piece_bytes(x: Tensor) -> int:
-    return CPU_PIECE_BYTES if x.is_cpu else max(PIECE_BYTES, math.ceil(x.nbytes / MOST_PIECES))
+    return CPU_PIECE_BYTES if x.is_cpu else accelerator_piece_bytes(x)
+
+
+def accelerator_piece_bytes(x: Tensor) -> int:
+    return max(PIECE_BYTES, math.ceil(x.nbytes / MOST_PIECES))
 
 
 def channels_last(x: Tensor) -> Tensor:

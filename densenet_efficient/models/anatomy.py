@@ -24,7 +24,7 @@ _MONAI_CHILDREN = ["norm1", "relu1", "conv1", "norm2", "relu2", "conv2"]
 
 
 class Dropout(NamedTuple):
-    """The dropout that a layer calls as a function."""
+    """The dropout that a layer calls as a function. It is immutable, so it can be run again."""
 
     p: float
     training: bool

@@ -120,7 +120,7 @@ class DenseNet(nn.Module):
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
         """The logits of a last feature map, or with `pre_logits` its pooled features."""
-        x = x.mean(list(range(2, 2 + self.spatial_dims)))
+        x = torch.flatten(x.mean(list(range(2, 2 + self.spatial_dims)), keepdim=True), 1)
         return x if pre_logits else self.classifier(x)
 
     def forward_intermediates(

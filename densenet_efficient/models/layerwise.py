@@ -21,16 +21,29 @@ def run_layerwise(block: Any, x: Tensor) -> Tensor:
 
     for layer in block._modules.values():
         units = read_layer(layer)
-        if (units is None or block.recompute_bottleneck) and not watched_within([layer]):
+        if units is None and not watched_within([layer]):
             features.append(replayed(whole_layer, [layer], features))
         elif units is None or watched_within(units[0].head()):
             features = block.call_layer(layer, features)
         else:
-            new = _read_features(units[0], features, storage)
-            for module in (units[0].dropout, *(m for unit in units[1:] for m in unit)):
-                new = new if module is None else module(new)
-            features.append(new)
+            features.append(_run_units(units, features, storage, block.recompute_bottleneck))
     return torch.cat(features, 1)
+
+
+def _run_units(
+    units: list[Unit], features: list[Tensor], storage: SharedStorage, recompute: bool
+) -> Tensor:
+    first, *rest = units
+    tail = [first.dropout, *(module for unit in rest for module in unit)]
+    if recompute and rest and not watched_within(rest[0].head()):
+        # The last dropout stays outside: random numbers cannot be redrawn in a batched backward.
+        inside, tail = [*first.head(), *tail[:-1]], tail[-1:]
+        new = replayed(_in_turn, [module for module in inside if module is not None], features)
+    else:
+        new = _read_features(first, features, storage)
+    for module in tail:
+        new = new if module is None else module(new)
+    return new
 
 
 def _read_features(unit: Unit, features: list[Tensor], storage: SharedStorage) -> Tensor:

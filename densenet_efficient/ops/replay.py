@@ -21,7 +21,7 @@ def replayed(
     The second run uses stand-ins for the modules, with the modes, parameters and buffers that
     they had before the first. So running statistics move once, and a module that reads its own
     buffers, such as `spectral_norm`, gives the same answer twice. `watch` lists any other tensors
-    that `body` reads.
+    that `body` reads. A stateless callable may take a module's place.
     """
     if not torch.is_grad_enabled():
         return body(modules, False, inputs)
@@ -37,7 +37,7 @@ def replayed(
         return body(modules if runs == 1 else _stand_ins(before), runs > 1, tensors[:count])
 
     # These are passed only so that autograd notices if one is changed before backward.
-    parameters = [parameter for module in modules for parameter in module.parameters()]
+    parameters = [p for m in modules if isinstance(m, nn.Module) for p in m.parameters()]
     return checkpoint(run, *inputs, *parameters, *watch, use_reentrant=False)
 
 
@@ -67,7 +67,7 @@ def _stand_ins(modules: Sequence[nn.Module]) -> list[nn.Module]:
             )
         return copies[id(module)]
 
-    return [copy(module) for module in modules]
+    return [copy(module) if isinstance(module, nn.Module) else module for module in modules]
 
 
 # A hook added between forward and backward must not fire in the second run.
