@@ -1,0 +1,75 @@
+import contextlib
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from densenet_efficient import use_backend, use_route
+from densenet_efficient.kernels.selection import BACKENDS
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+CUDA = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+
+
+class Engine(NamedTuple):
+    """One way to run a block."""
+
+    route: str
+    backend: str
+    device: str
+
+    @contextlib.contextmanager
+    def __call__(self):
+        with use_route(self.route), use_backend(self.backend):
+            yield
+
+
+def _on(backend, device, route=None):
+    missing = BACKENDS[backend].missing()
+    marks = [
+        *(CUDA if device == "cuda" else []),
+        pytest.mark.skipif(bool(missing), reason=str(missing)),
+    ]
+    name = "-".join(filter(None, (route, backend, device)))
+    return pytest.param(Engine(route or "fused", backend, device), marks=marks, id=name)
+
+
+FUSED = [_on("native", "cpu"), _on("torch", "cpu"), _on("torch", "cuda")]
+LAYERWISE = [_on("torch", device, "layerwise") for device in ("cpu", "cuda")]
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@pytest.fixture(params=FUSED)
+def fused(request):
+    return request.param
+
+
+@pytest.fixture(params=FUSED + LAYERWISE)
+def engine(request):
+    return request.param
+
+
+@pytest.fixture(params=[*FUSED, *LAYERWISE, _on("triton", "cuda")])
+def narrow_engine(request):
+    """For tests without float64, which Triton's kernels do not take."""
+    return request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=CUDA)])
+def device(request):
+    return request.param

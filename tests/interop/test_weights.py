@@ -1,0 +1,127 @@
+import copy
+import re
+
+import pytest
+import torch
+from torch import nn
+
+from densenet_efficient import load_weights
+from tests.support import images, same, small, twins
+
+
+def old_names(state):
+    kept = {k: v for k, v in state.items() if "num_batches" not in k}
+    return {re.sub(r"(layer\d+\.[a-z]+)([12])", r"\1.\2", k): v for k, v in kept.items()}
+
+
+def prefixed(prefix):
+    return lambda state: {prefix + key: value for key, value in state.items()}
+
+
+FORMS = {
+    "plain": dict,
+    "old names": old_names,
+    "gpleiss": lambda state: {k.replace("norm5", "norm_final"): v for k, v in state.items()},
+    "data parallel": prefixed("module."),
+    "compiled": prefixed("_orig_mod."),
+    "compiled inside": lambda s: {
+        k.replace("features.", "features._orig_mod."): v for k, v in s.items()
+    },
+    "wrapper": lambda s: {
+        "module.scale": torch.ones(1),
+        **prefixed("module.densenet121.")(old_names(s)),
+    },
+    "state_dict": lambda state: {"epoch": 3, "state_dict": prefixed("model.")(state)},
+    "model": lambda state: {"model": state, "optimizer": {"state": {}}},
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("where", ["memory", "file", "legacy file"])
+def test_forms(form, where, tmp_path):
+    theirs, model = twins()[1], small(small_inputs=False)
+    source = FORMS[form](theirs.state_dict())
+    if where != "memory":
+        torch.save(source, tmp_path / "model.dat", _use_new_zipfile_serialization=where == "file")
+        source = str(tmp_path / "model.dat")
+    assert load_weights(model, source) is model
+    same(model.state_dict(), theirs.state_dict(), 0)
+
+
+def test_timm_safetensors(tmp_path):
+    timm, safetensors = map(pytest.importorskip, ("timm.models.densenet", "safetensors.torch"))
+    theirs = timm.DenseNet(3, (2, 3), 5).double().eval()
+    safetensors.save_file(theirs.state_dict(), tmp_path / "model.safetensors")
+    model, x = small(growth_rate=3, bn_size=4, small_inputs=False).eval(), images()
+    same(load_weights(model, tmp_path / "model.safetensors")(x), theirs(x))
+
+
+@pytest.mark.parametrize("source_is_wrapped", [False, True])
+def test_into_a_wrapper(source_is_wrapped):
+    theirs, model = nn.ModuleDict({"net": small()}), nn.ModuleDict({"net": small()})
+    source = prefixed("module.")((theirs if source_is_wrapped else theirs.net).state_dict())
+    same(load_weights(model, source).state_dict(), theirs.state_dict(), 0)
+
+
+def test_a_wrappers_own_tensors_load_too():
+    theirs, model = (nn.ModuleDict({"net": small(), "neck": nn.Linear(2, 2)}) for _ in range(2))
+    same(
+        load_weights(model, prefixed("module.")(theirs.state_dict())).state_dict(),
+        theirs.state_dict(),
+        0,
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (
+            lambda: small(block_config=(2, 2)).state_dict(),
+            r"missing \(10\): .*denselayer3.norm1.weight",
+        ),
+        (
+            lambda: small(small_inputs=False).state_dict(),
+            "not in the model .*features.norm0.weight",
+        ),
+        (lambda: small(num_classes=7).state_dict(), r"(?s)\(7, 19\), not \(5, 19\).*head=False"),
+        (lambda: nn.ModuleList([small(), small()]).state_dict(), "several DenseNets"),
+        (lambda: {"epoch": 3}, "no state dict"),
+    ],
+)
+def test_a_partial_match_changes_nothing(source, message):
+    model = small()
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError, match=message):
+        load_weights(model, source())
+    same(model.state_dict(), before, 0)
+
+
+def test_without_the_head():
+    theirs, model = small(num_classes=7), small()
+    head = copy.deepcopy(model.classifier.state_dict())
+    load_weights(model, theirs.state_dict(), head=False)
+    same(
+        (model.features.state_dict(), model.classifier.state_dict()),
+        (theirs.features.state_dict(), head),
+        0,
+    )
+
+
+def test_a_file_runs_no_code(tmp_path):
+    class Toucher:
+        def __reduce__(self):
+            return (tmp_path / "ran").touch, ()
+
+    torch.save({"state_dict": Toucher()}, tmp_path / "model.pt")
+    with pytest.raises(ValueError, match="could run code"):
+        load_weights(small(), tmp_path / "model.pt")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("length", [0, 5, 2000])
+def test_a_damaged_file_is_named(tmp_path, length):
+    path = tmp_path / "cut.pt"
+    torch.save(small().state_dict(), path)
+    path.write_bytes(path.read_bytes()[:length])
+    with pytest.raises(ValueError, match=r"cut\.pt"):
+        load_weights(small(), path)

@@ -1,0 +1,229 @@
+"""Each instruction-set build, primitive by primitive, against the torch backend in float64."""
+
+import contextlib
+import copy
+import os
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from densenet_efficient import use_backend
+from densenet_efficient.kernels.interface import Norm, Pending, Statistics, Window, wide
+from densenet_efficient.kernels.native import abi
+from densenet_efficient.kernels.native.backend import NativeBackend
+from densenet_efficient.kernels.torch_backend import TorchBackend
+from tests.support import images, needs_native, same, small, step
+
+pytestmark = needs_native
+# Relative to a result's largest value.
+TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.bfloat16: 2e-2}
+every_build = pytest.mark.parametrize("build", abi.usable_builds())
+every_type = pytest.mark.parametrize("dtype", TOLERANCES)
+CPU = torch.device("cpu")
+
+
+@contextlib.contextmanager
+def running(build, threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        with mock.patch.dict(os.environ, {abi.BUILD_VARIABLE: build}):
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
+class Poisoned(NativeBackend):
+    """New buffers and scratch are full of NaN, and scratch is no larger than was asked for."""
+
+    def empty(self, channels, dtype):
+        return super().empty(channels, dtype).fill_(torch.nan)
+
+    def _call(self, name, *arguments):
+        library, job = self._session
+        job.scratch, job.scratch_bytes = None, 0
+        if wanted := getattr(library, name)(job, *arguments):
+            scratch = torch.full((wanted,), 255, dtype=torch.uint8)
+            job.scratch, job.scratch_bytes = scratch.data_ptr(), wanted
+            assert getattr(library, name)(job, *arguments) == 0
+
+
+class Bench:
+    """Seeded inputs for one backend. Their values are exact in every type.
+
+    Features are multiples of 1/8 and each norm's zero lies between two, so that no rounding can
+    move a value across a ReLU or break a tie in a maximum differently.
+    """
+
+    def __init__(self, kind, dtype, batch, shape):
+        self.kind, self.dtype, self.batch = kind, dtype, batch
+        self.backend = self.on(shape)
+        self.generator = torch.Generator().manual_seed(0)
+
+    def on(self, shape):
+        return self.kind(self.batch, shape, self.dtype, CPU)
+
+    def random(self, *size):
+        return (torch.randint(-24, 25, size, generator=self.generator) / 8).to(wide(self.dtype))
+
+    def buffer(self, channels, dtype=None, backend=None, last=False):
+        """A slice from the middle of a wider buffer."""
+        backend = backend or self.backend
+        x = self.random(self.batch, channels + 3, *backend.shape).to(self.dtype)
+        buffer = backend.empty(channels + 3, dtype or self.dtype)
+        backend.load(x.movedim(1, -1).contiguous().movedim(-1, 1) if last else x, buffer)
+        return buffer[:, 1:-2]
+
+    def read(self, buffer, backend=None, last=False):
+        backend = backend or self.backend
+        size = (self.batch, *backend.shape, buffer.shape[1])
+        out = torch.empty(size, dtype=self.dtype).movedim(-1, 1)
+        out = out if last else out.contiguous()
+        backend.store(buffer, out)
+        return out
+
+    def norm(self, channels, affine, batch):
+        mean, var = self.random(channels) + 1 / 16, self.random(channels).abs() + 0.5
+        weight = self.random(channels)
+        bias = weight * self.random(channels) / (var + 0.01).sqrt()
+        return Norm(mean, var, *((weight, bias) if affine else (None, None)), 0.01, batch)
+
+    def pending(self, values):
+        channels = values.shape[1]
+        sums = self.buffer(channels, wide(self.dtype))
+        return Pending(sums, values, *(self.random(channels) / 4 for _ in range(3)))
+
+    def blank_statistics(self, channels):
+        return Statistics(self.random(channels), self.random(channels))
+
+
+def compare(run, build, dtype, threads, batch, shape):
+    expected = run(Bench(TorchBackend, torch.float64, batch, shape))
+    with running(build, threads):
+        actual = run(Bench(Poisoned, dtype, batch, shape))
+    for name, value in expected.items():
+        bound = TOLERANCES[dtype] * max(value.abs().max().item(), 1)
+        error = (actual[name].double() - value).abs().max().item()
+        assert error <= bound, name
+
+
+@st.composite
+def grids(draw):
+    axes = draw(st.integers(1, 3))
+    shape = tuple(draw(st.integers(1, (300, 30, 10)[axes - 1])) for _ in range(axes))
+    return draw(st.sampled_from([1, 2, 3, 7])), draw(st.integers(1, 4)), shape  # threads, batch
+
+
+channel_counts = st.integers(1, 20) | st.integers(21, 150)
+flags = st.tuples(*[st.booleans()] * 5)
+EVERYTHING = (True,) * 5
+
+
+@every_build
+@every_type
+@settings(max_examples=25)
+@given(
+    grids(), channel_counts, st.integers(1, 50), st.tuples(*[st.sampled_from([3, 3, 1])] * 3), flags
+)
+@example((1, 2, (26, 28)), 70, 7, (3, 3, 3), EVERYTHING)  # several strips, in pairs
+@example((2, 3, (21, 23)), 131, 5, (3, 3, 3), EVERYTHING)  # several strips, not in pairs
+@example((2, 1, (3, 10, 34)), 5, 3, (3, 3, 3), EVERYTHING)  # halos of several tiles
+@example((3, 2, (7, 7)), 600, 128, (1, 1, 1), EVERYTHING)  # more parts than one a thread
+def test_convolution(build, dtype, grid, inputs, outputs, sizes, flags):
+    affine, batch_statistics, add, weight_grad, last = flags
+
+    def run(bench):
+        backend, x = bench.backend, bench.buffer(inputs, last=last)
+        norm = bench.norm(inputs, affine, batch_statistics)
+        weight = bench.random(outputs, inputs, *sizes[: len(backend.shape)])
+        weight = weight.movedim(1, -1).contiguous().movedim(-1, 1) if last else weight
+        out, statistics = (
+            backend.empty(outputs + 1, bench.dtype)[:, 1:],
+            bench.blank_statistics(outputs),
+        )
+        backend.conv(x, norm, weight, out, statistics)
+        if bench.kind is Poisoned:
+            assert not out.transpose(0, 1).flatten(1)[:, bench.read(out)[:, 0].numel() :].any()
+        grad, into = bench.pending(bench.buffer(outputs)), bench.pending(x)
+        grads = backend.conv_backward(norm, weight, grad, into, add, weight_grad)
+        assert (grads[2] is not None) == weight_grad
+        named = dict(zip(("norm weight", "norm bias", "weight"), grads[: 2 + weight_grad]))
+        # The mean is judged against the spread, since it may be a sum that cancels.
+        named["statistics"] = torch.stack([statistics.mean, statistics.var.sqrt()])
+        return named | {
+            "out": bench.read(out, last=last),
+            "sums": bench.read(into.sums),
+            "p": into.p,
+            "q": into.q,
+        }
+
+    compare(run, build, dtype, *grid)
+
+
+@every_build
+@every_type
+@settings(max_examples=25)
+@given(grids(), channel_counts, flags, st.data())
+def test_pool(build, dtype, grid, channels, flags, data):
+    affine, batch_statistics, maximum, *_ = flags
+    size = tuple(data.draw(st.integers(1, min(n, 3))) for n in grid[2])
+    stride = tuple(data.draw(st.integers(1, 3)) for _ in size)
+    padding = tuple(data.draw(st.integers(0, maximum * n // 2)) for n in size)
+    window = Window(maximum, size, stride, padding)
+
+    def run(bench):
+        backend, x = bench.backend, bench.buffer(channels)
+        norm, pooled = (
+            bench.norm(channels, affine, batch_statistics),
+            bench.on(window.pooled(grid[2])),
+        )
+        out, into = pooled.empty(channels, bench.dtype), bench.pending(x)
+        backend.pool(x, norm, window, out)
+        weight, bias = backend.pool_backward(
+            norm, window, bench.buffer(channels, backend=pooled), into
+        )
+        named = {"out": bench.read(out, pooled), "sums": bench.read(into.sums)}
+        return named | {"weight": weight, "bias": bias, "p": into.p, "q": into.q}
+
+    compare(run, build, dtype, *grid)
+
+
+@every_build
+@every_type
+@settings(max_examples=15)
+@given(grids(), channel_counts, st.booleans())
+def test_statistics_and_finishing(build, dtype, grid, channels, last):
+    def run(bench):
+        x, statistics = bench.buffer(channels, last=last), bench.blank_statistics(channels)
+        bench.backend.statistics(x, statistics)
+        grad = bench.pending(x)
+        bench.backend.finish(grad)
+        return {
+            "x": bench.read(x, last=not last),
+            "grad": bench.read(grad.sums),
+            **statistics._asdict(),
+        }
+
+    compare(run, build, dtype, *grid)
+
+
+@every_build
+def test_bfloat16_rounds_as_torch_does(build):
+    values = torch.cat([torch.randn(58), torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, 3.4e38, -0.0])])
+    values = torch.cat([values, torch.tensor([torch.nan, -torch.inf])]).view(1, 1, 64)
+    out = torch.empty_like(values, dtype=torch.bfloat16)
+    with running(build, 1):
+        NativeBackend(1, (64,), torch.bfloat16, CPU).store(values, out)
+    torch.testing.assert_close(out, values.bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
+@every_build
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_results_repeat_bit_for_bit(build, threads):
+    model, x = small(small_inputs=False).float(), images(size=(6, 3, 64, 56)).float()
+    with running(build, threads), use_backend("native"):
+        first, *others = (step(copy.deepcopy(model), x) for _ in range(3))
+    same(others, [first] * 2, 0)

@@ -1,0 +1,126 @@
+"""Compiling, exporting and tracing."""
+
+import copy
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torchvision.models.feature_extraction import create_feature_extractor
+
+from densenet_efficient import DenseNet, measure_memory
+from tests.support import images, plainly, same, small, step, twins
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|torch.jit)")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def compiled_step(model, x, forward):
+    model.compile(fullgraph=True, backend="aot_eager")
+    return step(model, x, forward)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_compile(engine, recompute):
+    ours, theirs = twins(
+        engine.device, block_config=(2, 1), drop_rate=0.2, recompute_bottleneck=recompute
+    )
+    for model in (ours, theirs):
+        model.features.denseblock1.denselayer1.norm2.eval().requires_grad_(False)
+    x = images(engine.device)
+    same(compiled_step(ours, x, engine), step(theirs, x))
+
+
+def test_compile_with_inductor_and_a_changing_batch():
+    ours, theirs = twins(small_inputs=True, block_config=(1, 1))
+    ours.features.denseblock1.denselayer1.norm1.momentum = None
+    theirs.features.denseblock1.denselayer1.norm1.momentum = None
+    ours.compile(fullgraph=True)
+    for batch in (3, 4):
+        x = images(size=(batch, 3, 6, 6))
+        torch._dynamo.mark_dynamic(x, 0)
+        same(step(ours, x), step(theirs, x))
+
+
+def test_compile_keeps_the_fused_memory():
+    model, x = DenseNet(8, (12,)), torch.randn(8, 3, 32, 32)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    compiled(x).sum().backward()
+    eager = measure_memory(lambda: model(x).sum().backward())
+    assert measure_memory(lambda: compiled(x).sum().backward()) <= 1.15 * eager
+
+
+def test_compile_in_eval_and_under_autocast():
+    model, x = small(block_config=(1, 1)).float().eval(), images().float()
+    with torch.no_grad(), torch.autocast("cpu"):
+        same(torch.compile(model, fullgraph=True, backend="aot_eager")(x), model(x), 0)
+
+
+def exported(model, x, **options):
+    shapes = ({0: torch.export.Dim("batch")},)
+    program = torch.export.export(model, (x,), dynamic_shapes=shapes, **options)
+    assert "densenet_efficient" not in str([node.target for node in program.graph.nodes])
+    return program.module()
+
+
+@pytest.mark.parametrize(
+    "capture",
+    [
+        exported,
+        lambda model, x: exported(model, x, strict=True),
+        torch.jit.trace,
+        lambda model, _: torch.jit.script(model),
+        lambda model, _: torch.fx.symbolic_trace(model),
+    ],
+    ids=["export", "strict export", "trace", "script", "fx"],
+)
+def test_graphs_are_ordinary_and_take_any_batch(capture, tmp_path):
+    ours, theirs = (model.eval() for model in twins())
+    graph, x = capture(ours, images()), images(size=(5, 3, 21, 26))
+    if isinstance(graph, torch.jit.ScriptModule):
+        graph.save(tmp_path / "model.pt")  # which fails if any Python is left in it
+        graph = torch.jit.load(tmp_path / "model.pt")
+    same(graph(x), theirs(x))
+
+
+@pytest.mark.parametrize(
+    "options", [{"bottleneck": False}, {"drop_rate": 0.2, "drop_after": "conv"}]
+)
+def test_a_scripted_model_trains(options):
+    model, x = small(**options), images()
+    same(step(torch.jit.script(copy.deepcopy(model)), x), step(model, x, plainly))
+
+
+def test_make_fx():
+    model, x = small().eval(), images()
+    same(make_fx(model)(images())(x), model(x))
+
+
+def test_feature_extractor():
+    nodes = [
+        "features.pool0",
+        "features.denseblock1.denselayer2.conv2",
+        "features.denseblock1",
+        "features.transition1",
+        "flatten",
+    ]
+    x = images()
+    same(*(create_feature_extractor(model, nodes)(x) for model in twins()))
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_onnx(tmp_path, dynamo):
+    runtime = pytest.importorskip("onnxruntime")
+    pytest.importorskip("onnxscript")
+    model, path = (
+        small(small_inputs=False, block_config=(2, 1)).float().eval(),
+        tmp_path / "model.onnx",
+    )
+    free = {"dynamic_shapes": ({0: "batch"},)} if dynamo else {"dynamic_axes": {"x": {0: "batch"}}}
+    torch.onnx.export(model, (images().float(),), path, input_names=["x"], dynamo=dynamo, **free)
+    x = images(size=(5, 3, 21, 26)).float()
+    (logits,) = runtime.InferenceSession(path).run(None, {"x": x.numpy()})
+    same(torch.from_numpy(logits), model(x).detach(), 1e-4)

@@ -1,0 +1,90 @@
+"""Peak tensor bytes, on the real networks."""
+
+import functools
+import gc
+
+import pytest
+import torch
+
+from densenet_efficient import DenseNet, measure_memory, use_backend, use_route
+from densenet_efficient.benchmark.contenders import Step
+from densenet_efficient.benchmark.workload import Workload
+from densenet_efficient.kernels import torch_backend
+from densenet_efficient.models.presets import IMAGENET
+from tests.support import needs_native
+
+COMMON = {"bottleneck": True, "spatial_dims": 2}
+BC100 = {"growth_rate": 12, "block_config": (16,) * 3, "num_init_features": 24, "num_classes": 10}
+WORKLOADS = {
+    "bc100": ({**BC100, "small_inputs": True, **COMMON}, 64, 32),
+    "densenet121": ({**IMAGENET["densenet121"], **COMMON}, 16, 224),
+}
+
+
+def peak(network, contender):
+    workload = Workload("", 0, *WORKLOADS[network], "float32", "cpu", True)
+    return measure_memory(Step(contender, workload, channels_last=True))
+
+
+checkpointed = functools.cache(lambda network: peak(network, "torchvision-checkpoint"))
+
+
+@pytest.mark.parametrize(
+    "backend", [pytest.param("native", marks=needs_native), "torch", "torch as on a GPU"]
+)
+@pytest.mark.parametrize(
+    ("network", "contender", "share"),
+    [
+        ("bc100", "efficient", 0.50),
+        ("bc100", "efficient-recompute", 0.22),
+        ("densenet121", "efficient", 0.55),
+        ("densenet121", "efficient-recompute", 0.30),
+    ],
+)
+def test_share_of_checkpointing(network, contender, share, backend, monkeypatch):
+    if "GPU" in backend:
+        monkeypatch.setattr(torch_backend, "piece_bytes", torch_backend.accelerator_piece_bytes)
+    with use_backend(backend.split()[0]):
+        ours = peak(network, contender)
+    assert ours <= share * (1 if backend == "native" else 1.2) * checkpointed(network)
+
+
+@pytest.mark.parametrize(
+    ("route", "backend", "layers"),
+    [
+        pytest.param("fused", "native", 83, marks=needs_native),  # doubled, that is BC-1000
+        ("fused", "torch", 24),
+        ("layerwise", "torch", 24),
+    ],
+)
+@pytest.mark.parametrize("recompute", [False, True])
+def test_memory_is_linear_in_depth(route, backend, layers, recompute):
+    def activations(layers):
+        model = DenseNet(12, (layers,) * 3, recompute_bottleneck=recompute)
+        x = torch.randn(4, 3, 32, 32)
+        with use_route(route), use_backend(backend):
+            total = measure_memory(lambda: model(x).sum().backward())
+        return total - sum(p.grad.nbytes for p in model.parameters())
+
+    assert activations(2 * layers) <= 2.05 * activations(layers)
+
+
+@pytest.mark.parametrize("route", ["fused", "layerwise"])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_nothing_large_outlives_a_step(route, recompute):
+    model, x = DenseNet(12, (4, 4), recompute_bottleneck=recompute), torch.randn(32, 3, 32, 32)
+    ballast, kept = 2**28, []
+
+    def step_and_then_allocate():
+        with use_route(route):
+            kept.append(model(x).sum())  # as a training loop holds its last loss
+        kept[0].backward()
+        model.zero_grad()
+        torch.empty(ballast, dtype=torch.uint8)
+
+    gc.disable()
+    try:
+        left = measure_memory(step_and_then_allocate) - ballast
+    finally:
+        gc.enable()
+    assert 0 <= left < x.nbytes / 3

@@ -1,0 +1,100 @@
+"""Float32 and the halves: never much further from float64 than the plain network is."""
+
+import contextlib
+import copy
+import functools
+
+import pytest
+import torch
+
+from densenet_efficient import DenseBlock
+from tests.support import images, loss_of, plainly, relative_error, routes, small, step
+
+
+@functools.cache
+def reference(device):
+    """65,536 positions: at a few hundred, even sums kept in bfloat16 would pass."""
+    torch.manual_seed(0)
+    model = small(device, growth_rate=6, block_config=(4, 2), num_init_features=8)
+    x = images(device, (64, 3, 32, 32))
+    return model, x, step(copy.deepcopy(model), x, plainly)
+
+
+def gradient_error(result, exact):
+    names = [name for name in exact if name.endswith(".grad")]
+    return relative_error(
+        *(torch.cat([r[name].flatten() for name in names]) for r in (result, exact))
+    )
+
+
+@pytest.mark.parametrize("whole", [False, True], ids=["autocast", "cast whole"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_halves(narrow_engine, dtype, whole):
+    if (narrow_engine.backend, dtype) == ("native", torch.float16):
+        pytest.skip("float16 runs on the torch backend")
+    model, x, exact = reference(narrow_engine.device)
+    stored = dtype if whole else torch.float32
+
+    def run(route):
+        @contextlib.contextmanager
+        def context():
+            with route(), torch.autocast(narrow_engine.device, dtype, enabled=not whole):
+                yield
+
+        result = step(copy.deepcopy(model).to(stored), x.to(stored), context)
+        assert result["out"].dtype == dtype
+        return result
+
+    ours, plain = run(narrow_engine), run(plainly)
+    assert {key: value.dtype for key, value in ours.items()} == {
+        k: v.dtype for k, v in plain.items()
+    }
+    assert gradient_error(ours, exact) <= 2 * gradient_error(plain, exact)
+
+
+def test_float32(narrow_engine):
+    model, x, exact = reference(narrow_engine.device)
+    result = step(copy.deepcopy(model).float(), x.float(), narrow_engine)
+    assert relative_error(result["out"], exact["out"]) < 1e-5
+    assert gradient_error(result, exact) < 1e-3  # a value near zero may fall either side of a ReLU
+
+
+def test_a_large_mean(narrow_engine):
+    block = DenseBlock(1, 4).to(narrow_engine.device)
+    x = (torch.randn(16, 4, 32, 32) + 1000).to(
+        narrow_engine.device, memory_format=torch.channels_last
+    )
+    exact = step(copy.deepcopy(block).double(), x.double(), plainly)
+    result = step(block, x, narrow_engine)
+    name = "denselayer1.norm1.running_var"
+    assert relative_error(result[name], exact[name]) < 1e-6
+    assert relative_error(result["out"][:, 4:], exact["out"][:, 4:]) < 2e-4
+
+
+def test_a_float32_input_under_autocast():
+    block, x = DenseBlock(2, 3), torch.randn(4, 3, 8, 8)
+    with torch.autocast("cpu"):
+        assert routes(block, x) == ["layerwise"]
+        ours = block(x)
+        with plainly():
+            torch.testing.assert_close(ours, block(x), atol=0.05, rtol=0.05)
+
+
+def test_grad_scaler_skips_overflows_and_then_steps(device):
+    model, x = small(device).float(), images(device).float()
+    optimizer, scaler = (
+        torch.optim.SGD(model.parameters(), 0.1),
+        torch.amp.GradScaler(device, 2.0**24),
+    )
+    weight, moved = model.features.denseblock1.denselayer1.conv1.weight, []
+    for _ in range(16):
+        before = weight.detach().clone()
+        optimizer.zero_grad()
+        with torch.autocast(device, torch.float16):
+            loss = loss_of(model(x))
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        moved.append(not torch.equal(weight, before))
+    assert not moved[0] and any(moved)
+    assert all(p.isfinite().all() for p in model.parameters())

@@ -1,0 +1,94 @@
+"""Choosing and forcing routes and backends."""
+
+import copy
+
+import pytest
+import torch
+
+from densenet_efficient import explain, use_backend, use_route
+from densenet_efficient.kernels.native import abi
+from tests.support import images, matches_plain, needs_native, routes, same, small
+
+VARIABLE = "DENSENET_EFFICIENT_BACKEND"
+
+
+@pytest.fixture(autouse=True)
+def _unforced(monkeypatch):
+    monkeypatch.delenv(VARIABLE, raising=False)
+
+
+@needs_native
+def test_explain():
+    model, x = small(drop_rate=0.5), images()
+    model.features.denseblock2.denselayer3.conv2.register_forward_hook(lambda *_: None)
+    before = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    first, second = explanation = explain(model, x)
+    same((model.state_dict(), torch.get_rng_state()), before, 0)
+    assert first[:3] == ("features.denseblock1", "fused", "native") and "transition" in first.reason
+    assert second[1:3] == ("layerwise", "torch") and "denselayer3" in second.reason
+    assert len(str(explanation).splitlines()) == 3
+    assert {choice.reason for choice in explain(small(efficient=False), x)} == {"efficient=False"}
+
+
+@pytest.mark.parametrize("route", ["fused", "layerwise", "plain"])
+@pytest.mark.parametrize("efficient", [True, False])
+def test_use_route(route, efficient):
+    model, x = small(efficient=efficient), images()
+    with use_route(route):
+        assert routes(model, x) == [route] * 2
+    assert routes(model, x) == ["fused" if efficient else "plain"] * 2
+
+
+def test_forcing_what_cannot_be_done():
+    model = small()
+    model.features.denseblock1.denselayer1.relu1 = torch.nn.GELU()
+    with use_route("fused"), pytest.raises(RuntimeError, match="denselayer1"):
+        model(images())
+    with pytest.raises(ValueError, match="fused, layerwise, plain"):
+        use_route("fast")
+    with pytest.raises(ValueError, match="native, torch"):
+        use_backend("cuda")
+
+
+@needs_native
+def test_the_variable_and_the_context(monkeypatch):
+    model, x = small(), images()
+    monkeypatch.setenv(VARIABLE, "torch")
+    assert explain(model, x)[0].backend == "torch"
+    with use_backend("native"):
+        assert explain(model, x)[0].backend == "native"
+    monkeypatch.setenv(VARIABLE, "nativ")
+    with pytest.raises(ValueError, match=VARIABLE):
+        model(x)
+
+
+@needs_native
+def test_a_type_that_native_lacks():
+    model, x = small().half(), images().half()
+    assert "float16" in explain(model, x)[0].reason and explain(model, x)[0].backend == "torch"
+    with use_backend("native"), pytest.raises(RuntimeError, match="float16"):
+        model(x)
+
+
+@needs_native
+def test_an_unusable_instruction_set(monkeypatch):
+    monkeypatch.setenv(abi.BUILD_VARIABLE, "mmx")
+    with pytest.raises(RuntimeError, match="usable here: portable"):
+        small()(images())
+
+
+@pytest.mark.parametrize("content", [None, b"not a library"])
+def test_without_the_compiled_kernels(monkeypatch, tmp_path, content):
+    if content:
+        (tmp_path / "lib_portable.so").write_bytes(content)
+    monkeypatch.setattr(abi, "FOLDER", tmp_path)
+    for cached in ("_open", "_survey"):
+        monkeypatch.setattr(abi, cached, getattr(abi, cached).__wrapped__)
+    choice = explain(small(), images())[0]
+    assert choice[1:3] == ("fused", "torch") and "reinstall" in choice.reason
+    matches_plain(small(), images())
+    with pytest.raises(RuntimeError, match="native backend is missing"):
+        use_backend("native")
+    monkeypatch.setenv(VARIABLE, "native")
+    with pytest.raises(RuntimeError, match="native backend is missing"):
+        small()(images())

@@ -1,0 +1,288 @@
+"""Ways in which recomputation over shared memory can give a wrong gradient in silence."""
+
+import contextlib
+import copy
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm
+
+from densenet_efficient import DenseBlock, use_backend
+from densenet_efficient.kernels.selection import BACKENDS
+from densenet_efficient.ops import concat
+from tests.support import (
+    images,
+    loss_of,
+    matches_plain,
+    plainly,
+    routes,
+    same,
+    scramble,
+    small,
+    state,
+    step,
+    twins,
+)
+
+
+def block(device="cpu", **options):
+    return scramble(DenseBlock(3, 3, 2, 4, **options)).double().to(device)
+
+
+def agree(engine, model, run):
+    """`run(model, context)` gives the same on this engine as on the plain route."""
+    expected = run(copy.deepcopy(model), plainly)
+    same(run(model, engine), expected)
+
+
+@pytest.mark.parametrize("bottleneck", [True, False])
+def test_layers_share_one_feature_buffer_and_one_gradient_buffer(fused, monkeypatch, bottleneck):
+    seen = {"features": [], "gradients": []}
+    backend = BACKENDS[fused.backend]
+    conv, conv_backward = backend.conv, backend.conv_backward
+
+    def note(kind, *buffers):
+        # Bottlenecks are 8 channels wide; the block's own slices never are.
+        seen[kind] += [b.untyped_storage().data_ptr() for b in buffers if b.shape[1] != 8]
+
+    def spy(self, x, norm, weight, out, statistics):
+        note("features", x, out)
+        return conv(self, x, norm, weight, out, statistics)
+
+    def spy_backward(self, norm, weight, grad, into, *rest):
+        note("features", grad.values, into.values)
+        note("gradients", grad.sums, into.sums)
+        return conv_backward(self, norm, weight, grad, into, *rest)
+
+    monkeypatch.setattr(backend, "conv", spy)
+    monkeypatch.setattr(backend, "conv_backward", spy_backward)
+    step(block(fused.device, bottleneck=bottleneck), images(fused.device), fused)
+    assert [len(pointers) for pointers in seen.values()] == [12, 6]
+    assert [len(set(pointers)) for pointers in seen.values()] == [1, 1]
+
+
+def test_layerwise_layers_share_one_storage(monkeypatch):
+    storages, original = [], concat._concatenate
+    monkeypatch.setattr(concat, "_concatenate", lambda x, s: storages.append(s) or original(x, s))
+    model = block()
+    model.denselayer1.conv2.register_forward_hook(lambda *_: None)
+    step(model, images())
+    assert len(storages) >= 3 and len(set(storages)) == 1
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_backward_leaves_running_statistics_bit_identical(engine, recompute):
+    model = small(engine.device, small_inputs=False, recompute_bottleneck=recompute)
+    with engine():
+        loss = loss_of(model(images(engine.device)))
+    before = copy.deepcopy(list(model.buffers()))
+    loss.backward()
+    same(list(model.buffers()), before, 0)
+    assert model.features.denseblock1.denselayer2.norm2.num_batches_tracked == 1
+
+
+def test_the_incoming_gradient_is_left_alone(engine):
+    with engine():
+        out = block(engine.device)(images(engine.device))
+    incoming = torch.randn_like(out)
+    original = incoming.clone()
+    out.backward(incoming)
+    assert torch.equal(incoming, original)
+
+
+def test_returned_gradients_and_outputs_outlive_later_calls(engine):
+    model, x = block(engine.device), images(engine.device).requires_grad_()
+    with engine():
+        out = model(x)
+        results = [out.detach(), *torch.autograd.grad(loss_of(out), [x, *model.parameters()])]
+    kept = copy.deepcopy(results)
+    step(model, images(engine.device), engine)
+    same(results, kept, 0)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_under_saved_tensor_hooks(engine, recompute):
+    def transposed_copy(x):
+        return x.detach().transpose(0, -1).contiguous().transpose(0, -1)
+
+    @contextlib.contextmanager
+    def hooked():
+        with engine(), torch.autograd.graph.saved_tensors_hooks(transposed_copy, lambda x: x):
+            yield
+
+    model = small(engine.device, small_inputs=False, recompute_bottleneck=recompute)
+    matches_plain(model, images(engine.device), hooked)
+
+
+def test_a_saved_tensor_that_changes_type_is_refused(fused):
+    model = block(fused.device)
+    with fused():
+        out = model(images(fused.device))
+    model.float()
+    with pytest.raises(RuntimeError, match=r"it is now torch\.float32"):
+        out.sum().backward()
+
+
+def test_a_block_used_twice_under_create_graph(engine):
+    x = images(engine.device, (2, 3, 5, 4))
+
+    def run(model, forward):
+        torch.manual_seed(3)
+        with forward():
+            loss = loss_of(model(model(x)[:, -3:]))
+        grads = torch.autograd.grad(loss, list(model.parameters()), create_graph=True)
+        sum(grad.square().sum() for grad in grads).backward()
+        return state(model, first=[grad.detach() for grad in grads])
+
+    agree(engine, block(engine.device, drop_rate=0.3), run)
+
+
+@pytest.mark.parametrize("starts_training", [True, False])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_backward_uses_the_state_of_forward(engine, starts_training, recompute):
+    model = small(engine.device, drop_rate=0.2, recompute_bottleneck=recompute)
+    model.features.norm5 = nn.Identity()  # stock batch norm reads its live running statistics
+    model.features.transition1.norm = nn.Identity()
+    for module in model.modules():
+        if hasattr(module, "norm2") and engine.route == "layerwise" and not recompute:
+            module.norm2 = nn.Identity()
+    x = images(engine.device)
+    expected = step(copy.deepcopy(model).train(starts_training), x, plainly)
+
+    torch.manual_seed(7)
+    with engine():
+        loss = loss_of(model.train(starts_training)(x))
+    model.train()(x * 3 + 1)
+    for module in model.train(not starts_training).modules():
+        module.eps, module.drop_rate = 0.5, 0.0
+    with use_backend("torch"), torch.autocast(engine.device):
+        loss.backward()
+    for name, parameter in model.named_parameters():
+        same(parameter.grad, expected[f"{name}.grad"])
+
+
+def test_a_changed_weight_is_caught(engine):
+    model = block(engine.device)
+    with engine():
+        out = model(images(engine.device))
+    with torch.no_grad():
+        model.denselayer2.conv1.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="inplace"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_spectral_norm_is_replayed_from_its_earlier_state(recompute):
+    model = block(recompute_bottleneck=recompute)
+    for layer in model.values():
+        spectral_norm(layer.conv1)
+        layer.conv1.parametrizations.weight.original.data.normal_()
+    matches_plain(model, images())
+
+
+class Doubling(nn.BatchNorm2d):
+    def forward(self, x):
+        return super().forward(x) * 2
+
+
+def test_a_subclass_is_not_stock():
+    model = block()
+    model.denselayer2.norm1 = Doubling(7).double()
+    assert routes(model, images()) == ["layerwise"]
+    matches_plain(model, images())
+
+
+@pytest.mark.parametrize("kind", [nn.ReLU, nn.BatchNorm2d, nn.Conv2d, nn.AvgPool2d, nn.MaxPool2d])
+def test_a_patched_class_is_not_stock(monkeypatch, kind):
+    original = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda self, x: original(self, x) * 1.5)
+    ours, theirs = twins()
+    x = images()
+    same(step(ours, x), step(theirs, x))
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "relu0",
+        "denseblock1",
+        "denseblock1.denselayer2",
+        "denseblock1.denselayer2.norm1",
+        "transition1",
+        "transition1.conv",
+    ],
+)
+def test_a_patched_instance_is_not_stock(path):
+    results, x = [], images()
+    for model in twins():
+        module = model.features.get_submodule(path)
+        module.forward = lambda x, original=module.forward: original(x).sin()
+        results.append(step(model, x))
+    same(*results)
+
+
+def test_a_global_hook_is_honoured():
+    def scale(module, _, out):
+        return out * 1.5 if isinstance(module, (nn.Conv2d, nn.ReLU)) else None
+
+    (ours, theirs), x = twins(), images()
+    with nn.modules.module.register_module_forward_hook(scale):
+        same(step(ours, x), step(theirs, x))
+
+
+def test_changing_the_output_or_the_input_in_place(fused):
+    x = images(fused.device)
+
+    def run(model, forward):
+        leaf = x.clone().requires_grad_()
+        with forward():
+            given = leaf * 1
+            out = model(given).relu_()
+        (loss_of(out) + loss_of(given.mul_(2))).backward()
+        return state(model, input_grad=leaf.grad)
+
+    agree(fused, block(fused.device), run)
+
+
+def test_a_plain_forward_survives_a_later_efficient_one(engine):
+    x = images(engine.device)
+
+    def run(model, forward):
+        with plainly():
+            first = model(x)
+        with forward():
+            second = model(x * 2)
+        loss_of(first * second).backward()
+        return state(model)
+
+    agree(engine, block(engine.device), run)
+
+
+def test_layers_that_share_a_norm():
+    model = block()
+    model.denselayer3.norm2 = model.denselayer1.norm2
+    matches_plain(model, images())
+
+
+def test_threads_share_nothing(engine):
+    model, inputs, results = (
+        small(engine.device).eval(),
+        [images(engine.device) for _ in range(4)],
+        {},
+    )
+
+    def gradients(x, forward):
+        with forward():
+            return torch.autograd.grad(loss_of(model(x)), list(model.parameters()))
+
+    def work(index):
+        results[index] = [gradients(inputs[index], engine) for _ in range(3)]
+
+    threads = [threading.Thread(target=work, args=(index,)) for index in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    same(results, {index: [gradients(x, plainly)] * 3 for index, x in enumerate(inputs)})
