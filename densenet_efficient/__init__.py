@@ -1,5 +1,6 @@
 """A DenseNet with the plain network's numbers, memory linear in depth, and more speed."""
 
+from . import nn as nn
 from .benchmark.memory import measure_memory
 from .interop.builders import densenet121, densenet161, densenet169, densenet201, densenet264
 from .interop.convert import convert

@@ -49,14 +49,17 @@ class BlockPass:
         if measure:
             backend.statistics(features[:, : self.inputs], self.statistics.channels(0, self.inputs))
         saved = [features]
-        for first, last in self.layers:
-            start, stop = self.places[last].writes
-            source = features[:, :start]
+        # Sliced ahead: between two kernels the same Python runs on cold caches.
+        writes = [self.places[last].writes for _, last in self.layers]
+        slices = [(features[:, :start], features[:, start:stop]) for start, stop in writes]
+        keep, inner = save and not spec.recompute_bottleneck, None
+        for (first, last), (source, new) in zip(self.layers, slices):
             if spec.bottleneck:
-                source = self._bottleneck(first, source, measure=spec.steps[last].batch)
-                if save and not spec.recompute_bottleneck:
-                    saved.append(source)
-            self._conv(last, source, features[:, start:stop], measure)
+                reusable = None if keep else inner
+                source = inner = self._bottleneck(first, source, spec.steps[last].batch, reusable)
+                if keep:
+                    saved.append(inner)
+            self._conv(last, source, new, measure)
 
         result, owner = features, self.pooled or backend
         if spec.window is not None:
@@ -149,8 +152,12 @@ class BlockPass:
         assert weight is not None
         return weight
 
-    def _bottleneck(self, step: int, source: Tensor, measure: bool) -> Tensor:
-        out = self.backend.empty(self._weight(step).shape[0], self.dtype)
+    def _bottleneck(
+        self, step: int, source: Tensor, measure: bool, out: Tensor | None = None
+    ) -> Tensor:
+        width = self._weight(step).shape[0]
+        if out is None or out.shape[1] != width:
+            out = self.backend.empty(width, self.dtype)
         self._conv(step, source, out, measure)
         return out
 

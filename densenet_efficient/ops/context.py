@@ -20,7 +20,8 @@ def needs_plain(x: Any) -> str | None:
     """Why only ordinary torch operations will do for this input, if that is so."""
     if not isinstance(x, Tensor):
         return "the input is not a tensor, as under symbolic tracing"
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    # Not is_exporting(), which torch 2.11's compiler takes to be always true.
+    if torch.compiler._is_exporting_flag or torch.jit.is_tracing():
         return "the model is being exported or traced"
     if torch._C._are_functorch_transforms_active():
         return "a torch.func transform is active"

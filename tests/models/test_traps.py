@@ -260,6 +260,18 @@ def test_a_plain_forward_survives_a_later_efficient_one(engine):
     agree(engine, block(engine.device), run)
 
 
+@pytest.mark.parametrize("loss", [lambda out: out.sgn().sum(), lambda out: out.sum()])
+def test_gradients_with_no_memory_of_their_own(engine, loss):
+    x = images(engine.device)
+
+    def run(model, forward):
+        with forward():
+            loss(model(x._neg_view())).backward()
+        return state(model)
+
+    agree(engine, block(engine.device), run)
+
+
 def test_layers_that_share_a_norm():
     model = block()
     model.denselayer3.norm2 = model.denselayer1.norm2

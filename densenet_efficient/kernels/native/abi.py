@@ -125,6 +125,7 @@ _SIGNATURES: dict[str, tuple[type, ...]] = {
     "de_conv_backward": (Norm, Filter, Pending, Pending, c_int64, c_void_p, NormGrads),
     "de_pool": (View, Norm, Window, View),
     "de_pool_backward": (Norm, Window, View, Pending, NormGrads),
+    "de_prefer_huge_pages": (c_int64, c_int64),
     "de_multiply_add": (c_void_p, c_int64),
     "de_layer_norm_second": (LayerNormSecond,),
     "de_unit_rows": (UnitRows,),

@@ -11,12 +11,18 @@ from torch import Tensor
 from ..interface import Backend, Norm, Pending, Statistics, Window, constant_when_compiled, wide
 from . import abi
 
+_LARGE_BYTES = 4 << 20
 _CHANNELS_LAST = {3: torch.contiguous_format, 4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 @functools.lru_cache(maxsize=256)
 def _axes(values: tuple[int, ...], fill: int = 1) -> Any:
     return abi.Axes(*[fill] * (3 - len(values)), *values)
+
+
+def in_memory(x: Tensor) -> Tensor:
+    """`x` with its values at its address: torch keeps some zeros and negations as mere flags."""
+    return x.clone() if x._is_zerotensor() else x.resolve_neg()
 
 
 def _address(tensor: Tensor | None) -> int | None:
@@ -70,10 +76,13 @@ class NativeBackend(Backend):
 
     def empty(self, channels: int, dtype: torch.dtype) -> Tensor:
         tiles = (self.batch * math.prod(self.shape) + abi.TILE - 1) // abi.TILE
-        return torch.empty(tiles, channels, abi.TILE, dtype=dtype, device=self.device)
+        buffer = torch.empty(tiles, channels, abi.TILE, dtype=dtype, device=self.device)
+        if type(buffer) is Tensor and buffer.nbytes >= _LARGE_BYTES:  # not the compiler's fakes
+            self._call("de_prefer_huge_pages", buffer.data_ptr(), buffer.nbytes)
+        return buffer
 
     def load(self, x: Tensor, out: Tensor) -> None:
-        x, strided = _merged(x.resolve_neg())
+        x, strided = _merged(in_memory(x))
         self._call("de_load", strided, _view(out), out.dtype == self._wide)
 
     def store(self, x: Tensor, out: Tensor) -> None:

@@ -10,13 +10,14 @@ from ..interface import wide
 from ..layer_norm import Second
 from ..lstm import Recurrence, TorchLSTM, Trace
 from . import abi
+from .backend import in_memory
 
 _ROWS_IN_A_SUM = 1024  # more would cost a float32 sum its accuracy
 
 
 def dense(x: Tensor) -> Tensor:
     """The values of `x` in row-major order, as a kernel finds them at its address."""
-    return x.clone().contiguous() if x._is_zerotensor() else x.resolve_neg().contiguous()
+    return in_memory(x).contiguous()
 
 
 def _threads(work: int, grain: int) -> int:

@@ -80,6 +80,10 @@ class ConvForward {
 
   void run_part(Range tiles, Range outputs, Moments* moments) const {
     if (moments) std::fill(moments + outputs.begin, moments + outputs.end, Moments{});
+    // With few tiles, waiting for weights a chunk at a time would take much of the call.
+    if (weights == filter.data && tiles.size() <= 8)
+      for (Index i = outputs.begin * output_stride; i < outputs.end * output_stride; i += 16)
+        __builtin_prefetch(weights + i, 0, 2);
     Range unmeasured{tiles.begin * kSpan, 0};
     for (Index first = tiles.begin; first < tiles.end; first += taps.strip) {
       Range strip{first, std::min(first + taps.strip, tiles.end)};

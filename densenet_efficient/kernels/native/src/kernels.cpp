@@ -1,4 +1,8 @@
 // The library's entry points. Each returns 0, or the bytes of scratch it must be called again with.
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 #include "buffers.h"
 #include "conv_backward.h"
 #include "conv_forward.h"
@@ -44,6 +48,18 @@ EXPORT de_multiply_add(const Job& job, float* values, Index rounds) {
     UNROLL for (int i = 0; i < kSums; ++i) store(mine + i * L, sums[i]);
   }
   return job.threads * rounds * kSums * L * 2;
+}
+
+// A large buffer is often fresh from the system, and faulting it in 4 KiB at a time costs about a
+// quarter of a training step. This is only a hint, and concerns only that buffer.
+EXPORT de_prefer_huge_pages(const Job&, [[maybe_unused]] Index address,
+                            [[maybe_unused]] Index bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr Index kHuge = 2 << 20;
+  const Index first = round_up(address, kHuge), last = (address + bytes) / kHuge * kHuge;
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+  return 0;
 }
 
 // `wide` says that the buffer holds RealOf<S>, as gradients do.

@@ -9,6 +9,15 @@
 
 #include "gemm.h"
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+constexpr Index kGuardBytes = 256;
+#else
+#define ASAN_POISON_MEMORY_REGION(address, size) void()
+#define ASAN_UNPOISON_MEMORY_REGION(address, size) void()
+constexpr Index kGuardBytes = 0;
+#endif
+
 constexpr int kTile = 64;
 
 // The structs marked "ABI" are mirrored in ../abi.py.
@@ -77,12 +86,16 @@ struct Job {
 class Arena {
  public:
   explicit Arena(const Job& job) : job_(job) {}
+  ~Arena() { ASAN_UNPOISON_MEMORY_REGION(job_.scratch, job_.scratch_bytes); }
 
   template <class T>
   T* take(Index count) {
     Index start = used_;
-    used_ += round_up(count * sizeof(T), 64);
-    return lacking() ? nullptr : reinterpret_cast<T*>(job_.scratch + start);
+    used_ += round_up(count * sizeof(T), 64) + kGuardBytes;
+    if (lacking()) return nullptr;
+    // To AddressSanitizer the scratch is one block, so each array needs a guard of its own.
+    ASAN_POISON_MEMORY_REGION(job_.scratch + used_ - kGuardBytes, kGuardBytes);
+    return reinterpret_cast<T*>(job_.scratch + start);
   }
 
   // One array for each thread.
