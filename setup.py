@@ -17,6 +17,28 @@ BUILDS: dict[str, list[str]] = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     BUILDS |= {"avx2": AVX2, "avx512": AVX512, "avx512bf16": [*AVX512, "-mavx512bf16"]}
 
+EXTRAS = {
+    "onnx": ["onnx", "onnxscript"],
+    "peers": ["timm", "monai"],
+    "safetensors": ["safetensors"],
+    "svhn": ["scipy"],
+    "tensorboard": ["tensorboard"],
+    "triton": ["triton>=3.6; sys_platform == 'linux'"],
+}
+EXTRAS["test"] = [
+    *(package for packages in EXTRAS.values() for package in packages),
+    *(
+        "pytest",
+        "pytest-xdist",
+        "hypothesis",
+        "onnxruntime",
+        "grad-cam",
+        "build",
+        "setuptools>=70.1",
+    ),
+]
+EXTRAS["lint"] = ["ruff", "mypy", "types-PyYAML", "types-setuptools", "types-tqdm"]
+
 
 class BuildKernels(build_ext):
     """Compiles one source once for each instruction set, side by side."""
@@ -44,15 +66,16 @@ setup(
     package_data={"densenet_efficient": ["py.typed"], "densenet_efficient.configs": ["*.yaml"]},
     include_package_data=False,
     install_requires=[
-        "torch>=2.14",
-        "torchvision>=0.29",
+        "torch>=2.11",
+        "torchvision>=0.26",
         "pyyaml>=6",
         "numpy",
-        "pillow",
+        "pillow>=10.1",
+        "filelock",
         "tqdm",
         "matplotlib",
     ],
-    extras_require={"test": ["pytest", "hypothesis"]},
+    extras_require=EXTRAS,
     entry_points={"console_scripts": ["densenet-efficient = densenet_efficient.cli:main"]},
     cmdclass={"build_ext": BuildKernels},
     # Plain shared libraries, loaded through ctypes: they use neither Python's nor torch's headers.
