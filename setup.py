@@ -37,7 +37,6 @@ EXTRAS["test"] = [
         "setuptools>=70.1",
     ),
 ]
-EXTRAS["lint"] = ["ruff", "mypy", "types-PyYAML", "types-setuptools", "types-tqdm"]
 
 
 class BuildKernels(build_ext):
