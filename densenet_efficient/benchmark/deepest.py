@@ -7,8 +7,10 @@ import numpy as np
 _FIRST_TRIES = (2, 4, 8)
 
 
-def most_layers(measure: Callable[[int], int | None], budget: int) -> tuple[int, int | None]:
-    """The most layers a block that fit, and their bytes. `measure` gives None if it cannot run.
+def most_layers(measure: Callable[[int], int | None], budget: int) -> tuple[int, int | None, bool]:
+    """The most layers a block that fit, their bytes, and whether it was the budget that ended it.
+
+    `measure` gives None if the machine runs out of memory.
 
     Deep steps take minutes, so each try is where a parabola through the nearest three says the
     budget ends. The answer and the next depth are both measured.
@@ -24,7 +26,7 @@ def most_layers(measure: Callable[[int], int | None], budget: int) -> tuple[int,
             fits = guess
         else:
             fails = guess
-    return fits, sizes.get(fits)
+    return fits, sizes.get(fits), fails in sizes
 
 
 def _guess(sizes: dict[int, int], budget: int, fits: int, fails: int | None) -> int:

@@ -12,7 +12,8 @@ def measure_memory(fn: Callable[[], object], device: torch.device | str | None =
     """Call `fn` and return the most bytes that tensors allocated during it held at one time.
 
     It counts what torch's allocator hands out, temporaries inside operators included, and not
-    what was there before, such as parameters. Gradients count if they were None before.
+    what was there before, such as parameters. Gradients count if they were None before. On the
+    CPU it sees this thread, and none that `fn` starts.
 
     Args:
         device: "cpu" or a CUDA device. By default the current CUDA device if `fn` allocates
@@ -25,6 +26,8 @@ def measure_memory(fn: Callable[[], object], device: torch.device | str | None =
         return on_cuda or on_cpu[0]
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"measure_memory measures the CPU or CUDA, not {device}")
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError("measure_memory was asked for CUDA, which is not available")
     return _cpu_peak(fn) if device.type == "cpu" else _cuda_peak(fn, device)
 
 

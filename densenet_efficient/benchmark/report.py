@@ -45,8 +45,8 @@ def table(result: Result, peak: float | None) -> str:
 
 
 def deepest_table(title: str, rows: Sequence[Result]) -> str:
-    lines = [[r["name"], str(r["depth"] or "none fits"), _mib(r["bytes"])] for r in rows]
-    return "\n".join([title, *_aligned([["contender", "depth", "MiB"], *lines])])
+    lines = [[r["name"], str(r["depth"] or "none fits"), _mib(r["bytes"]), r["note"]] for r in rows]
+    return "\n".join([title, *_aligned([["contender", "depth", "MiB", "note"], *lines])])
 
 
 def _mib(size: int | None) -> str:

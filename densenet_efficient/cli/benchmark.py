@@ -158,13 +158,14 @@ def _deepest(
             raise InputError(f"{name} cannot take part: {reason}")
 
     def search(name: str) -> dict[str, Any]:
-        layers, size = most_layers(
+        layers, size, by_budget = most_layers(
             lambda n: tensor_bytes(workload.with_layers(n), name, settings), int(gib * 2**30)
         )
         return {
             "name": name,
             "depth": workload.with_layers(layers).depth if layers else None,
             "bytes": size,
+            "note": "" if by_budget else "the next depth ran out of memory",
         }
 
     title = (

@@ -48,8 +48,9 @@ def _build(name: str, weights: Any, progress: bool, kwargs: dict[str, Any]) -> D
     # Its purpose is met already, so False, which callers pass by default, is no reason to be slow.
     if kwargs.pop("memory_efficient", False) and not kwargs.get("efficient", True):
         raise ValueError("memory_efficient=True contradicts efficient=False")
-    if kwargs.pop("pretrained", False) and weights is None:
-        weights = "IMAGENET1K_V1"
+    pretrained = kwargs.pop("pretrained", False)
+    if weights is None or isinstance(weights, bool):
+        weights = "IMAGENET1K_V1" if weights or pretrained else None
     model = DenseNet(**{**IMAGENET[name], **kwargs})
     if weights is None:
         return model

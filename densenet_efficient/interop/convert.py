@@ -19,15 +19,17 @@ _ADAPTERS = {
 }
 
 
-def convert(model: M, *, recompute_bottleneck: bool = False) -> M:
+def convert(model: M, *, recompute_bottleneck: bool | None = None) -> M:
     """Make each torchvision, timm or MONAI dense block in `model` efficient, and return `model`.
 
     Only the classes of the blocks, and of the Sequentials that hold them, change. Every module,
-    parameter, buffer and hook stays the object that it was.
+    parameter, buffer and hook stays the object that it was. Unless `recompute_bottleneck` is given,
+    a block that already has that setting keeps it.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert takes an nn.Module, not {type(model).__name__}")
-    recompute_bottleneck = arguments.flag("recompute_bottleneck", recompute_bottleneck)
+    if recompute_bottleneck is not None:
+        recompute_bottleneck = arguments.flag("recompute_bottleneck", recompute_bottleneck)
     blocks: list[Any] = [m for m in model.modules() if isinstance(m, RoutedBlock) or _adapter(m)]
     if not blocks:
         raise ValueError(
@@ -37,7 +39,10 @@ def convert(model: M, *, recompute_bottleneck: bool = False) -> M:
     for block in blocks:
         if name := _adapter(block):
             block.__class__ = importlib.import_module(f"{__package__}.{name}").DenseBlock
-        block.efficient, block.recompute_bottleneck = True, recompute_bottleneck
+            block.recompute_bottleneck = False
+        block.efficient = True
+        if recompute_bottleneck is not None:
+            block.recompute_bottleneck = recompute_bottleneck
         for layer in block.children():
             # The library's own checkpointing would fire hooks and move statistics twice.
             for switch in ("memory_efficient", "grad_checkpointing"):

@@ -117,7 +117,7 @@ def _align(given: dict[str, Tensor], names: list[str], origin: str) -> dict[str,
     anchor = next((name for name in names if "denselayer" in name), None)
     if anchor is None or anchor in given:
         return given
-    start = anchor.rfind("features.") if "features." in anchor else anchor.index("denselayer")
+    start = anchor.index("denseblock" if "denseblock" in anchor else "denselayer")
     ours, tail = anchor[:start], anchor[start:]
     prefixes = [key.removesuffix(tail) for key in given if key == tail or key.endswith("." + tail)]
     if len(prefixes) > 1:

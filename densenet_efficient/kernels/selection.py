@@ -24,8 +24,9 @@ _forced: Setting[str] = Setting()
 def use_backend(name: str) -> AbstractContextManager[None]:
     """Force the backend of the fused forward passes that this thread runs inside the context.
 
-    A backward pass uses its forward's backend wherever it runs. This overrides the environment
-    variable DENSENET_EFFICIENT_BACKEND. A backend that is not installed is an error.
+    A backward pass uses its forward's backend, unless checkpointing repeats the forward. This
+    overrides the environment variable DENSENET_EFFICIENT_BACKEND. A backend that is not installed
+    is an error.
     """
     _require(name, "use_backend")
     return _forced.set(name)

@@ -1,6 +1,5 @@
 """Reads a dense layer or a transition, ours or another library's, as a chain of its children."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
@@ -20,7 +19,7 @@ _LAYERS = {
     ("timm.models.densenet", "DenseLayer"): "timm",
     ("monai.networks.nets.densenet", "_DenseLayer"): "monai",
 }
-_MONAI_CHILDREN = ["norm1", "relu1", "conv1", "norm2", "relu2", "conv2"]
+_CHILDREN = ["norm1", "relu1", "conv1", "norm2", "relu2", "conv2"]
 
 
 class Dropout(NamedTuple):
@@ -62,13 +61,20 @@ def read_layer(layer: Any) -> list[Unit] | None:
     if library == "monai":
         chain = layer.layers
         children = chain._modules
-        expected = (_MONAI_CHILDREN, [*_MONAI_CHILDREN, "dropout"])
+        expected = (_CHILDREN, [*_CHILDREN, "dropout"])
         if not is_stock(chain, (nn.Sequential,)) or list(children) not in expected:
             return None
         dropout = children.get("dropout")
     else:
         children = layer._modules
         dropout = Dropout(layer.drop_rate, layer.training) if layer.drop_rate > 0 else None
+
+    # A child that was swapped for a function is not among the modules.
+    expected_count = (
+        4 if library == "timm" else 3 if library == "ours" and not layer.bottleneck else 6
+    )
+    if sum(children.get(name) is not None for name in _CHILDREN) != expected_count:
+        return None
 
     def unit(number: str, dropout: Any) -> Unit:
         act = None if library == "timm" else children["relu" + number]
@@ -103,8 +109,3 @@ def is_norm_relu(norm: Any, act: nn.Module | None, dimensions: int) -> bool:
         and is_stock(norm.drop, (nn.Identity,))
         and is_stock(norm.act, (nn.ReLU,))
     )
-
-
-def per_axis(value: int | Sequence[int], axes: int) -> tuple[int, ...]:
-    values = (value,) if isinstance(value, int) else tuple(value)
-    return values * axes if len(values) == 1 else values

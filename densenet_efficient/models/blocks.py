@@ -18,21 +18,25 @@ class RoutedBlock(nn.Module):
     def forward(self, init_features: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
             return run_block(self, init_features)[0]
-        return self.plain(init_features)
+        return self._plain(init_features)
 
-    def plain(self, init_features: Tensor) -> Tensor:
+    def _plain(self, init_features: Tensor) -> Tensor:
         """The reference: what the block computes, in ordinary operations."""
         features = [init_features]
         for layer in self.values():  # type: ignore[operator]
             features.append(layer(features))
         return torch.cat(features, 1)
 
-    def new_features(self, layer: nn.Module, features: list[Tensor]) -> Tensor:
-        """Call a layer for the channels that it adds."""
+    def _only_adds(self, layer: nn.Module) -> bool:
+        """Whether this child leaves the earlier features as they are."""
+        return True
+
+    def _new_features(self, layer: nn.Module, features: list[Tensor]) -> Tensor:
+        """Call such a child for the channels that it adds."""
         return layer(features)
 
-    def call_layer(self, layer: nn.Module, features: list[Tensor]) -> list[Tensor]:
-        """Call a layer exactly as `plain` does, for the features that the next one reads."""
+    def _call_layer(self, layer: nn.Module, features: list[Tensor]) -> list[Tensor]:
+        """Call a layer exactly as `_plain` does, for the features that the next one reads."""
         features.append(layer(features))
         return features
 

@@ -120,7 +120,13 @@ class DenseNet(nn.Module):
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
         """The logits of a last feature map, or with `pre_logits` its pooled features."""
-        x = torch.flatten(x.mean(list(range(2, 2 + self.spatial_dims)), keepdim=True), 1)
+        # These calls give a traced graph torchvision's node names.
+        if self._pools:
+            if self.spatial_dims == 2:
+                x = F.adaptive_avg_pool2d(x, (1, 1))
+            else:
+                x = x.mean(list(range(2, 2 + self.spatial_dims)), keepdim=True)
+            x = torch.flatten(x, 1)
         return x if pre_logits else self.classifier(x)
 
     def forward_intermediates(
@@ -158,9 +164,16 @@ class DenseNet(nn.Module):
     def get_classifier(self) -> nn.Module:
         return self.classifier
 
-    def reset_classifier(self, num_classes: int) -> None:
-        """Replace the classifier with a new one, or with none if `num_classes` is 0."""
-        self.num_classes = arguments.whole("num_classes", num_classes, least=0)
+    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
+        """Replace the classifier with a new one, or with none if `num_classes` is 0.
+
+        Args:
+            global_pool: "avg", the default; or, with no classes, "" for the last feature map.
+        """
+        num_classes = arguments.whole("num_classes", num_classes, least=0)
+        pools = (None, "avg") if num_classes else (None, "avg", "")
+        self._pools = arguments.one_of("global_pool", global_pool, pools) != ""
+        self.num_classes = num_classes
         if self.num_classes == 0:
             self.classifier = nn.Identity()
         else:

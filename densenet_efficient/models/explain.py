@@ -1,6 +1,6 @@
 """Reports how a model's blocks would run."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,10 +26,11 @@ class Explanation(tuple[BlockChoice, ...]):
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def explain(model: nn.Module, x: Tensor) -> Explanation:
+def explain(model: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Explanation:
     """Which route and backend each dense block of `model` takes on `x`, and why.
 
-    It runs one forward pass, so hooks fire. Buffers and random state are put back afterwards.
+    It runs one forward pass, with any further arguments, so hooks fire. Buffers and random state
+    are put back afterwards.
     """
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     devices = [] if x.is_cpu or x.is_meta else [x.device]
@@ -40,7 +41,7 @@ def explain(model: nn.Module, x: Tensor) -> Explanation:
             torch.random.fork_rng(devices, device_type=x.device.type if devices else "cpu"),
             routing.choices.set(log),
         ):
-            model(x)
+            model(x, *args, **kwargs)
     finally:
         for buffer, before in buffers:
             buffer.data.copy_(before)

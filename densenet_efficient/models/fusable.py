@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from ..kernels.interface import Window
 from ..ops.context import ORDINARY_TENSORS, conv_dtype, globally_watched, is_stock
-from ..ops.layout import is_channels_last
+from ..ops.layout import is_channels_last, per_axis
 from . import anatomy
-from .anatomy import Unit, per_axis
+from .anatomy import Unit
 
 # By the input's dimensions.
 CONVS = {3: (nn.Conv1d,), 4: (nn.Conv2d,), 5: (nn.Conv3d,)}

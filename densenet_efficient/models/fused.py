@@ -80,7 +80,7 @@ def _track(steps: list[Step], reads: list[tuple[int, int]], moments: Tensor, cou
         if running[0] is None:
             continue
         if norm.momentum is not None:
-            group = groups.setdefault(norm.momentum, ([], []))
+            group = groups.setdefault(float(norm.momentum), ([], []))
             group[0].extend(running)
             group[1].extend(batch)
         elif counter is not None:

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..ops.layout import per_axis
 from . import arguments
-from .anatomy import per_axis
 
 NormLayer = Callable[[int], nn.Module]
 

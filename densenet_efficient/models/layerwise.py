@@ -17,17 +17,29 @@ def run_layerwise(block: Any, x: Tensor) -> Tensor:
     features, storage = [x], SharedStorage()
 
     def whole_layer(modules: Sequence[nn.Module], _: bool, inputs: Sequence[Tensor]) -> Tensor:
-        return block.new_features(modules[0], list(inputs))
+        return block._new_features(modules[0], list(inputs))
 
-    for layer in block._modules.values():
+    layers = list(block._modules.values())
+    if layers and not (block.recompute_bottleneck or torch.compiler.is_compiling()):
+        _reserve(storage, layers[-1], x)
+    for layer in layers:
         units = read_layer(layer)
-        if units is None and not watched_within([layer]):
+        if units is None and block._only_adds(layer) and not watched_within([layer]):
             features.append(replayed(whole_layer, [layer], features))
         elif units is None or watched_within(units[0].head()):
-            features = block.call_layer(layer, features)
+            features = block._call_layer(layer, features)
         else:
             features.append(_run_units(units, features, storage, block.recompute_bottleneck))
+    del storage
     return torch.cat(features, 1)
+
+
+def _reserve(storage: SharedStorage, last_layer: nn.Module, x: Tensor) -> None:
+    """Grow the storage once, to what the last layer reads, rather than at every layer."""
+    units = read_layer(last_layer)
+    if units is not None and is_norm_relu(units[0].norm, units[0].act, x.dim()):
+        norm: Any = units[0].norm
+        storage._take((x.shape[0], norm.num_features, *x.shape[2:]), False, x.dtype, x.device)
 
 
 def _run_units(

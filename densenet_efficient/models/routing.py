@@ -41,7 +41,7 @@ def run_block(block: Any, x: Tensor, following: nn.Module | None = None) -> tupl
         reason = "efficient=False"
     if reason is not None:
         _record(block, "plain", "torch", reason)
-        return block.plain(x), False
+        return block._plain(x), False
 
     reason = "use_route forces it" if forced == "layerwise" else fusable.objection(x)
     reader = fusable.Reader(x)

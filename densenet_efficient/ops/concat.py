@@ -13,13 +13,11 @@ from ..kernels import batch_norm
 from ..kernels.interface import Norm, Pending, wide
 from . import context
 from .concat_checks import check_arguments
-from .layout import is_channels_last
+from .layout import is_channels_last, per_axis
 from .rebuild import plain_backward, plain_norm_relu
 from .replay import replayed
 from .running import move_towards, unbiased
 from .storage import SharedStorage
-
-CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def concat_bn_relu(
@@ -74,7 +72,9 @@ def concat_bn_relu(
             mean, var = batch_norm.statistics(_concatenate(inputs, storage), spoil=True)
             if running_mean is not None and running_var is not None:
                 count = inputs[0].shape[0] * math.prod(inputs[0].shape[2:])
-                move_towards([running_mean, running_var], [mean, unbiased(var, count)], momentum)
+                move_towards(
+                    [running_mean, running_var], [mean, unbiased(var, count)], float(momentum)
+                )
         else:
             assert running_mean is not None and running_var is not None
             mean, var = running_mean.to(dtype, copy=True), running_var.to(dtype, copy=True)
@@ -87,7 +87,9 @@ def concat_bn_relu(
         options = _Options(training, eps, False, conv[0])
         return _ConcatBnRelu.apply(options, storage, mean, var, *affine, *conv[1:], *inputs)
 
-    unused = [storage]  # emptied by the first run, so that the graph does not keep the storage
+    # Emptied by the first run, so that the graph does not keep the storage. Other people's code
+    # may keep its input behind autograd's back, so it gets memory that nothing overwrites.
+    unused = [storage if context.all_familiar(consumers) else SharedStorage()]
 
     def body(modules: Sequence[nn.Module], again: bool, xs: Sequence[Tensor]) -> Tensor:
         own = SharedStorage() if again else unused.pop()
@@ -109,7 +111,7 @@ def _absorbed(
     consumer: nn.Module, inputs: Sequence[Tensor]
 ) -> tuple[tuple[Any, ...], Tensor, Tensor | None] | None:
     """A stock convolution's arguments, weight and bias: its backward needs no second forward."""
-    if not context.is_stock(consumer, CONVS):
+    if not context.is_stock(consumer, context.CONVS):
         return None
     conv: Any = consumer
     weight, bias, dtype = conv.weight, conv.bias, _result_type(inputs)
@@ -121,7 +123,9 @@ def _absorbed(
         or (context.conv_dtype(weight) or weight.dtype) != dtype
     ):
         return None
-    arguments = conv.stride, conv.padding, conv.dilation, False, conv.output_padding, conv.groups
+    axes = weight.dim() - 2
+    geometry = (per_axis(value, axes) for value in (conv.stride, conv.padding, conv.dilation))
+    arguments = *geometry, False, (0,) * axes, conv.groups
     return arguments, weight.to(dtype), bias if bias is None else bias.to(dtype)
 
 
@@ -169,8 +173,8 @@ class _ConcatBnRelu(torch.autograd.Function):
                 grad, activation, conv_weight, bias_size, *options.conv, [True, *needed[4:6]]
             )
 
-        # An expanded gradient, such as a sum's, has no room to be reused.
-        reuse = options.reuse_grad and not _overlaps_itself(grad)
+        # An expanded gradient, such as a sum's, or a symbolic zero has no room to be reused.
+        reuse = options.reuse_grad and not (_overlaps_itself(grad) or grad._is_zerotensor())
         backward = batch_norm.NormBackward(norm)
         buffer = backward.mask(grad, x, activation, out=grad if reuse else activation)
         sums = buffer.to(mean.dtype).mul_(batch_norm.per_channel(backward.scale, x))

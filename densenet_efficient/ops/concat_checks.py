@@ -1,6 +1,7 @@
 """Refuses bad arguments to `concat_bn_relu` before anything has been written."""
 
 import math
+import numbers
 from collections.abc import Iterable
 
 import torch
@@ -35,7 +36,7 @@ def check_arguments(
         raise ValueError("running_mean and running_var must both be tensors or both be None")
     if running_mean is None and not training:
         raise ValueError("running_mean and running_var are needed unless training=True")
-    if not isinstance(momentum, (int, float)):
+    if not isinstance(momentum, (int, float, numbers.Real)):
         raise TypeError(f"momentum must be a number, not {momentum!r}")
     if eps < 0 or (eps == 0 and training):
         raise ValueError(f"eps must be positive, not {eps}")

@@ -12,8 +12,11 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _module
 from torch.nn.utils import parametrize
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
 ORDINARY_TENSORS = (Tensor, nn.Parameter)
+CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def needs_plain(x: Any) -> str | None:
@@ -27,8 +30,12 @@ def needs_plain(x: Any) -> str | None:
         return "a torch.func transform is active"
     if forward_ad._current_level >= 0:
         return "forward-mode differentiation is active"
-    if not torch.compiler.is_compiling() and _making_a_graph():
-        return "the model is being traced"
+    if not torch.compiler.is_compiling():
+        if _making_a_graph():
+            return "the model is being traced"
+        # `with torch.device(...)` is such a mode too, but it changes no result.
+        if any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack()):
+            return "a torch function mode is active"
     if type(x) not in ORDINARY_TENSORS or x.layout != torch.strided or x.is_nested:
         return "the input is not an ordinary dense tensor"
     if x.is_meta or x.numel() == 0:
@@ -78,7 +85,7 @@ def globally_watched() -> bool:
 
 
 def watched(module: nn.Module) -> bool:
-    """Whether this module has a hook, or a `forward` set on the instance."""
+    """Whether this module has a hook, or a `forward` or `_conv_forward` set on the instance."""
     own = module.__dict__
     return bool(
         own["_forward_hooks"]
@@ -86,6 +93,7 @@ def watched(module: nn.Module) -> bool:
         or own["_backward_hooks"]
         or own["_backward_pre_hooks"]
         or "forward" in own
+        or "_conv_forward" in own
     )
 
 
@@ -95,10 +103,22 @@ def watched_within(modules: Iterable[nn.Module]) -> bool:
 
 def runs_code_of(module: nn.Module, home: str) -> bool:
     """Whether the class's `forward` is still one written in the Python module `home`."""
-    return getattr(type(module).forward, "__globals__", {}).get("__name__") == home
+    return _home_of(type(module).forward) == home
+
+
+def _home_of(function: Any) -> str:
+    return getattr(function, "__globals__", {}).get("__name__", "")
+
+
+def all_familiar(roots: Iterable[nn.Module]) -> bool:
+    """Whether these run only torch.nn's code and ours, which keeps no input and hides no state."""
+    homes = (_home_of(type(module).forward) for root in roots for module in root.modules())
+    return all(home.startswith(("torch.nn.", "densenet_efficient.")) for home in homes)
 
 
 def is_stock(module: nn.Module, types: tuple[type, ...]) -> bool:
     """Whether it is exactly one of these torch classes, unpatched and with no hook of its own."""
-    kind = type(module)
-    return kind in types and not watched(module) and runs_code_of(module, kind.__module__)
+    kind: Any = type(module)
+    if kind not in types or watched(module) or _home_of(kind.forward) != kind.__module__:
+        return False
+    return kind not in CONVS or _home_of(kind._conv_forward) == kind.__module__

@@ -1,4 +1,4 @@
-"""Memory formats, judged as torch's own operators judge them."""
+"""Memory formats and per-axis arguments, read as torch's own operators read them."""
 
 from collections.abc import Sequence
 
@@ -22,6 +22,11 @@ def is_channels_last(x: Tensor) -> bool:
             return False
         least = strides[axis] * max(shape[axis], 1)
     return strides[0] >= least and least != strides[1]
+
+
+def per_axis(value: int | Sequence[int], axes: int) -> tuple[int, ...]:
+    values = tuple(map(int, value)) if isinstance(value, Sequence) else (int(value),)
+    return values * axes if len(values) == 1 else values
 
 
 def empty_in_format(

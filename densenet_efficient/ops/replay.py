@@ -1,13 +1,25 @@
 """Checkpointing that runs modules again exactly as they first ran, and leaves them untouched."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.nn.utils import parametrize
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+
+from .context import all_familiar
+from .snapshot import OutsideState, stand_ins
 
 # Given the modules to use, whether this is the run in backward, and the inputs.
 Body = Callable[[Sequence[nn.Module], bool, Sequence[Tensor]], Tensor]
+
+_SAMPLES = 256
+_DIFFERENT = (
+    "a module in a dense block gave another result when run again for backward, so its gradients "
+    "would be wrong. Keep its state in buffers, or register any hook on it to have it run only once"
+)
 
 
 def replayed(
@@ -23,52 +35,51 @@ def replayed(
     buffers, such as `spectral_norm`, gives the same answer twice. `watch` lists any other tensors
     that `body` reads. A stateless callable may take a module's place.
     """
+    roots = [module for module in modules if isinstance(module, nn.Module)]
     if not torch.is_grad_enabled():
         return body(modules, False, inputs)
     if torch.compiler.is_compiling():
-        # The compiler turns buffer updates into outputs, and never repeats them.
+        # The compiler moves a norm's statistics once, but refuses other updates in a checkpoint.
+        if any(_updates_its_weight(module) for root in roots for module in root.modules()):
+            return body(modules, False, inputs)
         return checkpoint(lambda *xs: body(modules, False, xs), *inputs, use_reentrant=False)
 
-    before, count, runs = _stand_ins(modules), len(inputs), 0
+    before, count = stand_ins(modules), len(inputs)
+    # Other people's code may have state anywhere, so more is rewound and the result is checked.
+    outside = None if all_familiar(roots) else OutsideState(roots)
+    first: list[Tensor | None] = []
 
     def run(*tensors: Tensor) -> Tensor:
-        nonlocal runs
-        runs += 1
-        return body(modules if runs == 1 else _stand_ins(before), runs > 1, tensors[:count])
+        if not first:
+            out = body(modules, False, tensors[:count])
+            first.append(None if outside is None else _sample(out))
+            return out
+        with nullcontext() if outside is None else outside.rewound():
+            out = body(stand_ins(before), True, tensors[:count])
+        if first[0] is not None:
+            _check_same(first[0], out)
+        return out
 
     # These are passed only so that autograd notices if one is changed before backward.
-    parameters = [p for m in modules if isinstance(m, nn.Module) for p in m.parameters()]
-    return checkpoint(run, *inputs, *parameters, *watch, use_reentrant=False)
+    parameters = [parameter for root in roots for parameter in root.parameters()]
+    with set_checkpoint_early_stop(outside is None):
+        return checkpoint(run, *inputs, *parameters, *watch, use_reentrant=False)
 
 
-def _stand_ins(modules: Sequence[nn.Module]) -> list[nn.Module]:
-    """Copies that share the parameters and own their buffers, with sharing among them kept."""
-    buffers: dict[int, Tensor] = {}
-    copies: dict[int, nn.Module] = {}
-
-    def copy_buffer(buffer: Tensor) -> Tensor:
-        if id(buffer) not in buffers:
-            buffers[id(buffer)] = buffer.clone()
-        return buffers[id(buffer)]
-
-    def copy(module: nn.Module) -> nn.Module:
-        if id(module) not in copies:
-            # Not copy.copy, which parametrized modules refuse.
-            twin = copies[id(module)] = object.__new__(type(module))
-            twin.__dict__.update(module.__dict__)
-            twin.__dict__.update(
-                _parameters=dict(module._parameters),
-                _buffers={
-                    k: b if b is None else copy_buffer(b) for k, b in module._buffers.items()
-                },
-                _modules={k: m if m is None else copy(m) for k, m in module._modules.items()},
-                _compiled_call_impl=None,
-                **{name: {} for name in _HOOKS},
-            )
-        return copies[id(module)]
-
-    return [copy(module) if isinstance(module, nn.Module) else module for module in modules]
+def _updates_its_weight(module: nn.Module) -> bool:
+    return isinstance(module, parametrize.ParametrizationList) and len(list(module.buffers())) > 0
 
 
-# A hook added between forward and backward must not fire in the second run.
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+def _sample(out: Any) -> Tensor | None:
+    if not (isinstance(out, Tensor) and out.is_floating_point() and out.numel()):
+        return None
+    places = torch.arange(_SAMPLES, device=out.device) * out.numel() // _SAMPLES
+    return out.detach().reshape(-1)[places]
+
+
+def _check_same(first: Tensor, out: Tensor) -> None:
+    second = _sample(out)
+    assert second is not None
+    # Not bit for bit, since some kernels are not deterministic. The host does not wait for it.
+    differs = (second - first).abs().max() > torch.finfo(first.dtype).eps ** 0.5 * first.abs().max()
+    torch._assert_async(~differs, _DIFFERENT)

@@ -82,8 +82,9 @@ def test_the_deepest_search_is_exact(size, budget):
         return layers == 0 or (size(layers) or budget + 1) <= budget
 
     tries = []
-    layers, _ = most_layers(lambda n: tries.append(n) or size(n), budget)
+    layers, _, by_budget = most_layers(lambda n: tries.append(n) or size(n), budget)
     assert fits(layers) and not fits(layers + 1) and len(tries) < 16
+    assert by_budget == (size(layers + 1) is not None)
 
 
 def test_the_command(tmp_path, capsys):

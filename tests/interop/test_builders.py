@@ -28,7 +28,7 @@ def test_architectures_are_torchvisions(name):
 
 def test_densenet264():
     with torch.device("meta"):
-        model = densenet264()
+        model = densenet264(weights=False)
     assert sum(isinstance(m, (torch.nn.Conv2d, torch.nn.Linear)) for m in model.modules()) == 265
     assert model.num_features == 2688
     with pytest.raises(ValueError, match="no weights for densenet264"):
@@ -61,6 +61,7 @@ def theirs(published, tmp_path, monkeypatch):
         {"weights": "IMAGENET1K_V1", "progress": False},
         {"weights": DenseNet121_Weights.IMAGENET1K_V1, "memory_efficient": True},
         {"pretrained": True},
+        {"weights": True},
     ],
 )
 def test_weights_from_the_cache(theirs, arguments):

@@ -114,3 +114,20 @@ def test_pickles_scripts_and_compiles(make):
 def test_nothing_to_convert():
     with pytest.raises(ValueError, match="nothing to convert"):
         convert(nn.Sequential(nn.Conv2d(3, 3, 1)))
+
+
+@pytest.mark.parametrize("change", ["appended", "wrapped", "inner"])
+def test_a_monai_block_with_other_children(change):
+    original = from_monai()
+    block = original.features.denseblock1
+    if change == "wrapped":
+        block.denselayer2 = nn.Sequential(block.denselayer2, nn.Tanh())
+    else:
+        (block if change == "appended" else block.denselayer2.layers).add_module("more", nn.PReLU())
+    original, x = original.double(), images()
+    same(step(convert(copy.deepcopy(original)), x), step(original, x))
+
+
+def test_converting_again_keeps_the_setting():
+    model = convert(convert(from_torchvision(), recompute_bottleneck=True))
+    assert model.features.denseblock1.recompute_bottleneck

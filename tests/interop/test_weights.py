@@ -125,3 +125,11 @@ def test_a_damaged_file_is_named(tmp_path, length):
     path.write_bytes(path.read_bytes()[:length])
     with pytest.raises(ValueError, match=r"cut\.pt"):
         load_weights(small(), path)
+
+
+def test_a_trunk_under_another_name():
+    theirs, model = small(), nn.ModuleDict({"backbone": small().features})
+    own = prefixed("module.backbone.")(theirs.features.state_dict())
+    for target, source in ((model, own), (small().features, theirs.state_dict())):
+        loaded = load_weights(target, source).state_dict()
+        same(list(loaded.values()), list(theirs.features.state_dict().values()), 0)

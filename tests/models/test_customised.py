@@ -188,3 +188,15 @@ def test_a_tensor_subclass_sees_ordinary_operations():
     (ours, theirs), x = twins(), images()
     same(copy.deepcopy(ours)(x.as_subclass(Spy)).as_subclass(torch.Tensor), theirs(x))
     assert calls.count(torch.conv2d) == 12
+
+
+def test_settings_in_other_spellings():
+    (ours, theirs), x = twins(), images()
+    for model in (ours, theirs):
+        first, second = model.features.denseblock1.values()
+        first.conv1.stride, first.conv2.dilation, first.conv2.padding = 1, 2, 2
+        first.norm1.momentum = model.features.norm0.momentum = np.float32(0.25)
+        del second.relu1
+        second.relu1 = nn.functional.silu
+        model.features.transition1.pool = nn.AvgPool2d(np.int64(2))
+    same(step(ours, x), step(theirs, x))

@@ -109,6 +109,8 @@ def test_heads():
     model.reset_classifier(0)
     same(model(x), features.mean((2, 3)))
     same(model(x), model.forward_head(features, pre_logits=True))
+    model.reset_classifier(0, "")
+    same(model(x), features)
     model.reset_classifier(7)
     assert (
         model(x).shape == (3, 7) and model.num_classes == model.get_classifier().out_features == 7

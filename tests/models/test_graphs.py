@@ -1,5 +1,6 @@
 """Compiling, exporting and tracing."""
 
+import contextlib
 import copy
 
 import pytest
@@ -43,6 +44,14 @@ def test_compile_with_inductor_and_a_changing_batch():
         x = images(size=(batch, 3, 6, 6))
         torch._dynamo.mark_dynamic(x, 0)
         same(step(ours, x), step(theirs, x))
+
+
+def test_compile_with_spectral_norm():
+    (ours, theirs), x = twins(block_config=(1, 1)), images()
+    for model in (ours, theirs):
+        torch.manual_seed(1)
+        torch.nn.utils.parametrizations.spectral_norm(model.features.denseblock1.denselayer1.conv1)
+    same(compiled_step(ours, x, contextlib.nullcontext), step(theirs, x))
 
 
 def test_compile_keeps_the_fused_memory():
@@ -105,6 +114,7 @@ def test_feature_extractor():
         "features.denseblock1.denselayer2.conv2",
         "features.denseblock1",
         "features.transition1",
+        "adaptive_avg_pool2d",
         "flatten",
     ]
     x = images()

@@ -2,8 +2,12 @@
 
 import contextlib
 import copy
+import functools
+import itertools
+import random
 import threading
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -16,6 +20,7 @@ from tests.support import (
     images,
     loss_of,
     matches_plain,
+    needs_native,
     plainly,
     routes,
     same,
@@ -64,12 +69,17 @@ def test_layers_share_one_feature_buffer_and_one_gradient_buffer(fused, monkeypa
 
 
 def test_layerwise_layers_share_one_storage(monkeypatch):
-    storages, original = [], concat._concatenate
-    monkeypatch.setattr(concat, "_concatenate", lambda x, s: storages.append(s) or original(x, s))
+    results, original = [], concat._concatenate
+
+    def spy(inputs, storage):
+        results.append(original(inputs, storage))  # kept, so that no address can come round again
+        return results[-1]
+
+    monkeypatch.setattr(concat, "_concatenate", spy)
     model = block()
     model.denselayer1.conv2.register_forward_hook(lambda *_: None)
     step(model, images())
-    assert len(storages) >= 3 and len(set(storages)) == 1
+    assert len(results) >= 3 and len({result.data_ptr() for result in results}) == 1
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -298,3 +308,83 @@ def test_threads_share_nothing(engine):
     for thread in threads:
         thread.join()
     same(results, {index: [gradients(x, plainly)] * 3 for index, x in enumerate(inputs)})
+
+
+class Stateful(nn.Module):
+    """Keeps its state wherever a copy of its buffers does not reach."""
+
+    def __init__(self, conv):
+        super().__init__()
+        self.conv, self.norm = spectral_norm(conv), nn.BatchNorm2d(conv.out_channels).double()
+        conv.parametrizations.weight.original.data.normal_()
+        self.steps = [self.conv, self.norm]
+        self.torch, self.python = torch.Generator().manual_seed(1), random.Random(1)
+        self.numpy, self.old_numpy = np.random.default_rng(1), np.random.RandomState(1)
+
+    def forward(self, x):
+        sources = (random, np.random, self.python, self.numpy, self.old_numpy)
+        x = x * torch.rand(x.shape, generator=self.torch) - sum(s.random() for s in sources) / 5
+        return self.steps[1](self.steps[0](x.sin()))
+
+
+def test_state_outside_buffers_is_replayed():
+    model, x = block(), images()
+    model.denselayer2.conv1 = Stateful(model.denselayer2.conv1)
+
+    def run(model, forward):
+        random.seed(0), np.random.seed(0)
+        return step(model, x, forward), random.random(), np.random.random()
+
+    agree(contextlib.nullcontext, model, run)
+
+
+def test_state_that_cannot_be_replayed_raises():
+    calls = itertools.count(1)
+
+    class Drifting(nn.Module):
+        def forward(self, x):
+            return (x * next(calls)).sin()
+
+    model = block()
+    model.denselayer2.relu1 = Drifting()
+    with pytest.raises(RuntimeError, match="another result when run again"):
+        step(model, images())
+    model.denselayer2.relu1.register_forward_hook(lambda *_: None)
+    step(model, images())
+
+
+@pytest.mark.parametrize("on_class", [False, True])
+def test_a_patched_conv_forward_is_not_stock(monkeypatch, on_class):
+    (ours, theirs), x, original = twins(), images(), nn.Conv2d._conv_forward
+
+    def patched(conv, x, weight, bias):
+        return original(conv, x.sin(), weight, bias)
+
+    if on_class:
+        monkeypatch.setattr(nn.Conv2d, "_conv_forward", patched)
+    for model in () if on_class else (ours, theirs):
+        conv = model.features.denseblock1.denselayer2.conv1
+        conv._conv_forward = functools.partial(patched, conv)
+    same(step(ours, x), step(theirs, x))
+
+
+def test_a_function_mode_is_honoured():
+    class Leaky(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is nn.functional.relu:
+                return nn.functional.leaky_relu(args[0], 0.3)
+            return function(*args, **kwargs or {})
+
+    (ours, theirs), x = twins(), images()
+    same(step(ours, x, Leaky), step(theirs, x, Leaky))
+    with torch.device("cpu"):
+        assert routes(ours, x) == ["fused"] * 2
+
+
+@needs_native
+@pytest.mark.parametrize("child", ["norm1", "conv1"])
+def test_freed_storage_raises(child):
+    model = block()
+    getattr(model.denselayer2, child).weight.untyped_storage().resize_(0)
+    with use_backend("native"), pytest.raises(RuntimeError, match="freed"):
+        model(images())

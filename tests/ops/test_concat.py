@@ -277,3 +277,21 @@ def test_an_input_inside_the_storage_is_refused():
     out = concat_bn_relu(pieces(), *vectors(), storage=storage)
     with pytest.raises(ValueError, match="lies in `storage`"):
         concat_bn_relu([out], *vectors(), storage=storage)
+
+
+def test_a_consumer_may_keep_its_input_behind_autograds_back():
+    class Keeps(nn.Module):
+        def forward(self, x):
+            self.seen = x.detach()
+            return x * 2
+
+    storage, consumer, inputs, own = SharedStorage(), Keeps(), pieces(), vectors()
+    concat_bn_relu(inputs, *own, storage=storage, consumer=consumer)
+    concat_bn_relu(pieces(), *own, storage=storage)
+    same(consumer.seen, stock(inputs, *own))
+
+
+def test_a_symbolic_zero_gradient_is_not_reused():
+    inputs = pieces()
+    concat_bn_relu(inputs, *vectors(), True, reuse_grad=True).sgn().sum().backward()
+    assert not inputs[0].grad.any()

@@ -26,7 +26,11 @@ def in_memory(x: Tensor) -> Tensor:
 
 
 def _address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
+    if tensor is None:
+        return None
+    if address := tensor.data_ptr():
+        return address
+    raise RuntimeError(f"a tensor of size {tuple(tensor.shape)} has had its storage freed")
 
 
 def _view(buffer: Tensor) -> abi.View:
@@ -35,7 +39,7 @@ def _view(buffer: Tensor) -> abi.View:
 
 def _norm(norm: Norm) -> abi.Norm:
     mean, var, weight, bias, eps, batch = norm
-    return abi.Norm(mean.data_ptr(), var.data_ptr(), _address(weight), _address(bias), eps, batch)
+    return abi.Norm(_address(mean), _address(var), _address(weight), _address(bias), eps, batch)
 
 
 def _pending(grad: Pending) -> abi.Pending:
@@ -51,7 +55,7 @@ def _window(window: Window) -> abi.Window:
 def _merged(x: Tensor) -> tuple[Tensor, abi.Strided]:
     """`x` with its spatial axes as one: a view if it is dense, and else perhaps a copy."""
     x = x.flatten(2)
-    return x, abi.Strided(x.data_ptr(), *x.stride())
+    return x, abi.Strided(_address(x), *x.stride())
 
 
 class NativeBackend(Backend):
@@ -136,7 +140,7 @@ class NativeBackend(Backend):
         else:
             return self._filter(weight.contiguous())
         return weight, abi.Filter(
-            weight.data_ptr(), strides[0], strides[1], tap_stride, _axes(shape[2:])
+            _address(weight), strides[0], strides[1], tap_stride, _axes(shape[2:])
         )
 
     @functools.cached_property
