@@ -52,3 +52,10 @@ def choose_backend(device: torch.device, dtype: torch.dtype) -> tuple[str, str]:
     if reason := NativeBackend.refuses(device, dtype) or NativeBackend.missing():
         return "torch", f"not native: {reason}"
     return "native", "native is the fastest backend here"
+
+
+def layer_backend(x: torch.Tensor) -> str:
+    """The backend of a layer of `densenet_efficient.nn`. Triton has none, so it refuses none."""
+    if (_forced.value or os.environ.get(VARIABLE)) == "triton":
+        return "torch"
+    return choose_backend(x.device, x.dtype)[0]

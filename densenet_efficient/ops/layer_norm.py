@@ -13,7 +13,7 @@ from ..kernels import layer_norm as torch_kernels
 from ..kernels.interface import wide
 from ..kernels.native import layers as native_kernels
 from ..kernels.native.layers import dense
-from ..kernels.selection import choose_backend
+from ..kernels.selection import layer_backend
 from .context import ORDINARY_TENSORS, conv_dtype, needs_plain, needs_plain_backward, no_autocast
 from .rebuild import plain_backward
 
@@ -46,7 +46,7 @@ def layer_norm(
     if needs_plain(x):
         out = _plain(tuple(shape), eps, x, weight, bias)
     elif torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
-        backend = backend or choose_backend(x.device, x.dtype)[0]
+        backend = backend or layer_backend(x)
         return _LayerNorm.apply(_Spec(tuple(shape), eps, channels_first, backend), x, weight, bias)
     else:
         out = F.layer_norm(x, list(shape), weight, bias, eps)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..kernels.lstm import Recurrence, TorchLSTM, Trace, advance, split_affine
 from ..kernels.native.layers import NativeLSTM, dense
-from ..kernels.selection import choose_backend
+from ..kernels.selection import layer_backend
 from .context import needs_plain, needs_plain_backward, no_autocast
 from .layer_norm import layer_norm
 from .rebuild import plain_backward
@@ -89,7 +89,7 @@ def _forward(
     run = Recurrence(weight_hh, affine, eps, _step_sizes(x, len(first_hidden), sizes), reverse)
     out, hidden, cell, native, *saved = results = _allocate(tensors, keep)
     # Chosen here and carried as a tensor, so that a compiled graph too follows `use_backend`.
-    native.fill_(choose_backend(x.device, x.dtype)[0] == "native")
+    native.fill_(layer_backend(x) == "native")
     kernels, trace = NativeLSTM() if native else TorchLSTM(), Trace(*saved)
     hidden.copy_(first_hidden)
     cell.copy_(first_cell)

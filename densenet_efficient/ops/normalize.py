@@ -13,19 +13,22 @@ from torch import Tensor
 
 from ..kernels.interface import wide
 from ..kernels.native.layers import unit_rows, unit_rows_backward
-from ..kernels.selection import choose_backend
+from ..kernels.selection import layer_backend
 from .context import conv_dtype, needs_plain, needs_plain_backward
 
 
 def normalize(x: Tensor, p: float, dim: int, eps: float) -> Tensor:
-    if torch.compiler.is_compiling() or needs_plain(x):
+    stock = torch.compiler.is_compiling() or needs_plain(x)
+    if stock and not (isinstance(x, Tensor) and x.dtype == torch.float16):
         return F.normalize(x, p, dim, eps)
     if x.device.type != "cpu" and conv_dtype(x) is not None:  # as autocast treats F.normalize
         x = x.float()
     # float16 cannot hold eps, and a power of y would magnify the rounding of either short type.
     source = x if p == 2 and x.dtype == torch.bfloat16 else x.to(wide(x.dtype))
+    if stock:
+        return F.normalize(source, p, dim, eps).to(x.dtype)
     rows = p == 2 and source.movedim(dim, -1).is_contiguous()
-    native = rows and choose_backend(source.device, source.dtype)[0] == "native"
+    native = rows and layer_backend(source) == "native"
     return _Normalize.apply(source, p, dim, eps, native)[0].to(x.dtype)
 
 
@@ -41,6 +44,8 @@ class _Normalize(torch.autograd.Function):
         else:
             norms = torch.linalg.vector_norm(x, p, dim, keepdim=True)
             y = x / norms.clamp_min(eps)
+            # Checkpointing may repeat this on the other backend, so both keep the same type.
+            norms = norms.to(wide(x.dtype))
         ctx.settings = p, dim, eps, native
         ctx.save_for_backward(y, norms)
         return y, norms
@@ -52,6 +57,7 @@ class _Normalize(torch.autograd.Function):
         plain = needs_plain_backward(dy) or needs_plain_backward(d_norms)
         if native and not plain:
             return unit_rows_backward(y, norms, dy, d_norms, dim, eps), None, None, None, None
+        norms = norms if native else norms.to(y.dtype)
         clamped = norms <= eps
         divisor = norms.masked_fill(clamped, eps)
         products = dy * y if plain else torch.mul(dy, y, out=torch.empty_like(y))
@@ -73,5 +79,6 @@ def _slope(y: Tensor, clamped: Tensor, p: float, dim: int) -> Tensor:
     if p == math.inf:
         peaks = y.detach().trunc()  # only a largest entry divides to exactly 1 or -1
         return peaks.div_(peaks.abs().sum(dim, keepdim=True).clamp_min_(1))
-    # A clamped vector's slope is not used, but it and its derivative must stay finite.
-    return y.sign() * y.abs().masked_fill_(clamped, 1).pow(p - 1)
+    # A clamped vector's slope is not used, but it and its derivative must stay finite. So must a
+    # zero entry's derivative, which for p < 2 would spread NaN over its vector through the norm.
+    return y.sign() * y.abs().masked_fill_(clamped | (y == 0), 1).pow(p - 1)

@@ -4,10 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.autograd import gradcheck, gradgradcheck
+from torch.utils.checkpoint import checkpoint
 
 from densenet_efficient import measure_memory
 from densenet_efficient.nn import L2Normalize, Normalize
-from tests.nn.support import assert_near, derivatives, engine, randn, widened
+from tests.nn.support import BACKENDS, assert_near, derivatives, engine, randn, widened
 
 POWERS = [1, 1.5, 2, 3, 7.5, math.inf]
 
@@ -49,6 +50,13 @@ def test_a_zero_row_has_no_curvature(p):
     assert torch.equal(torch.autograd.grad(grad.sum(), x)[0], torch.zeros_like(x))
 
 
+@pytest.mark.parametrize("p", POWERS)
+def test_a_gradient_penalty_after_a_relu(p):
+    x = torch.tensor([[2.0, 1.0, -1.0, 0.5]], dtype=torch.float64, requires_grad=True)
+    expected = F.pad(plain(x[:, [0, 1, 3]], p, 1), (0, 1))[:, [0, 1, 3, 2]]
+    assert_near(*(derivatives([y], [x], 2) for y in (Normalize(p)(x.relu()), expected)))
+
+
 def test_a_norm_that_underflows_gives_torchs_gradient():
     x = torch.full((1, 3), 1e-3, requires_grad=True)
     grads = [torch.autograd.grad(y.sum(), x) for y in (Normalize(50)(x), F.normalize(x, 50))]
@@ -87,6 +95,25 @@ def test_lower_precision(each_backend, p, dtype, tolerance, autocast):
 
 def test_a_zero_row_stays_zero_in_float16():
     assert not L2Normalize()(torch.zeros(2, 3, dtype=torch.float16)).any()
+
+
+@pytest.mark.parametrize("how", ["compile", "vmap"])
+def test_a_zero_row_stays_zero_in_float16_on_stock_operators(how):
+    module = L2Normalize(-1)
+    run = torch.vmap(module) if how == "vmap" else torch.compile(module, backend="eager")
+    x = torch.tensor([[0, 0], [3, 4]], dtype=torch.float16)
+    torch.testing.assert_close(run(x), x.new_tensor([[0, 0], [0.6, 0.8]]), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("first", "again"), [BACKENDS, BACKENDS[::-1]] if BACKENDS[1:] else [])
+def test_a_checkpoint_repeated_on_the_other_backend(first, again):
+    x, g = randn(3, 8, dtype=torch.bfloat16), randn(3, 8, dtype=torch.bfloat16)
+    with engine(first):
+        y = checkpoint(L2Normalize(), x, use_reentrant=False)
+    with engine(again):
+        actual = torch.autograd.grad(y, x, g)
+    copies = widened([x])
+    assert_near(actual, torch.autograd.grad(plain(*copies, 2, 1), copies, g.double()), 1e-2)
 
 
 def test_l2_is_the_euclidean_case():

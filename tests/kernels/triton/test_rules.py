@@ -11,6 +11,7 @@ from densenet_efficient import DenseNet, use_backend
 from densenet_efficient.kernels.selection import VARIABLE, choose_backend
 from densenet_efficient.kernels.triton import launch
 from densenet_efficient.kernels.triton.backend import TritonBackend
+from densenet_efficient.nn import L2Normalize, LayerNorm, LayerNormLSTM
 from tests.kernels.triton.ahead_of_time import launches
 
 
@@ -31,6 +32,17 @@ def test_forcing_it_where_it_cannot_run_raises(monkeypatch, dtype, reason):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with use_backend("triton"), pytest.raises(RuntimeError, match=reason):
         DenseNet(block_config=(1,)).to(dtype)(torch.zeros(2, 3, 4, 4, dtype=dtype))
+
+
+def test_forcing_it_leaves_the_normalisation_layers_to_torch(monkeypatch):
+    layers = torch.nn.Sequential(LayerNorm(3), L2Normalize(), LayerNormLSTM(3, 2)).double()
+    x = torch.randn(4, 3, dtype=torch.float64, requires_grad=True)
+    results = []
+    for name in ("triton", "torch"):
+        monkeypatch.setenv(VARIABLE, name)
+        out = layers(x)[0]
+        results.append((out, *torch.autograd.grad(out.sum(), x)))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 def test_a_buffer_to_write_must_have_adjacent_channels():
