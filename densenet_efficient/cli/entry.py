@@ -27,6 +27,11 @@ _MEMORY_ADVICE = {
     "keeps the batch in about 1/N of the memory, and works with --resume. A smaller --batch_size "
     "or --image_size, or --precision bfloat16, also helps",
 }
+_WORKER_DIED = (
+    "a process that reads images was killed, most likely for lack of memory or of shared memory "
+    "(Docker's --shm-size). A smaller --batch_size needs less; so does training with fewer "
+    "--workers, which works with --resume"
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -60,6 +65,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (RunError, OSError) as error:
         return _fail(str(error), 1)
     except (RuntimeError, MemoryError) as error:
+        if str(error).startswith("DataLoader worker"):
+            return _fail(_WORKER_DIED, 1)
         if not is_out_of_memory(error):
             raise
         advice = _MEMORY_ADVICE.get(args.command, "Try a smaller --batch_size")

@@ -39,7 +39,7 @@ class Config:
     )
     augment: bool = _key(True, v.boolean, "flip and crop the training images at random")
     mean: tuple[float, ...] | None = _key(
-        None, v.per_channel(v.number()), "channel means on a scale of 0 to 1; auto measures them"
+        None, v.per_channel(v.number(0)), "channel means on a scale of 0 to 1; auto measures them"
     )
     std: tuple[float, ...] | None = _key(
         None, v.per_channel(v.number(0, above=True)), "channel deviations; auto measures them"

@@ -59,6 +59,8 @@ def train(
             # First, so that whatever else is in the folder, there is something to resume.
             if checkpoint is None:
                 trainer.save_checkpoint()
+            elif checkpoint.config != asdict(trainer.config):
+                trainer.save_checkpoint(rotate=False)  # or a kill would undo the changed settings
             folder.describe(trainer.config, trainer.spec)
             trainer.save_outputs()
 
@@ -77,6 +79,7 @@ def _prepare(
     if checkpoint:
         # For these, auto means what it came to when the run began.
         settings = {k: v for k, v in settings.items() if v is not None or k not in FIXED_ON_RESUME}
+        settings.pop("weights", None)  # the saved config goes on naming what the run began with
         _check_same_run(saved, settings, folder)
     config = Config(**{**saved, **settings, "save": str(folder.path)})
     pieces = group.size * config.accumulation_steps
@@ -153,7 +156,7 @@ def _resume_notes(saved: dict[str, Any], config: Config, checkpoint: Checkpoint)
     progress = checkpoint.progress
     notes = [f"resuming after {progress.epoch} epochs and {progress.step} steps"]
     for key, value in asdict(config).items():
-        if key not in ("save", "weights") and saved.get(key, value) != value:
+        if key != "save" and saved.get(key, value) != value:
             notes.append(f"{key} changes from {saved[key]} to {value}")
     return notes
 

@@ -90,7 +90,7 @@ class Trainer:
                     report.log_row(writer, row)
         return True
 
-    def save_checkpoint(self) -> None:
+    def save_checkpoint(self, rotate: bool = True) -> None:
         model = self._weights()
         momentum = {
             name: buffer.cpu()
@@ -110,7 +110,7 @@ class Trainer:
             momentum=momentum,
             scaler=self.scaler.state_dict(),
         )
-        self.folder.write_checkpoint(checkpoint)
+        self.folder.write_checkpoint(checkpoint, rotate)
 
     def save_outputs(self) -> None:
         """Everything here follows from the checkpoint, so a resume can write it again."""
@@ -189,8 +189,9 @@ class Trainer:
         start, done = time.perf_counter(), self.progress
         self.group.copy_buffers_from_main(self.model)
         valid, test = self._score(self.data.valid, stop), self._score(self.data.test, stop)
-        if valid and not math.isfinite(valid.loss):
-            raise self._diverged(f"non-finite validation loss after epoch {done.epoch + 1}")
+        for name, scores in (("validation", valid), ("test", test)):
+            if scores and not math.isfinite(scores.loss):
+                raise self._diverged(f"non-finite {name} loss after epoch {done.epoch + 1}")
         self._note_peak_memory()
         row: Row = {
             "epoch": done.epoch + 1,

@@ -49,8 +49,16 @@ class RunFolder:
         write_atomically(self.config, dump_config(config))
         write_atomically(self.spec, json.dumps(asdict(spec), indent=2) + "\n")
 
-    def write_checkpoint(self, checkpoint: Checkpoint) -> None:
-        write_atomically(self.checkpoint, checkpoint.to_bytes(), keep_as=self.previous)
+    def write_checkpoint(self, checkpoint: Checkpoint, rotate: bool = True) -> None:
+        keep_as = self.previous if rotate else None
+        write_atomically(self.checkpoint, checkpoint.to_bytes(), keep_as)
+
+    def data_fingerprint(self) -> str | None:
+        """Of the images that the run was trained on, if a checkpoint is left to tell."""
+        for path in (self.checkpoint, self.previous):
+            with suppress(FileNotFoundError, DamagedFileError):
+                return read_checkpoint(path).data_fingerprint
+        return None
 
     def newest_checkpoint(self) -> Checkpoint | None:
         """The newest one that is whole, or None if the run never got as far as writing one."""

@@ -23,6 +23,7 @@ from .errors import InputError
 from .metrics import Scores, score
 from .run_folder import RunFolder
 from .spec import ModelSpec
+from .text import warn
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class TrainedModel:
         if source.test:
             split, examples = "test", source.test
         elif own:
-            split, examples = "validation", load_data(config)[1].valid
+            split, examples = "validation", self._validation_split(config)
         else:
             split, examples = "all", source.train
         if examples is None:
@@ -82,6 +83,19 @@ class TrainedModel:
             raise InputError(f"{name} does not have the {channels} channels that the model takes")
         what = f"{split} images, {TITLES[name]}" + (f" in {data}" if data else "")
         return what, relabel(examples, source.classes, self.spec.classes)
+
+    def _validation_split(self, config: Config) -> Examples | None:
+        """It is drawn again, and from other images the draw would take in training ones."""
+        _, data = load_data(config)
+        trained_on = self.folder.data_fingerprint()
+        if data.valid and trained_on is None:
+            warn(f"no checkpoint confirms that {config.data} is as it was during training")
+        elif data.valid and trained_on != data.fingerprint:
+            raise InputError(
+                f"the images in {config.data} have changed since training, so the run's "
+                "validation split is lost; name images that it has not seen with --data"
+            )
+        return data.valid
 
     def evaluate(self, examples: Examples, batch_size: int) -> Scores:
         pieces = list(torch.arange(len(examples)).split(batch_size))

@@ -59,7 +59,10 @@ def per_channel(item: Parser) -> Parser:
         parts = text.strip("[]()").replace(",", " ").split()
         if len(parts) not in (1, 3):
             raise ValueError("one number for each channel, such as [0.5, 0.5, 0.5]")
-        return tuple(item(part) for part in parts)
+        values = tuple(item(part) for part in parts)
+        if max(values) > 1:
+            raise ValueError("on a scale of 0 to 1 (divide pixel values by 255)")
+        return values
 
     return parse
 

@@ -190,6 +190,56 @@ def test_resume_reports_what_it_changes(finished, cli):
     assert [row["lr"] for row in finished.rows()] == ["0.1", "0.01", "0.05"]
 
 
+def test_a_changed_setting_survives_a_kill(finished, spawn, finish, at_step, cli):
+    resume = ["train", "--resume", "--save", "a"]
+    kill = at_step(1, "os.kill(os.getpid(), signal.SIGKILL)")
+    assert finish(spawn([*resume, "--n_epochs", 3, "--lr", 0.5], kill)) == -signal.SIGKILL
+    assert finished.load("checkpoint-previous.pt")["progress"]["epoch"] == 1
+    cli(*resume)
+    assert [row["lr"] for row in finished.rows()] == ["0.1", "0.01", "0.05"]
+
+
+def test_a_resume_keeps_the_record_of_the_first_weights(finished, tiny, cli):
+    command = [*tiny, "--n_epochs", 1, "--weights", "a", "--save", "b"]
+    cli(*command)
+    before = Path("b/config.yaml").read_text()
+    assert f"weights: {Path('a').resolve()}" in before
+    cli(*command, "--resume")
+    assert Path("b/config.yaml").read_text() == before
+
+
+@pytest.mark.parametrize("save", [[], ["--save", "out/first"]])
+def test_a_run_inside_its_data_is_not_a_class(tiny, cli, write_images, save):
+    write_images(Path(), {"": 6})
+    command = [*tiny, "--data", ".", *save]
+    assert "; 3 classes;" in cli(*command, "--n_epochs", 1).out
+    assert "resuming after 1 epochs" in cli(*command, "--n_epochs", 2, "--resume").out
+
+
+def test_divergence_that_only_the_test_set_shows(recipe, cli, run_at, monkeypatch):
+    def overflowing(*args):
+        scores = score(*args)
+        scores.sums[1] = torch.inf
+        return scores
+
+    score = loop.score
+    monkeypatch.setattr(loop, "score", overflowing)
+    assert "non-finite test loss" in cli(*recipe, "--valid_size", 0, "--save", "a", status=1).err
+    assert run_at("a").position() == (0, 0)
+
+
+def test_a_killed_worker_gets_a_message(recipe, spawn, finish):
+    prelude = (
+        "from densenet_efficient.training.data import feed, prepare\n"
+        "prepare.MAX_RESIDENT_BYTES = 0\n"
+        "torch.multiprocessing.set_start_method('fork', force=True)\n"
+        "feed.read_image = lambda *_: os.kill(os.getpid(), signal.SIGKILL)"
+    )
+    assert finish(spawn([*recipe, "--workers", 1], prelude)) == 1
+    err = Path("stderr.txt").read_text()
+    assert "fewer --workers" in err and "Traceback" not in err
+
+
 def test_two_runs_cannot_share_a_folder(recipe, spawn, finish):
     with claim("a", "run", resume=False, overwrite=False):
         assert finish(spawn([*recipe, "--save", "a", "--overwrite"])) == 2

@@ -219,6 +219,8 @@ def test_a_log_gets_plain_lines_and_a_terminal_a_bar(cli, tiny, monkeypatch):
         ("--device gpu", "such as cpu, cuda"),
         ("--image_size 2", "image_size 2 does not suit the model"),
         ("--mean 0.5", "mean must have 3 values"),
+        ("--mean 125.3,123.0,113.9", "it must be on a scale of 0 to 1"),
+        ("--std 63.0,62.1,66.7", "it must be on a scale of 0 to 1"),
         ("--config dmeo", "did you mean demo?"),
         ("--config demo", "add --dataset auto"),
         ("--data nowhere", "--data nowhere does not exist"),

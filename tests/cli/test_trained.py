@@ -75,6 +75,16 @@ def test_evaluate_falls_back_to_the_validation_split(cli, tiny, images, run_at):
     assert f"{float(run_at('a').rows()[0]['valid_loss']):.4f}" in out
 
 
+def test_evaluate_refuses_a_validation_split_of_changed_images(cli, tiny, images):
+    shutil.copytree(images / "train", "photos")
+    cli(*tiny, "--data", "photos", "--n_epochs", 1, "--save", "a")
+    shutil.copy(images / "test/blue/0.png", "photos/blue/new.png")
+    assert "have changed since training" in cli("evaluate", "a", status=2).err
+    for path in Path("a").glob("checkpoint*"):
+        path.unlink()
+    assert "no checkpoint confirms" in cli("evaluate", "a").err
+
+
 def test_predict_gives_the_models_probabilities(cli, run, images, reference):
     paths, _, logits = reference
     cli("predict", run, images / "test", "--top", 9, "--batch-size", 4, "--csv", "p.csv")

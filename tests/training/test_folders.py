@@ -100,6 +100,16 @@ def test_a_class_may_be_called_train(tmp_path):
     assert (data.classes, data.test) == (["bus", "train"], None)
 
 
+def test_folders_beside_the_splits_are_named(tmp_path):
+    write(tmp_path, "bus/1.png", "train/steam/1.png", "train/diesel/1.png")
+    assert load(tmp_path)[1].notes == ["skipped, as folders beside train: bus"]
+
+
+def test_classes_may_resemble_splits_and_runs(tmp_path):
+    write(tmp_path, "train_station/2024/1.png", "valley/2024/1.png", "runs/1.png")
+    assert load(tmp_path)[1].classes == ["runs", "train_station", "valley"]
+
+
 def test_unlabelled_test_images_are_skipped_with_a_note(tmp_path):
     write(tmp_path, "train/a/1.png", "train/b/1.png", "test/1.png")
     _, data = load(tmp_path)
@@ -142,6 +152,8 @@ def test_too_many_pixels_are_refused_from_the_header(tmp_path, side):
     ("files", "settings", "message"),
     [
         (["1.png"], {}, "holds no data set"),
+        (["seg_train/a/1.png", "seg_test/a/1.png"], {}, "look like splits"),
+        (["training_set/a/1.png", "test_set/a/1.png"], {"dataset": "cifar10"}, "look like splits"),
         (["a/1.png"], {}, "has one class"),
         (["test/a/1.png", "test/b/1.png"], {}, "no images under train/CLASS/"),
         (["a/1.png", "b/1.png"], {"dataset": "cifar10"}, "2 class folders and cifar10 has 10"),

@@ -1,6 +1,7 @@
 """Image files in one folder per class, with or without train and test folders above them."""
 
 import os
+import re
 import statistics
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
@@ -18,18 +19,23 @@ _SPLITS = {
     "valid": ("val", "valid", "validation"),
     "test": ("test", "testing"),
 }
+_SPLIT_WORD = re.compile(r"train(ing)?|test(ing)?|val(id(ation)?)?")
 _BROKEN_SHOWN = 20
+
+
+class NoImagesError(InputError):
+    pass
 
 
 def read_folders(root: Path) -> Source:
     """List the files without opening them. Without split folders, all are for training."""
     if not root.is_dir():
-        raise InputError(f"--data {root} must be a folder, or one of CIFAR's tar archives")
+        raise NoImagesError(f"--data {root} must be a folder, or one of CIFAR's tar archives")
     notes: list[str] = []
-    listed = {split: _list(path, notes) for split, path in _split_folders(root).items()}
+    listed = {split: _list(path, notes) for split, path in _split_folders(root, notes).items()}
     listed = {split: classes for split, classes in listed.items() if any(classes.values())}
     if not listed:
-        raise InputError(
+        raise NoImagesError(
             f"--data {root} holds no data set. Expected CIFAR's batch files or archive, SVHN's "
             f"or Fashion-MNIST's files, or images as CLASS/x.jpg or train/CLASS/x.jpg "
             f"({' '.join(EXTENSIONS)}). To download a data set there, name it with --dataset"
@@ -90,7 +96,7 @@ def decode(files: Files, size: int, channels: int, keep: bool) -> Pixels | Files
     return Pixels(images, files.labels) if keep else files
 
 
-def _split_folders(root: Path) -> dict[str, Path]:
+def _split_folders(root: Path, notes: list[str]) -> dict[str, Path]:
     children = {e.name.lower(): Path(e.path) for e in visible_entries(root) if e.is_dir()}
     found = {
         split: children[name]
@@ -99,10 +105,36 @@ def _split_folders(root: Path) -> dict[str, Path]:
         if name in children
     }
     # Beside "bus" and "car", a folder of images named "train" is a class.
-    nested = any(entry.is_dir() for path in found.values() for entry in visible_entries(path))
-    if nested or len(found) == len(children) > 0:
+    if any(map(_subfolders, found.values())) or len(found) == len(children) > 0:
+        if others := [path.name for path in children.values() if path not in found.values()]:
+            used = " and ".join(path.name for path in found.values())
+            notes.append(f"skipped, as folders beside {used}: {_some(others)}")
         return found
+    _refuse_renamed_splits(children)
     return {"train": root}
+
+
+def _subfolders(folder: Path) -> set[str]:
+    return {entry.name for entry in visible_entries(folder) if entry.is_dir()}
+
+
+def _refuse_renamed_splits(children: dict[str, Path]) -> None:
+    """Read as two classes, seg_train/cat and seg_test/cat would train without complaint."""
+    seen: dict[str, Path] = {}
+    for name, path in children.items():
+        twin = seen.setdefault(_SPLIT_WORD.sub("/", name), path)
+        if twin != path and _subfolders(twin) & _subfolders(path):
+            raise InputError(
+                f"{twin} and {path} look like splits, not classes; name such folders train, val "
+                "and test, or point --data at one of them"
+            )
+
+
+def _holds_only_runs(folder: Path, images: list[str]) -> bool:
+    """Under `--data .` the trainer's own output lies beside the classes."""
+    if any(os.path.basename(path) != "curves.png" for path in images):
+        return False
+    return folder.name == "runs" or any(folder.rglob(".lock")) or any(folder.rglob("model.json"))
 
 
 def _list(folder: Path, notes: list[str]) -> dict[str, list[str]]:
@@ -110,10 +142,13 @@ def _list(folder: Path, notes: list[str]) -> dict[str, list[str]]:
     skipped: list[str] = []
     for entry in visible_entries(folder):
         if entry.is_dir():
+            files = list(walk(entry.path))
+            images = list(filter(is_image_name, files))
+            if _holds_only_runs(Path(entry.path), images):
+                continue
             # macOS stores an accent as a separate character, and other systems do not.
-            images = classes.setdefault(unicodedata.normalize("NFC", entry.name), [])
-            for path in walk(entry.path):
-                (images if is_image_name(path) else skipped).append(path)
+            classes.setdefault(unicodedata.normalize("NFC", entry.name), []).extend(images)
+            skipped += (path for path in files if not is_image_name(path))
         elif is_image_name(entry.name):
             skipped.append(entry.path)
     if skipped:

@@ -11,7 +11,7 @@ from . import fashion_mnist
 from .cifar import CIFAR10, CIFAR10_CLASSES, CIFAR100
 from .download import download
 from .examples import Examples, Source
-from .folders import read_folders
+from .folders import NoImagesError, read_folders
 from .generated import generate
 from .images import visible_entries
 from .svhn import SVHN, SVHN_EXTRA
@@ -89,7 +89,7 @@ def _as_class_folders(dataset: str, path: Path) -> Source | None:
     """A named data set kept as image files, or None if there are none at `path`."""
     try:
         source = read_folders(path)
-    except InputError:
+    except NoImagesError:
         return None
     if dataset == "cifar10" and set(source.classes) <= set(CIFAR10_CLASSES):
         train, test, valid = (
