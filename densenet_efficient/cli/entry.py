@@ -46,6 +46,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot spell
     try:
+        if unknown and not unknown[0].startswith("-"):
+            raise InputError(
+                f"unknown argument {unknown[0]}; a flag starts with -- and takes one value. Join "
+                "numbers with commas, quote a name with spaces, and keep file names together"
+            )
         if unknown:
             actions = choices.choices[args.command]._actions
             flags = [action.option_strings[0] for action in actions if action.option_strings]

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ..interop.weights import load_weights
+from ..models.densenet import DenseNet
 from ..models.explain import explain
 from .checkpoint import Checkpoint
 from .config import KEYS, Config
@@ -115,6 +116,8 @@ def _prepare(
     # The layout of the batches, and so of torch's weight gradients, which DDP wants to match.
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     routes = _routes(model, spec, config, device)
+    if min(config.batch_size, len(data.train)) < 2 * pieces:
+        _check_single_image(model, spec, device)
     trainer = Trainer(config, spec, model, data.to(device), folder, group)
     if checkpoint:
         if checkpoint.spec["architecture"]["num_classes"] != len(data.classes):
@@ -195,6 +198,16 @@ def _routes(model: nn.Module, spec: ModelSpec, config: Config, device: torch.dev
     with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
         blocks = explain(model.train(), images)
     return ", ".join(dict.fromkeys(f"{block.backend} ({block.route} route)" for block in blocks))
+
+
+@torch.no_grad()
+def _check_single_image(model: DenseNet, spec: ModelSpec, device: torch.device) -> None:
+    image = torch.zeros(1, len(spec.mean), spec.image_size, spec.image_size, device=device)
+    if model.eval().features(image).shape[-1] == 1:
+        raise InputError(
+            f"image_size {spec.image_size} shrinks to one pixel, so batch norm needs two images "
+            "in each piece; batch_size must be at least twice processes times accumulation_steps"
+        )
 
 
 def _summarise(trainer: Trainer, routes: str, notes: list[str]) -> None:

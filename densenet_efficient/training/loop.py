@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._dynamo.exc import BackendCompilerFailed
 
 from . import report
 from .checkpoint import Checkpoint, Progress, Row
@@ -143,7 +144,13 @@ class Trainer:
             for batch in remaining:
                 inputs = list(islice(feed, config.accumulation_steps))
                 rate = learning_rate(config, epoch, progress.step, steps)
-                local = self._step(inputs, len(batch), rate)
+                try:
+                    local = self._step(inputs, len(batch), rate)
+                except BackendCompilerFailed as error:
+                    reason = str(error).strip().partition("\n\n")[0]
+                    raise RunError(
+                        f"--compile failed ({reason}); go on with --resume --no-compile"
+                    ) from None
                 totals = torch.tensor([*local, bool(stop)], dtype=torch.float64)
                 loss_sum, wrong, stopping = group.sum(totals).tolist()
                 if not math.isfinite(loss_sum):

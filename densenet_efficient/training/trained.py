@@ -16,7 +16,7 @@ from .config_file import read_config
 from .data import Examples, load_data
 from .data.examples import Pixels
 from .data.feed import Feed
-from .data.images import read_image
+from .data.images import read_image, visible_entries
 from .data.prepare import TITLES
 from .data.sources import open_source, relabel
 from .errors import InputError
@@ -68,6 +68,8 @@ class TrainedModel:
             data, dataset = config.data, config.dataset
             if data is not None and not Path(data).exists():
                 raise InputError(f"the run's data is no longer in {data}; name it with --data")
+        elif dataset is None and data and Path(data).is_dir() and not visible_entries(data):
+            raise InputError(f"--data {data} is empty; name a folder that holds images")
         name, source = open_source(dataset, data)
         examples: Examples | None
         if source.test:

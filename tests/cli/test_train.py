@@ -221,6 +221,8 @@ def test_a_log_gets_plain_lines_and_a_terminal_a_bar(cli, tiny, monkeypatch):
         ("--mean 0.5", "mean must have 3 values"),
         ("--mean 125.3,123.0,113.9", "it must be on a scale of 0 to 1"),
         ("--std 63.0,62.1,66.7", "it must be on a scale of 0 to 1"),
+        ("--mean 0.5 0.4 0.3", "Join numbers with commas"),
+        ("--image_size 4 --accumulation_steps 5", "batch_size must be at least twice"),
         ("--config dmeo", "did you mean demo?"),
         ("--config demo", "add --dataset auto"),
         ("--data nowhere", "--data nowhere does not exist"),
@@ -238,3 +240,21 @@ def test_running_out_of_memory_names_the_flags_that_help(cli, tiny, monkeypatch)
     monkeypatch.setattr(F, "cross_entropy", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
     err = cli(*tiny, status=1).err
     assert "out of memory" in err and "--recompute_bottleneck" in err and "--accumulation" in err
+
+
+def test_single_images_train_while_the_maps_are_larger_than_a_pixel(cli, tiny, run_at):
+    cli(*tiny, "--n_epochs", 1, "--accumulation_steps", 8, "--save", "a")
+    assert run_at("a").position() == (1, 0)
+
+
+def test_a_failed_compilation_says_how_to_go_on(cli, tiny, run_at, monkeypatch):
+    def no_compiler(*_):
+        raise RuntimeError("no working C++ compiler")
+
+    # Around a function of its own, so that the whole network need not be traced.
+    failing = torch.compile(lambda images: images + 1, backend=no_compiler)
+    monkeypatch.setattr(torch, "compile", lambda _: failing)
+    err = cli(*tiny, "--n_epochs", 1, "--compile", "--save", "a", status=1).err
+    assert "no working C++ compiler" in err and "--resume --no-compile" in err
+    cli("train", "--save", "a", "--resume", "--no-compile")
+    assert run_at("a").position() == (1, 0)

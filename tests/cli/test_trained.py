@@ -85,6 +85,11 @@ def test_evaluate_refuses_a_validation_split_of_changed_images(cli, tiny, images
     assert "no checkpoint confirms" in cli("evaluate", "a").err
 
 
+def test_evaluate_downloads_nothing_into_an_empty_folder(cli, run):
+    Path("new").mkdir()
+    assert "--data new is empty" in cli("evaluate", run, "--data", "new", status=2).err
+
+
 def test_predict_gives_the_models_probabilities(cli, run, images, reference):
     paths, _, logits = reference
     cli("predict", run, images / "test", "--top", 9, "--batch-size", 4, "--csv", "p.csv")

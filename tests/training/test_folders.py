@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from densenet_efficient.training.config import Config
 from densenet_efficient.training.data import load_data, prepare
@@ -60,6 +60,21 @@ def test_exif_rotation_is_applied(tmp_path, suffix):
     Image.fromarray(np.rot90(upright)).save(tmp_path / f"a.{suffix}", exif=exif)
     found = read_image(str(tmp_path / f"a.{suffix}"), 16, channels=1)[..., 0]
     assert np.abs(found.astype(int) - upright[8:24]).mean() < 5
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_tag_of_an_odd_type_does_not_break_a_turned_photo(tmp_path, orientation):
+    def photo(name, *tags):
+        entries = b"".join(struct.pack("<HHI4s", *tag) for tag in tags)
+        exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4)
+        pixels = np.arange(192, dtype=np.uint8).reshape(8, 8, 3)
+        Image.fromarray(pixels).save(tmp_path / name, exif=exif)
+        return str(tmp_path / name)
+
+    turn, resolution_as_text = (0x112, 3, 1, bytes([orientation])), (0x11A, 2, 3, b"72")
+    with Image.open(photo("clean.jpg", turn)) as clean:
+        expected = np.array(ImageOps.exif_transpose(clean))
+    assert np.array_equal(read_image(photo("odd.jpg", turn, resolution_as_text), 8), expected)
 
 
 def test_folders_as_people_keep_them(tmp_path):

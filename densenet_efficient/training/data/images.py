@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from ..errors import InputError
 
@@ -19,6 +19,15 @@ EXTENSIONS = (
 # Pillow goes by content, not extension, and some of its other readers start programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _CLUTTER = ("__macosx", "@eadir", "thumbs.db", "desktop.ini", "__pycache__")
+_TURNS = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def visible_entries(folder: str | Path) -> list[os.DirEntry[str]]:
@@ -57,7 +66,7 @@ def read_image(
     """
     with _opened(path) as opened:
         opened.draft(None, (4 * size, 4 * size))  # JPEG decodes faster at a smaller scale
-        image = _to_rgb(ImageOps.exif_transpose(opened))
+        image = _to_rgb(_upright(opened))
     if channels == 1:
         image = image.convert("L")
     width, height = image.size
@@ -93,6 +102,13 @@ def _opened(path: str) -> Iterator[Image.Image]:
         raise
     except Exception as error:  # Pillow's decoders raise many kinds
         raise InputError(f"{path}: broken image ({error})") from None
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    # ImageOps.exif_transpose also writes the other tags back, and fails on any of an odd type.
+    image.load()  # a TIFF turns itself here, and drops the tag
+    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
