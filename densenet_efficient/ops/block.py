@@ -36,6 +36,7 @@ class BlockPass:
         self.layers = [(first, first + stride - 1) for first in range(0, convs, stride)]
         self.backend = self._backend(self.shape)
         self.pooled = self._backend(spec.window.pooled(self.shape)) if spec.window else None
+        self.spares: dict[str, Tensor] = {}
 
     def forward(self, x: Tensor, save: bool) -> list[Tensor]:
         """The output, every channel's mean and variance and, if `save`, the buffers to keep."""
@@ -52,13 +53,12 @@ class BlockPass:
         # Sliced ahead: between two kernels the same Python runs on cold caches.
         writes = [self.places[last].writes for _, last in self.layers]
         slices = [(features[:, :start], features[:, start:stop]) for start, stop in writes]
-        keep, inner = save and not spec.recompute_bottleneck, None
+        keep = save and not spec.recompute_bottleneck
         for (first, last), (source, new) in zip(self.layers, slices):
             if spec.bottleneck:
-                reusable = None if keep else inner
-                source = inner = self._bottleneck(first, source, spec.steps[last].batch, reusable)
+                source = self._bottleneck(first, source, spec.steps[last].batch, keep)
                 if keep:
-                    saved.append(inner)
+                    saved.append(source)
             self._conv(last, source, new, measure)
 
         result, owner = features, self.pooled or backend
@@ -77,8 +77,7 @@ class BlockPass:
         mean, (p, q) = self.statistics.mean, self._vectors()
         grads: list[Tensor | None] = [None] * len(needed)
 
-        def pending(values: Tensor, start: int, stop: int) -> Pending:
-            sums = backend.empty(stop - start, self.wide)
+        def pending(sums: Tensor, values: Tensor, start: int, stop: int) -> Pending:
             return Pending(sums, values, mean[start:stop], p[start:stop], q[start:stop])
 
         def conv_backward(step: int, outgoing: Pending, into: Pending, add: bool) -> None:
@@ -98,15 +97,16 @@ class BlockPass:
             outgoing, earlier = total.channels(start, stop), total.channels(0, start)
             if spec.bottleneck:
                 if spec.recompute_bottleneck:
-                    values = self._bottleneck(first, earlier.values, measure=False)
+                    values = self._bottleneck(first, earlier.values, measure=False, keep=False)
                 else:
                     values = bottlenecks[first // 2]
-                inner = pending(values, *self.places[first].writes)
+                sums = self._spare("sums", values.shape[1], self.wide)
+                inner = pending(sums, values, *self.places[first].writes)
                 conv_backward(last, outgoing, inner, add=False)
                 outgoing = inner
             conv_backward(first, outgoing, earlier, add=True)
 
-        total = pending(features, 0, self.width)
+        total = pending(backend.empty(self.width, self.wide), features, 0, self.width)
         if self.pooled is not None and spec.window is not None:
             at = len(grads) - TENSORS_PER_STEP
             grads[at : at + 2] = backend.pool_backward(
@@ -116,6 +116,7 @@ class BlockPass:
             backend.load(grad, total.sums)
         for layer in reversed(self.layers):
             layer_backward(*layer)
+        self.spares.clear()
 
         incoming = total.channels(0, self.inputs)
         backend.finish(incoming)
@@ -152,12 +153,15 @@ class BlockPass:
         assert weight is not None
         return weight
 
-    def _bottleneck(
-        self, step: int, source: Tensor, measure: bool, out: Tensor | None = None
-    ) -> Tensor:
-        width = self._weight(step).shape[0]
-        if out is None or out.shape[1] != width:
-            out = self.backend.empty(width, self.dtype)
+    def _spare(self, role: str, width: int, dtype: torch.dtype) -> Tensor:
+        """One buffer for every layer. A new one each time would riddle glibc's heap with holes."""
+        if role not in self.spares or self.spares[role].shape[1] != width:
+            self.spares[role] = self.backend.empty(width, dtype)
+        return self.spares[role]
+
+    def _bottleneck(self, step: int, source: Tensor, measure: bool, keep: bool) -> Tensor:
+        size = self._weight(step).shape[0], self.dtype
+        out = self.backend.empty(*size) if keep else self._spare("values", *size)
         self._conv(step, source, out, measure)
         return out
 
