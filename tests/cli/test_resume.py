@@ -70,12 +70,12 @@ def test_kill_9_before_each_rename_then_resume(
 
 
 def test_a_signal_during_evaluation(recipe, unbroken, cli, run_at, monkeypatch):
-    score = loop.score
+    score, handler = loop.score, signal.getsignal(signal.SIGINT)  # a background job ignores it
     with monkeypatch.context() as patch:
         patch.setattr(loop, "score", lambda *args: signal.raise_signal(2) or score(*args))
         assert "--resume --save a" in cli(*recipe, "--save", "a", status=130).out
     assert run_at("a").position() == (0, 5)
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
     cli(*recipe, "--save", "a", "--resume")
     run_at("a").assert_identical(unbroken)
 

@@ -35,7 +35,12 @@ def with_unused(model):
 def sharded(model):
     from torch.distributed.fsdp import fully_shard
 
-    for module in (model.features.denseblock1, model.features.denseblock2, model):
+    blocks = [model.features.denseblock1, model.features.denseblock2]
+    # torch 2.11 refuses to shard any ModuleDict, torchvision's blocks included.
+    for module in (
+        *(blocks if torch.__version__ >= "2.14" else [model.features.transition1]),
+        model,
+    ):
         fully_shard(module)
     return model
 
