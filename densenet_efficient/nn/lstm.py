@@ -192,6 +192,8 @@ class LayerNormLSTM(_Base):
     def _forward_packed(self, input: PackedSequence, hx: State | None) -> tuple[Any, State]:
         x, sizes, order, inverse = input
         self._check_input(x, (2,))
+        if len(sizes) == 0:
+            raise ValueError("the PackedSequence has no steps")
         state = self._state_for(hx, x, int(sizes[0]))
         if order is not None:
             if len(order) != state[0].shape[1]:

@@ -299,6 +299,7 @@ Z = torch.zeros
         ((Z(5, 3), (Z(1, 4), Z(1, 4).double())), TypeError, "cell state is torch.float64"),
         ((PackedSequence(Z(4, 3), torch.tensor([3, 2])),), ValueError, "add up to its 4 rows"),
         ((PackedSequence(Z(4, 3), torch.tensor([1, 3])),), ValueError, "never rise"),
+        ((PackedSequence(Z(0, 3), Z(0).long()),), ValueError, "no steps"),
         (
             (PackedSequence(Z(4, 3), torch.tensor([2, 2]), torch.tensor([0])),),
             ValueError,
