@@ -120,6 +120,19 @@ def test_damaged_cifar_is_named(root, name, damage, message):
         load(root / name.split("/")[0])
 
 
+@pytest.mark.parametrize("compression", ["gz", "bz2", "xz"])
+def test_an_archive_damaged_in_the_middle_is_named(root, compression):
+    path = root / f"cifar.tar.{compression}"
+    with tarfile.open(path, f"w:{compression}") as archive:
+        archive.add(root / "bin", "bin")
+    assert len(load(path)[1].test) == 20
+    raw = bytearray(path.read_bytes())
+    raw[len(raw) // 2] ^= 0xFF
+    path.write_bytes(raw)
+    with pytest.raises(InputError, match="not a whole tar archive"):
+        load(path)
+
+
 def test_an_archive_writes_nothing(root, monkeypatch):
     work = root / "a" / "b"
     work.mkdir(parents=True)

@@ -1,5 +1,6 @@
 """CIFAR-10 and CIFAR-100: Python or binary version, unpacked or still in the archive."""
 
+import lzma
 import tarfile
 import zlib
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from .pickles import read_pickle
 
 MAX_MEMBER_BYTES = 2**30  # the largest official file has 155 MB
 _IMAGE_BYTES = 3 * 32 * 32
+_DAMAGE = (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError)
 
 CIFAR10_CLASSES = [
     *("airplane", "automobile", "bird", "cat", "deer"),
@@ -79,7 +81,7 @@ class Cifar:
                     name = PurePosixPath(member.name).name
                     if member.isfile() and any(name in kind._wanted() for kind in _KINDS):
                         return name in self._wanted()
-        except (tarfile.TarError, EOFError, OSError, zlib.error):
+        except _DAMAGE:
             raise _bad_archive(path) from None
         return False
 
@@ -101,7 +103,7 @@ class Cifar:
                         files[name] = file.read()
                 while archive.fileobj and archive.fileobj.read(2**20):
                     pass  # gzip verifies its checksum only at the very end
-        except (tarfile.TarError, EOFError, OSError, zlib.error):
+        except _DAMAGE:
             raise _bad_archive(path) from None
         return files
 
