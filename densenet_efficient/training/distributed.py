@@ -1,6 +1,7 @@
 """The processes of a run: one, or as many as torchrun started."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -100,6 +101,14 @@ def process_group() -> Iterator[Group]:
     dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=_TIMEOUT)
     try:
         yield Group(dist.get_rank(), size, int(os.environ.get("LOCAL_RANK", "0")))
+    except RuntimeError as error:
+        # Gloo has no error type of its own.
+        if not (lost := re.search(r"Connection (closed|reset) by peer|Broken pipe", str(error))):
+            raise
+        raise RunError(
+            f"another process of this run has gone ({lost[0]}); its output may say why. "
+            "--resume continues from the last checkpoint"
+        ) from None
     finally:
         dist.destroy_process_group()
 

@@ -86,6 +86,14 @@ def test_a_signal_to_one_process_stops_all_and_resume_is_exact(
     run_at("a").assert_identical(run_at("whole"))
 
 
+def test_a_killed_process_ends_the_others_with_a_message(tiny, launch, at_step, run_at):
+    kill = at_step(7, "signal.raise_signal(signal.SIGKILL)")
+    assert launch(2, [*tiny, "--n_epochs", 2, "--save", "a"], kill) == [1, -9]
+    err = Path("stderr.txt").read_text()
+    assert "another process of this run has gone" in err and "Traceback" not in err
+    assert run_at("a").position() == (1, 0)
+
+
 def test_weights_that_the_main_process_reads_reach_all(tiny, launch, cli, run_at):
     cli(*tiny, "--n_epochs", 2, "--save", "first")
     tune = [*tiny, "--n_epochs", 1, "--weights", "first", "--lr", "1e-9"]
