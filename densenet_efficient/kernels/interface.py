@@ -46,6 +46,8 @@ class Pending(NamedTuple):
     """The gradient `sums - p - q * (values - mean)` of the features `values`.
 
     Every reader adds to `sums`, `p` and `q`; the subtraction waits until the last has.
+    Sums narrower than the wide type have one reader, and come with a `scale` that is yet to
+    multiply them. Without it they would be rounded, and no longer cancel against `p`.
     """
 
     sums: Tensor
@@ -53,12 +55,13 @@ class Pending(NamedTuple):
     mean: Tensor
     p: Tensor
     q: Tensor
+    scale: Tensor | None = None
 
     def channels(self, start: int, stop: int) -> "Pending":
         part = slice(start, stop)
-        return Pending(
-            self.sums[:, part], self.values[:, part], self.mean[part], self.p[part], self.q[part]
-        )
+        scale = None if self.scale is None else self.scale[part]
+        sums, values = self.sums[:, part], self.values[:, part]
+        return Pending(sums, values, self.mean[part], self.p[part], self.q[part], scale)
 
 
 class Window(NamedTuple):
@@ -100,6 +103,10 @@ class Backend(ABC):
     def refuses(device: torch.device, dtype: torch.dtype) -> str | None:
         """Why it cannot take such tensors, if it cannot."""
         return None
+
+    def sole_reader_type(self, weight: Tensor) -> torch.dtype:
+        """The type of sums that one `conv_backward`, by `weight`, overwrites and another reads."""
+        return wide(self.dtype)
 
     @abstractmethod
     def empty(self, channels: int, dtype: torch.dtype) -> Tensor:

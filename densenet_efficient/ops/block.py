@@ -100,8 +100,12 @@ class BlockPass:
                     values = self._bottleneck(first, earlier.values, measure=False, keep=False)
                 else:
                     values = bottlenecks[first // 2]
-                sums = self._spare("sums", values.shape[1], self.wide)
+                drops = self.tensors[first].keep is not None
+                dtype = self.wide if drops else backend.sole_reader_type(self._weight(last))
+                sums = self._spare("sums", values.shape[1], dtype)
                 inner = pending(sums, values, *self.places[first].writes)
+                if dtype != self.wide:
+                    inner = inner._replace(scale=torch.empty_like(inner.p))
                 conv_backward(last, outgoing, inner, add=False)
                 outgoing = inner
             conv_backward(first, outgoing, earlier, add=True)
@@ -155,9 +159,10 @@ class BlockPass:
 
     def _spare(self, role: str, width: int, dtype: torch.dtype) -> Tensor:
         """One buffer for every layer. A new one each time would riddle glibc's heap with holes."""
-        if role not in self.spares or self.spares[role].shape[1] != width:
-            self.spares[role] = self.backend.empty(width, dtype)
-        return self.spares[role]
+        spare = self.spares.get(role)
+        if spare is None or (spare.shape[1], spare.dtype) != (width, dtype):
+            spare = self.spares[role] = self.backend.empty(width, dtype)
+        return spare
 
     def _bottleneck(self, step: int, source: Tensor, measure: bool, keep: bool) -> Tensor:
         size = self._weight(step).shape[0], self.dtype

@@ -43,7 +43,7 @@ def _norm(norm: Norm) -> abi.Norm:
 
 
 def _pending(grad: Pending) -> abi.Pending:
-    sums, values, mean, p, q = grad
+    sums, values, mean, p, q, _ = grad
     return abi.Pending(_view(sums), _view(values), mean.data_ptr(), p.data_ptr(), q.data_ptr())
 
 

@@ -39,6 +39,7 @@ class TritonBackend(TorchBackend):
     ) -> None:
         super().__init__(batch, shape, dtype, device)
         self._tickets: Tensor | None = None
+        self._nothing: dict[torch.dtype, Tensor] = {}
 
     @staticmethod
     def missing() -> str | None:
@@ -56,6 +57,10 @@ class TritonBackend(TorchBackend):
         if device.type == "cpu" and simulated:
             return None
         return f"it runs on CUDA, or on the CPU under TRITON_INTERPRET=1, not on {device.type}"
+
+    def sole_reader_type(self, weight: Tensor) -> torch.dtype:
+        # cuDNN's gradient has the features' type already, so a wider buffer would add only bytes.
+        return torch.float32 if _fused_backward(weight) else self.dtype
 
     def statistics(self, x: Tensor, out: Statistics) -> None:
         self._measure(x, None, out)
@@ -83,7 +88,7 @@ class TritonBackend(TorchBackend):
         self, norm: Norm, weight: Tensor, grad: Pending, into: Pending, add: bool, weight_grad: bool
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         total = torch.empty_like(weight, dtype=torch.float32) if weight_grad else None
-        if math.prod(weight.shape[2:]) == 1 and weight.shape[0] <= tuning.MOST_OUTPUTS:
+        if _fused_backward(weight):
             return *self._pointwise_backward(norm, weight, grad, into, add, total), total
 
         outgoing, weight = self.empty(weight.shape[0], self.dtype), self._filters(weight)
@@ -99,7 +104,7 @@ class TritonBackend(TorchBackend):
         x, sums = _readable(into.values), matrix(into.sums)
         plan = self._plan(scratch, x, sums)
         grads, closing, updated = self._closing(plan, norm, into, add)
-        arguments = (*scratch, *x, *_norm(norm), *sums, int(add), *closing)
+        arguments = (*scratch, *x, *_norm(norm), *sums, self._scale(into), int(add), *closing)
         self._run("norm_relu_backward", plan, *arguments, updated=(scratch[0], *updated))
         if total is not None:
             total.copy_(through_conv(scratch[0], [False, True, False])[1])
@@ -133,7 +138,7 @@ class TritonBackend(TorchBackend):
     def _finish(self, grad: Pending, out: Tensor) -> None:
         sums, x, target = matrix(grad.sums), _readable(grad.values), matrix(out)
         plan = self._plan(sums, x, target)
-        self._run("finish", plan, *sums, *x, grad.mean, grad.p, grad.q, *target)
+        self._run("finish", plan, *sums, *x, grad.mean, grad.p, grad.q, self._scale(grad), *target)
 
     def _pointwise(
         self, x: Tensor, norm: Norm, weight: Tensor, out: Tensor, statistics: Statistics | None
@@ -166,7 +171,8 @@ class TritonBackend(TorchBackend):
         plan = self._plan(*matrices, tiling=tiling)
         parts = grad.p.new_empty(plan.grid[1], *weight.shape)
         grads, closing, updated = self._closing(plan, norm, into, add)
-        outgoing = (*out_sums, *out, grad.mean, grad.p, grad.q, *filters, outputs, parts)
+        vectors = grad.mean, grad.p, grad.q, self._scale(grad)
+        outgoing = (*out_sums, *out, *vectors, *filters, outputs, parts)
         arguments = (*outgoing, *x, *_norm(norm), *sums, int(add), *closing)
         self._run("pointwise_backward", plan, *arguments, updated=updated)
         if total is not None:
@@ -194,7 +200,13 @@ class TritonBackend(TorchBackend):
 
     def _unused(self, dtype: torch.dtype) -> Matrix:
         """For an argument that a launch does not touch. None would compile another kernel."""
-        return torch.empty(0, 0, dtype=dtype, device=self.device), 0
+        if dtype not in self._nothing:
+            self._nothing[dtype] = torch.empty(0, 0, dtype=dtype, device=self.device)
+        return self._nothing[dtype], 0
+
+    def _scale(self, grad: Pending) -> Tensor:
+        assert (grad.scale is None) == (grad.sums.dtype == torch.float32)
+        return self._unused(torch.float32)[0] if grad.scale is None else grad.scale
 
     def _closing(
         self, plan: _Plan, norm: Norm, into: Pending, add: bool
@@ -229,6 +241,10 @@ class TritonBackend(TorchBackend):
             constants |= {"DEPTH": depth, "PRECISION": _precision(self.dtype)}
         arguments = (*arguments, plan.positions, plan.width)
         launch.run(Launch(kernel, plan.grid, arguments, constants, updated))
+
+
+def _fused_backward(weight: Tensor) -> bool:
+    return math.prod(weight.shape[2:]) == 1 and weight.shape[0] <= tuning.MOST_OUTPUTS
 
 
 def _precision(dtype: torch.dtype) -> str:

@@ -9,6 +9,7 @@ from .tiles import (
     columns_of,
     kernel,
     load_norm,
+    load_pending,
     narrow,
     resolve,
     rows_of,
@@ -90,6 +91,7 @@ def norm_relu_backward(
     eps: tl.float32,
     sums: tl.tensor,
     sums_stride: tl.int32,
+    sums_scale: tl.tensor,  # written if `sums` is narrow, and then `add` is 0
     add: tl.int32,
     batch: tl.int32,
     p: tl.tensor,
@@ -107,6 +109,9 @@ def norm_relu_backward(
     """Mask, accumulate and reduce, and leave what the convolution's weight gradient needs."""
     columns, valid = columns_of(tl.program_id(0), width, COLUMNS, ALIGN)
     centre, scale, shift = load_norm(mean, var, gamma, beta, eps, columns, valid)
+    unscaled: tl.constexpr = sums.dtype.element_ty != tl.float32
+    if unscaled:
+        tl.store(sums_scale + columns, scale, valid & (tl.program_id(1) == 0))
     s0 = tl.zeros((ROWS, COLUMNS), tl.float32)
     s1 = tl.zeros((ROWS, COLUMNS), tl.float32)
     for index in range(tl.program_id(1), tl.cdiv(positions, ROWS), tl.num_programs(1)):
@@ -116,12 +121,16 @@ def norm_relu_backward(
         sums_tile = tile(sums, sums_stride, rows, columns, ALIGN)
         values = tl.load(tile(x, x_stride, rows, columns, ALIGN), mask, 0.0)
         incoming = tl.load(grad_tile, mask, 0.0).to(tl.float32)
-        before = tl.load(sums_tile, mask & (add != 0), 0.0)
+        if not unscaled:
+            before = tl.load(sums_tile, mask & (add != 0), 0.0)
         activation = activate(values, centre, scale, shift)
         masked = before_relu(incoming, activation, mask)
         s0 += masked
         s1 += masked * (values.to(tl.float32) - centre[None, :])
-        tl.store(sums_tile, before + masked * scale[None, :], mask)
+        if unscaled:  # exact, since `grad` has this type too
+            tl.store(sums_tile, narrow(masked, sums.dtype.element_ty), mask)
+        else:
+            tl.store(sums_tile, before + masked * scale[None, :], mask)
         tl.debug_barrier()  # the thread that stores an element need not be the one that loaded it
         tl.store(grad_tile, activation, mask)
     close_norm(
@@ -139,6 +148,7 @@ def finish(
     mean: tl.tensor,
     p: tl.tensor,
     q: tl.tensor,
+    sums_scale: tl.tensor,
     out: tl.tensor,  # `sums` itself, or a buffer of the features' type
     out_stride: tl.int32,
     positions: tl.int64,
@@ -149,12 +159,11 @@ def finish(
 ) -> None:
     """Write out a pending gradient."""
     columns, valid = columns_of(tl.program_id(0), width, COLUMNS, ALIGN)
-    centre = tl.load(mean + columns, valid, 0.0)
-    constant, slope = tl.load(p + columns, valid, 0.0), tl.load(q + columns, valid, 0.0)
+    vectors = load_pending(sums, mean, p, q, sums_scale, columns, valid)
     for index in range(tl.program_id(1), tl.cdiv(positions, ROWS), tl.num_programs(1)):
         rows, exists = rows_of(index, positions, ROWS)
         mask = exists[:, None] & valid[None, :]
         total = tl.load(tile(sums, sums_stride, rows, columns, ALIGN), mask, 0.0)
         values = tl.load(tile(x, x_stride, rows, columns, ALIGN), mask, 0.0)
-        grad = narrow(resolve(total, values, centre, constant, slope), out.dtype.element_ty)
+        grad = narrow(resolve(total, values, vectors), out.dtype.element_ty)
         tl.store(tile(out, out_stride, rows, columns, ALIGN), grad, mask)

@@ -10,6 +10,7 @@ from .tiles import (
     dot,
     kernel,
     load_norm,
+    load_pending,
     narrow,
     resolve,
     rows_of,
@@ -76,13 +77,14 @@ def pointwise(
 
 @kernel
 def pointwise_backward(
-    out_sums: tl.tensor,  # [positions, outputs]; with the next six, the output's `Pending`
+    out_sums: tl.tensor,  # [positions, outputs]; with the next seven, the output's `Pending`
     out_sums_stride: tl.int32,
     out: tl.tensor,
     out_stride: tl.int32,
     out_mean: tl.tensor,
     out_p: tl.tensor,
     out_q: tl.tensor,
+    out_scale: tl.tensor,
     weight: tl.tensor,  # [outputs, width], float32
     weight_stride: tl.int32,
     outputs: tl.int32,
@@ -117,8 +119,7 @@ def pointwise_backward(
     columns, valid = columns_of(tl.program_id(0), width, COLUMNS, ALIGN)
     written, present = columns_of(0, outputs, DEPTH, ALIGN)
     centre, scale, shift = load_norm(mean, var, gamma, beta, eps, columns, valid)
-    out_centre = tl.load(out_mean + written, present, 0.0)
-    constant, slope = tl.load(out_p + written, present, 0.0), tl.load(out_q + written, present, 0.0)
+    vectors = load_pending(out_sums, out_mean, out_p, out_q, out_scale, written, present)
     in_weight = present[:, None] & valid[None, :]
     weight_tile = tile(weight, weight_stride, written.to(tl.int64), columns, ALIGN)
     filters = narrow(tl.load(weight_tile, in_weight, 0.0), dtype)
@@ -137,7 +138,7 @@ def pointwise_backward(
         before = tl.load(sums_tile, mask & (add != 0), 0.0)
 
         # Rows past the end are zeroed in both factors: either might overflow float16.
-        grad = resolve(total, results, out_centre, constant, slope)
+        grad = resolve(total, results, vectors)
         grad = narrow(tl.where(exists[:, None], grad, 0.0), dtype)
         activation = activate(values, centre, scale, shift)
         activation = tl.where(exists[:, None], activation, tl.zeros_like(activation))

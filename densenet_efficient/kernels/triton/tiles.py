@@ -100,8 +100,28 @@ def before_relu(grad: tl.tensor, activation: tl.tensor, mask: tl.tensor) -> tl.t
 
 
 @triton.jit
-def resolve(
-    sums: tl.tensor, values: tl.tensor, centre: tl.tensor, p: tl.tensor, q: tl.tensor
-) -> tl.tensor:
+def load_pending(
+    sums: tl.tensor,
+    mean: tl.tensor,
+    p: tl.tensor,
+    q: tl.tensor,
+    sums_scale: tl.tensor,
+    columns: tl.tensor,
+    valid: tl.tensor,
+) -> tuple:
+    """A `Pending`'s vectors, as `resolve` takes them."""
+    if sums.dtype.element_ty == tl.float32:
+        scale = tl.full(columns.shape, 1.0, tl.float32)
+    else:
+        scale = tl.load(sums_scale + columns, valid, 0.0)
+    centre = tl.load(mean + columns, valid, 0.0)
+    return centre, tl.load(p + columns, valid, 0.0), tl.load(q + columns, valid, 0.0), scale
+
+
+@triton.jit
+def resolve(sums: tl.tensor, values: tl.tensor, vectors: tl.tuple) -> tl.tensor:
     """The gradient that a `Pending` stands for."""
+    centre, p, q, scale = vectors
+    if sums.dtype != tl.float32:
+        sums = sums.to(tl.float32) * scale[None, :]
     return sums - p[None, :] - q[None, :] * (values.to(tl.float32) - centre[None, :])

@@ -17,9 +17,9 @@ def launches(dtype, inputs, outputs):
     backend = TritonBackend(2, (4, 4), dtype, torch.device("cpu"))
     pooled = TritonBackend(2, (2, 2), dtype, torch.device("cpu")).empty(inputs, dtype)
 
-    def pending(width):
-        buffers = backend.empty(width, torch.float32), backend.empty(width, dtype).zero_()
-        return Pending(*buffers, *torch.zeros(3, width))
+    def pending(width, sums=torch.float32):
+        buffers = backend.empty(width, sums), backend.empty(width, dtype).zero_()
+        return Pending(*buffers, *torch.zeros(3 if sums == torch.float32 else 4, width))
 
     into, grad = pending(inputs), pending(outputs)
     log = []
@@ -36,6 +36,10 @@ def launches(dtype, inputs, outputs):
                 statistics = Statistics(grad.p, grad.q) if flag else None
                 backend.conv(into.values, norm, weight, grad.values, statistics)
                 backend.conv_backward(norm, weight, grad, into, flag, flag)
+                # As a bottleneck: `into` has this reader alone, or `grad` had just one.
+                alone = pending(inputs, backend.sole_reader_type(weight))
+                backend.conv_backward(norm, weight, grad, alone, False, flag)
+                backend.conv_backward(norm, weight, pending(outputs, dtype), into, flag, flag)
     return log
 
 

@@ -14,6 +14,7 @@ NETWORKS = {
     "bottleneck": ({}, (2, 3, 7, 5)),
     "imagenet_stem": ({"small_inputs": False, "recompute_bottleneck": True}, (2, 3, 17, 14)),
     "basic_1d": ({"bottleneck": False, "spatial_dims": 1}, (3, 3, 13)),
+    "dropout_after_each": ({"drop_rate": 0.2, "drop_after": "conv"}, (2, 3, 5, 4)),
     "dropout_3d": ({"drop_rate": 0.2, "spatial_dims": 3}, (2, 3, 3, 4, 2)),
 }
 
@@ -67,9 +68,17 @@ def test_frozen_norms_and_weights(target, step):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=2e-5)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_autocast_matches_torch_backend(target, step, dtype):
-    model, x = build("bottleneck", target)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("bottleneck", torch.float16),
+        ("bottleneck", torch.bfloat16),
+        ("dropout_after_each", torch.float16),
+    ],
+    ids=str,
+)
+def test_autocast_matches_torch_backend(target, step, name, dtype):
+    model, x = build(name, target)
     actual, expected = (
         torch.cat([value.flatten().float() for value in step(backend, model, x, dtype).values()])
         for backend in ("triton", "torch")

@@ -29,6 +29,32 @@ def test_each_tiling_of_pointwise_convolutions(target, seed, outputs, dtype):
     compare(convolution(1, outputs, inputs=36), seed, dtype, target, batch=1, shape=[7, 10])
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("seed", "width"), [(1, 48), (2, 37), (1, 128), (3, 132)])
+def test_a_bottlenecks_narrow_gradient_loses_nothing(target, seed, width, dtype):
+    """Back through conv2 and conv1, it gives what float32 sums give."""
+    results = []
+    for narrow in (False, True):
+        draws = Draws(seed, dtype, target, batch=1, shape=[7, 10])
+        backend = TritonBackend(1, draws.shape, dtype, target)
+        into, inner, grad = (draws.pending(n) for n in (8, width, 4))
+        conv1, conv2 = draws.weight(width, 8, [1, 1]), draws.weight(4, width, [3, 3])
+        norm1, norm2 = draws.norm(8), draws.norm(width)
+        if narrow:
+            sums = backend.empty(width, backend.sole_reader_type(conv2)).fill_(torch.nan)
+            assert sums.dtype == dtype
+            inner = inner._replace(sums=sums, scale=torch.full_like(inner.p, torch.nan))
+        grads = backend.conv_backward(norm2, conv2, grad, inner, False, True)
+        scaled = inner.sums * inner.scale[:, None, None] if narrow else inner.sums.clone()
+        grads += backend.conv_backward(norm1, conv1, inner, into, True, True)
+        results.append((scaled, [*grads, into.sums, into.p, into.q]))
+    (expected, later), (actual, later_too) = results
+    assert torch.equal(actual, expected)
+    # A GPU may fuse the scaling with the subtraction, which can turn a rounding the other way.
+    for a, b in zip(later_too, later, strict=True):
+        assert (a - b).norm() <= torch.finfo(dtype).eps / 8 * b.norm()
+
+
 @pytest.mark.parametrize("size", [1, 3])
 def test_one_channel_at_one_position(target, size):
     compare(convolution(size, 1, 1), 4, torch.float32, target, batch=1, shape=[1, 1])
