@@ -1,5 +1,6 @@
 """The processes of a run: one, or as many as torchrun started."""
 
+import atexit
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -99,6 +100,9 @@ def process_group() -> Iterator[Group]:
     # Bookkeeping goes over gloo, so it works before the config has named a device.
     nccl = torch.cuda.is_available() and dist.is_nccl_available()
     dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=_TIMEOUT)
+    # Freeing the group waits for gloo's threads, which may be waiting for the GIL. This handle
+    # lets go of the GIL meanwhile and DDP's does not, so it has to be the last one left.
+    atexit.register(lambda _handle: None, dist.group.WORLD)
     try:
         yield Group(dist.get_rank(), size, int(os.environ.get("LOCAL_RANK", "0")))
     except RuntimeError as error:
