@@ -101,16 +101,17 @@ def process_group() -> Iterator[Group]:
     nccl = torch.cuda.is_available() and dist.is_nccl_available()
     dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=_TIMEOUT)
     # Freeing the group waits for gloo's threads, which may be waiting for the GIL. This handle
-    # lets go of the GIL meanwhile and DDP's does not, so it has to be the last one left.
+    # lets go of the GIL meanwhile and DDP's does not, so keep it for longer than DDP.
     atexit.register(lambda _handle: None, dist.group.WORLD)
     try:
         yield Group(dist.get_rank(), size, int(os.environ.get("LOCAL_RANK", "0")))
     except RuntimeError as error:
         # Gloo has no error type of its own.
-        if not (lost := re.search(r"Connection (closed|reset) by peer|Broken pipe", str(error))):
+        lost = re.search(r"gloo.*(Connection (closed|reset) by peer|Broken pipe)", str(error))
+        if lost is None:
             raise
         raise RunError(
-            f"another process of this run has gone ({lost[0]}); its output may say why. "
+            f"another process of this run has gone ({lost[1]}); its output may say why. "
             "--resume continues from the last checkpoint"
         ) from None
     finally:

@@ -94,6 +94,14 @@ def test_a_killed_process_ends_the_others_with_a_message(tiny, launch, at_step, 
     assert run_at("a").position() == (1, 0)
 
 
+def test_a_process_that_fails_shows_its_own_error(tiny, launch, at_step):
+    fail = at_step(2, "raise RuntimeError('Broken pipe to the logger')")
+    assert launch(2, [*tiny, "--save", "a"], fail) == [1, 1]
+    err = Path("stderr.txt").read_text()
+    assert "RuntimeError: Broken pipe to the logger" in err
+    assert err.count("another process of this run has gone") == 1
+
+
 def test_weights_that_the_main_process_reads_reach_all(tiny, launch, cli, run_at):
     cli(*tiny, "--n_epochs", 2, "--save", "first")
     tune = [*tiny, "--n_epochs", 1, "--weights", "first", "--lr", "1e-9"]
