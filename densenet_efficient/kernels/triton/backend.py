@@ -87,6 +87,8 @@ class TritonBackend(TorchBackend):
     def conv_backward(
         self, norm: Norm, weight: Tensor, grad: Pending, into: Pending, add: bool, weight_grad: bool
     ) -> tuple[Tensor, Tensor, Tensor | None]:
+        # Narrow sums are only ever overwritten, and only by the kernel that writes their scale.
+        assert into.scale is None or not (add or _fused_backward(weight))
         total = torch.empty_like(weight, dtype=torch.float32) if weight_grad else None
         if _fused_backward(weight):
             return *self._pointwise_backward(norm, weight, grad, into, add, total), total

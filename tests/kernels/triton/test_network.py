@@ -78,7 +78,19 @@ def test_frozen_norms_and_weights(target, step):
     ids=str,
 )
 def test_autocast_matches_torch_backend(target, step, name, dtype):
-    model, x = build(name, target)
+    assert_same_under_autocast(step, *build(name, target), dtype)
+
+
+@pytest.mark.parametrize("layer", ["denselayer1", "denselayer2"])
+def test_a_conv2_of_size_1_among_others(target, step, layer):
+    """Its bottleneck's gradient is float32, and its neighbour's is not."""
+    model, x = build("bottleneck", target)
+    conv = torch.nn.Conv2d(8, 4, 1, bias=False, device=target)
+    getattr(model.features.denseblock1, layer).conv2 = conv
+    assert_same_under_autocast(step, model, x, torch.float16)
+
+
+def assert_same_under_autocast(step, model, x, dtype):
     actual, expected = (
         torch.cat([value.flatten().float() for value in step(backend, model, x, dtype).values()])
         for backend in ("triton", "torch")
