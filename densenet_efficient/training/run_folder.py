@@ -19,16 +19,17 @@ from .spec import ModelSpec
 from .text import warn
 
 RUNS = Path("runs")
+SPEC, CURVES, LOCK = "model.json", "curves.png", ".lock"
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.yaml"
-        self.spec = path / "model.json"
+        self.spec = path / SPEC
         self.model = path / "model.pt"
         self.results = path / "results.csv"
-        self.curves = path / "curves.png"
+        self.curves = path / CURVES
         self.checkpoint = path / "checkpoint.pt"
         self.previous = path / "checkpoint-previous.pt"
         self.tensorboard = path / "tensorboard"
@@ -89,7 +90,7 @@ def claim(save: str | None, name: str, resume: bool, overwrite: bool) -> Iterato
     """Lock the folder for one run. The system drops the lock when the process dies."""
     path = Path(save) if save else _numbered(name, latest=resume)
     fresh = save is None or not path.exists()
-    lock = FileLock(path / ".lock")
+    lock = FileLock(path / LOCK)
     try:
         path.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=0)
@@ -110,7 +111,7 @@ def claim(save: str | None, name: str, resume: bool, overwrite: bool) -> Iterato
     finally:
         if fresh and not folder.existing():  # bad input leaves no empty folder behind
             with suppress(OSError):
-                (path / ".lock").unlink()
+                (path / LOCK).unlink()
                 path.rmdir()
         lock.release()
 

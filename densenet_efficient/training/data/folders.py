@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from ..errors import InputError
+from ..run_folder import CURVES, LOCK, RUNS, SPEC
 from .examples import Files, Pixels, Source
 from .images import EXTENSIONS, is_image_name, read_image, shorter_side, visible_entries, walk
 
@@ -132,9 +133,9 @@ def _refuse_renamed_splits(children: dict[str, Path]) -> None:
 
 def _holds_only_runs(folder: Path, images: list[str]) -> bool:
     """Under `--data .` the trainer's own output lies beside the classes."""
-    if any(os.path.basename(path) != "curves.png" for path in images):
+    if any(os.path.basename(path) != CURVES for path in images):
         return False
-    return folder.name == "runs" or any(folder.rglob(".lock")) or any(folder.rglob("model.json"))
+    return folder.name == RUNS.name or any(folder.rglob(LOCK)) or any(folder.rglob(SPEC))
 
 
 def _list(folder: Path, notes: list[str]) -> dict[str, list[str]]:
