@@ -39,11 +39,15 @@ def _require(name: str, source: str) -> None:
         raise RuntimeError(f"{source}: the {name} backend is missing: {reason}")
 
 
+def _forcing() -> tuple[str | None, str]:
+    """The backend that is forced, if one is, and what forces it."""
+    name = _forced.value
+    return (os.environ.get(VARIABLE), VARIABLE) if name is None else (name, "use_backend")
+
+
 def choose_backend(device: torch.device, dtype: torch.dtype) -> tuple[str, str]:
     """The backend's name, and why it was chosen."""
-    name, source = _forced.value, "use_backend"
-    if name is None:
-        name, source = os.environ.get(VARIABLE), VARIABLE
+    name, source = _forcing()
     if name:
         _require(name, source)
         if reason := BACKENDS[name].refuses(device, dtype):
@@ -56,6 +60,6 @@ def choose_backend(device: torch.device, dtype: torch.dtype) -> tuple[str, str]:
 
 def layer_backend(x: torch.Tensor) -> str:
     """The backend of a layer of `densenet_efficient.nn`. Triton has none, so it refuses none."""
-    if (_forced.value or os.environ.get(VARIABLE)) == "triton":
+    if _forcing()[0] == "triton":
         return "torch"
     return choose_backend(x.device, x.dtype)[0]
