@@ -52,6 +52,6 @@ def test_bc100_takes_at_most_half_the_launches_of_torchvision():
 
 
 def test_bc100_moves_at_most_half_the_bytes_of_torchvision():
-    """At the paper's batch. Smaller ones miss it, as the weights' partial sums do not shrink."""
+    """At the paper's batch. Half of it misses, as the weights' partial sums do not shrink."""
     fused, plain = (count_step(m, 64, torch.bfloat16) for m in (DenseNet(), torchvision_bc100()))
     assert 2 * fused.bytes <= plain.bytes
