@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from ..training.errors import RunError
+from ..errors import RunError
 from . import contenders, layers, system
 from .worker import OUT_OF_MEMORY
 from .workload import Workload

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..training.errors import is_out_of_memory
+from ..errors import is_out_of_memory
 from . import system
 from .contenders import Step
 from .layers import layer_cases

@@ -13,9 +13,9 @@ from ..benchmark import contenders, report, system
 from ..benchmark.compare import Settings, compare_layers, compare_networks, tensor_bytes
 from ..benchmark.deepest import most_layers
 from ..benchmark.workload import Workload, cifar_title
+from ..errors import InputError
 from ..models.presets import IMAGENET
 from ..training.config import block_config
-from ..training.errors import InputError
 from ..training.files import write_atomically
 from .train import spellings
 

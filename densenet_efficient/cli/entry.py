@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from PIL import Image
 
-from ..training.errors import InputError, RunError, is_out_of_memory, suggest
+from ..errors import InputError, RunError, is_out_of_memory, suggest
 from ..training.text import printable
 from . import benchmark, evaluate, export, predict, train
 

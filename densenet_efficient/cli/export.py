@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from ..training.errors import InputError
+from ..errors import InputError
 from ..training.export import to_onnx, to_pt2
 from ..training.files import write_atomically
 from ..training.text import printable

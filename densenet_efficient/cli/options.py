@@ -4,9 +4,9 @@ import argparse
 import sys
 from pathlib import Path
 
+from ..errors import InputError
 from ..training.config import parse_value
 from ..training.distributed import pick_device
-from ..training.errors import InputError
 from ..training.files import write_atomically
 from ..training.run_folder import RunFolder
 from ..training.trained import TrainedModel

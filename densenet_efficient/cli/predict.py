@@ -3,8 +3,8 @@
 import argparse
 import os
 
+from ..errors import InputError, RunError
 from ..training.data.images import EXTENSIONS, is_image_name, walk
-from ..training.errors import InputError, RunError
 from ..training.text import table, to_csv, warn
 from .options import add_run_arguments, open_run, write_csv
 

@@ -15,6 +15,8 @@ from torch.nn.utils import parametrize
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
+from .. import _torch
+
 ORDINARY_TENSORS = (Tensor, nn.Parameter)
 CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -23,8 +25,7 @@ def needs_plain(x: Any) -> str | None:
     """Why only ordinary torch operations will do for this input, if that is so."""
     if not isinstance(x, Tensor):
         return "the input is not a tensor, as under symbolic tracing"
-    # Not is_exporting(), which torch 2.11's compiler takes to be always true.
-    if torch.compiler._is_exporting_flag or torch.jit.is_tracing():
+    if _torch.is_exporting() or torch.jit.is_tracing():
         return "the model is being exported or traced"
     if torch._C._are_functorch_transforms_active():
         return "a torch.func transform is active"

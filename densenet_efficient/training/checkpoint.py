@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .errors import InputError, is_out_of_memory
+from ..errors import InputError, is_out_of_memory
 from .files import serialize
 
 FORMAT_VERSION = 1

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from ..errors import InputError
 from . import values as v
-from .errors import InputError
 
 DATASETS = ("cifar10", "cifar100", "svhn", "svhn-extra", "fashion-mnist", "folder", "generated")
 MAX_IMAGE_SIZE = 8192

@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
+from ..errors import InputError, suggest
 from .config import KEYS, Config, parse_value
-from .errors import InputError, suggest
 
 MAX_BYTES = 64 * 1024
 MAX_NESTING = 16

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .errors import InputError, RunError
+from ..errors import InputError, RunError
 
 T = TypeVar("T")
 

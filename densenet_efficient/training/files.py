@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from .errors import RunError
+from ..errors import RunError
 
 
 def write_atomically(path: Path, content: bytes | str, keep_as: Path | None = None) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..errors import InputError
 from ..interop.weights import load_weights
 from ..models.densenet import DenseNet
 from ..models.explain import explain
@@ -18,7 +19,6 @@ from .config import KEYS, Config
 from .data import Data, load_data
 from .data.examples import Pixels
 from .distributed import Group, pick_device, process_group
-from .errors import InputError
 from .loop import Trainer
 from .report import errors_of, say, summary_writer_class
 from .run_folder import RunFolder, claim

@@ -12,13 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._dynamo.exc import BackendCompilerFailed
 
+from ..errors import RunError
 from . import report
 from .checkpoint import Checkpoint, Progress, Row
 from .config import Config
 from .data import Data, Examples
 from .data.feed import Feed, draw_augmentation
 from .distributed import Group
-from .errors import RunError
 from .files import serialize, write_atomically
 from .metrics import Scores, score
 from .run_folder import RunFolder

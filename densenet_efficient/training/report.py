@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from ..errors import InputError
 from .checkpoint import Progress, Row
-from .errors import InputError
 from .text import printable, to_csv
 
 COLUMNS = (

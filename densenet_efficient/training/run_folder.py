@@ -10,10 +10,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from ..errors import InputError
 from .checkpoint import Checkpoint, DamagedFileError, read_checkpoint
 from .config import Config
 from .config_file import dump_config
-from .errors import InputError
 from .files import write_atomically
 from .spec import ModelSpec
 from .text import warn

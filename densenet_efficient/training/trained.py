@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..errors import InputError
 from .checkpoint import read_tensors
 from .config import Config
 from .config_file import read_config
@@ -19,7 +20,6 @@ from .data.feed import Feed
 from .data.images import read_image, visible_entries
 from .data.prepare import TITLES
 from .data.sources import open_source, relabel
-from .errors import InputError
 from .metrics import Scores, score
 from .run_folder import RunFolder
 from .spec import ModelSpec

@@ -10,7 +10,7 @@ from densenet_efficient.benchmark.compare import check_agreement
 from densenet_efficient.benchmark.deepest import most_layers
 from densenet_efficient.benchmark.workload import Workload
 from densenet_efficient.cli import main
-from densenet_efficient.training.errors import RunError
+from densenet_efficient.errors import RunError
 from tests.support import same
 
 MIB = 2**20

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from densenet_efficient import DenseNet
+from densenet_efficient.errors import InputError
 from densenet_efficient.training import config_file
 from densenet_efficient.training.config import KEYS, Config, block_config
 from densenet_efficient.training.config_file import dump_config, find_config, read_config
-from densenet_efficient.training.errors import InputError
 from densenet_efficient.training.spec import architecture
 
 CLEAN = "# café\ndata: my données\nlr: 0.1\ndepth: 40\naugment: false\nmean: [0.5, 0.4, 0.3]\n"

@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
+from densenet_efficient.errors import InputError
 from densenet_efficient.training.data.examples import Files, Pixels
 from densenet_efficient.training.data.feed import Feed, draw_augmentation, flip_and_crop
-from densenet_efficient.training.errors import InputError
 from densenet_efficient.training.spec import ModelSpec
 
 MEAN, STD = [0.5, 0.4, 0.3], [0.2, 0.25, 0.3]

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from densenet_efficient.errors import InputError
 from densenet_efficient.training.config import Config
 from densenet_efficient.training.data import load_data, prepare
 from densenet_efficient.training.data.examples import Files, Pixels
 from densenet_efficient.training.data.images import read_image
-from densenet_efficient.training.errors import InputError
 
 
 def write(root, *names, size=(8, 8)):

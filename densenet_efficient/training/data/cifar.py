@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from ..errors import InputError
+from ...errors import InputError
 from .examples import Source, checked_labels, first_with, join
 from .pickles import read_pickle
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from torchvision import datasets
 from torchvision.datasets.utils import download_url
 
-from ..errors import InputError
+from ...errors import InputError
 from ..report import say
 from .svhn import matlab_reader
 

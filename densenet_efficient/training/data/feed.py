@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from ..errors import InputError
+from ...errors import InputError
 from ..signals import follow_trainer
 from ..spec import ModelSpec
 from .examples import Examples, Files, Pixels

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from ..errors import InputError
+from ...errors import InputError
 from ..run_folder import CURVES, LOCK, RUNS, SPEC
 from .examples import Files, Pixels, Source
 from .images import EXTENSIONS, is_image_name, read_image, shorter_side, visible_entries, walk

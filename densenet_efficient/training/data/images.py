@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from ..errors import InputError
+from ...errors import InputError
 
 MAX_PIXELS = 150_000_000
 EXTENSIONS = (

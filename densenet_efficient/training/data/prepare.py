@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ...errors import InputError
 from ..config import Config
-from ..errors import InputError
 from ..schedule import generator
 from .examples import Examples, Files, Pixels
 from .feed import SMALL_IMAGE

@@ -1,4 +1,4 @@
-"""Failures that the command line reports as a message rather than a traceback."""
+"""The package's errors. The command line reports them as a message rather than a traceback."""
 
 import difflib
 from collections.abc import Iterable
