@@ -1,9 +1,236 @@
-"""torch's private names."""
+"""Every private name of torch that the package uses, probed once.
+
+A release of torch may drop any of them. If an essential one is gone, `lacking()` names it and only
+the plain route runs, which uses none. The others have a slower way round, and warn when it is taken.
+"""
+
+import functools
+import importlib
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as _module
+from torch.nn.utils import parametrize
+
+F = TypeVar("F", bound=Callable[..., object])
+
+PROBED: dict[str, bool] = {}  # each name, and whether this torch has it
+_ESSENTIAL: list[str] = []
+
+
+def _probe(home: str, path: str, essential: bool = True) -> Any:
+    """The attribute `path` of the Python module `home`, or None."""
+    name = f"{home}:{path}"
+    try:
+        found = functools.reduce(getattr, path.split("."), importlib.import_module(home))
+    except (ImportError, AttributeError):
+        found = None
+    PROBED[name] = found is not None
+    if essential and found is None:
+        _ESSENTIAL.append(name.replace(":", "."))
+    return found
+
+
+def constant_when_compiled(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without importing the compiler as that does.
+
+    A compiler that ignored the mark would trace the function or break the graph, and stay exact.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@functools.cache
+def _warn_once(name: str) -> None:
+    warnings.warn(
+        f"torch {torch.__version__} has no {name}, so densenet_efficient takes a slower route "
+        "with the same results. Upgrade densenet_efficient, or install an earlier torch",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
+@constant_when_compiled
+def lacking() -> str | None:
+    """An essential name that this torch lacks. The first call warns of it."""
+    if not _ESSENTIAL:
+        return None
+    _warn_once(_ESSENTIAL[0])
+    return _ESSENTIAL[0]
+
+
+@constant_when_compiled
+def _has(name: str) -> bool:
+    if not PROBED[name]:
+        _warn_once(name.replace(":", "."))
+    return PROBED[name]
+
+
+# What torch is doing around a call.
+
+transforms_active = _probe("torch._C", "_are_functorch_transforms_active")
+has_storage = _probe("torch._C", "_has_storage")
+TorchDispatchMode: Any = _probe("torch.utils._python_dispatch", "TorchDispatchMode") or object
+dispatch_modes = _probe("torch.utils._python_dispatch", "_get_current_dispatch_mode_stack")
+without_subclasses = _probe("torch._C", "DisableTorchFunctionSubclass")
+_function_modes = _probe("torch.overrides", "_get_current_function_mode_stack")
+_DeviceContext = _probe("torch.utils._device", "DeviceContext")
+_top_hooks = _probe("torch._C._autograd", "_top_saved_tensors_default_hooks")
+_probe("torch.autograd.forward_ad", "_current_level")
+
+# The compiler of torch 2.11 takes is_exporting() to be always true, but reads this flag right.
+_OLD_COMPILER = torch.__version__ < "2.14"
+if _OLD_COMPILER:
+    _probe("torch.compiler", "_is_exporting_flag")
 
 
 def is_exporting() -> bool:
-    # The compiler of torch 2.11 takes is_exporting() to be always true, but reads this flag right.
-    flag = getattr(torch.compiler, "_is_exporting_flag", None)
-    return torch.compiler.is_exporting() if flag is None else flag
+    if _OLD_COMPILER:
+        return getattr(torch.compiler, "_is_exporting_flag", False)
+    return torch.compiler.is_exporting()
+
+
+def forward_ad_active() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def function_mode_active() -> bool:
+    # `with torch.device(...)` is such a mode too, but it changes no result.
+    return any(type(mode) is not _DeviceContext for mode in _function_modes())
+
+
+def saved_tensor_hooks() -> tuple[Callable[[Tensor], object], Callable[[Any], Tensor]] | None:
+    """The pack and unpack hooks that a tensor saved now would go through."""
+    return _top_hooks(False)
+
+
+# The backward pass under way.
+
+graph_task = _probe("torch._C", "_current_graph_task_id")  # -1 outside backward
+_current_node = _probe("torch._C", "_current_autograd_node")
+_probe("torch._C._autograd", "SavedTensor.unpack_hook")
+
+
+def unpack_hooks_of_current_node() -> list[object]:
+    """The hooks under which the node that backward is running saved its tensors."""
+    node = _current_node()
+    found = (getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_"))
+    saved = (one for item in found for one in (item if isinstance(item, tuple) else [item]))
+    return [one.unpack_hook for one in saved if one is not None]
+
+
+# Tensors and operators.
+
+is_symbolic_zero = _probe("torch", "Tensor._is_zerotensor")
+_probe("torch", "Tensor._version")
+_probe("torch", "Tensor._base")
+_probe("torch", "ops.aten.add.Tensor._schema")
+_probe("torch", "_foreach_lerp_", essential=False)
+_probe("torch", "_foreach_add_", essential=False)
+
+
+def version(x: Tensor) -> int:
+    return x._version
+
+
+def base_of(x: Tensor) -> Tensor:
+    """The tensor that `x` is a view of, or `x`."""
+    return x if x._base is None else x._base
+
+
+def schema(operator: Any) -> torch.FunctionSchema:
+    return operator._schema
+
+
+def lerp_all(starts: Sequence[Tensor], ends: Sequence[Tensor], weight: float) -> None:
+    if _has("torch:_foreach_lerp_"):
+        torch._foreach_lerp_(list(starts), list(ends), weight)
+    else:
+        for start, end in zip(starts, ends):
+            start.lerp_(end, weight)
+
+
+def increment_all(counters: Sequence[Tensor]) -> None:
+    if _has("torch:_foreach_add_"):
+        torch._foreach_add_(list(counters), 1)
+    else:
+        for counter in counters:
+            counter.add_(1)
+
+
+# Modules. Their dictionaries are several times quicker to read than their attributes.
+
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+CONV_METHODS = ("forward", "_conv_forward")
+NORM_METHODS = ("forward", "_check_input_dim")
+CALL_METHOD = "_call_impl"
+
+for _name in HOOKS:
+    _probe("torch.nn.modules.module", f"_global{_name}")
+_probe("torch.nn.utils.parametrize", "_cache_enabled")
+for _name in ("Conv2d._conv_forward", "BatchNorm2d._check_input_dim", f"Module.{CALL_METHOD}"):
+    _probe("torch.nn", _name)
+_ESSENTIAL += [
+    f"torch.nn.Module().{name}"
+    for name in (*HOOKS, "_modules", "_parameters", "_buffers")
+    if name not in vars(nn.Module())
+]
+
+
+def has_global_hooks() -> bool:
+    """Whether something outside the modules depends on each being called once, as itself."""
+    return bool(
+        _module._global_forward_hooks
+        or _module._global_forward_pre_hooks
+        or _module._global_backward_hooks
+        or _module._global_backward_pre_hooks
+        or parametrize._cache_enabled
+    )
+
+
+def has_own_hooks(module: nn.Module) -> bool:
+    own = module.__dict__
+    return bool(
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+    )
+
+
+def children(module: nn.Module) -> Mapping[str, nn.Module]:
+    """By name. Unlike `named_children` it lists a module as often as it was added."""
+    return module._modules  # type: ignore[return-value]
+
+
+def tensor_attribute(module: nn.Module, name: str) -> Tensor | None:
+    if name in module._parameters:
+        return module._parameters[name]
+    return module._buffers[name] if name in module._buffers else getattr(module, name)
+
+
+def twin(
+    module: nn.Module,
+    copy_buffer: Callable[[Tensor], Tensor],
+    copy_child: Callable[[nn.Module], nn.Module],
+) -> nn.Module:
+    """A shallow copy with no hooks. Not `copy.copy`, which parametrized modules refuse."""
+    copy = object.__new__(type(module))
+    copy.__dict__.update(module.__dict__)
+    copy.__dict__.update(
+        _parameters=dict(module._parameters),
+        _buffers={k: b if b is None else copy_buffer(b) for k, b in module._buffers.items()},
+        _modules={k: m if m is None else copy_child(m) for k, m in module._modules.items()},
+        _compiled_call_impl=None,
+        **{name: {} for name in HOOKS},
+    )
+    return copy
+
+
+# Tools.
+
+profiler_enabled = _probe("torch.autograd", "_profiler_enabled", essential=False)
