@@ -71,6 +71,7 @@ setup(
         "numpy",
         "pillow>=10.1",
         "filelock",
+        "psutil",
         "tqdm",
         "matplotlib",
     ],

@@ -234,3 +234,8 @@ def twin(
 # Tools.
 
 profiler_enabled = _probe("torch.autograd", "_profiler_enabled", essential=False)
+
+
+def is_compiler_failure(error: BaseException) -> bool:
+    """Whether torch.compile's backend raised this. By name, so the compiler stays unimported."""
+    return any(kind.__name__ == "BackendCompilerFailed" for kind in type(error).__mro__)

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from importlib.util import find_spec
 
 import torch
 
@@ -19,6 +20,11 @@ def suggest(word: str, known: Iterable[str]) -> str:
     known = list(known)
     near = difflib.get_close_matches(word[:100].lower(), known, n=1)
     return f"did you mean {near[0]}?" if near else f"valid ones are {', '.join(known)}"
+
+
+def require(purpose: str, *packages: str) -> None:
+    if not all(map(find_spec, packages)):
+        raise InputError(f"{purpose} needs more packages: pip install {' '.join(packages)}")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -12,16 +12,13 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from ..errors import RunError
 from . import contenders, layers, system
 from .worker import OUT_OF_MEMORY
-from .workload import Workload
-
-Row = dict[str, Any]
+from .workload import Json, Workload
 
 
 @dataclass(frozen=True)
@@ -32,7 +29,7 @@ class Settings:
     memory_limit: int | None
 
 
-def compare_networks(workload: Workload, names: Sequence[str], settings: Settings) -> Row:
+def compare_networks(workload: Workload, names: Sequence[str], settings: Settings) -> Json:
     job = {**_network_job(workload, settings), "formats": settings.formats}
     absent = {name: why for name in names if (why := contenders.unavailable(name, workload))}
     flops = workload.flops()  # also refuses an input that is too small, before any process starts
@@ -42,7 +39,7 @@ def compare_networks(workload: Workload, names: Sequence[str], settings: Setting
     return {"title": title, "workload": described, "flops": flops, "rows": _ranked(rows, peers)}
 
 
-def compare_layers(device: str, precision: str, settings: Settings) -> list[Row]:
+def compare_layers(device: str, precision: str, settings: Settings) -> list[Json]:
     results = []
     for case, steps in layers.layer_cases(torch.device("meta"), torch.float32).items():
         job = {"case": case, "device": device, "precision": precision}
@@ -58,7 +55,7 @@ def tensor_bytes(workload: Workload, name: str, settings: Settings) -> int | Non
     return None if "failure" in row else row["parameter_bytes"] + row["tensor_bytes"]
 
 
-def _network_job(workload: Workload, settings: Settings) -> Row:
+def _network_job(workload: Workload, settings: Settings) -> Json:
     return {
         "workload": dataclasses.asdict(workload),
         "device": workload.device,
@@ -67,13 +64,13 @@ def _network_job(workload: Workload, settings: Settings) -> Row:
 
 
 def _compare(
-    job: Row,
+    job: Json,
     names: Sequence[str],
     absent: dict[str, str],
     different: frozenset[str],
     precision: str,
     settings: Settings,
-) -> list[Row]:
+) -> list[Json]:
     rows = []
     for name in names:
         asked = {**job, "task": "memory", "name": name, "limit": settings.memory_limit}
@@ -102,7 +99,7 @@ def _compare(
     return rows
 
 
-def check_agreement(rows: Sequence[Row], precision: str) -> None:
+def check_agreement(rows: Sequence[Json], precision: str) -> None:
     """Any untrained network's loss is near log(classes), so the logits are compared too."""
     tolerance = 1e-3 if precision == "float32" else 0.1
     for row in rows:
@@ -116,7 +113,7 @@ def check_agreement(rows: Sequence[Row], precision: str) -> None:
             )
 
 
-def _ranked(rows: list[Row], peers: list[Row]) -> list[Row]:
+def _ranked(rows: list[Json], peers: list[Json]) -> list[Json]:
     fastest = min((row["median_seconds"] for row in peers if "median_seconds" in row), default=None)
     for row in rows:
         if fastest is not None and "median_seconds" in row:
@@ -124,7 +121,7 @@ def _ranked(rows: list[Row], peers: list[Row]) -> list[Row]:
     return rows
 
 
-def _ask(job: Row, variables: dict[str, str]) -> Row:
+def _ask(job: Json, variables: dict[str, str]) -> Json:
     environment = {k: v for k, v in os.environ.items() if k not in system.WARM_ALLOCATOR}
     # The worker must import this very package, which may be a checkout that is not installed.
     paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]

@@ -3,12 +3,12 @@
 import importlib.util
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._device import autocast
 from ..kernels.selection import use_backend
 from ..models.densenet import DenseNet
 from .workload import Workload
@@ -42,8 +42,8 @@ def default_names(workload: Workload) -> list[str]:
     return names if workload.training else [name for name in names if "-" not in name]
 
 
-class Step:
-    """One contender's step. Calling it returns the loss and leaves no gradient behind."""
+class Contender:
+    """A network with its batch. A call makes a step, returns the loss and leaves no gradient."""
 
     def __init__(self, name: str, workload: Workload, channels_last: bool) -> None:
         self.name, self.workload = name, workload
@@ -62,11 +62,7 @@ class Step:
         with (
             use_backend("torch") if self.name == "efficient-torch" else nullcontext(),
             torch.set_grad_enabled(workload.training),
-            torch.autocast(
-                self.images.device.type,
-                getattr(torch, workload.precision),
-                enabled=workload.precision != "float32",
-            ),
+            autocast(self.images.device, workload.precision),
         ):
             logits = self.forward(self.images)
             loss = F.cross_entropy(logits.float(), self.labels)
@@ -89,7 +85,6 @@ def _build(name: str, workload: Workload) -> nn.Module:
 
     growth, blocks = arguments["growth_rate"], tuple(arguments["block_config"])
     stem, classes = arguments["num_init_features"], arguments["num_classes"]
-    peer: Any
     if library == "torchvision":
         from torchvision.models import DenseNet as Torchvision
 

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from ..models.densenet import DenseNet
 from ..nn import L2Normalize, LayerNorm, LayerNorm2d, LayerNormLSTM
 
-Step = Callable[[], Tensor]
+Timed = Callable[[], Tensor]
 Layer = Callable[[Tensor], Tensor]
 
 # These compute something else, so their loss is not comparable with the others'.
 DIFFERENT = frozenset({"nn.LSTM"})
 
 
-def layer_cases(device: torch.device, dtype: torch.dtype) -> dict[str, dict[str, Step]]:
+def layer_cases(device: torch.device, dtype: torch.dtype) -> dict[str, dict[str, Timed]]:
     """For each case, each contender's step, ours first. A step returns its loss."""
     generator = torch.Generator().manual_seed(0)
 
@@ -35,7 +35,7 @@ def layer_cases(device: torch.device, dtype: torch.dtype) -> dict[str, dict[str,
 
     def case(
         step: Callable[[Layer, Tensor], Tensor], x: Tensor, layers: dict[str, Layer]
-    ) -> dict[str, Step]:
+    ) -> dict[str, Timed]:
         leaves = [x.requires_grad_(), weights, *parameters]
         return {
             name: functools.partial(_from_cleared, leaves, step, layer, x)

@@ -2,15 +2,15 @@
 
 import io
 from collections.abc import Sequence
-from typing import Any
 
+from .. import _text
 from .contenders import NAMES
+from .workload import Json
 
 MIB = 2**20
-Result = dict[str, Any]
 
 
-def heading(machine: dict[str, Any]) -> str:
+def heading(machine: Json) -> str:
     hardware = machine["hardware"]
     device = hardware["gpu"] or f"{hardware['processor']}, {hardware['threads']} threads"
     if hardware["fma_peak_flops"]:
@@ -18,7 +18,7 @@ def heading(machine: dict[str, Any]) -> str:
     return f"{device}; torch {machine['versions']['torch']}; backend {machine['backend']}"
 
 
-def table(result: Result, peak: float | None) -> str:
+def table(result: Json, peak: float | None) -> str:
     """`speed-up` is over the fastest peer; `of peak` counts the plain network's arithmetic."""
     rated = peak and "flops" in result and result["workload"]["precision"] == "float32"
     lines = [
@@ -44,7 +44,7 @@ def table(result: Result, peak: float | None) -> str:
     return "\n".join([result["title"], *text])
 
 
-def deepest_table(title: str, rows: Sequence[Result]) -> str:
+def deepest_table(title: str, rows: Sequence[Json]) -> str:
     lines = [[r["name"], str(r["depth"] or "none fits"), _mib(r["bytes"]), r["note"]] for r in rows]
     return "\n".join([title, *_aligned([["contender", "depth", "MiB", "note"], *lines])])
 
@@ -55,14 +55,11 @@ def _mib(size: int | None) -> str:
 
 def _aligned(lines: list[list[str]]) -> list[str]:
     columns = [column for column in zip(*lines) if any(column[1:])]
-    widths = [max(map(len, column)) for column in columns]
-    return [
-        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]).rstrip()
-        for line in zip(*columns)
-    ]
+    header, *rows = zip(*columns)
+    return _text.table(header, rows, "<" + ">" * len(header)).split("\n")
 
 
-def plot(results: Sequence[Result], subtitle: str, file_format: str) -> bytes:
+def plot(results: Sequence[Json], subtitle: str, file_format: str) -> bytes:
     """Memory against depth, and memory against time."""
     from matplotlib.figure import Figure  # without pyplot: no window and no global state
     from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter

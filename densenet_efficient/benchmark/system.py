@@ -6,13 +6,16 @@ import platform
 import re
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
+import psutil
 import torch
 
+from .._device import peak_memory
 from ..kernels.native import abi
 from ..kernels.selection import choose_backend
+from .workload import Json
 
 # With these glibc keeps freed memory. Otherwise every large tensor is mapped afresh, and the page
 # faults slow whichever contender allocates most.
@@ -29,20 +32,12 @@ def _proc(file: str, field: str) -> str | None:
     return found[1] if found else None
 
 
-def _proc_bytes(file: str, field: str) -> int | None:
-    text = _proc(file, field)
-    return None if text is None else int(text.split()[0]) * 1024
-
-
-def process_peak(device: torch.device) -> int | None:
+def process_peak(device: torch.device) -> int:
     """The most memory that this process has held: resident, or reserved on a CUDA device."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
-    if sys.platform == "darwin":
-        import resource
-
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return _proc_bytes("self/status", "VmHWM")  # Linux's ru_maxrss starts from the parent's
+    resident = _proc("self/status", "VmHWM")  # Linux's ru_maxrss starts from the parent's
+    return int(resident.split()[0]) * 1024 if resident else peak_memory(device)
 
 
 def limit_memory(device: torch.device, limit: int | None) -> None:
@@ -51,11 +46,10 @@ def limit_memory(device: torch.device, limit: int | None) -> None:
         if limit is not None:
             total = torch.cuda.get_device_properties(device).total_memory
             torch.cuda.set_per_process_memory_fraction(min(limit / total, 1.0), device.index)
-        return
-    used, free = _proc_bytes("self/status", "VmData"), _proc_bytes("meminfo", "MemAvailable")
-    if used is not None and free is not None:
+    elif sys.platform == "linux":
         import resource
 
+        used, free = psutil.Process().memory_info().data, psutil.virtual_memory().available
         _, hard = resource.getrlimit(resource.RLIMIT_DATA)
         soft = used + min(limit or free, free * 9 // 10)
         resource.setrlimit(resource.RLIMIT_DATA, (soft if hard < 0 else min(soft, hard), hard))
@@ -74,13 +68,11 @@ def fma_peak() -> float | None:
     return max(rates)
 
 
-def describe(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+def describe(device: torch.device, dtype: torch.dtype) -> Json:
     versions = {"python": platform.python_version()}
     for package in ("densenet-efficient", "torch", "torchvision", "timm", "monai", "triton"):
-        try:
+        with suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            continue
     backend = choose_backend(device, dtype)[0]
     hardware = {
         "processor": _proc("cpuinfo", "model name") or platform.processor(),

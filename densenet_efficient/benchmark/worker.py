@@ -4,51 +4,46 @@ import json
 import math
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..errors import is_out_of_memory
 from . import system
-from .contenders import Step
-from .layers import layer_cases
+from .contenders import Contender
+from .layers import Timed, layer_cases
 from .memory import measure_memory
-from .workload import Workload
+from .workload import Json, Workload
 
 OUT_OF_MEMORY = {"failure": "out of memory"}
 SHORTEST_ROUND = 0.25  # seconds: a quick step is repeated, so that a round outlasts the noise
 
-Steps = dict[str, Callable[[], Tensor]]
 
-
-def memory(job: dict[str, Any]) -> dict[str, Any]:
+def memory(job: Json) -> Json:
     """One contender's loss and peaks."""
     device = torch.device(job["device"])
     system.limit_memory(device, job["limit"])
     if "workload" in job:
-        step: Any = Step(job["name"], Workload(**job["workload"]), job["channels_last"])
+        step: Timed = Contender(job["name"], Workload(**job["workload"]), job["channels_last"])
     else:
         step = _layer_steps(job)[job["name"]]
-    result = {}
+    result: Json = {}
     if not job.get("tensors_only"):
         # A step of its own, since the profiler that counts tensors takes memory too.
         result = {"loss": step().item(), "process_bytes": system.process_peak(device)}
-    if isinstance(step, Step):
+    if isinstance(step, Contender):
         result["parameter_bytes"] = sum(p.nbytes for p in step.model.parameters())
         if "loss" in result:
             result["logits"] = step.logits.flatten()[:1000].tolist()
     return {**result, "tensor_bytes": measure_memory(step, device)}
 
 
-def timing(job: dict[str, Any]) -> dict[str, Any]:
+def timing(job: Json) -> Json:
     """Each contender's seconds a step, over rounds that take turns."""
     device = torch.device(job["device"])
     system.limit_memory(device, None)
-    results: dict[str, dict[str, Any]] = {}
-    steps: Steps = {}
+    results: dict[str, Json] = {}
+    steps: dict[str, Timed] = {}
     repeats: dict[str, int] = {}
     layers = None if "workload" in job else _layer_steps(job)
     for name in job["names"]:
@@ -56,7 +51,7 @@ def timing(job: dict[str, Any]) -> dict[str, Any]:
             options = {"": layers[name]}
         else:
             workload = Workload(**job["workload"])
-            options = {f: Step(name, workload, f == "channels_last") for f in job["formats"]}
+            options = {f: Contender(name, workload, f == "channels_last") for f in job["formats"]}
         seconds = {key: _seconds(step, device, 1) for key, step in options.items()}  # warms up
         if len(options) > 1 or max(seconds.values()) < 10 * SHORTEST_ROUND:
             for _ in range(2):
@@ -71,11 +66,11 @@ def timing(job: dict[str, Any]) -> dict[str, Any]:
     return results
 
 
-def _layer_steps(job: dict[str, Any]) -> Steps:
+def _layer_steps(job: Json) -> dict[str, Timed]:
     return layer_cases(torch.device(job["device"]), getattr(torch, job["precision"]))[job["case"]]
 
 
-def _seconds(step: Callable[[], Tensor], device: torch.device, repeats: int) -> float:
+def _seconds(step: Timed, device: torch.device, repeats: int) -> float:
     start = time.perf_counter()
     for _ in range(repeats):
         step()

@@ -9,13 +9,16 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..models.densenet import DenseNet
+from ..models.presets import Architecture
+
+Json = dict[str, Any]  # a job, an answer or a result: what passes between processes and into files
 
 
 @dataclass(frozen=True)
 class Workload:
     title: str
     depth: int
-    architecture: dict[str, Any]  # DenseNet's arguments
+    architecture: Architecture
     batch_size: int
     image_size: int
     precision: str  # float32, or the type of autocast
@@ -42,7 +45,7 @@ class Workload:
     def with_layers(self, layers: int) -> "Workload":
         """The three-block network with that many layers in each block."""
         depth = 4 + layers * (6 if self.architecture["bottleneck"] else 3)
-        architecture = {**self.architecture, "block_config": [layers] * 3}
+        architecture: Architecture = {**self.architecture, "block_config": [layers] * 3}
         title = cifar_title(depth, architecture)
         return dataclasses.replace(self, title=title, depth=depth, architecture=architecture)
 
@@ -57,7 +60,7 @@ class Workload:
         return counter.get_total_flops()
 
 
-def cifar_title(depth: int, architecture: dict[str, Any]) -> str:
+def cifar_title(depth: int, architecture: Architecture) -> str:
     return (
         f"{'BC' if architecture['bottleneck'] else 'L'}-{depth} (k={architecture['growth_rate']})"
     )

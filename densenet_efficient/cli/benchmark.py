@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
+from .._device import pick_device
+from .._files import write_atomically
 from ..benchmark import contenders, report, system
 from ..benchmark.compare import Settings, compare_layers, compare_networks, tensor_bytes
 from ..benchmark.deepest import most_layers
-from ..benchmark.workload import Workload, cifar_title
+from ..benchmark.workload import Json, Workload, cifar_title
 from ..errors import InputError
-from ..models.presets import IMAGENET
-from ..training.config import block_config
-from ..training.files import write_atomically
+from ..models.presets import IMAGENET, Architecture, architecture, block_config
 from .train import spellings
 
 FORMATS = ("channels_last", "contiguous")
@@ -72,9 +72,9 @@ def run(args: argparse.Namespace) -> int:
     machine = system.describe(device, getattr(torch, args.precision))
     print(report.heading(machine), flush=True)
 
-    results: list[dict[str, Any]] = []
+    results: list[Json] = []
 
-    def record(result: dict[str, Any], text: str) -> None:
+    def record(result: Json, text: str) -> None:
         print("\n" + text, flush=True)
         results.append(result)
         if args.json:  # after each result, so that an interrupted sweep keeps what it has
@@ -118,46 +118,37 @@ def _check(args: argparse.Namespace) -> torch.device:
     if args.deepest and (args.depth or args.plot):
         raise InputError("--deepest chooses the depths itself, and draws no plot")
 
-    name = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    known = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    if (name := "cuda:0" if name == "cuda" else name) not in known:
-        raise InputError(f"--device {args.device} is not available; there is {', '.join(known)}")
-    return torch.device(name)
+    if (device := pick_device(args.device)).type not in ("cpu", "cuda"):
+        raise InputError(f"the benchmark measures the CPU or CUDA, not {device}; add --device cpu")
+    return device
 
 
 def _workloads(args: argparse.Namespace, device: str) -> list[Workload]:
     imagenet, bottleneck = args.preset in IMAGENET, not args.no_bottleneck
-    base = IMAGENET.get(args.preset, {"growth_rate": 12, "num_classes": 10, "small_inputs": True})
+    cifar: Architecture = {"growth_rate": 12, "num_classes": 10, "small_inputs": True}
+    base = IMAGENET.get(args.preset, cifar)
     growth = args.growth_rate or base["growth_rate"]
     workloads = []
     for depth in [int(args.preset[-3:])] if imagenet else args.depth or [100]:
-        architecture = {
-            **base,
-            "growth_rate": growth,
-            "block_config": list(base.get("block_config") or block_config(depth, bottleneck)),
-            "compression": 0.5 if bottleneck else 1.0,
-            "num_init_features": 2 * growth if bottleneck else 16,
-            "bottleneck": bottleneck,
-            "spatial_dims": args.spatial_dims,
-        }
-        title = f"DenseNet-{depth} (k={growth})" if imagenet else cifar_title(depth, architecture)
+        blocks = base.get("block_config") or block_config(depth, bottleneck)
+        network: Architecture = {**base, **architecture(growth, blocks, bottleneck)}
+        network["spatial_dims"] = args.spatial_dims
+        title = f"DenseNet-{depth} (k={growth})" if imagenet else cifar_title(depth, network)
         batch = args.batch_size or (16 if imagenet else 64)
         size = args.image_size or (224 if imagenet else 32)
         workloads.append(
-            Workload(title, depth, architecture, batch, size, args.precision, device, not args.eval)
+            Workload(title, depth, network, batch, size, args.precision, device, not args.eval)
         )
     return workloads
 
 
-def _deepest(
-    workload: Workload, names: list[str], settings: Settings, gib: float
-) -> dict[str, Any]:
+def _deepest(workload: Workload, names: list[str], settings: Settings, gib: float) -> Json:
     workload.flops()  # refuses an input that is too small
     for name in names:
         if reason := contenders.unavailable(name, workload):
             raise InputError(f"{name} cannot take part: {reason}")
 
-    def search(name: str) -> dict[str, Any]:
+    def search(name: str) -> Json:
         layers, size, by_budget = most_layers(
             lambda n: tensor_bytes(workload.with_layers(n), name, settings), int(gib * 2**30)
         )

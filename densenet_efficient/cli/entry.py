@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 from PIL import Image
 
+from .._text import printable
 from ..errors import InputError, RunError, is_out_of_memory, suggest
-from ..training.text import printable
 from . import benchmark, evaluate, export, predict, train
 
 # Each module has add_arguments(parser) and run(args) -> exit status.

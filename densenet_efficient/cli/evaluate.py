@@ -2,8 +2,10 @@
 
 import argparse
 
-from ..training.config import parse_value
-from ..training.text import printable, table, to_csv
+from .._text import printable, table, to_csv
+from ..training.config import Config, parse_value
+from ..training.config_file import read_config
+from ..training.run_folder import RunFolder
 from .options import add_run_arguments, open_run, write_csv
 
 _HEADER = ("class", "images", "wrong", "error")
@@ -17,9 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     trained, batch_size = open_run(args)
-    what, examples = trained.held_out(
-        parse_value("data", args.data, "--data"), parse_value("dataset", args.dataset, "--dataset")
-    )
+    named = {key: parse_value(key, getattr(args, key), f"--{key}") for key in ("data", "dataset")}
+    folder = RunFolder(trained.folder.path)
+    if any(named.values()):
+        what, examples = trained.held_out(Config(**named), None)
+    else:
+        config = Config(**read_config(folder.config))
+        what, examples = trained.held_out(config, folder.data_fingerprint)
     scores = trained.evaluate(examples, batch_size)
     rows = [
         (name, count, wrong, wrong / count if count else None)

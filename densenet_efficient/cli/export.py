@@ -5,11 +5,11 @@ from pathlib import Path
 
 import torch
 
+from .._files import write_atomically
+from .._text import printable
 from ..errors import InputError
-from ..training.export import to_onnx, to_pt2
-from ..training.files import write_atomically
-from ..training.text import printable
-from ..training.trained import TrainedModel
+from ..inference.export import to_onnx, to_pt2
+from ..inference.trained import TrainedModel
 from .options import check_output
 
 _FORMATS = {"onnx": to_onnx, "pt2": to_pt2}

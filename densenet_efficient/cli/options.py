@@ -4,12 +4,12 @@ import argparse
 import sys
 from pathlib import Path
 
+from .._device import pick_device
+from .._files import write_atomically
 from ..errors import InputError
+from ..inference.run_files import RunFiles
+from ..inference.trained import TrainedModel
 from ..training.config import parse_value
-from ..training.distributed import pick_device
-from ..training.files import write_atomically
-from ..training.run_folder import RunFolder
-from ..training.trained import TrainedModel
 
 
 def add_run_arguments(parser: argparse.ArgumentParser, rows: str) -> None:
@@ -35,7 +35,7 @@ def open_run(args: argparse.Namespace) -> tuple[TrainedModel, int]:
     return trained, batch_size
 
 
-def check_output(flag: str, path: Path, folder: RunFolder, suffix: str) -> None:
+def check_output(flag: str, path: Path, folder: RunFiles, suffix: str) -> None:
     """Before the work is done. A slip such as `--csv a.jpg b.jpg` must not destroy a file."""
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"{flag} {path} must name a file in a folder that exists")

@@ -3,9 +3,9 @@
 import argparse
 import os
 
+from .._text import table, to_csv, warn
+from ..data.images import EXTENSIONS, is_image_name, walk
 from ..errors import InputError, RunError
-from ..training.data.images import EXTENSIONS, is_image_name, walk
-from ..training.text import table, to_csv, warn
 from .options import add_run_arguments, open_run, write_csv
 
 _HEADER = ("file", "rank", "label", "probability")

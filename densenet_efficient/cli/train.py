@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..training import values
+from .._keys import boolean
 from ..training.config import KEYS, parse_value
 from ..training.config_file import find_config, read_config, shipped_configs
 from ..training.launch import train
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, key in KEYS.items():
         default = "" if key.default is None else f" (default: {key.default})"
         text = key.metadata["doc"].replace("%", "%%") + default
-        is_switch = key.metadata["parse"] is values.boolean
+        is_switch = key.metadata["parse"] is boolean
         for index, flag in enumerate(spellings(name)):
             keys.add_argument(
                 flag,

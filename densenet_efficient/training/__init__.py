@@ -1,1 +1,1 @@
-"""Configs, data, the training loop, checkpoints and reports behind the command line."""
+"""Configs, the training loop, checkpoints and reports behind the command line."""

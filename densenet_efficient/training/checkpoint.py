@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._files import serialize
 from ..errors import InputError, is_out_of_memory
-from .files import serialize
+from .config import Settings
 
 FORMAT_VERSION = 1
 
@@ -37,14 +38,14 @@ class Progress:
 
 @dataclass
 class Checkpoint:
-    config: dict[str, Any]
+    config: Settings
     spec: dict[str, Any]
     data_fingerprint: str
     progress: Progress
     model: dict[str, Tensor]
     best_model: dict[str, Tensor]
     momentum: dict[str, Tensor]  # by parameter name
-    scaler: dict[str, Any]
+    scaler: dict[str, float]
 
     def to_bytes(self) -> bytes:
         state = {"format_version": FORMAT_VERSION, **vars(self), "progress": vars(self.progress)}

@@ -1,26 +1,17 @@
 """Finding, reading and writing YAML configs."""
 
-import codecs
+import json
 import re
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from ..errors import InputError, suggest
-from .config import KEYS, Config, parse_value
+from .config import KEYS, Config, Settings, parse_value
 
 MAX_BYTES = 64 * 1024
 MAX_NESTING = 16
-
-# UTF-32 comes first because its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -44,17 +35,17 @@ def find_config(name: str) -> Path:
     raise InputError(f"--config {name} is not a file or a shipped config; {suggest(stem, shipped)}")
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path) -> Settings:
     """The keys that a file sets, parsed and checked one by one."""
     with path.open("rb") as file:
         raw = file.read(MAX_BYTES + 1)
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is too large for a config; the limit is {MAX_BYTES // 1024} KiB")
-    root = _compose(_decode(raw, path), path)
+    root = _compose(_decode(raw), path)
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{path} sets no keys; write one 'key: value' a line, as in 'depth: 100'")
 
-    settings: dict[str, Any] = {}
+    settings: Settings = {}
     lines: dict[str, int] = {}
     for key, value in root.value:
         line = key.start_mark.line + 1
@@ -84,17 +75,9 @@ def dump_config(config: Config) -> str:
     )
 
 
-def _decode(raw: bytes, path: Path) -> str:
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError:
-        if encoding != "utf-8":
-            raise InputError(f"{path} is not valid {encoding} text; save it as UTF-8") from None
-        # Some legacy code page. That is harmless in a comment; `_text` refuses it in a value.
-        text = raw.decode("utf-8", errors="replace")
+def _decode(raw: bytes) -> str:
+    # A legacy code page is harmless in a comment; `_text` refuses what it leaves in a value.
+    text = raw.decode(json.detect_encoding(raw), errors="replace")
     text = re.sub(r"^```\w*", "", text.lstrip("\ufeff"), flags=re.MULTILINE)  # pasted Markdown
     # Editors and web pages leave these behind, and YAML does not take them for spaces.
     return text.translate({0xFEFF: "", 0x200B: "", 0x1A: "", 0xA0: " ", 0x09: " "})

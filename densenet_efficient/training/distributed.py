@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..errors import InputError, RunError
+from ..errors import RunError
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ class Group:
         """Each process's result. If one fails all raise, and none is left waiting."""
         if self.size == 1:
             return [action()]
-        outcome: Any
+        outcome: T | Exception
         try:
             outcome = action()
         except (ValueError, OSError, RunError) as error:
@@ -58,8 +58,7 @@ class Group:
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Run `action` in the main process alone, and give its result to all."""
-        result: Any = self.gather(action if self.is_main else lambda: None)[0]
-        return result
+        return cast(T, self.gather(lambda: action() if self.is_main else None)[0])
 
     def wrap(self, model: nn.Module, device: torch.device) -> nn.Module:
         if self.size == 1:
@@ -116,19 +115,3 @@ def process_group() -> Iterator[Group]:
         ) from None
     finally:
         dist.destroy_process_group()
-
-
-def pick_device(name: str | None, group: Group | None = None) -> torch.device:
-    device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if group and group.size > 1 and device.type == "cuda":
-        if device.index is not None:
-            raise InputError(f"--device {name}: under torchrun use cuda, for one GPU a process")
-        device = torch.device("cuda", group.local_rank)
-    try:
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).strip().partition("\n")[0].partition(". ")[0]
-        raise InputError(f"--device {device} is not available ({reason}); try cpu") from None
-    if device.type == "cuda" and device.index is not None:
-        torch.cuda.set_device(device)
-    return device

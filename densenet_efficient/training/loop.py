@@ -2,49 +2,52 @@
 
 import math
 import time
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
-from dataclasses import asdict
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import asdict, dataclass
 from itertools import islice, takewhile
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._dynamo.exc import BackendCompilerFailed
 
+from .._device import autocast, peak_memory
+from .._files import serialize, write_atomically
+from .._text import say
+from .._torch import is_compiler_failure
+from ..data.examples import Examples
+from ..data.feed import draw_augmentation
+from ..data.prepare import Data
+from ..data.seeds import derive_seed, generator
 from ..errors import RunError
+from ..inference.metrics import Scores, score
+from ..inference.spec import ModelSpec
 from . import report
 from .checkpoint import Checkpoint, Progress, Row
 from .config import Config
-from .data import Data, Examples
-from .data.feed import Feed, draw_augmentation
 from .distributed import Group
-from .files import serialize, write_atomically
-from .metrics import Scores, score
 from .run_folder import RunFolder
-from .schedule import derive_seed, epoch_batches, generator, learning_rate
+from .schedule import epoch_batches, learning_rate
 from .signals import StopRequest
-from .spec import ModelSpec
 
 
 class _Stopped(Exception):
     """All processes have agreed to stop, between two steps."""
 
 
+@dataclass
 class Trainer:
-    def __init__(
-        self,
-        config: Config,
-        spec: ModelSpec,
-        model: nn.Module,
-        data: Data,
-        folder: RunFolder,
-        group: Group,
-    ) -> None:
-        self.config, self.spec, self.model = config, spec, model
-        self.data, self.folder, self.group = data, folder, group
+    config: Config
+    spec: ModelSpec
+    model: nn.Module
+    data: Data
+    folder: RunFolder
+    group: Group
+
+    def __post_init__(self) -> None:
+        config, spec, model, group = self.config, self.spec, self.model, self.group
         self.device = next(model.parameters()).device
-        self.feed = Feed(spec, self.device, config.workers)
+        self.feed = spec.feed(self.device, config.workers)
         self.optimizer = torch.optim.SGD(
             model.parameters(),
             lr=config.lr,
@@ -86,9 +89,9 @@ class Trainer:
                 group.on_main(self.save_checkpoint)
                 group.on_main(self.save_outputs)
                 if group.is_main:
-                    report.say(report.epoch_line(row, config.n_epochs))
+                    say(report.epoch_line(row, config.n_epochs))
                 if writer is not None:
-                    report.log_row(writer, row)
+                    writer(row)
         return True
 
     def save_checkpoint(self, rotate: bool = True) -> None:
@@ -139,14 +142,16 @@ class Trainer:
 
         self.parallel.train()
         meter = report.EpochMeter(progress, config.n_epochs, steps, group.is_main)
-        with closing(meter), closing(self.feed.batches(self.data.train, pieces, draws)) as feed:
+        with meter.bar, closing(self.feed.batches(self.data.train, pieces, draws)) as feed:
             clock = time.perf_counter()
             for batch in remaining:
                 inputs = list(islice(feed, config.accumulation_steps))
                 rate = learning_rate(config, epoch, progress.step, steps)
                 try:
                     local = self._step(inputs, len(batch), rate)
-                except BackendCompilerFailed as error:
+                except RuntimeError as error:
+                    if not is_compiler_failure(error):
+                        raise
                     reason = str(error).strip().partition("\n\n")[0]
                     raise RunError(
                         f"--compile failed ({reason}); go on with --resume --no-compile"
@@ -178,7 +183,7 @@ class Trainer:
         for index, (images, labels) in enumerate(pieces, 1):
             hold_back = group.size > 1 and index < len(pieces)
             with self.parallel.no_sync() if hold_back else nullcontext():
-                with self._autocast():
+                with autocast(self.device, config.precision):
                     logits = self.forward(images).float()
                 loss = F.cross_entropy(
                     logits, labels, reduction="sum", label_smoothing=config.label_smoothing
@@ -233,11 +238,6 @@ class Trainer:
             raise _Stopped
         return scores
 
-    def _autocast(self) -> AbstractContextManager[Any]:
-        if self.config.precision == "float32":
-            return nullcontext()
-        return torch.autocast(self.device.type, getattr(torch, self.config.precision))
-
     def _weights(self) -> dict[str, Tensor]:
         return {
             name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
@@ -245,7 +245,7 @@ class Trainer:
         }
 
     def _note_peak_memory(self) -> None:
-        peak = report.peak_memory_mib(self.device)
+        peak = peak_memory(self.device) / 2**20
         self.progress.peak_memory_mib = max(self.progress.peak_memory_mib, peak)
 
     def _diverged(self, symptom: str) -> RunError:

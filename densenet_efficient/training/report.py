@@ -1,34 +1,22 @@
 """What a run shows: progress, results.csv, learning curves and TensorBoard events."""
 
 import io
-import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-import torch
 from tqdm import tqdm
 
-from ..errors import InputError
+from .._text import say, to_csv
 from .checkpoint import Progress, Row
-from .text import printable, to_csv
 
 COLUMNS = (
     *("epoch", "train_loss", "train_error", "valid_loss", "valid_error", "test_error"),
     *("lr", "seconds", "images_per_second", "peak_memory_mib"),
 )
 LOG_EVERY_SECONDS = 30.0
-
-
-def say(message: str) -> None:
-    try:
-        print(printable(message), flush=True)
-    except OSError:
-        # Ctrl-C also ends the `tee` behind a pipe. Losing the log must not lose the run.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 class EpochMeter:
@@ -38,29 +26,24 @@ class EpochMeter:
         self.progress, self.n_epochs, self.steps, self.visible = progress, n_epochs, steps, visible
         self.title = f"epoch {progress.epoch + 1}/{n_epochs}"
         self.last_line = time.monotonic()
-        self.bar = None
-        if visible and sys.stdout.isatty():
-            self.bar = tqdm(
-                desc=self.title,
-                total=steps,
-                initial=progress.step,
-                file=sys.stdout,
-                leave=False,
-                dynamic_ncols=True,
-                bar_format="{desc} |{bar}| {n}/{total}{postfix}",
-            )
+        self.bar = tqdm(
+            desc=self.title,
+            total=steps,
+            initial=progress.step,
+            file=sys.stdout,
+            leave=False,
+            dynamic_ncols=True,
+            bar_format="{desc} |{bar}| {n}/{total}{postfix}",
+            disable=not (visible and sys.stdout.isatty()),
+        )
 
     def update(self) -> None:
-        if self.bar is not None:
+        if not self.bar.disable:
             self.bar.set_postfix_str(self._status(), refresh=False)
             self.bar.update()
         elif self.visible and time.monotonic() - self.last_line >= LOG_EVERY_SECONDS:
             self.last_line = time.monotonic()
             say(f"{self.title}  step {self.progress.step}/{self.steps}, {self._status()}")
-
-    def close(self) -> None:
-        if self.bar is not None:
-            self.bar.close()
 
     def _status(self) -> str:
         now = self.progress
@@ -117,39 +100,18 @@ def curves_png(rows: list[Row], title: str) -> bytes:
     return buffer.getvalue()
 
 
-def summary_writer_class() -> Any:
-    try:
-        from torch.utils.tensorboard import SummaryWriter
-    except ImportError:
-        raise InputError("--tensorboard needs a package: pip install tensorboard") from None
-    return SummaryWriter
-
-
 @contextmanager
-def tensorboard_log(folder: Path, rows: list[Row]) -> Iterator[Any]:
-    """A writer that starts from `rows`, hiding whatever a stopped run logged past them."""
-    with summary_writer_class()(str(folder), purge_step=max(len(rows), 1)) as writer:
+def tensorboard_log(folder: Path, rows: list[Row]) -> Iterator[Callable[[Row], None]]:
+    """Logs rows. It starts from `rows`, hiding whatever a stopped run logged past them."""
+    from torch.utils.tensorboard import SummaryWriter
+
+    def log(row: Row) -> None:
+        for name, value in row.items():
+            if name != "epoch" and value is not None:
+                writer.add_scalar(name, value, row["epoch"])
+        writer.flush()
+
+    with SummaryWriter(str(folder), purge_step=max(len(rows), 1)) as writer:
         if rows:  # the run may have died between the checkpoint and this row's events
-            log_row(writer, rows[-1])
-        yield writer
-
-
-def log_row(writer: Any, row: Row) -> None:
-    for name, value in row.items():
-        if name != "epoch" and value is not None:
-            writer.add_scalar(name, value, row["epoch"])
-    writer.flush()
-
-
-def peak_memory_mib(device: torch.device) -> float:
-    """On CUDA, tensors' peak since the last call. Otherwise the process's resident peak."""
-    if device.type == "cuda":
-        peak = torch.cuda.max_memory_allocated(device)
-        torch.cuda.reset_peak_memory_stats(device)
-        return peak / 2**20
-    if sys.platform == "win32":
-        return 0.0
-    import resource
-
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (2**20 if sys.platform == "darwin" else 2**10)
+            log(rows[-1])
+        yield log

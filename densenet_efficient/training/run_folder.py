@@ -1,4 +1,4 @@
-"""A run's folder: choosing it, locking it, and the files in it."""
+"""A run's folder: choosing it, locking it, and writing to it."""
 
 import json
 import re
@@ -10,35 +10,17 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from .._files import LOCK, RUNS, write_atomically
+from .._text import warn
 from ..errors import InputError
+from ..inference.run_files import RunFiles
+from ..inference.spec import ModelSpec
 from .checkpoint import Checkpoint, DamagedFileError, read_checkpoint
 from .config import Config
 from .config_file import dump_config
-from .files import write_atomically
-from .spec import ModelSpec
-from .text import warn
-
-RUNS = Path("runs")
-SPEC, CURVES, LOCK = "model.json", "curves.png", ".lock"
 
 
-class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.config = path / "config.yaml"
-        self.spec = path / SPEC
-        self.model = path / "model.pt"
-        self.results = path / "results.csv"
-        self.curves = path / CURVES
-        self.checkpoint = path / "checkpoint.pt"
-        self.previous = path / "checkpoint-previous.pt"
-        self.tensorboard = path / "tensorboard"
-
-    def existing(self) -> list[Path]:
-        """What an earlier run left. Checkpoints come last, and so are the last to be deleted."""
-        outputs = (self.model, self.results, self.curves, self.tensorboard, self.spec, self.config)
-        return [path for path in (*outputs, self.previous, self.checkpoint) if path.exists()]
-
+class RunFolder(RunFiles):
     def clear(self) -> None:
         for path in self.existing():
             if path.is_dir() and not path.is_symlink():

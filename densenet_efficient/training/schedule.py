@@ -4,22 +4,13 @@ All are functions of the seed and the position in the run. A checkpoint therefor
 generator state, and the images of a step do not depend on the number of processes or workers.
 """
 
-import hashlib
 import math
 
 import torch
 from torch import Tensor
 
+from ..data.seeds import generator
 from .config import Config
-
-
-def derive_seed(seed: int, *purpose: object) -> int:
-    digest = hashlib.sha256(repr((seed, *purpose)).encode()).digest()
-    return int.from_bytes(digest[:8], "little") >> 1
-
-
-def generator(seed: int, *purpose: object) -> torch.Generator:
-    return torch.Generator().manual_seed(derive_seed(seed, *purpose))
 
 
 def epoch_batches(config: Config, count: int, epoch: int, processes: int) -> list[Tensor]:

@@ -57,7 +57,7 @@ def workload(small_inputs=True, **changes):
 def test_contenders_compute_the_same(name, small_inputs):
     if reason := contenders.unavailable(name, workload()):
         pytest.skip(reason)
-    steps = [contenders.Step(n, workload(small_inputs), n == name) for n in (name, "plain")]
+    steps = [contenders.Contender(n, workload(small_inputs), n == name) for n in (name, "plain")]
     same(*((step(), step.logits) for step in steps), 1e-4)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from torchvision import datasets
 
-from densenet_efficient.training.data import download
+from densenet_efficient.data import download
 
 SMALL = ("train", "--depth", 10, "--growth_rate", 4, "--n_epochs", 1)
 
@@ -73,5 +73,5 @@ def test_a_server_that_never_answers(cli, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setattr(datasets.CIFAR10, "url", f"http://127.0.0.1:{silent.getsockname()[1]}/")
         outcome = cli("train", status=2)
-    assert "did not answer" in outcome.err
+    assert "timed out" in outcome.err
     assert_gave_advice_and_left_nothing(outcome)

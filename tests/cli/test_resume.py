@@ -230,7 +230,7 @@ def test_divergence_that_only_the_test_set_shows(recipe, cli, run_at, monkeypatc
 
 def test_a_killed_worker_gets_a_message(recipe, spawn, finish):
     prelude = (
-        "from densenet_efficient.training.data import feed, prepare\n"
+        "from densenet_efficient.data import feed, prepare\n"
         "prepare.MAX_RESIDENT_BYTES = 0\n"
         "torch.multiprocessing.set_start_method('fork', force=True)\n"
         "feed.read_image = lambda *_: os.kill(os.getpid(), signal.SIGKILL)"

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from densenet_efficient import DenseNet, measure_memory, use_backend, use_route
-from densenet_efficient.benchmark.contenders import Step
+from densenet_efficient.benchmark.contenders import Contender
 from densenet_efficient.benchmark.workload import Workload
 from densenet_efficient.kernels import torch_backend
 from densenet_efficient.models.presets import IMAGENET
@@ -23,7 +23,7 @@ WORKLOADS = {
 
 def peak(network, contender):
     workload = Workload("", 0, *WORKLOADS[network], "float32", "cpu", True)
-    return measure_memory(Step(contender, workload, channels_last=True))
+    return measure_memory(Contender(contender, workload, channels_last=True))
 
 
 checkpointed = functools.cache(lambda network: peak(network, "torchvision-checkpoint"))

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from densenet_efficient import DenseNet
 from densenet_efficient.errors import InputError
+from densenet_efficient.models.presets import block_config
 from densenet_efficient.training import config_file
-from densenet_efficient.training.config import KEYS, Config, block_config
+from densenet_efficient.training.config import KEYS, Config
 from densenet_efficient.training.config_file import dump_config, find_config, read_config
-from densenet_efficient.training.spec import architecture
 
 CLEAN = "# café\ndata: my données\nlr: 0.1\ndepth: 40\naugment: false\nmean: [0.5, 0.4, 0.3]\n"
 EXPECTED = {"data": "my données", "lr": 0.1, "depth": 40, "augment": False, "mean": (0.5, 0.4, 0.3)}
@@ -109,6 +109,14 @@ def test_any_text_is_a_config_or_a_clear_error(read, words):
         assert "c.yaml" in str(error)
 
 
+@pytest.mark.parametrize(
+    "settings", [{"lr": -1}, {"depth": 40.5}, {"seed": None}, {"mean": (2,)}, {"schedule": "x"}]
+)
+def test_python_callers_get_the_checks_of_flags(settings):
+    with pytest.raises(InputError, match=f"^{next(iter(settings))} is .*; it must be"):
+        Config(**settings)
+
+
 def test_a_dumped_config_reads_back(read):
     config = Config(data="/a: b/é #\xa0c ", lr=1e-5, mean=(0.1,), std=(1e-7,), seed=2**63 - 1)
     assert Config(**read(dump_config(config))) == config
@@ -139,7 +147,7 @@ def test_an_impossible_depth_names_the_nearest(depth, bottleneck, nearest):
 def test_shipped_configs_have_the_papers_sizes(name, millions):
     config = Config(**read_config(find_config(name)))
     with torch.device("meta"):
-        model = DenseNet(**architecture(config, num_classes=10, in_channels=3))
+        model = DenseNet(**config.architecture(num_classes=10, in_channels=3))
     assert round(sum(p.numel() for p in model.parameters()) / 1e6, 1) == millions
     stem = 2 * config.growth_rate if name[:8] != "densenet" else 16
     assert model.features.conv0.out_channels == stem

@@ -4,16 +4,15 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
+from densenet_efficient.data.examples import Files, Pixels
+from densenet_efficient.data.feed import Feed, draw_augmentation, flip_and_crop
 from densenet_efficient.errors import InputError
-from densenet_efficient.training.data.examples import Files, Pixels
-from densenet_efficient.training.data.feed import Feed, draw_augmentation, flip_and_crop
-from densenet_efficient.training.spec import ModelSpec
 
 MEAN, STD = [0.5, 0.4, 0.3], [0.2, 0.25, 0.3]
 
 
 def feed(size, workers=0):
-    return Feed(ModelSpec({}, ["a", "b"], size, MEAN, STD), torch.device("cpu"), workers)
+    return Feed(size, MEAN, STD, torch.device("cpu"), workers)
 
 
 def seeded():

@@ -1,18 +1,18 @@
 """Fetching a data set from the addresses, and with the checksums, that torchvision lists."""
 
+import shutil
 import tempfile
-import threading
-import time
 from pathlib import Path
+from urllib.request import urlopen
 
 from torchvision import datasets
-from torchvision.datasets.utils import download_url
+from torchvision.datasets.utils import check_integrity
+from tqdm import tqdm
 
-from ...errors import InputError
-from ..report import say
-from .svhn import matlab_reader
+from .._text import say
+from ..errors import InputError, require
 
-STALL_SECONDS = 10.0
+STALL_SECONDS = 30.0
 
 
 def download(dataset: str, folder: Path) -> None:
@@ -41,7 +41,7 @@ def _resources(dataset: str) -> list[tuple[str, str, str]]:
         mirror = datasets.FashionMNIST.mirrors[0]
         return [(mirror + name, name, md5) for name, md5 in datasets.FashionMNIST.resources[::-1]]
     if dataset.startswith("svhn"):
-        matlab_reader()  # better to hear of a missing package before the download than after
+        require("SVHN", "scipy")  # better to hear of it before the download than after
         splits = ("test", "train", "extra")[: 3 if dataset == "svhn-extra" else 2]
         return [tuple(datasets.SVHN.split_list[split]) for split in splits]
     cifar = datasets.CIFAR10 if dataset == "cifar10" else datasets.CIFAR100
@@ -49,24 +49,9 @@ def _resources(dataset: str) -> list[tuple[str, str, str]]:
 
 
 def _fetch(url: str, target: Path, md5: str) -> None:
-    """torchvision sets no timeout and a name look-up obeys none, so watch the file grow."""
-    errors: list[Exception] = []
-
-    def work() -> None:
-        try:
-            download_url(url, target.parent, target.name, md5)
-        except Exception as error:
-            errors.append(error)
-
-    thread = threading.Thread(target=work, daemon=True)
-    thread.start()
-    size, since = 0, time.monotonic()
-    while thread.is_alive():
-        thread.join(0.1)
-        if target.exists() and target.stat().st_size != size:
-            size, since = target.stat().st_size, time.monotonic()
-        # Once data has flowed, a pause is more likely a slow link or the checksum.
-        elif time.monotonic() - since > STALL_SECONDS * (6 if size else 1):
-            raise TimeoutError("the server did not answer")
-    if errors:
-        raise errors[0]
+    with urlopen(url, timeout=STALL_SECONDS) as response, target.open("wb") as file:
+        size = int(response.headers.get("Content-Length", 0))
+        with tqdm.wrapattr(response, "read", total=size, leave=False, disable=None) as counted:
+            shutil.copyfileobj(counted, file)
+    if not check_integrity(target, md5):
+        raise OSError("its checksum is wrong")

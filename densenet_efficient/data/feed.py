@@ -1,7 +1,11 @@
 """Batches for the network: fetched, normalised and augmented a whole batch at a time."""
 
+import multiprocessing
 import os
-from collections.abc import Generator, Iterator
+import signal
+import threading
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -9,9 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from ...errors import InputError
-from ..signals import follow_trainer
-from ..spec import ModelSpec
+from ..errors import InputError
 from .examples import Examples, Files, Pixels
 from .images import read_image
 
@@ -42,10 +44,17 @@ def flip_and_crop(images: Tensor, draws: Tensor) -> Tensor:
 
 
 class Feed:
-    def __init__(self, spec: ModelSpec, device: torch.device, workers: int | None) -> None:
-        self.size, self.device = spec.image_size, device
-        self.mean = 255 * torch.tensor(spec.mean, device=device)
-        self.std = 255 * torch.tensor(spec.std, device=device)
+    def __init__(
+        self,
+        size: int,
+        mean: Sequence[float],
+        std: Sequence[float],
+        device: torch.device,
+        workers: int | None,
+    ) -> None:
+        self.size, self.device = size, device
+        self.mean = 255 * torch.tensor(mean, device=device)
+        self.std = 255 * torch.tensor(std, device=device)
         self.workers = _default_workers() if workers is None else workers
 
     def inputs(self, images: Tensor, draws: Tensor | None = None) -> Tensor:
@@ -94,17 +103,13 @@ class Feed:
             yield batch
 
 
+@dataclass(frozen=True)
 class _FileBatches(Dataset[Tensor | InputError]):
-    def __init__(
-        self,
-        paths: list[str],
-        pieces: list[list[int]],
-        draws: Tensor | None,
-        size: int,
-        channels: int,
-    ) -> None:
-        self.paths, self.pieces, self.draws = paths, pieces, draws
-        self.size, self.channels = size, channels
+    paths: list[str]
+    pieces: list[list[int]]
+    draws: Tensor | None
+    size: int
+    channels: int
 
     def __len__(self) -> int:
         return len(self.pieces)
@@ -123,3 +128,22 @@ class _FileBatches(Dataset[Tensor | InputError]):
 def _default_workers() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, min(8, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
+
+
+def follow_trainer(_worker_id: int) -> None:
+    """Make a DataLoader worker end with the trainer, and no sooner.
+
+    Terminals and schedulers signal both, and a worker that died at once would make torch raise
+    in the middle of the trainer's step.
+    """
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(signal, "alarm"):
+        signal.signal(signal.SIGTERM, lambda *_: signal.alarm(120))
+    # torch watches the worker's parent, which under a fork server is not the trainer.
+    threading.Thread(target=_exit_after_trainer, daemon=True).start()
+
+
+def _exit_after_trainer() -> None:
+    if (trainer := multiprocessing.parent_process()) is not None:
+        trainer.join()
+        os._exit(1)

@@ -1,7 +1,7 @@
 """A run's folder as a model to use: scoring a data set and classifying files."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,32 +10,29 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._text import warn
+from ..data.config import DataConfig
+from ..data.examples import Examples, Pixels
+from ..data.images import read_image, visible_entries
+from ..data.prepare import TITLES, load_data
+from ..data.sources import open_source, relabel
 from ..errors import InputError
-from .checkpoint import read_tensors
-from .config import Config
-from .config_file import read_config
-from .data import Examples, load_data
-from .data.examples import Pixels
-from .data.feed import Feed
-from .data.images import read_image, visible_entries
-from .data.prepare import TITLES
-from .data.sources import open_source, relabel
+from ..interop.weights import load_weights
 from .metrics import Scores, score
-from .run_folder import RunFolder
+from .run_files import RunFiles
 from .spec import ModelSpec
-from .text import warn
 
 
 @dataclass(frozen=True)
 class TrainedModel:
-    folder: RunFolder
+    folder: RunFiles
     spec: ModelSpec
     model: nn.Module
     device: torch.device
 
     @classmethod
     def open(cls, path: Path, device: torch.device, efficient: bool = True) -> "TrainedModel":
-        folder = RunFolder(path.parent if path.name == "model.pt" else path)
+        folder = RunFiles(path.parent if path.name == "model.pt" else path)
         if not folder.spec.is_file():
             raise InputError(
                 f"{path} is not a run's folder: it has no {folder.spec.name}. "
@@ -52,30 +49,29 @@ class TrainedModel:
                 f"{folder.spec} is damaged ({error}); train --resume writes it again"
             ) from None
         try:
-            model.load_state_dict(read_tensors(folder.model))
-        except RuntimeError:
+            load_weights(model, folder.model)
+        except ValueError:
             raise InputError(
-                f"{folder.model} is not the network that {folder.spec} describes; "
+                f"{folder.model} is damaged, or not the network that {folder.spec} describes; "
                 "train --resume writes both again"
             ) from None
         return cls(folder, spec, model.to(device).eval(), device)
 
-    def held_out(self, data: str | None, dataset: str | None) -> tuple[str, Examples]:
-        """Images to evaluate on, and what they are: the run's own unless others are named."""
-        own = data is None and dataset is None
-        config = Config(**read_config(self.folder.config)) if own else Config()
-        if own:
-            data, dataset = config.data, config.dataset
-            if data is not None and not Path(data).exists():
-                raise InputError(f"the run's data is no longer in {data}; name it with --data")
-        elif dataset is None and data and Path(data).is_dir() and not visible_entries(data):
+    def held_out(
+        self, config: DataConfig, fingerprint: Callable[[], str | None] | None
+    ) -> tuple[str, Examples]:
+        """Images to evaluate on, and what they are. The run's own data comes with `fingerprint`."""
+        data, dataset = config.data, config.dataset
+        if fingerprint and data is not None and not Path(data).exists():
+            raise InputError(f"the run's data is no longer in {data}; name it with --data")
+        if dataset is None and data and Path(data).is_dir() and not visible_entries(data):
             raise InputError(f"--data {data} is empty; name a folder that holds images")
         name, source = open_source(dataset, data)
         examples: Examples | None
         if source.test:
             split, examples = "test", source.test
-        elif own:
-            split, examples = "validation", self._validation_split(config)
+        elif fingerprint:
+            split, examples = "validation", _validation_split(config, fingerprint())
         else:
             split, examples = "all", source.train
         if examples is None:
@@ -86,22 +82,9 @@ class TrainedModel:
         what = f"{split} images, {TITLES[name]}" + (f" in {data}" if data else "")
         return what, relabel(examples, source.classes, self.spec.classes)
 
-    def _validation_split(self, config: Config) -> Examples | None:
-        """It is drawn again, and from other images the draw would take in training ones."""
-        _, data = load_data(config)
-        trained_on = self.folder.data_fingerprint()
-        if data.valid and trained_on is None:
-            warn(f"no checkpoint confirms that {config.data} is as it was during training")
-        elif data.valid and trained_on != data.fingerprint:
-            raise InputError(
-                f"the images in {config.data} have changed since training, so the run's "
-                "validation split is lost; name images that it has not seen with --data"
-            )
-        return data.valid
-
     def evaluate(self, examples: Examples, batch_size: int) -> Scores:
         pieces = list(torch.arange(len(examples)).split(batch_size))
-        with closing(Feed(self.spec, self.device, None).batches(examples, pieces)) as batches:
+        with closing(self.spec.feed(self.device).batches(examples, pieces)) as batches:
             return score(self.model, batches, len(self.spec.classes))
 
     @torch.no_grad()
@@ -109,7 +92,7 @@ class TrainedModel:
         self, paths: list[str], batch_size: int
     ) -> Iterator[tuple[str, Tensor | InputError]]:
         """Each file's class probabilities, or why it could not be read."""
-        feed = Feed(self.spec, self.device, 0)
+        feed = self.spec.feed(self.device)
         for start in range(0, len(paths), batch_size):
             readable, images = [], []
             for path in paths[start : start + batch_size]:
@@ -122,3 +105,16 @@ class TrainedModel:
             if images:
                 logits = self.model(feed.inputs(torch.from_numpy(np.stack(images))))
                 yield from zip(readable, logits.softmax(1).cpu())
+
+
+def _validation_split(config: DataConfig, trained_on: str | None) -> Examples | None:
+    """It is drawn again, and from other images the draw would take in training ones."""
+    _, data = load_data(config)
+    if data.valid and trained_on is None:
+        warn(f"no checkpoint confirms that {config.data} is as it was during training")
+    elif data.valid and trained_on != data.fingerprint:
+        raise InputError(
+            f"the images in {config.data} have changed since training, so the run's "
+            "validation split is lost; name images that it has not seen with --data"
+        )
+    return data.valid

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...errors import InputError
+from ..errors import InputError
 
 
 @dataclass(frozen=True)

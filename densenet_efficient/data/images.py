@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 
-from ...errors import InputError
+from ..errors import InputError
 
 MAX_PIXELS = 150_000_000
 EXTENSIONS = (
@@ -19,15 +19,6 @@ EXTENSIONS = (
 # Pillow goes by content, not extension, and some of its other readers start programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _CLUTTER = ("__macosx", "@eadir", "thumbs.db", "desktop.ini", "__pycache__")
-_TURNS = {  # by EXIF orientation
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 def visible_entries(folder: str | Path) -> list[os.DirEntry[str]]:
@@ -105,10 +96,10 @@ def _opened(path: str) -> Iterator[Image.Image]:
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    # ImageOps.exif_transpose also writes the other tags back, and fails on any of an odd type.
     image.load()  # a TIFF turns itself here, and drops the tag
-    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return image if turn is None else image.transpose(turn)
+    image.getexif()
+    image.info.pop("exif", None)  # or Pillow writes the tags back, and fails on any of an odd type
+    return ImageOps.exif_transpose(image)
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from densenet_efficient.data import prepare
+from densenet_efficient.data.config import DataConfig
+from densenet_efficient.data.examples import Files, Pixels
+from densenet_efficient.data.images import read_image
+from densenet_efficient.data.prepare import load_data
 from densenet_efficient.errors import InputError
-from densenet_efficient.training.config import Config
-from densenet_efficient.training.data import load_data, prepare
-from densenet_efficient.training.data.examples import Files, Pixels
-from densenet_efficient.training.data.images import read_image
 
 
 def write(root, *names, size=(8, 8)):
@@ -21,7 +22,7 @@ def write(root, *names, size=(8, 8)):
 
 
 def load(root, **settings):
-    return load_data(Config(data=str(root), **settings))
+    return load_data(DataConfig(data=str(root), **settings))
 
 
 def names(data, split):
@@ -87,10 +88,10 @@ def test_folders_as_people_keep_them(tmp_path):
     for junk in (".DS_Store", "Train/tea/._wide.png", "Train/tea/Thumbs.db", "Train/tea/x.heic"):
         (tmp_path / junk).write_bytes(b"\0\5")
     (tmp_path / "Train/tea/loop").symlink_to(tmp_path / "Train/tea")
-    config, data = load(tmp_path)
+    _, data = load(tmp_path)
     assert names(data, data.train) == ["café au lait", "tea", "tea"]
     assert names(data, data.test) == ["café au lait"]
-    assert data.train.images.shape == (3, 8, 8, 3) and config.small_inputs
+    assert data.train.images.shape == (3, 8, 8, 3)
     assert any("x.heic" in note and "more" not in note for note in data.notes)
 
 
@@ -134,7 +135,7 @@ def test_unlabelled_test_images_are_skipped_with_a_note(tmp_path):
 def test_large_images_and_large_sets_stream(tmp_path, monkeypatch):
     write(tmp_path, "a/1.png", "b/1.png", size=(400, 300))
     config, data = load(tmp_path)
-    assert (config.image_size, config.small_inputs, type(data.train)) == (224, False, Files)
+    assert (config.image_size, type(data.train)) == (224, Files)
     assert isinstance(load(tmp_path, image_size=32)[1].train, Pixels)
     monkeypatch.setattr(prepare, "MAX_RESIDENT_BYTES", 100)
     assert isinstance(load(tmp_path, image_size=32)[1].train, Files)

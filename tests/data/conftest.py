@@ -1,6 +1,6 @@
 import pytest
 
-from densenet_efficient.training.data import sources
+from densenet_efficient.data import sources
 
 
 @pytest.fixture(autouse=True)

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from ...errors import InputError
+from ..errors import InputError, require
 from .examples import Source, checked_labels, first_with, join
 
 
@@ -22,18 +21,10 @@ class Svhn:
         return Source(list("0123456789"), join(parts[:-1]), join(parts[-1:]))
 
 
-def matlab_reader() -> Any:
-    try:
-        from scipy.io import loadmat
-    except ImportError:
-        raise InputError(
-            "SVHN is stored in MATLAB files; to read them: pip install scipy"
-        ) from None
-    return loadmat
-
-
 def _read_split(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    loadmat = matlab_reader()
+    require("SVHN", "scipy")
+    from scipy.io import loadmat
+
     if not path.is_file():
         raise InputError(f"{path} is missing; use a complete copy of SVHN")
     try:

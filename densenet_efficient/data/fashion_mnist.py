@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from torchvision.datasets import FashionMNIST
 
-from ...errors import InputError
+from ..errors import InputError
 from .examples import Pixels, Source, checked_labels, first_with, join
 
 MAX_BYTES = 2**30  # the largest official file has 47 MB

@@ -1,20 +1,46 @@
-"""Parsers from text to config values. Flags and YAML share them, so both read alike.
+"""Config keys and their parsers. Flags, YAML and Python callers share them, so all read alike.
 
-Each raises a ValueError whose message is what would have been valid.
+A parser raises a ValueError whose message is what would have been valid.
 """
 
 import math
 import os
 import re
 from collections.abc import Callable
+from dataclasses import Field, dataclass, field, fields
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeVar
 
-import torch
+from .errors import InputError
 
-Parser = Callable[[str], Any]
+T = TypeVar("T")
+Parser = Callable[[str], T]
 
 _NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
+
+
+def key(default: T, parser: Parser[object], doc: str) -> T:
+    return field(default=default, metadata={"parse": parser, "doc": doc})
+
+
+def parse(entry: Field[Any], text: str, where: str) -> object:
+    parser = entry.metadata["parse"]
+    text = text if parser is path else text.strip()
+    try:
+        return parser(text)
+    except ValueError as error:
+        found = repr(text[:80]) if text else "empty"
+        raise InputError(f"{where} is {found}; it must be {error}") from None
+
+
+@dataclass(frozen=True)
+class Checked:
+    """Passes each value through its key's parser."""
+
+    def __post_init__(self) -> None:
+        for entry in fields(self):
+            if (value := getattr(self, entry.name)) is not None or entry.default is not None:
+                object.__setattr__(self, entry.name, parse(entry, str(value), entry.name))
 
 
 def boolean(text: str) -> bool:
@@ -37,7 +63,9 @@ def integer(low: int, high: int = 10**9) -> Parser:
     return parse
 
 
-def number(low: float = -math.inf, below: float = math.inf, *, above: bool = False) -> Parser:
+def number(
+    low: float = -math.inf, below: float = math.inf, *, above: bool = False
+) -> Parser[float]:
     """A finite number in [low, below), or in (low, below) with `above`."""
     wanted = "a number with a point for decimals"
     if low > -math.inf:
@@ -54,7 +82,7 @@ def number(low: float = -math.inf, below: float = math.inf, *, above: bool = Fal
     return parse
 
 
-def per_channel(item: Parser) -> Parser:
+def per_channel(item: Parser[float]) -> Parser:
     def parse(text: str) -> tuple[float, ...]:
         parts = text.strip("[]()").replace(",", " ").split()
         if len(parts) not in (1, 3):
@@ -89,10 +117,3 @@ def path(text: str) -> str:
             "a path without control characters (in YAML, put C:\\temp in 'single' quotes)"
         )
     return os.path.expanduser(text)
-
-
-def device(text: str) -> str:
-    try:
-        return str(torch.device(text.lower()))
-    except RuntimeError:
-        raise ValueError("auto or a torch device, such as cpu, cuda or cuda:1") from None

@@ -3,7 +3,7 @@ import io
 
 import pytest
 
-from densenet_efficient.training.text import table, to_csv
+from densenet_efficient._text import table, to_csv
 
 
 def written(name):

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import torch
 
-from ...errors import InputError
+from ..errors import InputError
 from . import fashion_mnist
 from .cifar import CIFAR10, CIFAR10_CLASSES, CIFAR100
 from .download import download
@@ -18,8 +18,13 @@ from .svhn import SVHN, SVHN_EXTRA
 
 DEFAULT_FOLDER = "data"
 
-# Each has find(path) -> Path | None and read(path) -> Source.
-_READERS: dict[str, Any] = {
+
+class _Reader(Protocol):
+    def find(self, path: Path) -> Path | None: ...
+    def read(self, path: Path) -> Source: ...
+
+
+_READERS: dict[str, _Reader] = {
     "cifar10": CIFAR10,
     "cifar100": CIFAR100,
     "svhn": SVHN,
@@ -52,7 +57,7 @@ def open_source(dataset: str | None, data: str | None) -> tuple[str, Source]:
         if data is not None and (source := _as_class_folders(dataset, path)):
             return dataset, source
         download(dataset, path)
-        found = reader.find(path)
+        found = reader.find(path) or path
     return dataset, reader.read(found)
 
 

@@ -4,17 +4,20 @@ import hashlib
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
 
-from ...errors import InputError
-from ..config import Config
-from ..schedule import generator
+from ..errors import InputError
+from .config import DataConfig
 from .examples import Examples, Files, Pixels
 from .feed import SMALL_IMAGE
 from .folders import decode, typical_size
+from .seeds import generator
 from .sources import DEFAULT_FOLDER, open_source
+
+C = TypeVar("C", bound=DataConfig)
 
 MAX_RESIDENT_BYTES = 2 * 2**30
 _LARGEST_AUTO_SIZE = 224
@@ -49,7 +52,7 @@ class Data:
         return replace(self, **moved)  # type: ignore[arg-type]
 
 
-def load_data(config: Config) -> tuple[Config, Data]:
+def load_data(config: C) -> tuple[C, Data]:
     """The splits, and `config` with everything filled in that depends on them."""
     dataset, source = open_source(config.dataset, config.data)
     location = (
@@ -96,7 +99,6 @@ def load_data(config: Config) -> tuple[Config, Data]:
         valid_size=valid_size,
         mean=config.mean or mean,
         std=config.std or std,
-        small_inputs=size <= SMALL_IMAGE if config.small_inputs is None else config.small_inputs,
     )
     flip = not dataset.startswith("svhn")
     fingerprint = digest.hexdigest()

@@ -7,7 +7,11 @@ from pathlib import Path
 
 import torch
 
-from ..errors import RunError
+from .errors import RunError
+
+# Where runs go by default, and the files by which the folder reader knows to skip one.
+RUNS = Path("runs")
+SPEC, CURVES, LOCK = "model.json", "curves.png", ".lock"
 
 
 def write_atomically(path: Path, content: bytes | str, keep_as: Path | None = None) -> None:

@@ -4,14 +4,14 @@ import os
 import re
 import statistics
 import unicodedata
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 import torch
+from tqdm.contrib.concurrent import thread_map
 
-from ...errors import InputError
-from ..run_folder import CURVES, LOCK, RUNS, SPEC
+from .._files import CURVES, LOCK, RUNS, SPEC
+from ..errors import InputError
 from .examples import Files, Pixels, Source
 from .images import EXTENSIONS, is_image_name, read_image, shorter_side, visible_entries, walk
 
@@ -83,11 +83,8 @@ def decode(files: Files, size: int, channels: int, keep: bool) -> Pixels | Files
                 if keep:
                     array[index] = image
 
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
-    try:
-        list(pool.map(read, range(0, len(files), 64)))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    threads = min(os.cpu_count() or 1, 16)
+    thread_map(read, range(0, len(files), 64), max_workers=threads, disable=True)
     if broken:
         raise InputError(
             f"cannot read {len(broken)} of {len(files)} images; repair or remove them:\n  "

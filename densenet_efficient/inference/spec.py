@@ -2,26 +2,22 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
+import torch
+
+from ..data.config import MAX_IMAGE_SIZE
+from ..data.feed import Feed
 from ..models.densenet import DenseNet
-from .config import MAX_IMAGE_SIZE, Config, block_config
+from ..models.presets import Architecture
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    architecture: dict[str, Any]  # keyword arguments of DenseNet
+    architecture: Architecture
     classes: list[str]
     image_size: int
     mean: list[float]
     std: list[float]
-
-    @classmethod
-    def of(cls, config: Config, classes: list[str]) -> "ModelSpec":
-        """From a config that has been resolved against its data."""
-        assert config.image_size and config.mean and config.std
-        arguments = architecture(config, len(classes), len(config.mean))
-        return cls(arguments, classes, config.image_size, list(config.mean), list(config.std))
 
     def check(self) -> None:
         """For one read from a file. DenseNet checks the architecture itself."""
@@ -39,18 +35,5 @@ class ModelSpec:
             **self.architecture, efficient=efficient, recompute_bottleneck=recompute_bottleneck
         )
 
-
-def architecture(config: Config, num_classes: int, in_channels: int) -> dict[str, Any]:
-    return {
-        "growth_rate": config.growth_rate,
-        "block_config": list(block_config(config.depth, config.bottleneck)),
-        "compression": 0.5 if config.bottleneck else 1.0,
-        "num_init_features": 2 * config.growth_rate if config.bottleneck else 16,
-        "bn_size": 4,
-        "drop_rate": config.drop_rate,
-        "num_classes": num_classes,
-        "small_inputs": config.small_inputs is not False,
-        "bottleneck": config.bottleneck,
-        "in_channels": in_channels,
-        "drop_after": config.drop_after,
-    }
+    def feed(self, device: torch.device, workers: int | None = None) -> Feed:
+        return Feed(self.image_size, self.mean, self.std, device, workers)

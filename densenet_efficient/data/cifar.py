@@ -3,18 +3,19 @@
 import lzma
 import tarfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from ...errors import InputError
+from ..errors import InputError
 from .examples import Source, checked_labels, first_with, join
 from .pickles import read_pickle
 
 MAX_MEMBER_BYTES = 2**30  # the largest official file has 155 MB
 _IMAGE_BYTES = 3 * 32 * 32
-_DAMAGE = (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError)
 
 CIFAR10_CLASSES = [
     *("airplane", "automobile", "bird", "cat", "deer"),
@@ -75,15 +76,10 @@ class Cifar:
         return batches | {self.meta, self.names_file}
 
     def _is_my_archive(self, path: Path) -> bool:
-        try:
-            with tarfile.open(path) as archive:
-                for member in archive:
-                    name = PurePosixPath(member.name).name
-                    if member.isfile() and any(name in kind._wanted() for kind in _KINDS):
-                        return name in self._wanted()
-        except _DAMAGE:
-            raise _bad_archive(path) from None
-        return False
+        with _archive(path) as archive:
+            names = (PurePosixPath(member.name).name for member in archive if member.isfile())
+            first = next((n for n in names if any(n in kind._wanted() for kind in _KINDS)), None)
+        return first in self._wanted()
 
     def _read_files(self, path: Path) -> dict[str, bytes]:
         wanted = self._wanted()
@@ -91,20 +87,17 @@ class Cifar:
             return {name: (path / name).read_bytes() for name in wanted if (path / name).is_file()}
         # Members are read into memory. Nothing is extracted, so no name can reach the disk.
         files = {}
-        try:
-            with tarfile.open(path) as archive:
-                for member in archive:
-                    name = PurePosixPath(member.name).name
-                    if name not in wanted or not member.isfile():
-                        continue
-                    if member.size > MAX_MEMBER_BYTES:
-                        raise InputError(f"{path}: {name} is over the limit of 1 GiB for a batch")
-                    if file := archive.extractfile(member):
-                        files[name] = file.read()
-                while archive.fileobj and archive.fileobj.read(2**20):
-                    pass  # gzip verifies its checksum only at the very end
-        except _DAMAGE:
-            raise _bad_archive(path) from None
+        with _archive(path) as archive:
+            for member in archive:
+                name = PurePosixPath(member.name).name
+                if name not in wanted or not member.isfile():
+                    continue
+                if member.size > MAX_MEMBER_BYTES:
+                    raise InputError(f"{path}: {name} is over the limit of 1 GiB for a batch")
+                if file := archive.extractfile(member):
+                    files[name] = file.read()
+            while archive.fileobj and archive.fileobj.read(2**20):
+                pass  # gzip verifies its checksum only at the very end
         return files
 
     def _parse_pickle(self, content: bytes, where: str) -> tuple[np.ndarray, object]:
@@ -139,8 +132,14 @@ class Cifar:
         return names
 
 
-def _bad_archive(path: Path) -> InputError:
-    return InputError(f"{path} is not a whole tar archive; fetch it again, or name a data folder")
+@contextmanager
+def _archive(path: Path) -> Iterator[tarfile.TarFile]:
+    try:
+        with tarfile.open(path) as archive:
+            yield archive
+    except (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError):
+        advice = "fetch it again, or name a data folder"
+        raise InputError(f"{path} is not a whole tar archive; {advice}") from None
 
 
 CIFAR10 = Cifar(

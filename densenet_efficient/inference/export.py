@@ -2,29 +2,13 @@
 
 import io
 import json
-from importlib.util import find_spec
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torchvision.transforms.v2 import Normalize
 
-from ..errors import InputError
+from ..errors import require
 from .spec import ModelSpec
-
-
-class _Normalized(nn.Module):
-    """Takes images on a scale of 0 to 1, so that the caller needs no statistics."""
-
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, model: nn.Module, spec: ModelSpec) -> None:
-        super().__init__()
-        self.model = model
-        self.register_buffer("mean", torch.tensor(spec.mean).view(-1, 1, 1))
-        self.register_buffer("std", torch.tensor(spec.std).view(-1, 1, 1))
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.model((images - self.mean) / self.std)
 
 
 def to_pt2(model: nn.Module, spec: ModelSpec) -> bytes:
@@ -35,8 +19,7 @@ def to_pt2(model: nn.Module, spec: ModelSpec) -> bytes:
 
 
 def to_onnx(model: nn.Module, spec: ModelSpec) -> bytes:
-    if not (find_spec("onnx") and find_spec("onnxscript")):
-        raise InputError("ONNX export needs two packages: pip install onnx onnxscript")
+    require("ONNX export", "onnx", "onnxscript")
     program = torch.onnx.export(
         _program(model, spec),
         input_names=["images"],
@@ -52,7 +35,7 @@ def to_onnx(model: nn.Module, spec: ModelSpec) -> bytes:
 def _program(model: nn.Module, spec: ModelSpec) -> torch.export.ExportedProgram:
     example = torch.zeros(2, len(spec.mean), spec.image_size, spec.image_size)
     return torch.export.export(
-        _Normalized(model, spec).eval(),
+        nn.Sequential(Normalize(spec.mean, spec.std), model).eval(),  # callers need no statistics
         (example,),
         dynamic_shapes=({0: torch.export.Dim("batch", min=1)},),
     )

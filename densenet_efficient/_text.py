@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 import re
 import sys
 import unicodedata
@@ -22,6 +23,14 @@ def printable(text: str) -> str:
     return "".join(
         repr(char)[1:-1] if unicodedata.category(char) in ("Cc", "Cs") else char for char in text
     )
+
+
+def say(message: str) -> None:
+    try:
+        print(printable(message), flush=True)
+    except OSError:
+        # Ctrl-C also ends the `tee` behind a pipe. Losing the log must not lose the run.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def warn(message: str) -> None:

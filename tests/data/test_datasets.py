@@ -11,17 +11,18 @@ import pytest
 import torch
 from PIL import Image
 
+from densenet_efficient.data import cifar
+from densenet_efficient.data.cifar import CIFAR10, CIFAR10_CLASSES, CIFAR100
+from densenet_efficient.data.config import DataConfig
+from densenet_efficient.data.pickles import read_pickle
+from densenet_efficient.data.prepare import load_data
 from densenet_efficient.errors import InputError
-from densenet_efficient.training.config import Config
-from densenet_efficient.training.data import cifar, load_data
-from densenet_efficient.training.data.cifar import CIFAR10, CIFAR10_CLASSES, CIFAR100
-from densenet_efficient.training.data.pickles import read_pickle
 
 PIXELS = np.random.default_rng(0).integers(256, size=(120, 32, 32, 3), dtype=np.uint8)
 
 
 def load(path, **settings):
-    return load_data(Config(data=str(path), **{"valid_size": 0, **settings}))
+    return load_data(DataConfig(data=str(path), **{"valid_size": 0, **settings}))
 
 
 def pairs(split):

@@ -1,0 +1,50 @@
+"""What a resumed run may change, and what it may not."""
+
+from dataclasses import asdict
+
+from ..data.prepare import Data
+from ..errors import InputError
+from .checkpoint import Checkpoint
+from .config import KEYS, Config, Settings
+from .run_folder import RunFolder
+
+# These decide the network, its inputs, or which images the checkpoint's position stands for.
+FIXED_ON_RESUME = (
+    *("depth", "growth_rate", "bottleneck", "small_inputs"),
+    *("image_size", "mean", "std", "valid_size", "batch_size", "seed"),
+)
+
+
+def resumed_settings(checkpoint: Checkpoint, given: Settings, folder: RunFolder) -> Settings:
+    saved = {k: v for k, v in checkpoint.config.items() if k in KEYS}
+    # For these, auto means what it came to when the run began.
+    given = {k: v for k, v in given.items() if v is not None or k not in FIXED_ON_RESUME}
+    given.pop("weights", None)  # the saved config goes on naming what the run began with
+    changed = [key for key in FIXED_ON_RESUME if key in given and given[key] != saved[key]]
+    if clashes := [f"{key} {saved[key]}, not {given[key]}" for key in changed]:
+        raise InputError(
+            f"cannot resume {folder.path}: it was trained with {'; '.join(clashes)}. Leave that "
+            "as it was, or start a new run with another --save"
+        )
+    return {**saved, **given}
+
+
+def check_same_data(checkpoint: Checkpoint, config: Config, data: Data) -> None:
+    same_outputs = len(checkpoint.spec["classes"]) == len(data.classes)
+    if checkpoint.data_fingerprint != data.fingerprint or not same_outputs:
+        raise InputError(
+            f"cannot resume {config.save}: the images or labels in {config.data or data.name} "
+            "are not the ones it was trained on. Point --data at those, or start a new run from "
+            "this one with --weights"
+        )
+    if (reached := checkpoint.progress.epoch + (checkpoint.progress.step > 0)) > config.n_epochs:
+        raise InputError(f"n_epochs must be at least {reached}, the epoch that this run reached")
+
+
+def resume_notes(config: Config, checkpoint: Checkpoint) -> list[str]:
+    progress, saved = checkpoint.progress, checkpoint.config
+    notes = [f"resuming after {progress.epoch} epochs and {progress.step} steps"]
+    for key, value in asdict(config).items():
+        if key != "save" and saved.get(key, value) != value:
+            notes.append(f"{key} changes from {saved[key]} to {value}")
+    return notes
