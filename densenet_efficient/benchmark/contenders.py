@@ -30,6 +30,10 @@ def unavailable(name: str, workload: Workload) -> str | None:
         return f"{library} has only bottleneck networks"
     if library != "monai" and architecture["spatial_dims"] != 2:
         return f"{library} has only 2D networks"
+    try:
+        importlib.import_module(library)
+    except (ImportError, AttributeError) as error:  # as MONAI 1.6 does on torch 2.16
+        return f"{library} does not import on this torch ({error})"
     return None
 
 
