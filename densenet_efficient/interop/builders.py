@@ -1,22 +1,32 @@
 """The ImageNet DenseNets, built as torchvision's functions of the same names build them."""
 
 import math
+import os
+import re
+from enum import Enum
+from pathlib import Path
 from typing import Any
+from urllib.parse import urlparse
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
+from ..errors import InputError
 from ..models.densenet import DenseNet
 from ..models.presets import IMAGENET
-from .weights import load_weights
+from .weights import MismatchError, Weights
+
+Pretrained = Enum | str | os.PathLike[str] | bool | None
 
 
-def densenet121(*, weights: Any = None, progress: bool = True, **kwargs: Any) -> DenseNet:
+def densenet121(*, weights: Pretrained = None, progress: bool = True, **kwargs: Any) -> DenseNet:
     """DenseNet-121.
 
     Args:
-        weights: torchvision's enum member or its name, such as "DEFAULT". torchvision downloads
-            and caches the file. With another `num_classes` the classifier is new, and with other
-            `in_channels` the stem is adapted.
+        weights: torchvision's enum member or its name, such as "DEFAULT", to download and cache;
+            or the path of anything that `load_weights` reads. The stem is adapted to
+            `in_channels`, and 2D filters to `spatial_dims=3`. The classifier is the file's unless
+            `num_classes` differs from it. With None the model starts as torchvision's does.
         progress: show the download's progress.
         kwargs: `DenseNet`'s arguments. torchvision's `memory_efficient` and `pretrained` are
             accepted too; the model is efficient either way unless `efficient=False`.
@@ -24,58 +34,120 @@ def densenet121(*, weights: Any = None, progress: bool = True, **kwargs: Any) ->
     return _build("densenet121", weights, progress, kwargs)
 
 
-def densenet161(*, weights: Any = None, progress: bool = True, **kwargs: Any) -> DenseNet:
+def densenet161(*, weights: Pretrained = None, progress: bool = True, **kwargs: Any) -> DenseNet:
     """DenseNet-161, with the arguments of `densenet121`."""
     return _build("densenet161", weights, progress, kwargs)
 
 
-def densenet169(*, weights: Any = None, progress: bool = True, **kwargs: Any) -> DenseNet:
+def densenet169(*, weights: Pretrained = None, progress: bool = True, **kwargs: Any) -> DenseNet:
     """DenseNet-169, with the arguments of `densenet121`."""
     return _build("densenet169", weights, progress, kwargs)
 
 
-def densenet201(*, weights: Any = None, progress: bool = True, **kwargs: Any) -> DenseNet:
+def densenet201(*, weights: Pretrained = None, progress: bool = True, **kwargs: Any) -> DenseNet:
     """DenseNet-201, with the arguments of `densenet121`."""
     return _build("densenet201", weights, progress, kwargs)
 
 
-def densenet264(*, weights: Any = None, progress: bool = True, **kwargs: Any) -> DenseNet:
+def densenet264(*, weights: Pretrained = None, progress: bool = True, **kwargs: Any) -> DenseNet:
     """DenseNet-264, with the arguments of `densenet121`. torchvision has no weights for it."""
     return _build("densenet264", weights, progress, kwargs)
 
 
-def _build(name: str, weights: Any, progress: bool, kwargs: dict[str, Any]) -> DenseNet:
+def _build(name: str, weights: Pretrained, progress: bool, kwargs: dict[str, Any]) -> DenseNet:
     # Its purpose is met already, so False, which callers pass by default, is no reason to be slow.
     if kwargs.pop("memory_efficient", False) and not kwargs.get("efficient", True):
         raise ValueError("memory_efficient=True contradicts efficient=False")
     pretrained = kwargs.pop("pretrained", False)
     if weights is None or isinstance(weights, bool):
         weights = "IMAGENET1K_V1" if weights or pretrained else None
-    model = DenseNet(**{**IMAGENET[name], **kwargs})
+    with torch.random.fork_rng(devices=[], enabled=weights is None):
+        model = DenseNet(**{**IMAGENET[name], **kwargs})
     if weights is None:
-        return model
-    state = dict(_weights_entry(name, weights).get_state_dict(progress=progress, check_hash=True))
-    stem = "features.conv0.weight"
-    state[stem] = _adapt_stem(state[stem], kwargs.get("in_channels", 3))
-    return load_weights(model, state, head=model.num_classes == len(state["classifier.bias"]))
+        _initialise_as_torchvision(model)
+    else:
+        _load(model, Weights(_file(name, weights, progress)), "num_classes" in kwargs)
+    return model
 
 
-def _weights_entry(name: str, weights: Any) -> Any:
+def _initialise_as_torchvision(model: DenseNet) -> None:
+    """It draws what torchvision draws, in that order, so one seed gives both the same weights."""
+    convs = [module for name, module in model.named_modules() if re.search(r"\.conv\d?$", name)]
+    for module in (*convs, model.classifier):
+        if isinstance(module, (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)):
+            module.reset_parameters()
+    for conv in convs:
+        nn.init.kaiming_normal_(conv.get_parameter("weight"))
+    if isinstance(model.classifier, nn.Linear):
+        nn.init.zeros_(model.classifier.bias)
+
+
+def _file(name: str, weights: Pretrained, progress: bool) -> Path:
+    if isinstance(weights, os.PathLike):
+        return Path(weights)
     from torchvision import models  # slow to import, and needed only here
 
     enum = getattr(models, f"DenseNet{name.removeprefix('densenet')}_Weights", None)
-    if enum is None:
-        raise ValueError(f"torchvision has no weights for {name}; load your own with load_weights")
     try:
-        return enum.verify(weights)
+        url = enum.verify(weights).url if enum else None
     except (KeyError, TypeError):
-        names = ", ".join(enum.__members__)
-        raise ValueError(f"weights for {name} must be one of {names}, not {weights!r}") from None
+        url = None
+    if url:
+        return _download(url, progress)
+    if isinstance(weights, str) and os.path.exists(os.path.expanduser(weights)):
+        return Path(weights)
+    if enum is None:
+        raise InputError(f"torchvision has no weights for {name}, and there is no file {weights!r}")
+    raise InputError(
+        f"weights for {name} must be one of {', '.join(enum.__members__)} or a path that exists, "
+        f"not {weights!r}"
+    )
 
 
-def _adapt_stem(weight: Tensor, channels: int) -> Tensor:
-    """Filters for another number of input channels that answer a grey image as the RGB ones did."""
-    if channels == 3:
-        return weight
-    tiled = weight.repeat(1, math.ceil(channels / 3), 1, 1)[:, :channels]
-    return tiled + (weight.sum(1, keepdim=True) - tiled.sum(1, keepdim=True)) / channels
+def _download(url: str, progress: bool) -> Path:
+    """Into torchvision's cache. Its own function would go on to call torch.load."""
+    path = Path(torch.hub.get_dir(), "checkpoints", Path(urlparse(url).path).name)
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        digest = torch.hub.HASH_REGEX.search(path.name)
+        torch.hub.download_url_to_file(url, str(path), digest[1] if digest else None, progress)
+    return path
+
+
+def _load(model: DenseNet, weights: Weights, has_own_classes: bool) -> None:
+    try:
+        weights.load_into(model, adapt=_adapt)
+        return
+    except MismatchError:
+        trunk = weights.choose(model.state_dict(), head=False, key=None, adapt=_adapt)
+    if not has_own_classes:  # a trained head is dropped only on request
+        head = trunk.candidate.tensors.get("classifier.weight")
+        if head is None or head.shape[1:] != (model.num_features,):
+            raise InputError(
+                f"{weights.origin} has no classifier that is one Linear; pass num_classes for a "
+                "new one, or num_classes=0 for none"
+            )
+        model.reset_classifier(len(head))
+    weights.load_into(model, head=not has_own_classes, adapt=_adapt)
+
+
+def _adapt(name: str, given: Tensor, own: Tensor) -> Tensor:
+    """Filters for other input channels, or for volumes, that answer as the given ones did."""
+    is_comparable = (
+        given.dim() > 2
+        and given.numel() > 0
+        and given.shape[:1] == own.shape[:1]
+        and given.shape[2:] == own.shape[3 if (given.dim(), own.dim()) == (4, 5) else 2 :]
+    )
+    is_stem = name == "features.conv0.weight"
+    if not is_comparable or given.shape == own.shape:
+        return given
+    if is_stem and given.shape[1] != own.shape[1]:
+        # A grey image gives the same answer if the filters' sum over channels stays.
+        given, channels = given.to(own.dtype), own.shape[1]
+        tiled = torch.cat([given] * math.ceil(channels / given.shape[1]), 1)[:, :channels]
+        given = tiled + (given.sum(1, keepdim=True) - tiled.sum(1, keepdim=True)) / channels
+    if given.dim() < own.dim() and given.shape[1] == own.shape[1]:
+        # Likewise for a volume of equal slices, and their sum over depth.
+        given = (given.to(own.dtype) / own.shape[2]).unsqueeze(2).expand(own.shape)
+    return given

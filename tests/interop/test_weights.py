@@ -1,12 +1,15 @@
+import argparse
 import copy
 import re
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from densenet_efficient import load_weights
-from tests.support import images, same, small, twins
+from densenet_efficient.errors import InputError
+from tests.support import images, same, scramble, small, twins
 
 
 def old_names(state):
@@ -33,7 +36,25 @@ FORMS = {
     },
     "state_dict": lambda state: {"epoch": 3, "state_dict": prefixed("model.")(state)},
     "model": lambda state: {"model": state, "optimizer": {"state": {}}},
+    "timm": lambda state: {"args": argparse.Namespace(lr=0.1), "state_dict": state},
+    "any key": lambda state: {"auc": np.float64(0.8), "loss": torch.ones(()), "G": state},
+    "a list": lambda state: {"runs": (3, [{0: state}])},
+    "chexnet": lambda s: {
+        "module.densenet121." + k.replace("classifier.", "classifier.0."): v
+        for k, v in old_names(s).items()
+    },
+    "dropout in the head": lambda s: {
+        k.replace("classifier.", "classifier.1."): v for k, v in s.items()
+    },
 }
+
+
+def monai_nets():
+    try:
+        from monai.networks import nets
+    except (ImportError, AttributeError) as error:
+        pytest.skip(f"MONAI does not import on torch {torch.__version__}: {error}")
+    return nets
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -91,7 +112,7 @@ def test_a_wrappers_own_tensors_load_too():
 def test_a_partial_match_changes_nothing(source, message):
     model = small()
     before = copy.deepcopy(model.state_dict())
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         load_weights(model, source())
     same(model.state_dict(), before, 0)
 
@@ -113,7 +134,7 @@ def test_a_file_runs_no_code(tmp_path):
             return (tmp_path / "ran").touch, ()
 
     torch.save({"state_dict": Toucher()}, tmp_path / "model.pt")
-    with pytest.raises(ValueError, match="could run code"):
+    with pytest.raises(InputError, match="could run code"):
         load_weights(small(), tmp_path / "model.pt")
     assert not (tmp_path / "ran").exists()
 
@@ -123,7 +144,7 @@ def test_a_damaged_file_is_named(tmp_path, length):
     path = tmp_path / "cut.pt"
     torch.save(small().state_dict(), path)
     path.write_bytes(path.read_bytes()[:length])
-    with pytest.raises(ValueError, match=r"cut\.pt"):
+    with pytest.raises(InputError, match=r"cut\.pt"):
         load_weights(small(), path)
 
 
@@ -133,3 +154,89 @@ def test_a_trunk_under_another_name():
     for target, source in ((model, own), (small().features, theirs.state_dict())):
         loaded = load_weights(target, source).state_dict()
         same(list(loaded.values()), list(theirs.features.state_dict().values()), 0)
+
+
+@pytest.mark.parametrize("dims", [2, 3])
+def test_monais_names_in_both_directions(dims):
+    nets = monai_nets()
+    theirs, back = (scramble(nets.DenseNet(dims, 3, 5, 6, 4, (2, 3), 2)).double() for _ in range(2))
+    model, x = small(small_inputs=False, spatial_dims=dims), images(size=(2, 3, *[12] * dims))
+    same(load_weights(model, theirs.state_dict()).eval()(x), theirs.eval()(x))
+    same(load_weights(back, model.state_dict()).state_dict(), theirs.state_dict(), 0)
+
+
+def test_heads_in_a_sequential():
+    theirs, model, x = small().eval(), small().eval(), images()
+    model.classifier = nn.Sequential(model.classifier, nn.Sigmoid())
+    same(load_weights(model, theirs.state_dict())(x), theirs(x).sigmoid())
+
+    theirs.classifier = nn.Sequential(theirs.classifier, nn.ReLU(), nn.Linear(5, 5))
+    with pytest.raises(InputError, match="Only the classifier differs"):
+        load_weights(small(), theirs.state_dict())
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda right, other: {"state_dict_ema": other, "state_dict": right},
+        lambda right, other: {"best_model": other, "model": right},
+        lambda right, other: {"net": other, "model": right},
+        lambda right, other: {"run": {"ema": other, "net": right}},
+        lambda right, other: {"ema": {"state_dict": other}, "state_dict": right},
+        lambda right, other: {"a": right, "b": right},
+        lambda right, other: {"model": small(growth_rate=2).state_dict(), "student": right},
+        lambda right, other: prefixed("ema.")(other) | right,
+        lambda right, other: {"w": prefixed("ema.module.")(other) | prefixed("model.")(right)},
+    ],
+)
+def test_among_several_the_usual_one_that_fits(arrange):
+    right = small().state_dict()
+    same(load_weights(small(), arrange(right, small().state_dict())).state_dict(), right, 0)
+
+
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_otherwise_they_are_listed_and_one_is_chosen_by_key(is_flat):
+    pair = nn.ModuleDict({"teacher": small(), "student": small()})
+    source = {"run": pair.state_dict() if is_flat else {k: v.state_dict() for k, v in pair.items()}}
+    with pytest.raises(InputError, match=r"under run.teacher, run.student.*key='run.teacher'"):
+        load_weights(small(), source)
+    for name, theirs in pair.items():
+        same(load_weights(small(), source, key=f"run.{name}").state_dict(), theirs.state_dict(), 0)
+    with pytest.raises(InputError, match=r"under 'run.stud'.*run.student"):
+        load_weights(small(), source, key="run.stud")
+
+
+@pytest.mark.parametrize("prefix", ["", "module."])
+def test_into_a_model_of_several_densenets(prefix):
+    theirs, model = (nn.ModuleList([small(), small()]) for _ in range(2))
+    load_weights(model, prefixed(prefix)(theirs.state_dict()))
+    same(model.state_dict(), theirs.state_dict(), 0)
+
+
+def test_the_nearest_state_dict_is_the_one_reported():
+    source = {"optimizer": {"step": torch.ones(1)}, "G": small(num_classes=7).state_dict()}
+    source["itself"] = source
+    with pytest.raises(InputError, match=r"(?s)under G,.*Only the classifier"):
+        load_weights(small(), source)
+
+
+def test_a_runs_folder(tmp_path):
+    with pytest.raises(InputError, match=r"has no model\.pt"):
+        load_weights(small(), tmp_path)
+    torch.save(state := small().state_dict(), tmp_path / "model.pt")
+    same(load_weights(small(), tmp_path).state_dict(), state, 0)
+
+
+def test_a_flipped_bit_is_noticed(tmp_path):
+    torch.save(state := small().state_dict(), tmp_path / "model.pt")
+    content = bytearray((tmp_path / "model.pt").read_bytes())
+    content[content.index(state["classifier.weight"].numpy().tobytes())] ^= 1
+    (tmp_path / "model.pt").write_bytes(content)
+    with pytest.raises(InputError, match="damaged: Bad CRC"):
+        load_weights(small(), tmp_path / "model.pt")
+
+
+def test_a_whole_pickled_model_is_named(tmp_path):
+    torch.save(small(), tmp_path / "model.pt")
+    with pytest.raises(InputError, match=r"no state dict.*\.DenseNet.*model\.state_dict\(\)"):
+        load_weights(small(), tmp_path / "model.pt")

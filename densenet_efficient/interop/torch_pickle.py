@@ -1,0 +1,195 @@
+"""The pickle that torch.save writes: tensors and containers are built, and nothing else is.
+
+The dotted names here belong to the file format. They are compared as text and never imported.
+"""
+
+import io
+import math
+import re
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .unpickling import RestrictedUnpickler
+
+# An expanded tensor costs the file nothing, but whoever copies it pays for every element.
+MOST_REPEATED_ELEMENTS = 2**24
+
+_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+_STORAGES = {
+    **dict.fromkeys(("Untyped", "Byte", "QUInt8", "QUInt4x2", "QUInt2x4"), torch.uint8),
+    **dict.fromkeys(("Char", "QInt8"), torch.int8),
+    **dict.fromkeys(("Int", "QInt32"), torch.int32),
+    "Bool": torch.bool,
+    "Short": torch.int16,
+    "Long": torch.int64,
+    "BFloat16": torch.bfloat16,
+    "Half": torch.float16,
+    "Float": torch.float32,
+    "Double": torch.float64,
+    "ComplexFloat": torch.complex64,
+    "ComplexDouble": torch.complex128,
+}
+
+
+@dataclass(frozen=True)
+class StorageId:
+    """How a pickle refers to numbers that are stored outside it."""
+
+    key: str
+    dtype: torch.dtype
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class _Storage:
+    content: Tensor  # bytes
+    dtype: torch.dtype
+
+
+class Skipped:
+    """In place of a class, function or object that was not built. It swallows what it is given."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __call__(self, *_: object) -> "Skipped":
+        return Skipped(self.name)
+
+    def __setitem__(self, *_: object) -> None:
+        pass
+
+    append = extend = __setitem__
+
+
+class TorchUnpickler(RestrictedUnpickler):
+    """`read_storage` gives a storage's bytes. If it gives None, that tensor is skipped."""
+
+    def __init__(
+        self, stream: io.BytesIO, read_storage: Callable[[StorageId], Tensor | None]
+    ) -> None:
+        super().__init__(stream, encoding="utf-8")
+        self._read_storage = read_storage
+        self.skipped: list[str] = []
+
+    def stand_in(self, name: str) -> object:
+        if name in _DTYPES:
+            return _DTYPES[name]
+        if kind := re.fullmatch(r"torch\.(?:cuda\.|storage\.)?_?(\w*)(Storage|Tensor)", name):
+            if kind[2] == "Tensor":
+                return _tensor_object
+            if kind[1] in _STORAGES:
+                return _STORAGES[kind[1]]
+        builders: dict[str, object] = {
+            "collections.OrderedDict": _ordered_dict,
+            "torch.Size": _whole_numbers,
+            "torch.nn.parameter.Parameter": _tensor_object,
+            "torch.autograd.variable.Variable": _tensor_object,
+        }
+        if name.startswith("torch."):  # these have moved between modules
+            builders |= {
+                "tensor": self._tensor,
+                "tensor_v2": self._tensor,
+                "tensor_v3": self._tensor_of_dtype,
+                "parameter": _tensor_object,
+                "parameter_with_state": _tensor_object,
+                "device_tensor_from_cpu_tensor": _tensor_object,
+                "from_type": _subclass,
+                "from_type_v2": _subclass,
+            }
+        return builders.get(name.rpartition("._rebuild_")[2]) or self._skip(name)
+
+    def restore(self, target: object, state: Any) -> None:
+        # Before torch 0.4, a tensor or a Parameter was pickled empty and then given its state.
+        if isinstance(target, Tensor):
+            data = state[0] if isinstance(state[0], (Tensor, Skipped)) else self._tensor(*state)
+            if isinstance(data, Tensor):
+                target.data = data
+
+    def persistent_load(self, saved: Any) -> object:
+        if saved[0] == "module":  # before torch 1.6, a module's class came with its source
+            return saved[1]
+        _, dtype, key, _device, length, *view = saved
+        if not isinstance(dtype, torch.dtype) or not isinstance(key, str):
+            raise UnpicklingError("a storage is of an unknown type")
+        (length,) = _whole_numbers([length])
+        content = self._read_storage(StorageId(key, dtype, length * dtype.itemsize))
+        if content is None:
+            return Skipped("a storage")
+        if view and view[0] is not None:  # before torch 0.4, a storage could be part of another
+            start, length = (n * dtype.itemsize for n in _whole_numbers(view[0][1:]))
+            content = content.narrow(0, start, length)
+        return _Storage(content, dtype)
+
+    def _skip(self, name: str) -> Skipped:
+        self.skipped.append(name)
+        return Skipped(name)
+
+    def _tensor(
+        self,
+        storage: _Storage | Skipped,
+        offset: int,
+        size: Sequence[int],
+        stride: Sequence[int],
+        _requires_grad: object = None,
+        _hooks: object = None,
+        flags: dict[str, bool] | None = None,
+    ) -> Tensor | Skipped:
+        if isinstance(storage, Skipped):
+            return storage
+        size, stride, (offset,) = map(_whole_numbers, (size, stride, [offset]))
+        count, stored = math.prod(size), len(storage.content) // storage.dtype.itemsize
+        if count == 0:
+            return torch.empty(size, dtype=storage.dtype, device="cpu")
+        if offset + sum((n - 1) * step for n, step in zip(size, stride, strict=True)) >= stored:
+            raise UnpicklingError(
+                f"a tensor of size {size}, strides {stride} and offset {offset} "
+                f"does not fit in the {stored} numbers stored for it"
+            )
+        if count > max(stored, MOST_REPEATED_ELEMENTS):
+            return self._skip(f"a tensor that repeats {stored} numbers to make {count}")
+        flat = storage.content[: stored * storage.dtype.itemsize].view(storage.dtype)
+        tensor = flat[offset:].as_strided(size, stride)
+        if flags and flags.get("conj"):
+            tensor = tensor.conj()
+        return tensor.neg() if flags and flags.get("neg") else tensor
+
+    def _tensor_of_dtype(self, storage: _Storage | Skipped, *rest: Any) -> Tensor | Skipped:
+        """For dtypes too new to have a class of storage."""
+        offset, size, stride, requires_grad, hooks, dtype, *flags = rest
+        if isinstance(storage, Skipped) or isinstance(dtype, Skipped):
+            return Skipped("a tensor of an unknown dtype")
+        typed = _Storage(storage.content, dtype)
+        return self._tensor(typed, offset, size, stride, requires_grad, hooks, *flags)
+
+
+def _whole_numbers(values: object) -> tuple[int, ...]:
+    if not isinstance(values, (list, tuple)) or len(values) > 64:
+        raise UnpicklingError("a tensor's size or strides are not a short list")
+    if not all(isinstance(n, int) and 0 <= n < 2**63 for n in values):
+        raise UnpicklingError("a size, stride or offset is negative, too large or not a number")
+    return tuple(values)
+
+
+def _ordered_dict(items: Sequence[tuple[object, object]] = ()) -> dict[object, object]:
+    if not isinstance(items, (list, tuple)):  # Python 2 passes a list
+        raise UnpicklingError("an OrderedDict's items are not a list")
+    return OrderedDict(items)
+
+
+def _tensor_object(data: object = None, *_: object) -> Tensor | Skipped:
+    """A Parameter or the like is read as the tensor that it holds."""
+    if data is None:
+        return torch.empty(0, device="cpu")
+    return data if isinstance(data, (Tensor, Skipped)) else Skipped("a tensor made from a list")
+
+
+def _subclass(
+    rebuild: Callable[..., object], _class: object, arguments: tuple[object, ...], _state: object
+) -> object:
+    return rebuild(*arguments)

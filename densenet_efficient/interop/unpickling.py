@@ -1,0 +1,79 @@
+"""An unpickler that calls only the stand-ins that its subclass offers.
+
+It builds on pickle's Python implementation. The C one sizes its memo and its byte strings by
+numbers in the file, so one flipped bit can ask for gigabytes.
+"""
+
+import io
+import pickle
+import struct
+from collections.abc import Callable
+from typing import Any
+
+
+class Restorable:
+    """A stand-in that takes the state of the object that it stands for."""
+
+    def restore(self, state: Any) -> None:
+        raise NotImplementedError
+
+
+class RestrictedUnpickler(pickle._Unpickler):
+    # pickle's own, which its type stubs leave out
+    stack: list[Any]
+    read: Callable[[int], bytes]
+    pop_mark: Callable[[], list[object]]
+
+    def __init__(self, stream: io.BytesIO, encoding: str) -> None:
+        """The stream is in memory because a file allocates whatever length is asked of it."""
+        super().__init__(stream, encoding=encoding, errors="replace")
+
+    def stand_in(self, name: str) -> object:
+        """What takes the place of the class or function with that dotted name."""
+        raise NotImplementedError
+
+    def restore(self, target: object, state: object) -> None:
+        """pickle would set any attribute of any object here, a stand-in's class included."""
+        if isinstance(target, Restorable):
+            target.restore(state)
+
+    def find_class(self, module: str, name: str) -> object:
+        return self.stand_in(f"{module}.{name}")
+
+    def _call(self) -> None:
+        arguments = self.stack.pop()
+        if not isinstance(arguments, tuple):
+            raise pickle.UnpicklingError("a call's arguments are not a tuple")
+        self.stack[-1] = self.stack[-1](*arguments)
+
+    def _call_without_keywords(self) -> None:
+        self.stack.pop()
+        self._call()
+
+    def _build(self) -> None:
+        state = self.stack.pop()
+        self.restore(self.stack[-1], state)
+
+    def _add_to_set(self) -> None:
+        items = self.pop_mark()
+        if isinstance(self.stack[-1], set):
+            self.stack[-1].update(items)
+
+    def _bytearray(self) -> None:
+        (length,) = struct.unpack("<Q", self.read(8))
+        self.stack.append(bytearray(self.read(length)))
+
+    def _extension(self) -> None:
+        # Its cache is shared by the whole process, and bypasses find_class.
+        raise pickle.UnpicklingError("it names an object by a copyreg code")
+
+    dispatch: dict[int, Callable[[Any], None]] = {  # type: ignore[misc]  # noqa: RUF012
+        **pickle._Unpickler.dispatch,
+        pickle.REDUCE[0]: _call,
+        pickle.NEWOBJ[0]: _call,
+        pickle.NEWOBJ_EX[0]: _call_without_keywords,
+        pickle.BUILD[0]: _build,
+        pickle.ADDITEMS[0]: _add_to_set,
+        pickle.BYTEARRAY8[0]: _bytearray,
+        **dict.fromkeys(pickle.EXT1 + pickle.EXT2 + pickle.EXT4, _extension),
+    }
