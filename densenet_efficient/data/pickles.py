@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
+from ..interop.unpickling import Restorable, RestrictedUnpickler
 
 
 class _Forbidden(pickle.UnpicklingError):
@@ -22,21 +23,21 @@ def _text(value: Any) -> Any:
     return value.decode("utf-8", "replace") if isinstance(value, bytes) else value
 
 
-class _Dtype:
+class _Dtype(Restorable):
     def __init__(self, code: Any, *_: object) -> None:
         if not re.fullmatch(r"[iuf][1248]", _text(code)):
             raise _Forbidden(f"an array of type {_text(code)!r}")
         self.dtype = np.dtype(_text(code))
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def restore(self, state: tuple[Any, ...]) -> None:
         self.dtype = self.dtype.newbyteorder(_text(state[1]))
 
 
-class _Array:
+class _Array(Restorable):
     def __init__(self, *_: object) -> None:
         self.array = np.empty(0)
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def restore(self, state: tuple[Any, ...]) -> None:
         shape, dtype, fortran, content = state[-4:]
         self.array = _from_buffer(content, dtype, shape, "F" if fortran else "C")
 
@@ -61,9 +62,9 @@ _STAND_INS = {
 }
 
 
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        full_name = f"{module}.{name}".replace("numpy._core.", "numpy.core.")
+class _Unpickler(RestrictedUnpickler):
+    def stand_in(self, name: str) -> object:
+        full_name = name.replace("numpy._core.", "numpy.core.")
         if full_name not in _STAND_INS:
             raise _Forbidden(full_name)
         return _STAND_INS[full_name]

@@ -44,15 +44,13 @@ def read_tensor_file(path: Path) -> Contents:
             if start[8:9] == b"{":  # a length of eight bytes, then JSON
                 return _read_safetensors(file.read())
         except ImportError:
-            raise InputError(
-                f"reading '{path}' needs safetensors: pip install safetensors"
-            ) from None
+            raise InputError(f"reading {path} needs safetensors: pip install safetensors") from None
         except Exception as error:  # a damaged file can fail in any way
             if is_out_of_memory(error):
                 raise
-            raise InputError(f"'{path}' is damaged: {_reason(error)}") from error
+            raise InputError(f"{path} is damaged: {_reason(error)}") from error
     found = f"starts with {start!r}" if start else "is empty"
-    raise InputError(f"'{path}' is damaged, or is not from torch.save or safetensors: it {found}")
+    raise InputError(f"{path} is damaged, or is not from torch.save or safetensors: it {found}")
 
 
 def _reason(error: Exception) -> str:

@@ -10,7 +10,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pickle import UnpicklingError
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -104,14 +103,14 @@ class TorchUnpickler(RestrictedUnpickler):
             }
         return builders.get(name.rpartition("._rebuild_")[2]) or self._skip(name)
 
-    def restore(self, target: object, state: Any) -> None:
+    def restore(self, target: object, state: object) -> None:
         # Before torch 0.4, a tensor or a Parameter was pickled empty and then given its state.
-        if isinstance(target, Tensor):
+        if isinstance(target, Tensor) and isinstance(state, tuple):
             data = state[0] if isinstance(state[0], (Tensor, Skipped)) else self._tensor(*state)
             if isinstance(data, Tensor):
                 target.data = data
 
-    def persistent_load(self, saved: Any) -> object:
+    def persistent_load(self, saved: tuple[object, ...]) -> object:
         if saved[0] == "module":  # before torch 1.6, a module's class came with its source
             return saved[1]
         _, dtype, key, _device, length, *view = saved
@@ -121,7 +120,7 @@ class TorchUnpickler(RestrictedUnpickler):
         content = self._read_storage(StorageId(key, dtype, length * dtype.itemsize))
         if content is None:
             return Skipped("a storage")
-        if view and view[0] is not None:  # before torch 0.4, a storage could be part of another
+        if view and isinstance(view[0], tuple):  # before torch 0.4, part of another storage
             start, length = (n * dtype.itemsize for n in _whole_numbers(view[0][1:]))
             content = content.narrow(0, start, length)
         return _Storage(content, dtype)
@@ -159,13 +158,21 @@ class TorchUnpickler(RestrictedUnpickler):
             tensor = tensor.conj()
         return tensor.neg() if flags and flags.get("neg") else tensor
 
-    def _tensor_of_dtype(self, storage: _Storage | Skipped, *rest: Any) -> Tensor | Skipped:
+    def _tensor_of_dtype(
+        self,
+        storage: _Storage | Skipped,
+        offset: int,
+        size: Sequence[int],
+        stride: Sequence[int],
+        _requires_grad: object,
+        _hooks: object,
+        dtype: torch.dtype | Skipped,
+        flags: dict[str, bool] | None = None,
+    ) -> Tensor | Skipped:
         """For dtypes too new to have a class of storage."""
-        offset, size, stride, requires_grad, hooks, dtype, *flags = rest
         if isinstance(storage, Skipped) or isinstance(dtype, Skipped):
             return Skipped("a tensor of an unknown dtype")
-        typed = _Storage(storage.content, dtype)
-        return self._tensor(typed, offset, size, stride, requires_grad, hooks, *flags)
+        return self._tensor(_Storage(storage.content, dtype), offset, size, stride, flags=flags)
 
 
 def _whole_numbers(values: object) -> tuple[int, ...]:

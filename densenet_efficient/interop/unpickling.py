@@ -67,7 +67,7 @@ class RestrictedUnpickler(pickle._Unpickler):
         # Its cache is shared by the whole process, and bypasses find_class.
         raise pickle.UnpicklingError("it names an object by a copyreg code")
 
-    dispatch: dict[int, Callable[[Any], None]] = {  # type: ignore[misc]  # noqa: RUF012
+    dispatch: dict[int, Callable[..., None]] = {  # type: ignore[misc]  # noqa: RUF012
         **pickle._Unpickler.dispatch,
         pickle.REDUCE[0]: _call,
         pickle.NEWOBJ[0]: _call,

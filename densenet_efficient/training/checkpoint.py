@@ -1,15 +1,14 @@
 """The checkpoint format: plain containers and tensors, described in docs/checkpoints.md."""
 
-import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._files import serialize
-from ..errors import InputError, is_out_of_memory
+from ..errors import InputError
+from ..interop.tensor_files import read_tensor_file
 from .config import Settings
 
 FORMAT_VERSION = 1
@@ -68,19 +67,10 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 def read_tensors(path: Path) -> dict[str, Any]:
     """A dictionary written by torch.save, checked for damage and read without running code."""
-    with path.open("rb") as file:
-        try:
-            # torch.load skips the archive's checksums, so a flipped bit would load as a weight.
-            # It also reads nothing for an entry marked as a folder, which no checksum covers.
-            with zipfile.ZipFile(file) as archive:
-                if archive.testzip() or any(e.external_attr & 0x10 for e in archive.infolist()):
-                    raise zipfile.BadZipFile
-            file.seek(0)
-            state = torch.load(file, map_location="cpu", weights_only=True)
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            state = None
-    if not isinstance(state, dict):
+    try:
+        contents = read_tensor_file(path)
+    except InputError as error:
+        raise DamagedFileError(str(error)) from None
+    if contents.skipped or not isinstance(contents.value, dict):
         raise DamagedFileError(f"{path} is damaged, or holds more than tensors and plain values")
-    return state
+    return contents.value

@@ -191,7 +191,7 @@ def refuses(read):
     def refuses(content, reason):
         tracemalloc.start()
         try:
-            with pytest.raises(InputError, match=rf"file\.pt' is damaged.*{reason}"):
+            with pytest.raises(InputError, match=rf"file\.pt is damaged.*{reason}"):
                 read(content)
             assert tracemalloc.get_traced_memory()[1] < 2**22
         finally:

@@ -8,8 +8,8 @@ from densenet_efficient.training.checkpoint import DamagedFileError, read_tensor
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_no_flipped_bit_loads_as_other_values(tmp_path):
-    mask = 0x10  # the bit that, in an entry's attributes, marks a folder
+@pytest.mark.parametrize("mask", [0x01, 0x10])  # 0x10 in an entry's attributes marks a folder
+def test_no_flipped_bit_loads_as_other_values(tmp_path, mask):
     state = {"weight": torch.arange(1.0, 9.0), "step": 5}
     whole, path, refused = serialize(state), tmp_path / "c.pt", 0
     for index in range(len(whole)):
