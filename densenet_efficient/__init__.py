@@ -8,11 +8,11 @@ from .interop.weights import load_weights
 from .kernels.selection import use_backend
 from .models.blocks import DenseBlock
 from .models.densenet import DenseNet
-from .models.explain import explain
 from .models.layers import Transition
-from .models.routing import use_route
 from .ops.concat import concat_bn_relu
 from .ops.storage import SharedStorage
+from .routes.choose import use_route
+from .routes.explain import explain
 
 __all__ = [
     "DenseBlock",

@@ -1,7 +1,7 @@
 """Every private name of torch that the package uses, probed once.
 
 A release of torch may drop any of them. If an essential one is gone, `lacking()` names it and only
-the plain route runs, which uses none. The others have a slower way round, and warn when it is taken.
+the plain route runs, which uses none. The others have a slower way round, which warns.
 """
 
 import functools

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import importlib
 
 import pytest
 import torch
@@ -13,6 +14,17 @@ from densenet_efficient.kernels.native import abi
 
 needs_native = pytest.mark.skipif(bool(abi.missing()), reason=f"native: {abi.missing()}")
 SMALL = {"growth_rate": 4, "block_config": (2, 3), "num_init_features": 6, "bn_size": 2}
+needs_jit = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason=f"torch {torch.__version__} has no TorchScript"
+)
+
+
+def library(name):
+    """The imported module. The test is skipped if it is absent or does not suit this torch."""
+    try:
+        return importlib.import_module(name)
+    except (ImportError, AttributeError) as error:
+        pytest.skip(f"{name} does not import on torch {torch.__version__}: {error}")
 
 
 def scramble(model):

@@ -1,22 +1,16 @@
 """Makes another library's DenseNet efficient in place."""
 
-import importlib
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
-from ..models import arguments
-from ..models.blocks import Features, RoutedBlock
+from .. import _arguments as arguments
+from ..models.blocks import Features
+from ..ops.modules import qualified_name
+from ..routes.choose import RoutedBlock
+from .library import ADAPTERS
 
 M = TypeVar("M", bound=nn.Module)
-
-# Each library's block, and the module here that subclasses it. Those import their library, so
-# they are loaded only when one of its blocks turns up.
-_ADAPTERS = {
-    ("torchvision.models.densenet", "_DenseBlock"): "from_torchvision",
-    ("timm.models.densenet", "DenseBlock"): "from_timm",
-    ("monai.networks.nets.densenet", "_DenseBlock"): "from_monai",
-}
 
 
 def convert(model: M, *, recompute_bottleneck: bool | None = None) -> M:
@@ -30,16 +24,17 @@ def convert(model: M, *, recompute_bottleneck: bool | None = None) -> M:
         raise TypeError(f"convert takes an nn.Module, not {type(model).__name__}")
     if recompute_bottleneck is not None:
         recompute_bottleneck = arguments.flag("recompute_bottleneck", recompute_bottleneck)
-    blocks: list[Any] = [m for m in model.modules() if isinstance(m, RoutedBlock) or _adapter(m)]
+    for module in model.modules():
+        if adapter := ADAPTERS.get(qualified_name(type(module))):
+            module.__class__ = adapter()
+            vars(module)["recompute_bottleneck"] = False
+    blocks = [module for module in model.modules() if isinstance(module, RoutedBlock)]
     if not blocks:
         raise ValueError(
             f"found nothing to convert: {type(model).__name__} holds no dense block of "
             "torchvision, timm or MONAI (subclasses of those blocks are left alone)"
         )
     for block in blocks:
-        if name := _adapter(block):
-            block.__class__ = importlib.import_module(f"{__package__}.{name}").DenseBlock
-            block.recompute_bottleneck = False
         block.efficient = True
         if recompute_bottleneck is not None:
             block.recompute_bottleneck = recompute_bottleneck
@@ -52,7 +47,3 @@ def convert(model: M, *, recompute_bottleneck: bool | None = None) -> M:
         if type(module) is nn.Sequential and any(isinstance(m, RoutedBlock) for m in module):
             module.__class__ = Features
     return model
-
-
-def _adapter(module: nn.Module) -> str | None:
-    return _ADAPTERS.get((type(module).__module__, type(module).__name__))

@@ -1,28 +1,32 @@
-"""What `convert` turns MONAI's block into. Pickled models name this class."""
+"""MONAI's dense block, and how to read its layers."""
 
-import torch
-from monai.networks.nets.densenet import _DenseBlock, _DenseLayer
+from typing import Any
+
 from torch import Tensor, nn
 
-from ..models.blocks import RoutedBlock
-from ..ops.context import runs_code_of
+from .. import _torch
+from ..ops.modules import is_stock
+from ..routes.records import Unit
+from ..routes.registry import LAYERS, LayerKind, numbered_units
+from .library import block_adapter
+
+_CHILDREN = ["norm1", "relu1", "conv1", "norm2", "relu2", "conv2"]
 
 
-class DenseBlock(RoutedBlock, _DenseBlock):
-    """MONAI's layers take the concatenation so far, and return it with their own channels."""
+def _read_layer(layer: Any) -> list[Unit] | None:
+    children = _torch.children(layer.layers)
+    usual = list(children) in (_CHILDREN, [*_CHILDREN, "dropout"])
+    if not (usual and is_stock(layer.layers, (nn.Sequential,))):
+        return None
+    return numbered_units(layer.layers, [None, children.get("dropout")])
 
-    def _plain(self, init_features: Tensor) -> Tensor:
-        x = init_features
-        for layer in self:
-            x = layer(x)
-        return x
 
-    def _only_adds(self, layer: nn.Module) -> bool:
-        return type(layer) is _DenseLayer and runs_code_of(layer, _DenseLayer.__module__)
+def _forward_plain(self: nn.Sequential, init_features: Tensor) -> Tensor:
+    x = init_features
+    for layer in self:
+        x = layer(x)
+    return x
 
-    def _new_features(self, layer: nn.Module, features: list[Tensor]) -> Tensor:
-        x = torch.cat(features, 1)
-        return layer(x)[:, x.shape[1] :].clone()
 
-    def _call_layer(self, layer: nn.Module, features: list[Tensor]) -> list[Tensor]:
-        return [layer(torch.cat(features, 1))]
+LAYERS["monai.networks.nets.densenet._DenseLayer"] = LayerKind(_read_layer)
+__getattr__ = block_adapter(__name__, "monai.networks.nets.densenet._DenseBlock", _forward_plain)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .interface import Norm, Pending, Statistics, wide
+from .interface import Norm, Pending, Statistics, sum_dtype
 
 
 def per_channel(vector: Tensor, like: Tensor) -> Tensor:
@@ -12,13 +12,13 @@ def per_channel(vector: Tensor, like: Tensor) -> Tensor:
 
 def statistics(x: Tensor, spoil: bool = False) -> Statistics:
     """Measure each channel. With `spoil` it uses `x` as scratch and allocates nothing large."""
-    if x.is_cuda or (x.is_cpu and x.dtype != wide(x.dtype)):
+    if x.is_cuda or (x.is_cpu and x.dtype != sum_dtype(x.dtype)):
         # Wide running statistics make the results wide too.
-        unused = x.new_zeros(2, x.shape[1], dtype=wide(x.dtype))
+        unused = x.new_zeros(2, x.shape[1], dtype=sum_dtype(x.dtype))
         return Statistics(*torch.batch_norm_update_stats(x, unused[0], unused[1], 0.0))
     # torch's CPU batch norm adds up channels-last input naively, and loses digits to a large mean.
     axes = [0, *range(2, x.dim())]
-    x = x.to(wide(x.dtype))
+    x = x.to(sum_dtype(x.dtype))
     mean = x.mean(axes, keepdim=True)
     centred = x.sub_(mean) if spoil else x - mean
     return Statistics(mean.flatten(), centred.square_().mean(axes))

@@ -2,27 +2,36 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-T = TypeVar("T")
+from .. import _torch
+from .lstm import TorchLSTM
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type of statistics and gradient sums for features of this type."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def constant_when_compiled(function: Callable[[], T]) -> Callable[[], T]:
-    """`torch.compiler.assume_constant_result`, without importing the compiler as that does."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
+def takes_filter(size: Sequence[int]) -> bool:
+    return all(n in (1, 3) for n in size)
+
+
+def in_memory(x: Tensor) -> Tensor:
+    """`x` with its values at its address: torch keeps some zeros and negations as mere flags."""
+    return x.clone() if _torch.is_symbolic_zero(x) else x.resolve_neg()
+
+
+def dense(x: Tensor) -> Tensor:
+    """The values of `x` in row-major order, as a kernel finds them at its address."""
+    return in_memory(x).contiguous()
 
 
 class Norm(NamedTuple):
-    """One reader's batch norm. Its vectors are contiguous and of the wide type."""
+    """One reader's batch norm. Its vectors are contiguous and of `sum_dtype`."""
 
     mean: Tensor
     var: Tensor
@@ -46,7 +55,7 @@ class Pending(NamedTuple):
     """The gradient `sums - p - q * (values - mean)` of the features `values`.
 
     Every reader adds to `sums`, `p` and `q`; the subtraction waits until the last has.
-    Sums narrower than the wide type have one reader, and come with a `scale` that is yet to
+    Sums narrower than `sum_dtype` have one reader, and come with a `scale` that is yet to
     multiply them. Without it they would be rounded, and no longer cancel against `p`.
     """
 
@@ -76,6 +85,24 @@ class Window(NamedTuple):
         axes = zip(shape, self.size, self.stride, self.padding)
         return tuple((n + 2 * pad - size) // stride + 1 for n, size, stride, pad in axes)
 
+    def fits(self, shape: Sequence[int]) -> bool:
+        """Whether the backends take this window over a map of that shape."""
+        if any(len(axes) != len(shape) for axes in (self.size, self.stride, self.padding)):
+            return False
+        padded = all(0 <= 2 * pad <= n * self.maximum for pad, n in zip(self.padding, self.size))
+        return (
+            padded and min(self.size + self.stride) >= 1 and all(n >= 1 for n in self.pooled(shape))
+        )
+
+
+class LayerKernels(NamedTuple):
+    """What `densenet_efficient.nn` runs. torch's own operations do for those that are None."""
+
+    second_derivative: Callable[..., tuple[Tensor | None, Tensor | None, Tensor]]
+    lstm: TorchLSTM
+    unit_rows: Callable[..., tuple[Tensor, Tensor]] | None = None
+    unit_rows_backward: Callable[..., Tensor] | None = None
+
 
 class Backend(ABC):
     """The primitives, for the feature maps of one call: `batch` images of size `shape`.
@@ -86,12 +113,14 @@ class Backend(ABC):
     dense and may be wider than the features. Autocast is off.
     """
 
+    layers: ClassVar[LayerKernels | None] = None
+
     def __init__(
         self, batch: int, shape: Sequence[int], dtype: torch.dtype, device: torch.device
     ) -> None:
         self.batch = batch
         self.shape = tuple(shape)
-        self.dtype = dtype
+        self.dtype, self.sum_dtype = dtype, sum_dtype(dtype)
         self.device = device
 
     @staticmethod
@@ -106,11 +135,15 @@ class Backend(ABC):
 
     def sole_reader_type(self, weight: Tensor) -> torch.dtype:
         """The type of sums that one `conv_backward`, by `weight`, overwrites and another reads."""
-        return wide(self.dtype)
+        return self.sum_dtype
 
     @abstractmethod
+    def layout(self, channels: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """A buffer's size and strides."""
+
     def empty(self, channels: int, dtype: torch.dtype) -> Tensor:
-        """A new buffer, of the features' type or the wide one."""
+        """A new buffer, of the features' type or `sum_dtype`."""
+        return torch.empty_strided(*self.layout(channels), dtype=dtype, device=self.device)
 
     @abstractmethod
     def load(self, x: Tensor, out: Tensor) -> None:

@@ -16,11 +16,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .interface import wide
+from .interface import sum_dtype
 
 
 class Second(NamedTuple):
-    """The operands: contiguous matrices of one type, then vectors of its wide type or None."""
+    """The operands: contiguous matrices of one type, then vectors of its `sum_dtype` or None."""
 
     x: Tensor
     g: Tensor
@@ -35,7 +35,7 @@ def second_derivative(
 ) -> tuple[Tensor | None, Tensor | None, Tensor]:
     """dx, dg and dw."""
     dtype, (w, v, s) = operands.x.dtype, operands[3:]
-    x, g, u = (matrix.to(wide(dtype)) for matrix in operands[:3])
+    x, g, u = (matrix.to(sum_dtype(dtype)) for matrix in operands[:3])
     width = x.shape[1]
     z, mean, r = torch.native_layer_norm(x, [width], None, None, eps)
 

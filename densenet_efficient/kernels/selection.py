@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 import torch
 
 from .._setting import Setting
-from .interface import Backend
+from .interface import Backend, LayerKernels
 from .native.backend import NativeBackend
 from .torch_backend import TorchBackend
 from .triton.backend import TritonBackend
@@ -39,17 +39,17 @@ def _require(name: str, source: str) -> None:
         raise RuntimeError(f"{source}: the {name} backend is missing: {reason}")
 
 
-def _forcing() -> tuple[str | None, str]:
-    """The backend that is forced, if one is, and what forces it."""
-    name = _forced.value
-    return (os.environ.get(VARIABLE), VARIABLE) if name is None else (name, "use_backend")
-
-
-def choose_backend(device: torch.device, dtype: torch.dtype) -> tuple[str, str]:
-    """The backend's name, and why it was chosen."""
-    name, source = _forcing()
+def choose_backend(
+    device: torch.device, dtype: torch.dtype, layers: bool = False
+) -> tuple[str, str]:
+    """The backend's name, and why it was chosen. `layers` asks for `densenet_efficient.nn`."""
+    name, source = _forced.value, "use_backend"
+    if name is None:
+        name, source = os.environ.get(VARIABLE), VARIABLE
     if name:
         _require(name, source)
+        if layers and BACKENDS[name].layers is None:
+            return "torch", f"{name} has no kernels for these layers"
         if reason := BACKENDS[name].refuses(device, dtype):
             raise RuntimeError(f"{source} forces the {name} backend, but {reason}")
         return name, f"{source} forces {name}"
@@ -59,7 +59,10 @@ def choose_backend(device: torch.device, dtype: torch.dtype) -> tuple[str, str]:
 
 
 def layer_backend(x: torch.Tensor) -> str:
-    """The backend of a layer of `densenet_efficient.nn`. Triton has none, so it refuses none."""
-    if _forcing()[0] == "triton":
-        return "torch"
-    return choose_backend(x.device, x.dtype)[0]
+    return choose_backend(x.device, x.dtype, layers=True)[0]
+
+
+def layer_kernels(backend: str) -> LayerKernels:
+    kernels = BACKENDS[backend].layers
+    assert kernels is not None
+    return kernels

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Iterator
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from . import batch_norm
-from .interface import Backend, Norm, Pending, Statistics, Window, wide
+from .interface import Backend, LayerKernels, Norm, Pending, Statistics, Window, sum_dtype
+from .layer_norm import second_derivative
+from .lstm import TorchLSTM
 
 # Activations are recomputed a few images at a time. A CPU wants pieces that stay in cache. An
 # accelerator wants few launches, so there a piece is as large as the memory saving allows.
@@ -37,7 +40,7 @@ def conv_arguments(weight: Tensor) -> tuple[list[int], list[int], list[int], boo
 
 def apply_window(x: Tensor, window: Window) -> Tensor:
     if x.is_cpu and x.dim() == 5 and not window.maximum:
-        return F.avg_pool3d(x.to(wide(x.dtype)), window.size, window.stride).to(x.dtype)
+        return F.avg_pool3d(x.to(sum_dtype(x.dtype)), window.size, window.stride).to(x.dtype)
     pool = getattr(F, f"{'max' if window.maximum else 'avg'}_pool{x.dim() - 2}d")
     return pool(x, window.size, window.stride, window.padding)
 
@@ -45,9 +48,11 @@ def apply_window(x: Tensor, window: Window) -> Tensor:
 class TorchBackend(Backend):
     """Its buffers are ordinary channels-last tensors."""
 
-    def empty(self, channels: int, dtype: torch.dtype) -> Tensor:
-        shape = (self.batch, *self.shape, channels)
-        return torch.empty(shape, dtype=dtype, device=self.device).movedim(-1, 1)
+    layers: ClassVar[LayerKernels | None] = LayerKernels(second_derivative, TorchLSTM())
+
+    def layout(self, channels: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        steps = [channels * math.prod(self.shape[axis:]) for axis in range(len(self.shape) + 1)]
+        return (self.batch, channels, *self.shape), (steps[0], 1, *steps[1:])
 
     def load(self, x: Tensor, out: Tensor) -> None:
         out.copy_(x)
@@ -78,7 +83,7 @@ class TorchBackend(Backend):
         self, norm: Norm, weight: Tensor, grad: Pending, into: Pending, add: bool, weight_grad: bool
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         self.finish(grad)
-        total = torch.zeros_like(weight, dtype=wide(self.dtype)) if weight_grad else None
+        total = torch.zeros_like(weight, dtype=sum_dtype(self.dtype)) if weight_grad else None
         weight = channels_last(weight.to(self.dtype))
         backward = batch_norm.NormBackward(norm)
         for images, x, activation in self._activations(into.values, norm):
@@ -130,5 +135,5 @@ def _window_backward(grad: Tensor, x: Tensor, window: Window) -> Tensor:
         return backward(grad, x, *geometry, [1] * axes, False, places)
     backward = getattr(torch.ops.aten, f"avg_pool{axes}d_backward")
     # torch's CPU has no half-precision avg_pool3d.
-    dtype = wide(x.dtype) if x.is_cpu and axes == 3 else x.dtype
+    dtype = sum_dtype(x.dtype) if x.is_cpu and axes == 3 else x.dtype
     return backward(grad.to(dtype), x.to(dtype), *geometry, False, True, None).to(x.dtype)

@@ -1,1 +1,1 @@
-"""DenseNet, its blocks, and the routes that run them."""
+"""The plain DenseNet."""

@@ -1,44 +1,11 @@
-"""The dense block, and the Sequential that runs a block and its transition as one."""
+"""The dense block, and the Sequential that holds a network's blocks."""
 
 import torch
 from torch import Tensor, nn
 
-from ..ops.context import globally_watched, needs_plain, runs_code_of, watched
-from . import arguments
+from .. import _arguments as arguments
+from ..routes.choose import RoutedBlock, run_sequence
 from .layers import DenseLayer, NormLayer
-from .routing import run_block, run_pooling
-
-
-class RoutedBlock(nn.Module):
-    """A module whose children are dense layers, run on the best route that is exact for them."""
-
-    efficient: bool
-    recompute_bottleneck: bool
-
-    def forward(self, init_features: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
-            return run_block(self, init_features)[0]
-        return self._plain(init_features)
-
-    def _plain(self, init_features: Tensor) -> Tensor:
-        """The reference: what the block computes, in ordinary operations."""
-        features = [init_features]
-        for layer in self.values():  # type: ignore[operator]
-            features.append(layer(features))
-        return torch.cat(features, 1)
-
-    def _only_adds(self, layer: nn.Module) -> bool:
-        """Whether this child leaves the earlier features as they are."""
-        return True
-
-    def _new_features(self, layer: nn.Module, features: list[Tensor]) -> Tensor:
-        """Call such a child for the channels that it adds."""
-        return layer(features)
-
-    def _call_layer(self, layer: nn.Module, features: list[Tensor]) -> list[Tensor]:
-        """Call a layer exactly as `_plain` does, for the features that the next one reads."""
-        features.append(layer(features))
-        return features
 
 
 class DenseBlock(RoutedBlock, nn.ModuleDict):
@@ -79,38 +46,20 @@ class DenseBlock(RoutedBlock, nn.ModuleDict):
                 norm_layer,
             )
 
+    def _forward_plain(self, init_features: Tensor) -> Tensor:
+        """What the block computes. `RoutedBlock.forward` gives the same in less memory."""
+        features = [init_features]
+        for layer in self.values():
+            features.append(layer(features))
+        return torch.cat(features, 1)
+
 
 class Features(nn.Sequential):
-    """A Sequential that fuses neighbours when no hook could see what passes between them."""
+    """A Sequential that can run a block and its transition as one."""
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            return self._run_fused(input)
+            return run_sequence(self, input)
         for module in self:
             input = module(input)
         return input
-
-    def _run_fused(self, x: Tensor) -> Tensor:
-        rest = list(self)
-        while rest:
-            child, used = rest[0], 1
-            if _may_bypass(child, x):
-                x, paired = run_block(child, x, rest[1] if len(rest) > 1 else None)
-                used += paired
-            elif (pooled := run_pooling(rest, x)) is not None:
-                x, used = pooled
-            else:
-                x = child(x)
-            rest = rest[used:]
-        return x
-
-
-def _may_bypass(module: nn.Module, x: Tensor) -> bool:
-    """Whether this is a block that can be run without being called."""
-    return (
-        isinstance(module, RoutedBlock)
-        and runs_code_of(module, __name__)
-        and not watched(module)
-        and not globally_watched()
-        and needs_plain(x) is None  # tracers record which module made each operation
-    )

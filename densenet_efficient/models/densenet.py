@@ -2,13 +2,13 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import arguments
+from .. import _arguments as arguments
+from .. import _torch
 from .blocks import DenseBlock, Features
 from .layers import NormLayer, Transition, make_conv, make_norm, of_rank
 
@@ -68,14 +68,13 @@ class DenseNet(nn.Module):
         small_inputs = arguments.flag("small_inputs", small_inputs)
         self.spatial_dims = arguments.one_of("spatial_dims", spatial_dims, (1, 2, 3))
         pools = iter(_pool_strides(pool_stride, len(depths) - small_inputs, spatial_dims))
-        common: dict[str, Any] = {"spatial_dims": spatial_dims, "norm_layer": norm_layer}
 
         children: OrderedDict[str, nn.Module] = OrderedDict()
         if small_inputs:
             children["conv0"] = make_conv(in_channels, channels, 3, spatial_dims)
         else:
             children["conv0"] = make_conv(in_channels, channels, 7, spatial_dims, stride=2)
-            children["norm0"] = make_norm(channels, **common)
+            children["norm0"] = make_norm(channels, spatial_dims, norm_layer)
             children["relu0"] = nn.ReLU(inplace=True)
             children["pool0"] = of_rank("MaxPool", spatial_dims)(3, next(pools), padding=1)
         for number, depth in enumerate(depths, 1):
@@ -89,7 +88,8 @@ class DenseNet(nn.Module):
                 bottleneck=bottleneck,
                 recompute_bottleneck=recompute_bottleneck,
                 drop_after=drop_after,
-                **common,
+                spatial_dims=spatial_dims,
+                norm_layer=norm_layer,
             )
             channels += depth * int(growth_rate)
             if number < len(depths):
@@ -98,10 +98,15 @@ class DenseNet(nn.Module):
                     raise ValueError(f"compression={compression} keeps none of {channels} channels")
                 rate = drop_rate if drop_after == "conv" else 0.0
                 children[f"transition{number}"] = Transition(
-                    channels, kept, drop_rate=rate, pool_stride=next(pools), **common
+                    channels,
+                    kept,
+                    drop_rate=rate,
+                    pool_stride=next(pools),
+                    spatial_dims=spatial_dims,
+                    norm_layer=norm_layer,
                 )
                 channels = kept
-        children["norm5"] = make_norm(channels, **common)
+        children["norm5"] = make_norm(channels, spatial_dims, norm_layer)
 
         self.features = Features(children) if efficient else nn.Sequential(children)
         self.num_features = channels
@@ -148,7 +153,7 @@ class DenseNet(nn.Module):
             intermediates_only: return the list alone.
         """
         self._check_input(x)
-        names = list(self.features._modules)
+        names = list(_torch.children(self.features))
         ends = [i + 1 for i, name in enumerate(names) if name.startswith(("relu0", "denseblock"))]
         ends[-1] = len(names)
         wanted = [ends[stage] for stage in _stages(indices, len(ends))]
@@ -192,7 +197,7 @@ class DenseNet(nn.Module):
             )
 
 
-def _pool_strides(value: Any, pools: int, axes: int) -> list[int | tuple[int, ...]]:
+def _pool_strides(value: object, pools: int, axes: int) -> list[int | tuple[int, ...]]:
     if not (isinstance(value, Sequence) and any(isinstance(v, (list, tuple)) for v in value)):
         return [arguments.strides("pool_stride", value, axes)] * pools
     if len(value) != pools:

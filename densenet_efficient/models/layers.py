@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .. import _arguments as arguments
 from ..ops.layout import per_axis
-from . import arguments
 
 NormLayer = Callable[[int], nn.Module]
 
@@ -119,10 +119,11 @@ class Transition(nn.Sequential):
         return input
 
     def _check_size(self, x: Tensor) -> None:
-        pool: Any = self._modules.get("pool")
+        pool = getattr(self, "pool", None)
         if not isinstance(x, Tensor) or torch.jit.is_tracing():
             return
-        if type(pool) not in (nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d) or pool.ceil_mode:
+        stock = nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d
+        if not isinstance(pool, stock) or type(pool) not in stock or pool.ceil_mode:
             return
         shape = tuple(x.shape[2:])
         size, padding = (per_axis(value, len(shape)) for value in (pool.kernel_size, pool.padding))

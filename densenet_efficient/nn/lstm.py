@@ -1,6 +1,5 @@
 """The LSTM of Ba, Kiros and Hinton's "Layer Normalization", 2016."""
 
-import numbers
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -10,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from ..kernels.interface import wide
-from ..ops.context import conv_dtype
+from .._arguments import is_number, whole
+from ..kernels.interface import sum_dtype
+from ..ops.context import autocast_dtype
 from ..ops.lstm import lstm_layer
 
 State = tuple[Tensor, Tensor]
@@ -22,9 +22,9 @@ class _Base(nn.Module):
 
     def __init__(self, input_size: int, hidden_size: int, bias: bool, eps: float) -> None:
         super().__init__()
-        self.input_size = _count("input_size", input_size)
-        self.hidden_size = _count("hidden_size", hidden_size)
-        if not _is_number(eps) or not eps > 0:
+        self.input_size = whole("input_size", input_size)
+        self.hidden_size = whole("hidden_size", hidden_size)
+        if not is_number(eps) or not eps > 0:
             raise ValueError(f"eps must be a number above 0, not {eps!r}")
         self.bias, self.eps = bool(bias), float(eps)
         self._shapes: dict[str, tuple[int, ...]] = {}
@@ -63,7 +63,7 @@ class _Base(nn.Module):
     def _run(
         self, suffix: str, x: Tensor, state: Sequence[Tensor], sizes: Tensor | None, reverse: bool
     ) -> Sequence[Tensor]:
-        real = wide(x.dtype)
+        real = sum_dtype(x.dtype)
         names = ["weight_ih", "weight_hh", "gain_ih", "gain_hh", "gain_cell"]
         names += ["bias_ih", "bias_hh", "bias_cell"] if self.bias else []
         own = [self._parameter(name + suffix, x).to(real) for name in names]
@@ -74,9 +74,9 @@ class _Base(nn.Module):
         affine = torch.cat([own[2], own[3], bias, own[4], cell_bias])
         tensors = [t.to(real) for t in (x, *state)] + [own[0], own[1], affine]
         results = lstm_layer(tensors, sizes, reverse, self.eps)
-        return [t.to(x.dtype) for t in results] if conv_dtype(x) is None else results
+        return [t.to(x.dtype) for t in results] if autocast_dtype(x) is None else results
 
-    def _check_input(self, x: Any, ranks: tuple[int, ...]) -> None:
+    def _check_input(self, x: object, ranks: tuple[int, ...]) -> None:
         name = type(self).__name__
         if not isinstance(x, Tensor) or not x.is_floating_point():
             kind = x.dtype if isinstance(x, Tensor) else type(x).__name__
@@ -87,7 +87,7 @@ class _Base(nn.Module):
                 f"input_size={self.input_size}, but got one of size {tuple(x.shape)}"
             )
 
-    def _first_state(self, hx: Any, x: Tensor, leading: tuple[int, ...]) -> Sequence[Tensor]:
+    def _first_state(self, hx: object, x: Tensor, leading: tuple[int, ...]) -> Sequence[Tensor]:
         shape = (*leading, self.hidden_size)
         if hx is None:
             return [x.new_zeros(shape)] * 2
@@ -157,8 +157,8 @@ class LayerNormLSTM(_Base):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(input_size, hidden_size, bias, eps)
-        self.num_layers = _count("num_layers", num_layers)
-        if not _is_number(dropout) or not 0 <= dropout <= 1:
+        self.num_layers = whole("num_layers", num_layers)
+        if not is_number(dropout) or not 0 <= dropout <= 1:
             raise ValueError(f"dropout must be a number from 0 to 1, not {dropout!r}")
         if dropout > 0 and self.num_layers == 1:
             warnings.warn("dropout acts between layers, so it needs num_layers > 1", stacklevel=2)
@@ -236,16 +236,6 @@ class LayerNormLSTM(_Base):
         return f"{self.input_size}, {self.hidden_size}, {options}"
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
-
-
-def _count(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
-    return int(value)
-
-
 def _checking() -> bool:
     """Under `torch.jit.trace` sizes are tensors, and comparing them draws a warning."""
     return not torch.jit.is_tracing()
@@ -254,5 +244,5 @@ def _checking() -> bool:
 def _check_alike(name: str, value: Tensor, x: Tensor) -> None:
     if value.device != x.device:
         raise ValueError(f"{name} is on {value.device}, but the input is on {x.device}")
-    if value.dtype != x.dtype and (conv_dtype(x) is None or conv_dtype(value) is None):
+    if value.dtype != x.dtype and (autocast_dtype(x) is None or autocast_dtype(value) is None):
         raise TypeError(f"{name} is {value.dtype}, but the input is {x.dtype}")

@@ -20,11 +20,11 @@ class Normalize(nn.Module):
 
     def __init__(self, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> None:
         super().__init__()
-        if not _at_least(p, 1):
+        if not (isinstance(p, numbers.Real) and p >= 1):
             raise ValueError(f"p must be a number of at least 1, or math.inf, not {p!r}")
         if not hasattr(dim, "__index__"):
             raise ValueError(f"dim must be one axis, not {dim!r}")
-        if not _at_least(eps, 0):
+        if not (isinstance(eps, numbers.Real) and eps >= 0):
             raise ValueError(f"eps must be a number of at least 0, not {eps!r}")
         self.p: float = float(p)
         self.dim: int = int(dim)
@@ -57,7 +57,3 @@ class L2Normalize(Normalize):
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, eps={self.eps}"
-
-
-def _at_least(value: object, least: float) -> bool:
-    return isinstance(value, numbers.Real) and float(value) >= least

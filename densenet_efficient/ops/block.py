@@ -13,9 +13,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..kernels.interface import Backend, Norm, Pending, Statistics, wide
+from ..kernels.interface import Backend, Norm, Pending, Statistics, sum_dtype
 from ..kernels.selection import BACKENDS
-from .block_spec import TENSORS_PER_STEP, BlockSpec, group_tensors, lay_out
+from .block_spec import BlockSpec, Place, StepSpec, StepTensors, lay_out
 from .layout import empty_in_format
 
 
@@ -23,13 +23,13 @@ class BlockPass:
     """One pass over a block whose input has the given size, and the type and device of `like`."""
 
     def __init__(
-        self, spec: BlockSpec, size: Sequence[int], like: Tensor, tensors: Sequence[Tensor | None]
+        self, spec: BlockSpec, size: Sequence[int], like: Tensor, tensors: Sequence[StepTensors]
     ) -> None:
         self.spec = spec
         self.batch, self.inputs, *self.shape = size
-        self.dtype, self.wide, self.device = like.dtype, wide(like.dtype), like.device
-        self.tensors = group_tensors(tensors)
-        self.places, self.width, self.measured = lay_out(spec, self.inputs, self.tensors)
+        self.dtype, self.sum_dtype, self.device = like.dtype, sum_dtype(like.dtype), like.device
+        self.tensors = tensors
+        self.places, self.channels, self.measured = lay_out(spec, self.inputs)
         stride = 2 if spec.bottleneck else 1
         convs = len(spec.steps) - (spec.window is not None)
         # Each layer's first and last step, which are the same without a bottleneck.
@@ -45,7 +45,7 @@ class BlockPass:
         self.statistics = Statistics(*moments)
         measure = any(step.batch for step in spec.steps)
 
-        features = backend.empty(self.width, self.dtype)
+        features = backend.empty(self.channels, self.dtype)
         backend.load(x, features[:, : self.inputs])
         if measure:
             backend.statistics(features[:, : self.inputs], self.statistics.channels(0, self.inputs))
@@ -63,19 +63,22 @@ class BlockPass:
 
         result, owner = features, self.pooled or backend
         if spec.window is not None:
-            result = owner.empty(self.width, self.dtype)
+            result = owner.empty(self.channels, self.dtype)
             backend.pool(features, self._norm(-1), spec.window, result)
         return [self._export(owner, result), moments, *(saved if save else [])]
 
     def backward(
-        self, grad: Tensor, saved: Sequence[Tensor], needed: Sequence[bool]
-    ) -> list[Tensor | None]:
-        """The gradients of the input and of each of `tensors`, given forward's other results."""
+        self, grad: Tensor, saved: Sequence[Tensor], wanted: Sequence[StepTensors]
+    ) -> tuple[Tensor, list[StepTensors]]:
+        """The gradients of the input and of the steps' tensors, given forward's other results.
+
+        Those of tensors that are not among `wanted` may be left out.
+        """
         backend, spec = self.backend, self.spec
-        moments, features, *bottlenecks = saved
+        moments, features, *bottlenecks = self._as_saved(saved)
         self.statistics = Statistics(*moments)
         mean, (p, q) = self.statistics.mean, self._vectors()
-        grads: list[Tensor | None] = [None] * len(needed)
+        grads = [StepTensors()] * len(spec.steps)
 
         def pending(sums: Tensor, values: Tensor, start: int, stop: int) -> Pending:
             return Pending(sums, values, mean[start:stop], p[start:stop], q[start:stop])
@@ -87,10 +90,11 @@ class BlockPass:
                 self._drop(step, outgoing.sums)
                 outgoing.p.zero_()
                 outgoing.q.zero_()
-            at = step * TENSORS_PER_STEP
-            grads[at], grads[at + 1], grads[at + 4] = backend.conv_backward(
-                self._norm(step), self._weight(step), outgoing, into, add, needed[at + 4]
+            wants_filters = wanted[step].conv_weight is not None
+            weight, bias, filters = backend.conv_backward(
+                self._norm(step), self._weight(step), outgoing, into, add, wants_filters
             )
+            grads[step] = StepTensors(weight, bias, conv_weight=filters)
 
         def layer_backward(first: int, last: int) -> None:
             start, stop = self.places[last].writes
@@ -101,21 +105,22 @@ class BlockPass:
                 else:
                     values = bottlenecks[first // 2]
                 drops = self.tensors[first].keep is not None
-                dtype = self.wide if drops else backend.sole_reader_type(self._weight(last))
+                dtype = self.sum_dtype if drops else backend.sole_reader_type(self._weight(last))
                 sums = self._spare("sums", values.shape[1], dtype)
                 inner = pending(sums, values, *self.places[first].writes)
-                if dtype != self.wide:
+                if dtype != self.sum_dtype:
                     inner = inner._replace(scale=torch.empty_like(inner.p))
                 conv_backward(last, outgoing, inner, add=False)
                 outgoing = inner
             conv_backward(first, outgoing, earlier, add=True)
 
-        total = pending(backend.empty(self.width, self.wide), features, 0, self.width)
+        total = pending(backend.empty(self.channels, self.sum_dtype), features, 0, self.channels)
         if self.pooled is not None and spec.window is not None:
-            at = len(grads) - TENSORS_PER_STEP
-            grads[at : at + 2] = backend.pool_backward(
-                self._norm(-1), spec.window, self._import(self.pooled, grad), total
+            pooled = self._import(self.pooled, grad)
+            grads[-1] = StepTensors(
+                *backend.pool_backward(self._norm(-1), spec.window, pooled, total)
             )
+            del pooled
         else:
             backend.load(grad, total.sums)
         for layer in reversed(self.layers):
@@ -124,33 +129,66 @@ class BlockPass:
 
         incoming = total.channels(0, self.inputs)
         backend.finish(incoming)
-        wanted = (g if need else None for g, need in zip(grads, needed))
-        return [self._export(backend, incoming.sums), *wanted]
+        return self._export(backend, incoming.sums), grads
 
     def placeholders(self, save: bool) -> list[Tensor]:
         """Tensors laid out as `forward`'s results would be, with nothing computed."""
-        widths = [self.width]
-        if self.spec.bottleneck and not self.spec.recompute_bottleneck:
-            widths += [self._weight(first).shape[0] for first, _ in self.layers]
-        saved = [self.backend.empty(width, self.dtype) for width in widths if save]
-        return [self._ordinary(self.pooled or self.backend, self.width), self._vectors(), *saved]
+        saved = [self.backend.empty(width, self.dtype) for width in self._saved_widths() if save]
+        return [self._ordinary(self.pooled or self.backend, self.channels), self._vectors(), *saved]
 
-    def read_input(self, features: Tensor) -> Tensor:
+    def read_input(self, saved: Sequence[Tensor]) -> Tensor:
         """A copy of the block's input, out of its saved features."""
-        return self._export(self.backend, features[:, : self.inputs])
+        return self._export(self.backend, self._as_saved(saved)[1][:, : self.inputs])
+
+    def _saved_widths(self) -> list[int]:
+        kept = self.layers if self.spec.bottleneck and not self.spec.recompute_bottleneck else []
+        return [self.channels, *(self.spec.steps[first].weight_size[0] for first, _ in kept)]
+
+    def _as_saved(self, saved: Sequence[Tensor]) -> list[Tensor]:
+        """Kernels read raw memory, and a saved-tensor hook or `.data =` can change what returns."""
+
+        def checked(x: Tensor, size: Sequence[int], dtype: torch.dtype) -> Tensor:
+            if (x.shape, x.dtype, x.device) != (size, dtype, self.device):
+                raise RuntimeError(
+                    f"a dense block saved a {dtype} tensor of size {tuple(size)} on {self.device} "
+                    f"for backward, but it is now {x.dtype} of size {tuple(x.shape)} on {x.device}"
+                )
+            return x
+
+        def vector(x: Tensor | None, reads: tuple[int, int]) -> Tensor | None:
+            return (
+                x if x is None else checked(x, (reads[1] - reads[0],), self.sum_dtype).contiguous()
+            )
+
+        def step(own: StepTensors, spec: StepSpec, place: Place) -> StepTensors:
+            if own.conv_weight is not None:
+                checked(own.conv_weight, spec.weight_size, own.conv_weight.dtype)
+            names = ("norm_weight", "norm_bias", "mean", "var")
+            return own._replace(**{name: vector(getattr(own, name), place.reads) for name in names})
+
+        def buffer(x: Tensor, channels: int) -> Tensor:
+            size, strides = self.backend.layout(channels)
+            if checked(x, size, self.dtype).stride() == strides:
+                return x
+            return self.backend.empty(channels, self.dtype).copy_(x)
+
+        self.tensors = list(map(step, self.tensors, self.spec.steps, self.places))
+        moments = checked(saved[0], (2, self.measured), self.sum_dtype).contiguous()
+        return [moments, *map(buffer, saved[1:], self._saved_widths())]
 
     def _backend(self, shape: Sequence[int]) -> Backend:
         return BACKENDS[self.spec.backend](self.batch, shape, self.dtype, self.device)
 
     def _vectors(self) -> Tensor:
-        return torch.zeros(2, self.measured, dtype=self.wide, device=self.device)
+        return torch.zeros(2, self.measured, dtype=self.sum_dtype, device=self.device)
 
     def _norm(self, step: int) -> Norm:
-        weight, bias, mean, var, _, _ = self.tensors[step]
-        eps, batch, _ = self.spec.steps[step]
+        own = self.tensors[step]
+        mean, var = own.mean, own.var
+        spec = self.spec.steps[step]
         if mean is None or var is None:
             mean, var = self.statistics.channels(*self.places[step].reads)
-        return Norm(mean, var, weight, bias, eps, batch)
+        return Norm(mean, var, own.norm_weight, own.norm_bias, spec.eps, spec.batch)
 
     def _weight(self, step: int) -> Tensor:
         weight = self.tensors[step].conv_weight

@@ -1,32 +1,25 @@
-"""The fused block as an autograd Function."""
+"""The fused block's one binding to autograd, for eager and compiled use alike."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..kernels.torch_backend import apply_window, conv_arguments
 from .block import BlockPass
-from .block_operator import compiled_block
-from .block_spec import BlockSpec, group_tensors
-from .context import needs_plain_backward, no_autocast
+from .block_operator import run_backward, run_forward
+from .block_spec import BlockSpec, StepTensors, group_tensors
+from .context import FunctionContext, needs_plain_backward
 from .rebuild import plain_backward, plain_norm_relu
 
 
-def fused_block(
-    spec: BlockSpec, x: Tensor, tensors: Sequence[Tensor | None]
-) -> tuple[Tensor, Tensor]:
+def fused_block(spec: BlockSpec, x: Tensor, steps: Sequence[StepTensors]) -> Sequence[Tensor]:
     """The block's output, and the means and variances of its channels as `lay_out` places them."""
-    save = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *tensors))
-    if torch.compiler.is_compiling():
-        return compiled_block(spec, x, tensors, save)
-    if save:
+    tensors = [tensor for step in steps for tensor in step]
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *tensors)):
         return _Block.apply(spec, x.detach(), _Anchor.apply(x), *tensors)
-    with no_autocast(x):
-        out, moments = BlockPass(spec, x.shape, x, tensors).forward(x, save=False)
-    return out, moments
+    return run_forward(spec, x, tensors, save=False)
 
 
 class _Anchor(torch.autograd.Function):
@@ -37,59 +30,37 @@ class _Anchor(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
+    def forward(ctx: FunctionContext, x: Tensor) -> Tensor:
         return x.new_zeros(()).expand(x.shape)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: FunctionContext, grad: Tensor) -> Tensor:
         return grad
 
 
 class _Block(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, spec: BlockSpec, x: Tensor, anchor: Tensor, *tensors: Tensor | None
+        ctx: FunctionContext, spec: BlockSpec, x: Tensor, anchor: Tensor, *tensors: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        with no_autocast(x):
-            out, *saved = BlockPass(spec, x.shape, x, tensors).forward(x, save=True)
-        ctx.spec, ctx.size, ctx.count = spec, x.shape, len(tensors)
+        out, *saved = run_forward(spec, x, tensors, save=True)
+        ctx.spec, ctx.count = spec, len(tensors)
         ctx.save_for_backward(anchor, *tensors, *saved)
-        ctx.layouts = [_layout(tensor) for tensor in (*tensors, *saved)]
         ctx.mark_non_differentiable(saved[0])
         return out, saved[0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: FunctionContext, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         anchor, *rest = ctx.saved_tensors
-        rest = [_as_saved(tensor, layout) for tensor, layout in zip(rest, ctx.layouts)]
-        tensors, saved = rest[: ctx.count], rest[ctx.count :]
-        needed = ctx.needs_input_grad[2:]
-        block = BlockPass(ctx.spec, ctx.size, anchor, tensors)
-        if needs_plain_backward(grad):
-            with torch.no_grad():
-                values = block.read_input(saved[1])
-            plain = functools.partial(_plain_block, ctx.spec, values)
-            return None, None, *plain_backward(plain, [anchor, *tensors], needed, grad)
-        with no_autocast(grad):
-            return None, None, *block.backward(grad, saved, needed[1:])
-
-
-def _layout(x: Tensor | None) -> Any:
-    return None if x is None else (x.shape, x.dtype, x.device, x.stride())
-
-
-def _as_saved(x: Any, layout: Any) -> Any:
-    """Kernels read raw memory, and a saved-tensor hook or `.data =` can change what comes back."""
-    now = _layout(x)
-    if now == layout:
-        return x
-    size, dtype, device, strides = layout
-    if now[:3] != layout[:3]:
-        raise RuntimeError(
-            f"a dense block saved a {dtype} tensor of size {tuple(size)} on {device} for backward, "
-            f"but it is now {x.dtype} of size {tuple(x.shape)} on {x.device}"
-        )
-    return torch.empty_strided(size, strides, dtype=dtype, device=device).copy_(x)
+        tensors, saved, needed = rest[: ctx.count], rest[ctx.count :], ctx.needs_input_grad[2:]
+        if not needs_plain_backward(grad):
+            size, wanted = list(anchor.shape), list(needed[1:])
+            grads = run_backward(ctx.spec, size, grad, tensors, saved, wanted)
+            return None, None, *(next(grads) if need else None for need in (True, *wanted))
+        with torch.no_grad():
+            block = BlockPass(ctx.spec, anchor.shape, anchor, group_tensors(tensors))
+            plain = functools.partial(_plain_block, ctx.spec, block.read_input(saved))
+        return None, None, *plain_backward(plain, [anchor, *tensors], needed, grad)
 
 
 def _plain_block(

@@ -1,133 +1,85 @@
-"""The fused block as a pair of torch operators, which torch.compile calls as they are."""
+"""Runs a `BlockPass`: directly, or as a pair of torch operators for torch.compile to call.
 
-from collections.abc import Sequence
+They have no derivative of their own. `block_function` binds them to autograd in either case.
+"""
+
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..kernels.interface import Window, wide
+from ..kernels.interface import sum_dtype
 from .block import BlockPass
-from .block_spec import BlockSpec, StepSpec
+from .block_spec import BlockSpec, from_text, group_tensors, to_text
 from .context import no_autocast
 from .layout import empty_in_format
 
-# An operator takes only tensors, numbers, strings and flat lists, so the spec travels in pieces.
-_SPEC = (
-    "bool[] present, float[] eps, bool[] batch, float[] keep, int[] window, bool[] flags, str on"
-)
+Tensors = Sequence[Tensor | None]  # each step's `StepTensors`, end to end
 
 
-def compiled_block(
-    spec: BlockSpec, x: Tensor, tensors: Sequence[Tensor | None], save: bool
-) -> tuple[Tensor, Tensor]:
-    window = spec.window
-    out = _forward(
-        x,
-        [tensor for tensor in tensors if tensor is not None],
-        save,
-        [tensor is not None for tensor in tensors],
-        [step.eps for step in spec.steps],
-        [step.batch for step in spec.steps],
-        [step.keep_scale for step in spec.steps],
-        []
-        if window is None
-        else [int(window.maximum), *window.size, *window.stride, *window.padding],
-        [spec.bottleneck, spec.recompute_bottleneck, spec.channels_last],
-        spec.backend,
-    )
-    return out[0], out[1].detach()
+def run_forward(spec: BlockSpec, x: Tensor, tensors: Tensors, save: bool) -> list[Tensor]:
+    if torch.compiler.is_compiling():
+        return _forward_operator(to_text(spec), x, list(tensors), save)
+    return _forward(spec, x, tensors, save)
 
 
-def _unpack(size: Sequence[int], like: Tensor, given: Sequence[Tensor], pieces: Any) -> BlockPass:
-    present, eps, batch, keep, numbers, (bottleneck, recompute, channels_last), backend = pieces
-    window, axes = None, len(size) - 2
-    if numbers:
-        parts = (tuple(numbers[start : start + axes]) for start in range(1, len(numbers), axes))
-        window = Window(bool(numbers[0]), *parts)
-    steps = tuple(map(StepSpec, eps, batch, keep))
-    spec = BlockSpec(steps, bottleneck, window, recompute, backend, channels_last)
-    return BlockPass(spec, size, like, _spread(given, present))
+def run_backward(spec: BlockSpec, *arguments: Any) -> Iterator[Tensor]:
+    if torch.compiler.is_compiling():
+        return iter(_backward_operator(to_text(spec), *arguments))
+    return iter(_backward(spec, *arguments))
 
 
-def _spread(values: Sequence[Any], where: Sequence[bool]) -> list[Any]:
-    remaining = iter(values)
-    return [next(remaining) if here else None for here in where]
-
-
-@torch.library.custom_op(
-    "densenet_efficient::block",
-    mutates_args=(),
-    schema=f"(Tensor x, Tensor[] tensors, bool save, {_SPEC}) -> Tensor[]",
-)
-def _forward(x: Tensor, tensors: list[Tensor], save: bool, *pieces: Any) -> list[Tensor]:
+def _forward(spec: BlockSpec, x: Tensor, tensors: Tensors, save: bool) -> list[Tensor]:
     with no_autocast(x):
-        return _unpack(x.shape, x, tensors, pieces).forward(x, save)
+        return BlockPass(spec, x.shape, x, group_tensors(tensors)).forward(x, save)
 
 
-@_forward.register_fake
-def _(x: Tensor, tensors: list[Tensor], save: bool, *pieces: Any) -> list[Tensor]:
-    return _unpack(x.shape, x, tensors, pieces).placeholders(save)
-
-
-@torch.library.custom_op(
-    "densenet_efficient::block_backward",
-    mutates_args=(),
-    schema=(
-        "(Tensor grad, SymInt[] size, Tensor[] tensors, Tensor[] saved, bool[] needed, "
-        f"{_SPEC}) -> Tensor[]"
-    ),
-)
 def _backward(
+    spec: BlockSpec,
+    size: Sequence[int],
     grad: Tensor,
-    size: list[int],
-    tensors: list[Tensor],
-    saved: list[Tensor],
-    needed: list[bool],
-    *pieces: Any,
+    tensors: Tensors,
+    saved: Sequence[Tensor],
+    needed: Sequence[bool],
 ) -> list[Tensor]:
-    wanted = [bool(need) for need in _spread(needed, pieces[0])]
+    """The gradients of the input, which has this size, and of each of `tensors` that is needed."""
+    wanted = group_tensors([tensor if need else None for tensor, need in zip(tensors, needed)])
     with no_autocast(grad):
-        first, *rest = _unpack(size, grad, tensors, pieces).backward(grad, saved, wanted)
-    assert first is not None
-    # The compiler relies on the strides promised below.
-    pairs = zip(_blank_grads(tensors, needed), (g for g in rest if g is not None))
-    return [first, *(g if g.stride() == blank.stride() else blank.copy_(g) for blank, g in pairs)]
+        block = BlockPass(spec, size, grad, group_tensors(tensors))
+        first, steps = block.backward(grad, saved, wanted)
+    rest = (tensor for step in steps for tensor in step)
+    return [first, *(g for g, need in zip(rest, needed) if need and g is not None)]
 
 
-def _blank_grads(tensors: list[Tensor], needed: list[bool]) -> Any:
-    return (torch.empty_like(t, dtype=wide(t.dtype)) for t, need in zip(tensors, needed) if need)
+@torch.library.custom_op("densenet_efficient::block", mutates_args=())
+def _forward_operator(spec: str, x: Tensor, tensors: Tensors, save: bool) -> list[Tensor]:
+    return _forward(from_text(spec), x, tensors, save)
 
 
-@_backward.register_fake
-def _(
-    grad: Tensor,
+@_forward_operator.register_fake
+def _(spec: str, x: Tensor, tensors: Tensors, save: bool) -> list[Tensor]:
+    return BlockPass(from_text(spec), x.shape, x, group_tensors(tensors)).placeholders(save)
+
+
+@torch.library.custom_op("densenet_efficient::block_backward", mutates_args=())
+def _backward_operator(
+    spec: str,
     size: list[int],
-    tensors: list[Tensor],
+    grad: Tensor,
+    tensors: Tensors,
     saved: list[Tensor],
     needed: list[bool],
-    *pieces: Any,
 ) -> list[Tensor]:
-    channels_last = _unpack(size, grad, tensors, pieces).spec.channels_last
-    first = empty_in_format(size, channels_last, grad.dtype, grad.device)
-    return [first, *_blank_grads(tensors, needed)]
+    first, *rest = _backward(from_text(spec), size, grad, tensors, saved, needed)
+    # The compiler relies on the strides promised below, which a saved-tensor hook cannot change.
+    return [first, *(g.contiguous() for g in rest)]
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    x, tensors, _, *ctx.pieces = inputs
-    ctx.size, ctx.needed = x.shape, [tensor.requires_grad for tensor in tensors]
-    ctx.save_for_backward(*tensors, *output[1:])
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
-
-
-def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
-    saved, count = list(ctx.saved_tensors), len(ctx.needed)
-    arguments = grads[0], ctx.size, saved[:count], saved[count:], ctx.needed
-    first, *rest = _backward(*arguments, *ctx.pieces)
-    # An empty list counts as a list of tensors, and wants an empty list of gradients.
-    unused: Any = ([] if piece == [] else None for piece in ctx.pieces)
-    return first, _spread(rest, ctx.needed), None, *unused
-
-
-_forward.register_autograd(_differentiate, setup_context=_remember)
+@_backward_operator.register_fake
+def _(
+    spec: str, size: list[int], grad: Tensor, tensors: Tensors, _: object, needed: list[bool]
+) -> list[Tensor]:
+    first = empty_in_format(size, from_text(spec).channels_last, grad.dtype, grad.device)
+    wanted = (t for t, need in zip(tensors, needed) if need and t is not None)
+    return [first, *(t.new_empty(t.shape, dtype=sum_dtype(grad.dtype)) for t in wanted)]

@@ -1,10 +1,13 @@
 """The description of a fused block: what is fixed for a call, and the tensors it reads."""
 
+import functools
+import json
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .._torch import constant_when_compiled
 from ..kernels.interface import Window
 
 
@@ -14,18 +17,18 @@ class StepSpec(NamedTuple):
     eps: float
     batch: bool  # normalise by the batch's statistics rather than the running ones
     keep_scale: float  # what dropout multiplies the values that it keeps by
+    weight_size: tuple[int, ...]  # the convolution's; empty for a step that pools
 
 
 class StepTensors(NamedTuple):
-    norm_weight: Tensor | None
-    norm_bias: Tensor | None
-    mean: Tensor | None  # running statistics, for a norm that does not use the batch's
-    var: Tensor | None
-    conv_weight: Tensor | None
-    keep: Tensor | None  # dropout's boolean mask
+    """What a step reads, or the gradients of that."""
 
-
-TENSORS_PER_STEP = len(StepTensors._fields)
+    norm_weight: Tensor | None = None
+    norm_bias: Tensor | None = None
+    mean: Tensor | None = None  # running statistics, for a norm that does not use the batch's
+    var: Tensor | None = None
+    conv_weight: Tensor | None = None
+    keep: Tensor | None = None  # dropout's boolean mask
 
 
 class BlockSpec(NamedTuple):
@@ -53,15 +56,43 @@ class Place(NamedTuple):
 
 
 def group_tensors(flat: Sequence[Tensor | None]) -> list[StepTensors]:
-    starts = range(0, len(flat), TENSORS_PER_STEP)
-    return [StepTensors(*flat[start : start + TENSORS_PER_STEP]) for start in starts]
+    count = len(StepTensors._fields)
+    return [StepTensors(*flat[start : start + count]) for start in range(0, len(flat), count)]
 
 
-def lay_out(
-    spec: BlockSpec, inputs: int, tensors: Sequence[StepTensors]
-) -> tuple[list[Place], int, int]:
+def to_text(spec: BlockSpec) -> str:
+    """An operator takes no records, so the spec travels as JSON."""
+    return _json(_constants(spec))
+
+
+def _constants(value: object) -> object:
+    """Plain tuples, with the numbers that the compiler keeps symbolic fixed at their values."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar  # slow to import
+
+    if isinstance(value, tuple):
+        return tuple(_constants(item) for item in value)
+    return value if value is None or isinstance(value, str) else guard_scalar(value)  # type: ignore[arg-type]
+
+
+@constant_when_compiled
+def _json(values: object) -> str:
+    return json.dumps(values)
+
+
+@functools.lru_cache(maxsize=256)
+def from_text(text: str) -> BlockSpec:
+    spec = BlockSpec(*json.loads(text))
+    steps = tuple(StepSpec(*_tuples(step)) for step in spec.steps)
+    return spec._replace(steps=steps, window=spec.window and Window(*_tuples(spec.window)))
+
+
+def _tuples(values: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(_tuples(v) if isinstance(v, list) else v for v in values)
+
+
+def lay_out(spec: BlockSpec, inputs: int) -> tuple[list[Place], int, int]:
     """Each step's place, the number of features, and that number with the bottlenecks."""
-    widths = [step.conv_weight.shape[0] for step in tensors if step.conv_weight is not None]
+    widths = [step.weight_size[0] for step in spec.steps if step.weight_size]
     features = inputs + sum(widths[1::2] if spec.bottleneck else widths)
     places, filled, total = [], inputs, features
     for index, width in enumerate(widths):

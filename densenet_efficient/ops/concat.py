@@ -9,13 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .. import _torch
 from ..kernels import batch_norm
-from ..kernels.interface import Norm, Pending, wide
+from ..kernels.interface import Norm, Pending, sum_dtype
 from . import context
 from .concat_checks import check_arguments
+from .context import FunctionContext
 from .layout import is_channels_last, per_axis
+from .modules import CONVS, has_hooks_within, is_stock, runs_only_known_code
 from .rebuild import plain_backward, plain_norm_relu
-from .replay import replayed
+from .replay import Modules, replayed
 from .running import move_towards, unbiased
 from .storage import SharedStorage
 
@@ -48,7 +51,7 @@ def concat_bn_relu(
         inputs, running_mean, running_var, weight, bias, training, momentum, eps, storage, consumer
     )
 
-    def plain(modules: Sequence[nn.Module], _: bool, xs: Sequence[Tensor]) -> Tensor:
+    def plain(modules: Modules, _: bool, xs: Sequence[Tensor]) -> Tensor:
         x = torch.cat(list(xs), 1)
         x = F.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps).relu()
         return modules[0](x) if modules else x
@@ -56,9 +59,7 @@ def concat_bn_relu(
     consumers = [] if consumer is None else [consumer]
     given = [x for x in (*inputs, weight, bias, running_mean, running_var) if x is not None]
     # A hook on the consumer may keep what it sees, so it must not see shared storage.
-    if any(context.needs_plain(x) for x in given) or (
-        consumers and context.watched_within(consumers)
-    ):
+    if any(context.needs_plain(x) for x in given) or (consumers and has_hooks_within(consumers)):
         return plain(consumers, False, inputs)
     if torch.compiler.is_compiling():
         return replayed(plain, consumers, inputs)  # the compiler plans the memory itself
@@ -66,7 +67,7 @@ def concat_bn_relu(
     storage = storage or SharedStorage()
     if any(storage._holds(x) for x in inputs):
         raise ValueError("an input lies in `storage`, which this call overwrites; clone it first")
-    dtype = wide(_result_type(inputs))
+    dtype = sum_dtype(_result_type(inputs))
     with torch.no_grad():
         if training:
             mean, var = batch_norm.statistics(_concatenate(inputs, storage), spoil=True)
@@ -89,9 +90,9 @@ def concat_bn_relu(
 
     # Emptied by the first run, so that the graph does not keep the storage. Other people's code
     # may keep its input behind autograd's back, so it gets memory that nothing overwrites.
-    unused = [storage if context.all_familiar(consumers) else SharedStorage()]
+    unused = [storage if runs_only_known_code(consumers) else SharedStorage()]
 
-    def body(modules: Sequence[nn.Module], again: bool, xs: Sequence[Tensor]) -> Tensor:
+    def body(modules: Modules, again: bool, xs: Sequence[Tensor]) -> Tensor:
         own = SharedStorage() if again else unused.pop()
         options = _Options(training, eps, False, None)
         out = modules[0](_ConcatBnRelu.apply(options, own, mean, var, *affine, None, None, *xs))
@@ -111,7 +112,7 @@ def _absorbed(
     consumer: nn.Module, inputs: Sequence[Tensor]
 ) -> tuple[tuple[Any, ...], Tensor, Tensor | None] | None:
     """A stock convolution's arguments, weight and bias: its backward needs no second forward."""
-    if not context.is_stock(consumer, context.CONVS):
+    if not is_stock(consumer, CONVS):
         return None
     conv: Any = consumer
     weight, bias, dtype = conv.weight, conv.bias, _result_type(inputs)
@@ -120,7 +121,7 @@ def _absorbed(
         or isinstance(conv.padding, str)
         or context.needs_plain(weight)
         or weight.dim() != inputs[0].dim()
-        or (context.conv_dtype(weight) or weight.dtype) != dtype
+        or (context.autocast_dtype(weight) or weight.dtype) != dtype
     ):
         return None
     axes = weight.dim() - 2
@@ -143,7 +144,9 @@ def _concatenate(inputs: Sequence[Tensor], storage: SharedStorage) -> Tensor:
 
 class _ConcatBnRelu(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, options: _Options, storage: SharedStorage, *tensors: Any) -> Tensor:
+    def forward(
+        ctx: FunctionContext, options: _Options, storage: SharedStorage, *tensors: Any
+    ) -> Tensor:
         mean, var, weight, bias, conv_weight, conv_bias, *inputs = tensors
         ctx.options = options
         ctx.save_for_backward(*tensors)
@@ -155,7 +158,7 @@ class _ConcatBnRelu(torch.autograd.Function):
             return torch.convolution(out, conv_weight, conv_bias, *options.conv)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: FunctionContext, grad: Tensor) -> tuple[Tensor | None, ...]:
         options, tensors, needed = ctx.options, ctx.saved_tensors, ctx.needs_input_grad[2:]
         if context.needs_plain_backward(grad):
             plain = functools.partial(_plain, options)
@@ -174,7 +177,7 @@ class _ConcatBnRelu(torch.autograd.Function):
             )
 
         # An expanded gradient, such as a sum's, or a symbolic zero has no room to be reused.
-        reuse = options.reuse_grad and not (_overlaps_itself(grad) or grad._is_zerotensor())
+        reuse = options.reuse_grad and not (_overlaps_itself(grad) or _torch.is_symbolic_zero(grad))
         backward = batch_norm.NormBackward(norm)
         buffer = backward.mask(grad, x, activation, out=grad if reuse else activation)
         sums = buffer.to(mean.dtype).mul_(batch_norm.per_channel(backward.scale, x))

@@ -3,19 +3,26 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels import layer_norm as torch_kernels
-from ..kernels.interface import wide
-from ..kernels.native import layers as native_kernels
-from ..kernels.native.layers import dense
-from ..kernels.selection import layer_backend
-from .context import ORDINARY_TENSORS, conv_dtype, needs_plain, needs_plain_backward, no_autocast
+from ..kernels.interface import dense, sum_dtype
+from ..kernels.layer_norm import Second
+from ..kernels.selection import layer_backend, layer_kernels
+from .context import (
+    ORDINARY_TENSORS,
+    FunctionContext,
+    autocast_dtype,
+    needs_plain,
+    needs_plain_backward,
+    no_autocast,
+)
 from .rebuild import plain_backward
+
+_first_derivative = torch.ops.aten.native_layer_norm_backward.default
 
 
 class _Spec(NamedTuple):
@@ -41,7 +48,7 @@ def layer_norm(
         out = F.layer_norm(x, list(shape), weight, bias, eps)
         return out.movedim(-1, 1) if channels_first else out
 
-    if x.device.type != "cpu" and conv_dtype(x) is not None:  # as autocast treats F.layer_norm
+    if x.device.type != "cpu" and autocast_dtype(x) is not None:  # as autocast treats F.layer_norm
         x, weight, bias = (t if t is None else t.float() for t in (x, weight, bias))  # type: ignore[assignment]
     if needs_plain(x):
         out = _plain(tuple(shape), eps, x, weight, bias)
@@ -68,7 +75,7 @@ def _for_torch_alone(tensors: Sequence[Tensor]) -> bool:
 
 
 def _standardise(x: Tensor, axes: list[int], eps: float) -> tuple[Tensor, Tensor]:
-    centred = x.to(wide(x.dtype))
+    centred = x.to(sum_dtype(x.dtype))
     centred = centred - centred.mean(axes, keepdim=True)
     scale = (centred.square().mean(axes, keepdim=True) + eps).rsqrt()
     return centred * scale, scale
@@ -96,7 +103,7 @@ def _plain_grads(spec: _Spec, grad: Tensor, x: Tensor, weight: Tensor | None) ->
 class _LayerNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, spec: _Spec, x: Tensor, weight: Tensor | None, bias: Tensor | None
+        ctx: FunctionContext, spec: _Spec, x: Tensor, weight: Tensor | None, bias: Tensor | None
     ) -> Tensor:
         out, mean, scale = torch.native_layer_norm(x, spec.shape, weight, bias, spec.eps)
         ctx.spec = spec
@@ -105,7 +112,7 @@ class _LayerNorm(torch.autograd.Function):
         return out.movedim(-1, 1).detach() if spec.channels_first else out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: FunctionContext, grad: Tensor) -> tuple[Tensor | None, ...]:
         spec, needed = ctx.spec, ctx.needs_input_grad[1:]
         x, weight, bias, mean, scale = ctx.saved_tensors
         grad = grad.movedim(1, -1) if spec.channels_first else grad
@@ -117,19 +124,15 @@ class _LayerNorm(torch.autograd.Function):
         arguments = grad, x, spec.shape, mean, scale, weight, bias, needed
         if torch.is_grad_enabled():
             return None, *_Backward.apply(spec, arguments, grad, x, weight)
-        return None, *_first_derivative(arguments)
-
-
-def _first_derivative(arguments: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
-    return torch.ops.aten.native_layer_norm_backward.default(*arguments)
+        return None, *_first_derivative(*arguments)
 
 
 class _Backward(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
+        ctx: FunctionContext,
         spec: _Spec,
-        arguments: tuple[Any, ...],
+        arguments: tuple[object, ...],
         grad: Tensor,
         x: Tensor,
         weight: Tensor | None,
@@ -137,13 +140,13 @@ class _Backward(torch.autograd.Function):
         ctx.spec = spec
         ctx.save_for_backward(grad, x, weight)
         ctx.set_materialize_grads(False)
-        return _first_derivative(arguments)
+        return _first_derivative(*arguments)
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: FunctionContext, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         spec, needed = ctx.spec, ctx.needs_input_grad[2:]
         grad, x, weight = ctx.saved_tensors
-        width, real = math.prod(spec.shape), wide(x.dtype)
+        width, real = math.prod(spec.shape), sum_dtype(x.dtype)
         u, v, s = incoming
         u = torch.zeros_like(x) if u is None else u
         if any(t is not None and needs_plain_backward(t) for t in (u, v, s)):
@@ -154,8 +157,8 @@ class _Backward(torch.autograd.Function):
 
         matrices = [dense(t.to(x.dtype)).view(-1, width) for t in (x, grad, u)]
         vectors = [t if t is None else dense(t.to(real)).view(width) for t in (weight, v, s)]
-        operands = torch_kernels.Second._make(matrices + vectors)
-        kernels: Any = native_kernels if spec.backend == "native" else torch_kernels
+        operands = Second._make(matrices + vectors)
+        kernels = layer_kernels(spec.backend)
         with no_autocast(x):
             dx, dg, dw = kernels.second_derivative(operands, spec.eps, needed[1], needed[0])
         dg, dx = (t if t is None else t.view(x.shape) for t in (dg, dx))

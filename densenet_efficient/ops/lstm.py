@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.lstm import Recurrence, TorchLSTM, Trace, advance, split_affine
-from ..kernels.native.layers import NativeLSTM, dense
-from ..kernels.selection import layer_backend
-from .context import needs_plain, needs_plain_backward, no_autocast
+from ..kernels.interface import dense
+from ..kernels.lstm import Recurrence, Trace, advance, split_affine
+from ..kernels.selection import BACKENDS, layer_backend, layer_kernels
+from .context import FunctionContext, needs_plain, needs_plain_backward, no_autocast
 from .layer_norm import layer_norm
 from .rebuild import plain_backward
 
@@ -72,14 +72,14 @@ def _step_sizes(x: Tensor, batch: int, sizes: Tensor | None) -> list[int]:
 
 
 def _allocate(tensors: Sequence[Tensor], keep: bool) -> list[Tensor]:
-    """The three results, whether the native backend made them, and the trace."""
+    """The three results, the number of the backend that made them, and the trace."""
     x, hidden = tensors[:2]
     (batch, width), rows = hidden.shape, x.numel() // x.shape[-1]
     kept = rows if keep else batch
     results = [x.new_empty(shape) for shape in ((*x.shape[:-1], width), *[hidden.shape] * 2)]
     shapes = (rows, 4 * width), (kept, 4 * width), (kept, width), (kept, width)
-    native = torch.empty((), dtype=torch.bool, device="cpu")
-    return [*results, native, *(x.new_empty(shape) for shape in shapes)]
+    backend = torch.empty((), dtype=torch.int8, device="cpu")
+    return [*results, backend, *(x.new_empty(shape) for shape in shapes)]
 
 
 def _forward(
@@ -87,10 +87,10 @@ def _forward(
 ) -> list[Tensor]:
     x, first_hidden, first_cell, weight_ih, weight_hh, affine = map(dense, tensors)
     run = Recurrence(weight_hh, affine, eps, _step_sizes(x, len(first_hidden), sizes), reverse)
-    out, hidden, cell, native, *saved = results = _allocate(tensors, keep)
+    out, hidden, cell, backend, *saved = results = _allocate(tensors, keep)
     # Chosen here and carried as a tensor, so that a compiled graph too follows `use_backend`.
-    native.fill_(layer_backend(x) == "native")
-    kernels, trace = NativeLSTM() if native else TorchLSTM(), Trace(*saved)
+    backend.fill_(list(BACKENDS).index(name := layer_backend(x)))
+    kernels, trace = layer_kernels(name).lstm, Trace(*saved)
     hidden.copy_(first_hidden)
     cell.copy_(first_cell)
     with no_autocast(x):
@@ -131,11 +131,11 @@ def _backward(
     needed: list[bool],
 ) -> list[Tensor]:
     # Saved-tensor hooks may hand back another layout than they were given.
-    x, hidden, _, weight_ih, weight_hh, affine, native, *trace = map(dense, saved)
+    x, hidden, _, weight_ih, weight_hh, affine, backend, *trace = map(dense, saved)
     _check_unchanged(weight_ih, (trace[0].shape[1], x.shape[-1]), trace[0])
     _check_unchanged(weight_hh, (trace[0].shape[1], hidden.shape[1]), trace[0])
     _check_unchanged(x, (*grads[0].shape[:-1], x.shape[-1]), trace[0])
-    kernels = NativeLSTM() if native else TorchLSTM()
+    kernels = layer_kernels(list(BACKENDS)[backend]).lstm
     results = _allocate_grads(saved[:6], needed)
     dx, d_hidden, d_cell, d_weight_ih, d_weight_hh, d_affine = results
     d_out = dense(grads[0]).flatten(0, -2)
@@ -163,14 +163,14 @@ def _backward(
 
 
 def _gradients(
-    ctx: Any,
+    ctx: FunctionContext,
     grads: Sequence[Tensor | None],
     needed: Sequence[bool],
     kernel: Callable[..., list[Tensor]] | None,
 ) -> list[Tensor | None]:
     """By `kernel`, or if there is none by differentiating the plain loop."""
     (reverse, eps), (sizes, *saved) = ctx.settings, ctx.saved_tensors
-    x, hidden, native = saved[0], saved[1], saved[6]
+    x, hidden, backend = saved[0], saved[1], saved[6]
     shapes = (*x.shape[:-1], hidden.shape[1]), hidden.shape, hidden.shape
     given = [x.new_zeros(shape) if g is None else g for g, shape in zip(grads, shapes)]
     if kernel is not None:
@@ -181,7 +181,7 @@ def _gradients(
         return torch.cat([t.reshape(-1) for t in tensors])
 
     def plain(*tensors: Tensor) -> Tensor:
-        return joined(_plain(tensors, sizes, reverse, eps, "native" if native else "torch"))
+        return joined(_plain(tensors, sizes, reverse, eps, list(BACKENDS)[backend]))
 
     return plain_backward(plain, saved[:6], needed, joined(given))
 
@@ -189,7 +189,7 @@ def _gradients(
 class _Layer(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, sizes: Tensor | None, reverse: bool, eps: float, *tensors: Tensor
+        ctx: FunctionContext, sizes: Tensor | None, reverse: bool, eps: float, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
         results = _forward(list(tensors), sizes, reverse, eps, True)
         ctx.settings = reverse, eps
@@ -197,7 +197,7 @@ class _Layer(torch.autograd.Function):
         return tuple(results[:3])
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: FunctionContext, *grads: Tensor) -> tuple[Tensor | None, ...]:
         kernel = None if any(map(needs_plain_backward, grads)) else _backward
         return None, None, None, *_gradients(ctx, grads, ctx.needs_input_grad[3:], kernel)
 
@@ -213,7 +213,7 @@ _backward_op.register_fake(
 )
 
 
-def _setup_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+def _setup_op(ctx: FunctionContext, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     tensors, sizes, reverse, eps, _ = inputs
     ctx.settings = reverse, eps
     ctx.save_for_backward(sizes, *tensors, *output[3:])
@@ -221,7 +221,7 @@ def _setup_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None
     ctx.set_materialize_grads(False)
 
 
-def _differentiate_op(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
+def _differentiate_op(ctx: FunctionContext, grads: Sequence[Tensor | None]) -> tuple[object, ...]:
     kernel = None if torch.is_grad_enabled() else _backward_op
     return _gradients(ctx, grads[:3], ctx.needs_input_grad[0], kernel), None, None, None, None
 

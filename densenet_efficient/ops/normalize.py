@@ -5,31 +5,29 @@ d = sign(y) |y|^(p - 1). So dx = (dy - d sum(dy y)) / n, or dy / eps where n <= 
 """
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels.interface import wide
-from ..kernels.native.layers import unit_rows, unit_rows_backward
-from ..kernels.selection import layer_backend
-from .context import conv_dtype, needs_plain, needs_plain_backward
+from ..kernels.interface import sum_dtype
+from ..kernels.selection import layer_backend, layer_kernels
+from .context import FunctionContext, autocast_dtype, needs_plain, needs_plain_backward
 
 
 def normalize(x: Tensor, p: float, dim: int, eps: float) -> Tensor:
     stock = torch.compiler.is_compiling() or needs_plain(x)
     if stock and not (isinstance(x, Tensor) and x.dtype == torch.float16):
         return F.normalize(x, p, dim, eps)
-    if x.device.type != "cpu" and conv_dtype(x) is not None:  # as autocast treats F.normalize
+    if x.device.type != "cpu" and autocast_dtype(x) is not None:  # as autocast treats F.normalize
         x = x.float()
     # float16 cannot hold eps, and a power of y would magnify the rounding of either short type.
-    source = x if p == 2 and x.dtype == torch.bfloat16 else x.to(wide(x.dtype))
+    source = x if p == 2 and x.dtype == torch.bfloat16 else x.to(sum_dtype(x.dtype))
     if stock:
         return F.normalize(source, p, dim, eps).to(x.dtype)
     rows = p == 2 and source.movedim(dim, -1).is_contiguous()
-    native = rows and layer_backend(source) == "native"
-    return _Normalize.apply(source, p, dim, eps, native)[0].to(x.dtype)
+    backend = layer_backend(source) if rows else "torch"
+    return _Normalize.apply(source, p, dim, eps, backend)[0].to(x.dtype)
 
 
 class _Normalize(torch.autograd.Function):
@@ -37,27 +35,28 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, p: float, dim: int, eps: float, native: bool
+        ctx: FunctionContext, x: Tensor, p: float, dim: int, eps: float, backend: str
     ) -> tuple[Tensor, Tensor]:
-        if native:
+        if unit_rows := layer_kernels(backend).unit_rows:
             y, norms = unit_rows(x, dim, eps)
         else:
             norms = torch.linalg.vector_norm(x, p, dim, keepdim=True)
             y = x / norms.clamp_min(eps)
             # Checkpointing may repeat this on the other backend, so both keep the same type.
-            norms = norms.to(wide(x.dtype))
-        ctx.settings = p, dim, eps, native
+            norms = norms.to(sum_dtype(x.dtype))
+        ctx.settings = p, dim, eps, backend
         ctx.save_for_backward(y, norms)
         return y, norms
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor, d_norms: Tensor) -> tuple[Tensor | None, ...]:
-        p, dim, eps, native = ctx.settings
+    def backward(ctx: FunctionContext, dy: Tensor, d_norms: Tensor) -> tuple[Tensor | None, ...]:
+        p, dim, eps, backend = ctx.settings
+        kernel = layer_kernels(backend).unit_rows_backward
         y, norms = ctx.saved_tensors
         plain = needs_plain_backward(dy) or needs_plain_backward(d_norms)
-        if native and not plain:
-            return unit_rows_backward(y, norms, dy, d_norms, dim, eps), None, None, None, None
-        norms = norms if native else norms.to(y.dtype)
+        if kernel and not plain:
+            return kernel(y, norms, dy, d_norms, dim, eps), None, None, None, None
+        norms = norms if kernel else norms.to(y.dtype)
         clamped = norms <= eps
         divisor = norms.masked_fill(clamped, eps)
         products = dy * y if plain else torch.mul(dy, y, out=torch.empty_like(y))

@@ -2,18 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from .context import all_familiar
-from .snapshot import OutsideState, stand_ins
+from .modules import runs_only_known_code
+from .snapshot import Modules, OutsideState, stand_ins
 
 # Given the modules to use, whether this is the run in backward, and the inputs.
-Body = Callable[[Sequence[nn.Module], bool, Sequence[Tensor]], Tensor]
+Body = Callable[[Modules, bool, Sequence[Tensor]], Tensor]
 
 _SAMPLES = 256
 _DIFFERENT = (
@@ -24,7 +23,7 @@ _DIFFERENT = (
 
 def replayed(
     body: Body,
-    modules: Sequence[nn.Module],
+    modules: Modules,
     inputs: Sequence[Tensor],
     watch: Sequence[Tensor | None] = (),
 ) -> Tensor:
@@ -33,7 +32,7 @@ def replayed(
     The second run uses stand-ins for the modules, with the modes, parameters and buffers that
     they had before the first. So running statistics move once, and a module that reads its own
     buffers, such as `spectral_norm`, gives the same answer twice. `watch` lists any other tensors
-    that `body` reads. A stateless callable may take a module's place.
+    that `body` reads.
     """
     roots = [module for module in modules if isinstance(module, nn.Module)]
     if not torch.is_grad_enabled():
@@ -46,7 +45,7 @@ def replayed(
 
     before, count = stand_ins(modules), len(inputs)
     # Other people's code may have state anywhere, so more is rewound and the result is checked.
-    outside = None if all_familiar(roots) else OutsideState(roots)
+    outside = None if runs_only_known_code(roots) else OutsideState(roots)
     first: list[Tensor | None] = []
 
     def run(*tensors: Tensor) -> Tensor:
@@ -70,7 +69,7 @@ def _updates_its_weight(module: nn.Module) -> bool:
     return isinstance(module, parametrize.ParametrizationList) and len(list(module.buffers())) > 0
 
 
-def _sample(out: Any) -> Tensor | None:
+def _sample(out: object) -> Tensor | None:
     if not (isinstance(out, Tensor) and out.is_floating_point() and out.numel()):
         return None
     places = torch.arange(_SAMPLES, device=out.device) * out.numel() // _SAMPLES

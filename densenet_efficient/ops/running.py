@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .. import _torch
+
 
 def unbiased(var: Tensor, count: int) -> Tensor:
     return var * (count / (count - 1))
@@ -22,4 +24,4 @@ def move_towards(
         for old, new in zip(running, batch):
             old.copy_(old + (new - old) * momentum)
     else:
-        torch._foreach_lerp_(list(running), list(batch), momentum)
+        _torch.lerp_all(running, batch, momentum)

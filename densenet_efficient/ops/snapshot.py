@@ -3,19 +3,18 @@
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-# A hook added between forward and backward must not fire in the second run.
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+from .. import _torch
 
-Accessors = tuple[Callable[[], Any], Callable[[Any], Any]]
+Modules = Sequence[Callable[..., Tensor]]  # a stateless function may take a module's place
+Accessors = tuple[Callable[[], object], Callable[..., object]]
 
 
-def stand_ins(modules: Sequence[nn.Module]) -> list[nn.Module]:
+def stand_ins(modules: Modules) -> Modules:
     """Copies that share the parameters and own their buffers, with sharing among them kept."""
     buffers: dict[int, Tensor] = {}
     copies: dict[int, nn.Module] = {}
@@ -27,18 +26,7 @@ def stand_ins(modules: Sequence[nn.Module]) -> list[nn.Module]:
 
     def copy(module: nn.Module) -> nn.Module:
         if id(module) not in copies:
-            # Not copy.copy, which parametrized modules refuse.
-            twin = copies[id(module)] = object.__new__(type(module))
-            twin.__dict__.update(module.__dict__)
-            twin.__dict__.update(
-                _parameters=dict(module._parameters),
-                _buffers={
-                    k: b if b is None else copy_buffer(b) for k, b in module._buffers.items()
-                },
-                _modules={k: m if m is None else copy(m) for k, m in module._modules.items()},
-                _compiled_call_impl=None,
-                **{name: {} for name in _HOOKS},
-            )
+            copies[id(module)] = _torch.twin(module, copy_buffer, copy)
         return copies[id(module)]
 
     return [copy(module) if isinstance(module, nn.Module) else module for module in modules]
@@ -71,15 +59,15 @@ class OutsideState:
         finally:
             self._write(now)
 
-    def _read(self) -> list[Any]:
+    def _read(self) -> list[object]:
         return [read() for read, _ in self._accessors]
 
-    def _write(self, values: list[Any]) -> None:
+    def _write(self, values: list[object]) -> None:
         for (_, write), value in zip(self._accessors, values):
             write(value)
 
 
-def _generator_accessors(value: Any) -> Accessors | None:
+def _generator_accessors(value: object) -> Accessors | None:
     if isinstance(value, (torch.Generator, np.random.RandomState)):
         return value.get_state, value.set_state
     if type(value) is random.Random:

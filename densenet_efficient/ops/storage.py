@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +27,7 @@ class SharedStorage:
         """The buffer's address, or 0 before the first write."""
         return 0 if self._buffer is None else self._buffer.data_ptr()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), ()
 
     def _holds(self, x: Tensor) -> bool:

@@ -9,7 +9,7 @@ from .._device import autocast
 from ..errors import InputError
 from ..interop.weights import load_weights
 from ..models.densenet import DenseNet
-from ..models.explain import explain
+from ..routes.explain import explain
 from .config import Config
 from .run_folder import RunFolder
 

@@ -7,7 +7,7 @@ import torchvision
 from torch import nn
 
 from densenet_efficient import DenseNet, convert, measure_memory, use_route
-from tests.support import images, routes, same, scramble, step
+from tests.support import images, library, needs_jit, routes, same, scramble, step
 
 
 def from_torchvision(blocks=(2, 2), **options):
@@ -15,11 +15,11 @@ def from_torchvision(blocks=(2, 2), **options):
 
 
 def from_timm(blocks=(2, 2), **options):
-    return pytest.importorskip("timm.models.densenet").DenseNet(4, blocks, 5, **options)
+    return library("timm.models.densenet").DenseNet(4, blocks, 5, **options)
 
 
 def from_monai(blocks=(2, 2), axes=2, **options):
-    return pytest.importorskip("monai.networks.nets").DenseNet(axes, 3, 5, 8, 4, blocks, **options)
+    return library("monai.networks.nets").DenseNet(axes, 3, 5, 8, 4, blocks, **options)
 
 
 LIBRARIES = [from_torchvision, from_timm, from_monai]
@@ -94,21 +94,24 @@ def test_memory_is_that_of_our_own(make):
     assert peak(convert(make((6, 6)))) <= 1.01 * peak(ours)
 
 
-@pytest.mark.filterwarnings("ignore:.*(deprecated|torch.jit)")
 @pytest.mark.parametrize("make", LIBRARIES)
-def test_pickles_scripts_and_compiles(make):
+def test_pickles_and_compiles(make):
     model, x, file = convert(make((1, 1))).double().eval(), images(), io.BytesIO()
     torch.save(model, file)
     file.seek(0)
     loaded = torch.load(file, weights_only=False)
     assert routes(loaded, x) == ["fused"] * 2
     torch.compiler.reset()
-    for other in (
-        loaded,
-        torch.jit.script(model),
-        torch.compile(model, fullgraph=True, backend="eager"),
-    ):
+    for other in (loaded, torch.compile(model, fullgraph=True, backend="eager")):
         same(other(x), model(x))
+
+
+@needs_jit
+@pytest.mark.filterwarnings("ignore:.*(deprecated|torch.jit)")
+@pytest.mark.parametrize("make", LIBRARIES)
+def test_scripts(make):
+    model, x = convert(make((1, 1))).double().eval(), images()
+    same(torch.jit.script(model)(x), model(x))
 
 
 def test_nothing_to_convert():

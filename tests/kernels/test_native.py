@@ -11,7 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from densenet_efficient import use_backend
-from densenet_efficient.kernels.interface import Norm, Pending, Statistics, Window, wide
+from densenet_efficient.kernels.interface import Norm, Pending, Statistics, Window, sum_dtype
 from densenet_efficient.kernels.native import abi
 from densenet_efficient.kernels.native.backend import NativeBackend
 from densenet_efficient.kernels.torch_backend import TorchBackend
@@ -67,7 +67,9 @@ class Bench:
         return self.kind(self.batch, shape, self.dtype, CPU)
 
     def random(self, *size):
-        return (torch.randint(-24, 25, size, generator=self.generator) / 8).to(wide(self.dtype))
+        return (torch.randint(-24, 25, size, generator=self.generator) / 8).to(
+            sum_dtype(self.dtype)
+        )
 
     def buffer(self, channels, dtype=None, backend=None, last=False):
         """A slice from the middle of a wider buffer."""
@@ -93,7 +95,7 @@ class Bench:
 
     def pending(self, values):
         channels = values.shape[1]
-        sums = self.buffer(channels, wide(self.dtype))
+        sums = self.buffer(channels, sum_dtype(self.dtype))
         return Pending(sums, values, *(self.random(channels) / 4 for _ in range(3)))
 
     def blank_statistics(self, channels):

@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torchvision.models.feature_extraction import create_feature_extractor
 
 from densenet_efficient import DenseNet, measure_memory
-from tests.support import images, plainly, same, small, step, twins
+from tests.support import images, needs_jit, plainly, same, small, step, twins
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|torch.jit)")
 
@@ -43,6 +43,16 @@ def test_compile_with_inductor_and_a_changing_batch():
     for batch in (3, 4):
         x = images(size=(batch, 3, 6, 6))
         torch._dynamo.mark_dynamic(x, 0)
+        same(step(ours, x), step(theirs, x))
+
+
+def test_compile_with_everything_dynamic():
+    ours, theirs = twins(block_config=(1, 1), drop_rate=0.2)
+    ours.compile(fullgraph=True, dynamic=True, backend="aot_eager")
+    for size, eps in (((3, 3, 21, 26), 1e-5), ((4, 3, 22, 24), 0.1)):
+        for model in (ours, theirs):
+            model.features.denseblock1.denselayer1.norm1.eps = eps
+        x = images(size=size)
         same(step(ours, x), step(theirs, x))
 
 
@@ -80,8 +90,8 @@ def exported(model, x, **options):
     [
         exported,
         lambda model, x: exported(model, x, strict=True),
-        torch.jit.trace,
-        lambda model, _: torch.jit.script(model),
+        pytest.param(lambda model, x: torch.jit.trace(model, x), marks=needs_jit),
+        pytest.param(lambda model, _: torch.jit.script(model), marks=needs_jit),
         lambda model, _: torch.fx.symbolic_trace(model),
     ],
     ids=["export", "strict export", "trace", "script", "fx"],
@@ -95,6 +105,7 @@ def test_graphs_are_ordinary_and_take_any_batch(capture, tmp_path):
     same(graph(x), theirs(x))
 
 
+@needs_jit
 @pytest.mark.parametrize(
     "options", [{"bottleneck": False}, {"drop_rate": 0.2, "drop_after": "conv"}]
 )

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from densenet_efficient import nn as layers
 from densenet_efficient.kernels.native import abi
 from tests.nn.support import BACKENDS, assert_near, derivatives, engine, randn, shaken
+from tests.support import needs_jit
 
 CASES = {
     "LayerNorm": ((4,), (3, 2, 4)),
@@ -97,15 +98,24 @@ def test_exports_as_stock_operators(name):
     assert_near(tree_leaves(program.module()(other)), tree_leaves(module(other)))
 
 
+@needs_jit
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
 @every_layer
 def test_torchscript(name):
     module, x = build(name)
     other, converted = torch.randn_like(x), [torch.jit.trace(module, x)]
     if "LSTM" not in name:
-        converted += [torch.jit.script(module), torch.fx.symbolic_trace(module)]
+        converted += [torch.jit.script(module)]
     for function in converted:
         assert_near(tree_leaves(function(other)), tree_leaves(module(other)))
+
+
+@every_layer
+def test_fx(name):
+    if "LSTM" in name:
+        pytest.skip("the LSTM cannot be traced symbolically")
+    module, x = build(name)
+    assert_near([torch.fx.symbolic_trace(module)(x)], [module(x)])
 
 
 @every_layer

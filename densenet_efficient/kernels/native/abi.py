@@ -18,100 +18,74 @@ TILE = 64
 Axes = c_int64 * 3
 
 
+def _fields(*groups: tuple[type, str]) -> list[tuple[str, type]]:
+    """From each type and the names of the fields in a row that have it."""
+    return [(name, kind) for kind, names in groups for name in names.split()]
+
+
 class Job(Structure):
-    _fields_ = (
-        ("batch", c_int64),
-        ("size", Axes),
-        ("dtype", c_int64),
-        ("threads", c_int64),
-        ("scratch", c_void_p),
-        ("scratch_bytes", c_int64),
+    _fields_ = _fields(
+        (c_int64, "batch"),
+        (Axes, "size"),
+        (c_int64, "dtype threads"),
+        (c_void_p, "scratch"),
+        (c_int64, "scratch_bytes"),
     )
 
 
 class View(Structure):
-    _fields_ = (("data", c_void_p), ("tile_stride", c_int64), ("channels", c_int64))
+    _fields_ = _fields((c_void_p, "data"), (c_int64, "tile_stride channels"))
 
 
 class Strided(Structure):
-    _fields_ = (
-        ("data", c_void_p),
-        ("image_stride", c_int64),
-        ("channel_stride", c_int64),
-        ("position_stride", c_int64),
-    )
+    _fields_ = _fields((c_void_p, "data"), (c_int64, "image_stride channel_stride position_stride"))
 
 
 class Norm(Structure):
-    _fields_ = (
-        ("mean", c_void_p),
-        ("var", c_void_p),
-        ("weight", c_void_p),
-        ("bias", c_void_p),
-        ("eps", c_double),
-        ("batch", c_int64),
-    )
+    _fields_ = _fields((c_void_p, "mean var weight bias"), (c_double, "eps"), (c_int64, "batch"))
 
 
 class Pending(Structure):
-    _fields_ = (
-        ("sums", View),
-        ("values", View),
-        ("mean", c_void_p),
-        ("p", c_void_p),
-        ("q", c_void_p),
-    )
+    _fields_ = _fields((View, "sums values"), (c_void_p, "mean p q"))
 
 
 class NormGrads(Structure):
-    _fields_ = (("weight", c_void_p), ("bias", c_void_p))
+    _fields_ = _fields((c_void_p, "weight bias"))
 
 
 class Filter(Structure):
-    _fields_ = (
-        ("data", c_void_p),
-        ("output_stride", c_int64),
-        ("input_stride", c_int64),
-        ("tap_stride", c_int64),
-        ("size", Axes),
+    _fields_ = _fields(
+        (c_void_p, "data"), (c_int64, "output_stride input_stride tap_stride"), (Axes, "size")
     )
 
 
 class Window(Structure):
-    _fields_ = (("maximum", c_int64), ("size", Axes), ("stride", Axes), ("padding", Axes))
-
-
-def _fields(kind: type, names: str) -> list[tuple[str, type]]:
-    return [(name, kind) for name in names.split()]
+    _fields_ = _fields((c_int64, "maximum"), (Axes, "size stride padding"))
 
 
 class LayerNormSecond(Structure):
-    _fields_ = (
-        *_fields(c_int64, "rows width parts"),
-        ("eps", c_double),
-        *_fields(c_void_p, "x g u w v s dx dg dw"),
+    _fields_ = _fields(
+        (c_int64, "rows width parts"), (c_double, "eps"), (c_void_p, "x g u w v s dx dg dw")
     )
 
 
 class UnitRows(Structure):
-    _fields_ = (
-        *_fields(c_int64, "rows width"),
-        ("eps", c_double),
-        *_fields(c_void_p, "x y norms dy d_norms"),
+    _fields_ = _fields(
+        (c_int64, "rows width"), (c_double, "eps"), (c_void_p, "x y norms dy d_norms")
     )
 
 
 class Matrix(Structure):
-    _fields_ = (("data", c_void_p), *_fields(c_int64, "rows cols row_stride col_stride"))
+    _fields_ = _fields((c_void_p, "data"), (c_int64, "rows cols row_stride col_stride"))
 
 
 class Steps(Structure):
-    _fields_ = (
-        ("sizes", POINTER(c_int64)),
-        *_fields(c_int64, "count rows width descending"),
-        ("eps", c_double),
-        *_fields(c_void_p, "weight affine from_input from_hidden hidden_before cell_before"),
-        *_fields(c_void_p, "hidden cell out"),
+    _fields_ = _fields(
+        (POINTER(c_int64), "sizes"),
+        (c_int64, "count rows width descending"),
+        (c_double, "eps"),
+        (c_void_p, "weight affine from_input from_hidden hidden_before cell_before"),
+        (c_void_p, "hidden cell out"),
     )
 
 
@@ -182,3 +156,10 @@ def library() -> ctypes.CDLL:
     opened = _open(chosen_build())
     assert opened is not None
     return opened
+
+
+def call(library: ctypes.CDLL, name: str, job: Job, *arguments: object) -> None:
+    """Scratch is a tensor, so that it is measured with the rest and ends with `job`."""
+    while wanted := getattr(library, name)(job, *arguments):
+        job.tensor = torch.empty(wanted, dtype=torch.uint8, device="cpu")
+        job.scratch, job.scratch_bytes = job.tensor.data_ptr(), wanted

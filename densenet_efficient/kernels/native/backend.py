@@ -2,27 +2,23 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from ctypes import CDLL
 
 import torch
 from torch import Tensor
 
-from ..interface import Backend, Norm, Pending, Statistics, Window, constant_when_compiled, wide
+from ..._torch import constant_when_compiled
+from ..interface import Backend, Norm, Pending, Statistics, Window, in_memory
 from . import abi
+from .layers import LAYER_KERNELS
 
 _LARGE_BYTES = 4 << 20
 _CHANNELS_LAST = {3: torch.contiguous_format, 4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 @functools.lru_cache(maxsize=256)
-def _axes(values: tuple[int, ...], fill: int = 1) -> Any:
+def _axes(values: tuple[int, ...], fill: int = 1) -> object:
     return abi.Axes(*[fill] * (3 - len(values)), *values)
-
-
-def in_memory(x: Tensor) -> Tensor:
-    """`x` with its values at its address: torch keeps some zeros and negations as mere flags."""
-    return x.clone() if x._is_zerotensor() else x.resolve_neg()
 
 
 def _address(tensor: Tensor | None) -> int | None:
@@ -61,11 +57,7 @@ def _merged(x: Tensor) -> tuple[Tensor, abi.Strided]:
 class NativeBackend(Backend):
     """Its buffers are [tiles, channels, 64]."""
 
-    def __init__(
-        self, batch: int, shape: Sequence[int], dtype: torch.dtype, device: torch.device
-    ) -> None:
-        super().__init__(batch, shape, dtype, device)
-        self._wide = wide(dtype)
+    layers = LAYER_KERNELS
 
     @staticmethod
     @constant_when_compiled
@@ -78,19 +70,22 @@ class NativeBackend(Backend):
             return f"it runs on the CPU, not on {device.type}"
         return None if dtype in abi.DTYPES else f"it has no kernels for {dtype}"
 
-    def empty(self, channels: int, dtype: torch.dtype) -> Tensor:
+    def layout(self, channels: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         tiles = (self.batch * math.prod(self.shape) + abi.TILE - 1) // abi.TILE
-        buffer = torch.empty(tiles, channels, abi.TILE, dtype=dtype, device=self.device)
+        return (tiles, channels, abi.TILE), (channels * abi.TILE, abi.TILE, 1)
+
+    def empty(self, channels: int, dtype: torch.dtype) -> Tensor:
+        buffer = super().empty(channels, dtype)
         if type(buffer) is Tensor and buffer.nbytes >= _LARGE_BYTES:  # not the compiler's fakes
             self._call("de_prefer_huge_pages", buffer.data_ptr(), buffer.nbytes)
         return buffer
 
     def load(self, x: Tensor, out: Tensor) -> None:
         x, strided = _merged(in_memory(x))
-        self._call("de_load", strided, _view(out), out.dtype == self._wide)
+        self._call("de_load", strided, _view(out), out.dtype == self.sum_dtype)
 
     def store(self, x: Tensor, out: Tensor) -> None:
-        self._call("de_store", _view(x), _merged(out)[1], x.dtype == self._wide)
+        self._call("de_store", _view(x), _merged(out)[1], x.dtype == self.sum_dtype)
 
     def statistics(self, x: Tensor, out: Statistics) -> None:
         self._call("de_statistics", _view(x), *map(_address, out))
@@ -130,8 +125,8 @@ class NativeBackend(Backend):
 
     def _filter(self, weight: Tensor) -> tuple[Tensor, abi.Filter]:
         """The weight as the kernels read it. The caller keeps the tensor alive."""
-        if weight.dtype != self._wide:
-            weight = weight.to(self._wide)
+        if weight.dtype != self.sum_dtype:
+            weight = weight.to(self.sum_dtype)
         shape, strides = weight.shape, weight.stride()
         if weight.is_contiguous():
             tap_stride = 1
@@ -144,15 +139,12 @@ class NativeBackend(Backend):
         )
 
     @functools.cached_property
-    def _session(self) -> tuple[Any, abi.Job]:
+    def _session(self) -> tuple[CDLL, abi.Job]:
         job = abi.Job(
             self.batch, _axes(self.shape), abi.DTYPES[self.dtype], torch.get_num_threads()
         )
         return abi.library(), job
 
-    def _call(self, name: str, *arguments: Any) -> None:
+    def _call(self, name: str, *arguments: object) -> None:
         library, job = self._session
-        while wanted := getattr(library, name)(job, *arguments):
-            # Scratch is a tensor, so that it is measured with the rest and ends with this object.
-            self._scratch = torch.empty(wanted, dtype=torch.uint8, device=self.device)
-            job.scratch, job.scratch_bytes = self._scratch.data_ptr(), wanted
+        abi.call(library, name, job, *arguments)

@@ -1,23 +1,16 @@
 """Hands the tensors of `densenet_efficient.nn` to the C++ kernels."""
 
 from ctypes import c_int64
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..interface import wide
+from ..interface import LayerKernels, dense, sum_dtype
 from ..layer_norm import Second
 from ..lstm import Recurrence, TorchLSTM, Trace
 from . import abi
-from .backend import in_memory
 
 _ROWS_IN_A_SUM = 1024  # more would cost a float32 sum its accuracy
-
-
-def dense(x: Tensor) -> Tensor:
-    """The values of `x` in row-major order, as a kernel finds them at its address."""
-    return in_memory(x).contiguous()
 
 
 def _threads(work: int, grain: int) -> int:
@@ -25,18 +18,15 @@ def _threads(work: int, grain: int) -> int:
     return max(1, min(torch.get_num_threads(), work // grain))
 
 
-def _call(name: str, like: Tensor, threads: int, *arguments: Any) -> None:
-    function = getattr(abi.library(), name)
+def _call(name: str, like: Tensor, threads: int, *arguments: object) -> None:
     job = abi.Job(dtype=abi.DTYPES[like.dtype], threads=threads)
-    while wanted := function(job, *arguments):
-        scratch = like.new_empty(wanted, dtype=torch.uint8)
-        job.scratch, job.scratch_bytes = scratch.data_ptr(), wanted
+    abi.call(abi.library(), name, job, *arguments)
 
 
 def second_derivative(
     operands: Second, eps: float, want_dx: bool, want_dg: bool
 ) -> tuple[Tensor | None, Tensor | None, Tensor]:
-    x, real = operands.x, wide(operands.x.dtype)
+    x, real = operands.x, sum_dtype(operands.x.dtype)
     rows, width = x.shape
     threads = min(rows, _threads(x.numel(), 2**14))
     parts = threads * (rows // (threads * _ROWS_IN_A_SUM) + 1)
@@ -56,7 +46,7 @@ def unit_rows(x: Tensor, dim: int, eps: float) -> tuple[Tensor, Tensor]:
     """The L2-normalised `x` and its norms, where `dim` is the innermost axis of a dense tensor."""
     shape = list(x.shape)
     shape[dim] = 1
-    y, norms = torch.empty_like(x), x.new_empty(shape, dtype=wide(x.dtype))
+    y, norms = torch.empty_like(x), x.new_empty(shape, dtype=sum_dtype(x.dtype))
     _unit_rows(eps, dense(x.movedim(dim, -1)), y, norms)
     return y, norms
 
@@ -108,3 +98,6 @@ def _steps(run: Recurrence, trace: Trace, hidden: Tensor, cell: Tensor, out: Ten
     addresses = (t.data_ptr() for t in (run.weight, run.affine, *trace, hidden, cell, out))
     sizes = (c_int64 * count)(*run.sizes)
     return abi.Steps(sizes, count, rows, width, run.descending, run.eps, *addresses)
+
+
+LAYER_KERNELS = LayerKernels(second_derivative, NativeLSTM(), unit_rows, unit_rows_backward)

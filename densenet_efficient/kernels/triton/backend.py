@@ -4,7 +4,7 @@ import importlib.util
 import math
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,6 +33,8 @@ class _Plan(NamedTuple):
 
 class TritonBackend(TorchBackend):
     """Its buffers are channels-last tensors, which the kernels see as positions by channels."""
+
+    layers = None
 
     def __init__(
         self, batch: int, shape: Sequence[int], dtype: torch.dtype, device: torch.device
@@ -212,7 +214,7 @@ class TritonBackend(TorchBackend):
 
     def _closing(
         self, plan: _Plan, norm: Norm, into: Pending, add: bool
-    ) -> tuple[tuple[Tensor, Tensor], tuple[Any, ...], tuple[Tensor, ...]]:
+    ) -> tuple[tuple[Tensor, Tensor], tuple[object, ...], tuple[Tensor, ...]]:
         """A norm's gradients to be, the arguments that fill them in, and what is updated."""
         grads = into.p.new_empty(plan.width), into.p.new_empty(plan.width)
         scratch = self._reduction(plan, fields=2)
@@ -234,10 +236,10 @@ class TritonBackend(TorchBackend):
         return _Plan(positions, width, grid, tiling, alignment(divided, *others))
 
     def _run(
-        self, kernel: str, plan: _Plan, *arguments: Any, updated: tuple[Tensor, ...] = ()
+        self, kernel: str, plan: _Plan, *arguments: object, updated: tuple[Tensor, ...] = ()
     ) -> None:
         rows, columns, depth, warps, stages, _ = plan.tiling
-        constants: dict[str, Any] = {"ROWS": rows, "COLUMNS": columns, "ALIGN": plan.align}
+        constants: dict[str, object] = {"ROWS": rows, "COLUMNS": columns, "ALIGN": plan.align}
         constants |= {"num_warps": warps, "num_stages": stages}
         if depth:
             constants |= {"DEPTH": depth, "PRECISION": _precision(self.dtype)}

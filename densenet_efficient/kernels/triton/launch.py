@@ -28,8 +28,8 @@ ASSUMED_MULTIPROCESSORS = 132  # for tensors that are not on a GPU: an H100's
 class Launch(NamedTuple):
     kernel: str
     grid: tuple[int, int]
-    arguments: tuple[Any, ...]
-    constants: dict[str, Any]
+    arguments: tuple[object, ...]
+    constants: dict[str, object]
     updated: tuple[Tensor, ...]  # the arguments that it both reads and writes
 
     def bytes_moved(self) -> int:

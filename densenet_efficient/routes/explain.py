@@ -1,11 +1,11 @@
 """Reports how a model's blocks would run."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from . import routing
+from . import choose
 
 
 class BlockChoice(NamedTuple):
@@ -26,7 +26,7 @@ class Explanation(tuple[BlockChoice, ...]):
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def explain(model: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Explanation:
+def explain(model: nn.Module, x: Tensor, *args: object, **kwargs: object) -> Explanation:
     """Which route and backend each dense block of `model` takes on `x`, and why.
 
     It runs one forward pass, with any further arguments, so hooks fire. Buffers and random state
@@ -39,7 +39,7 @@ def explain(model: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Explanati
         with (
             torch.no_grad(),
             torch.random.fork_rng(devices, device_type=x.device.type if devices else "cpu"),
-            routing.choices.set(log),
+            choose.choices.set(log),
         ):
             model(x, *args, **kwargs)
     finally:

@@ -2,34 +2,40 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
-def whole(name: str, value: Any, least: int = 1) -> int:
+def is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def whole(name: str, value: object, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
     return int(value)
 
 
-def fraction(name: str, value: Any) -> float:
+def fraction(name: str, value: object) -> float:
     if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
         raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}")
     return float(value)
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     if value not in (True, False):
         raise ValueError(f"{name} must be True or False, not {value!r}")
     return bool(value)
 
 
-def one_of(name: str, value: Any, options: Sequence[Any]) -> Any:
+def one_of(name: str, value: T, options: Sequence[object]) -> T:
     if value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}")
     return value
 
 
-def strides(name: str, value: Any, axes: int) -> int | tuple[int, ...]:
+def strides(name: str, value: object, axes: int) -> int | tuple[int, ...]:
     """One stride for every axis, or one for each."""
     if not isinstance(value, Sequence):
         return whole(name, value)

@@ -1,49 +1,45 @@
 """The fused route: one operator for a block, with masks drawn before and statistics moved after."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..kernels.interface import wide
+from .. import _torch
+from ..kernels.interface import sum_dtype
 from ..ops.block_function import fused_block
 from ..ops.block_spec import BlockSpec, StepSpec, StepTensors, lay_out
 from ..ops.layout import empty_in_format, is_channels_last
 from ..ops.running import move_towards, unbiased
-from .fusable import Layers, Pooling, Step
+from .records import Layers, Pooling, Step
 
 
 def run_fused(
-    x: Tensor, layers: Layers, pooling: Pooling | None, backend: str, recompute_bottleneck: bool
+    x: Tensor, layers: Layers, pooling: Pooling | None, backend: str, recompute: bool = False
 ) -> Tensor:
     steps = layers.steps if pooling is None else [*layers.steps, pooling.step]
-    channels_last, dtype = is_channels_last(x), wide(x.dtype)
+    channels_last, dtype = is_channels_last(x), sum_dtype(x.dtype)
     specs, tensors, copy = [], [], torch.is_grad_enabled()
     for index, step in enumerate(steps):
-        weight, bias, mean, var = step.vectors
-        batch = step.norm.training or mean is None
-        keep, scale = None, 1.0
+        norm, keep, scale = step.norm, None, 1.0
         if step.dropout is not None:
             reads_bottleneck = layers.bottleneck and index % 2 == 1
             weights = [s.conv_weight for s in steps[index - reads_bottleneck : index + 1]]
             mask_last = channels_last or any(w is not None and is_channels_last(w) for w in weights)
             keep, scale = _draw_mask(step, x, mask_last)
-        specs.append(StepSpec(step.norm.eps, batch, scale))
+        size = () if step.conv_weight is None else tuple(step.conv_weight.shape)
+        specs.append(StepSpec(float(norm.eps), norm.uses_batch, scale, size))
         # Running statistics are copied, as a later forward may move them before this backward.
-        mean, var = (
-            (None, None) if batch else (_vector(mean, dtype, copy), _vector(var, dtype, copy))
-        )
-        weight, bias = _vector(weight, dtype), _vector(bias, dtype)
+        running = (None, None) if norm.uses_batch else (norm.running_mean, norm.running_var)
+        mean, var = (_vector(vector, dtype, copy) for vector in running)
+        weight, bias = _vector(norm.weight, dtype), _vector(norm.bias, dtype)
         tensors.append(StepTensors(weight, bias, mean, var, step.conv_weight, keep))
 
     window = None if pooling is None else pooling.window
-    spec = BlockSpec(
-        tuple(specs), layers.bottleneck, window, recompute_bottleneck, backend, channels_last
-    )
-    out, moments = fused_block(spec, x, [tensor for step in tensors for tensor in step])
-    if any(step.norm.training for step in steps):
-        reads = [place.reads for place in lay_out(spec, x.shape[1], tensors)[0]]
+    spec = BlockSpec(tuple(specs), layers.bottleneck, window, recompute, backend, channels_last)
+    out, moments = fused_block(spec, x, tensors)
+    if any(step.norm.tracks for step in steps):
+        reads = [place.reads for place in lay_out(spec, x.shape[1])[0]]
         _track(steps, reads, moments, x.shape[0] * math.prod(x.shape[2:]))
     return out if pooling is None or pooling.conv is None else pooling.conv(out)
 
@@ -56,36 +52,28 @@ def _vector(vector: Tensor | None, dtype: torch.dtype, copy: bool = False) -> Te
 
 def _draw_mask(step: Step, x: Tensor, channels_last: bool) -> tuple[Tensor, float]:
     """Run the layer's own dropout on ones, laid out as its convolution's output would be."""
-    assert step.conv_weight is not None
+    assert step.conv_weight is not None and step.dropout is not None
     size = (x.shape[0], step.conv_weight.shape[0], *x.shape[2:])
     ones = empty_in_format(size, channels_last, x.dtype, x.device).fill_(1)
-    rate = step.dropout.p
-    return step.dropout(ones) != 0, 1 / (1 - rate) if rate < 1 else 0.0
+    return step.dropout(ones) != 0, 1 / (1 - step.drop_rate) if step.drop_rate < 1 else 0.0
 
 
 def _track(steps: list[Step], reads: list[tuple[int, int]], moments: Tensor, count: int) -> None:
     """Move the running statistics, in one batch for each momentum."""
     mean, var = moments[0], unbiased(moments[1], count)
-    counters = []
-    groups: dict[float, tuple[list[Any], list[Tensor]]] = {}
+    groups: dict[float, tuple[list[Tensor], list[Tensor]]] = {}
     for step, (start, stop) in zip(steps, reads):
         norm = step.norm
-        if not (norm.training and norm.track_running_stats):
+        if not norm.tracks or norm.running_mean is None or norm.running_var is None:
             continue
-        counter = norm.num_batches_tracked
-        if counter is not None:
-            counters.append(counter)
-        running: list[Any] = list(step.vectors[2:])
-        batch = [mean[start:stop], var[start:stop]]
-        if running[0] is None:
-            continue
+        running, batch = [norm.running_mean, norm.running_var], [mean[start:stop], var[start:stop]]
         if norm.momentum is not None:
             group = groups.setdefault(float(norm.momentum), ([], []))
             group[0].extend(running)
             group[1].extend(batch)
-        elif counter is not None:
-            move_towards(running, batch, 1 / (counter + 1).to(mean.dtype))
+        elif norm.counter is not None:
+            move_towards(running, batch, 1 / (norm.counter + 1).to(mean.dtype))
     for momentum, (running, batch) in groups.items():
         move_towards(running, batch, momentum)
-    if counters:
-        torch._foreach_add_(counters, 1)
+    if counters := [step.norm.counter for step in steps if step.norm.counter is not None]:
+        _torch.increment_all(counters)

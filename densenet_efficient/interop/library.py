@@ -1,0 +1,32 @@
+"""The classes that `convert` gives other libraries' blocks."""
+
+import functools
+import pkgutil
+from collections.abc import Callable
+
+from torch import Tensor
+
+from ..routes.choose import RoutedBlock
+
+ADAPTERS: dict[str, Callable[[], type]] = {}  # by the name of the library's own class
+
+
+def block_adapter(home: str, block: str, plain: Callable[..., Tensor]) -> Callable[[str], type]:
+    """Register a library's block, and return a `__getattr__` for the Python module `home`.
+
+    Pickled models name the class as `home.DenseBlock`. It subclasses the library's, so it is made
+    only when asked for: importing this package imports no other library.
+    """
+
+    @functools.cache
+    def adapter() -> type:
+        bases = RoutedBlock, pkgutil.resolve_name(block)
+        return type("DenseBlock", bases, {"__module__": home, "_forward_plain": plain})
+
+    def attribute(name: str) -> type:
+        if name != "DenseBlock":
+            raise AttributeError(f"module {home!r} has no attribute {name!r}")
+        return adapter()
+
+    ADAPTERS[block] = adapter
+    return attribute

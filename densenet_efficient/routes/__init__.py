@@ -1,0 +1,1 @@
+"""How a block runs: `read` it into records, `choose` a route and a backend, and run that."""

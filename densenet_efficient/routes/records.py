@@ -1,0 +1,69 @@
+"""What a block is read into: first its modules, then the numbers and tensors that they hold."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..kernels.interface import Window
+
+
+class Dropout(NamedTuple):
+    """The dropout that a layer calls as a function. It is immutable, so it can be run again."""
+
+    p: float
+    training: bool
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.dropout(x, self.p, self.training)
+
+
+class Unit(NamedTuple):
+    """Modules that run in a row. A dense layer is one unit, or two if it has a bottleneck."""
+
+    norm: nn.Module
+    act: nn.Module | None  # None if the norm holds its own
+    conv: nn.Module
+    dropout: Dropout | nn.Module | None
+
+    def head(self) -> list[nn.Module]:
+        return [m for m in (self.norm, self.act, self.conv) if m is not None]
+
+
+class BatchNorm(NamedTuple):
+    weight: Tensor | None
+    bias: Tensor | None
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    eps: float
+    training: bool = False
+    tracks: bool = False  # whether this call moves the running statistics
+    momentum: float | None = None  # None averages over `counter` batches
+    counter: Tensor | None = None
+
+    @property
+    def uses_batch(self) -> bool:
+        return self.training or self.running_mean is None
+
+
+class Step(NamedTuple):
+    """A unit as the fused route runs it. One that pools has no convolution."""
+
+    norm: BatchNorm
+    conv_weight: Tensor | None = None
+    dropout: Callable[[Tensor], Tensor] | None = None  # None unless it is active
+    drop_rate: float = 0.0
+
+
+class Layers(NamedTuple):
+    steps: list[Step]
+    bottleneck: bool
+    channels: int  # after the last layer
+
+
+class Pooling(NamedTuple):
+    step: Step
+    window: Window
+    conv: nn.Module | None  # a transition's, which runs after the pool that it commutes with
+    modules: int  # how many neighbours it stands for

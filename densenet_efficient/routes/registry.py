@@ -1,0 +1,100 @@
+"""The classes whose code is known, and how to read each as its parts.
+
+Classes are known by name, so that no other library has to be imported. Each library's file in
+`interop/` adds its own.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from .. import _torch
+from ..ops.modules import is_unchanged, qualified_name
+from .records import BatchNorm, Dropout, Unit
+
+NormParts = tuple[BatchNorm, nn.Module | None]  # with the activation that the norm holds
+
+
+class LayerKind(NamedTuple):
+    read: Callable[[Any], list[Unit] | None]
+    methods: tuple[str, ...] = ("forward",)  # all that a call runs
+
+
+class NormKind(NamedTuple):
+    read: Callable[[Any], NormParts | None]
+    dimensions: tuple[int, ...]  # of the inputs that it takes
+    methods: tuple[str, ...] = ("forward",)
+
+
+LAYERS: dict[str, LayerKind] = {}
+NORMS: dict[str, NormKind] = {}
+CHAINS = {"densenet_efficient.models.layers.Transition"}  # Sequentials with a forward of their own
+
+
+def read_layer(layer: nn.Module) -> list[Unit] | None:
+    """What the layer would run, or None if only calling it can tell."""
+    return LAYERS[qualified_name(type(layer))].read(layer) if is_known_layer(layer) else None
+
+
+def is_known_layer(layer: nn.Module) -> bool:
+    """Whether its own code is known, whatever its children are."""
+    kind = LAYERS.get(qualified_name(type(layer)))
+    return kind is not None and is_unchanged(layer, kind.methods)
+
+
+def read_norm(norm: nn.Module, dimensions: int) -> NormParts | None:
+    kind = NORMS.get(qualified_name(type(norm)))
+    known = kind and dimensions in kind.dimensions and is_unchanged(norm, kind.methods)
+    return kind.read(norm) if kind and known else None
+
+
+def read_chain(module: nn.Module) -> list[nn.Module] | None:
+    """The children of a module that calls them in turn, such as a transition."""
+    inherits = type(module).forward is nn.Sequential.forward
+    known = (inherits or qualified_name(type(module)) in CHAINS) and is_unchanged(module)
+    return list(_torch.children(module).values()) if known else None
+
+
+def numbered_units(
+    layer: nn.Module, dropouts: list[Dropout | nn.Module | None], relu: bool = True
+) -> list[Unit] | None:
+    """The children norm1, relu1, conv1, norm2 and so on: a unit for each of `dropouts`."""
+    children, units = _torch.children(layer), []
+    for number, dropout in zip("12", dropouts):
+        norm, conv = children.get("norm" + number), children.get("conv" + number)
+        act = children.get("relu" + number) if relu else None
+        # A child that was swapped for a function is not among the modules.
+        if norm is None or conv is None or (relu and act is None):
+            return None
+        units.append(Unit(norm, act, conv, dropout))
+    return units
+
+
+def functional_dropout(layer: Any) -> Dropout | None:
+    return Dropout(layer.drop_rate, layer.training) if layer.drop_rate > 0 else None
+
+
+def batch_norm_of(norm: Any, frozen: bool = False) -> BatchNorm:
+    names = ("weight", "bias", "running_mean", "running_var")
+    weight, bias, mean, var = (_torch.tensor_attribute(norm, name) for name in names)
+    training = not frozen and norm.training
+    if not (training and norm.track_running_stats):
+        return BatchNorm(weight, bias, mean, var, norm.eps, training)
+    counter = _torch.tensor_attribute(norm, "num_batches_tracked")
+    return BatchNorm(weight, bias, mean, var, norm.eps, True, True, norm.momentum, counter)
+
+
+for _class, _dimensions in ((nn.BatchNorm1d, 3), (nn.BatchNorm2d, 4), (nn.BatchNorm3d, 5)):
+    NORMS[qualified_name(_class)] = NormKind(
+        lambda norm: (batch_norm_of(norm), None), (_dimensions,), _torch.NORM_METHODS
+    )
+
+
+def _read_our_layer(layer: Any) -> list[Unit] | None:
+    dropout = functional_dropout(layer)
+    inner = dropout if layer.drop_after == "conv" else None
+    return numbered_units(layer, [inner, dropout] if layer.bottleneck else [dropout])
+
+
+LAYERS["densenet_efficient.models.layers.DenseLayer"] = LayerKind(_read_our_layer)
