@@ -7,7 +7,7 @@ from torch import nn
 
 from .._device import autocast
 from ..errors import InputError
-from ..interop.weights import load_weights
+from ..interop.weights import MismatchError, Weights
 from ..models.densenet import DenseNet
 from ..routes.explain import explain
 from .config import Config
@@ -21,12 +21,13 @@ def start_from_weights(model: nn.Module, config: Config) -> str:
         path = RunFolder(path).model
     if not path.is_file():
         raise InputError(f"--weights: {path} does not exist; name a weights file or a run's folder")
+    weights = Weights(path)
     try:
-        load_weights(model, path)
-    except ValueError:
+        weights.load_into(model)
+    except MismatchError:
         try:
-            load_weights(model, path, head=False)
-        except ValueError as error:
+            weights.load_into(model, head=False)
+        except MismatchError as error:
             raise InputError(
                 f"--weights {path} cannot be loaded into {config.model_name}; depth, growth_rate, "
                 f"bottleneck and small_inputs must match it. {error}"

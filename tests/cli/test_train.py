@@ -187,6 +187,20 @@ def test_fine_tuning_starts_from_the_weights(cli, tiny, run_at, write_images, cl
     assert "--weights a/model.pt" in err and "denselayer2" in err
 
 
+def test_weights_of_unknown_order_are_refused_with_the_cure(cli, tiny, run_at):
+    cli(*tiny, "--n_epochs", 1, "--save", "a")
+    state = {}
+    for key, value in run_at("a").load("model.pt").items():
+        key = re.sub(r"block(\d).denselayer(\d)", lambda m: f"{m[1]}.{int(m[2]) - 1}", key)
+        for old, new in {"features.": "", "conv0": "conv1", "norm5": "bn", "norm": "bn"}.items():
+            key = key.replace(old, new)
+        key = key.replace("transition", "trans").replace("classifier", "fc")
+        state[key] = torch.ones_like(value) if "running" in key else value
+    torch.save({"net": state}, "copy.pth")
+    err = cli(*tiny, "--weights", "copy.pth", status=2).err
+    assert "new_channels='first'" in err and "For --weights" in err and "must match" not in err
+
+
 def test_tensorboard_has_each_epoch_once_across_a_resume(cli, tiny, run_at):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     cli(*tiny, "--n_epochs", 2, "--tensorboard", "--save", "a")
