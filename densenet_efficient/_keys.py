@@ -117,3 +117,10 @@ def path(text: str) -> str:
             "a path without control characters (in YAML, put C:\\temp in 'single' quotes)"
         )
     return os.path.expanduser(text)
+
+
+def integer_variable(name: str, default: int) -> int:
+    text = os.environ.get(name, str(default))
+    if not text.strip().isdecimal():
+        raise InputError(f"the environment variable {name} is {text!r}; it must be a whole number")
+    return int(text)

@@ -16,6 +16,10 @@ _CONVERTED = re.compile(  # what a spreadsheet would turn into a number, date or
     rf"[\s$(]*[\d.][\d\s.,:/%)-]*(e[+-]?\d+|[ap]m)?|true|false|{_MONTH}[ -]?\d+|\d+[ -]?{_MONTH}",
     re.IGNORECASE,
 )
+# Converted too, but shown as they were written. A cell of the usual width rounds longer numbers.
+_UNCHANGED = re.compile(
+    r"(?=.{1,11}$)(0|-?[1-9]\d*%?|-?(?!0\.0000)(0|[1-9]\d*)\.\d*[1-9]|TRUE|FALSE)", re.ASCII
+)
 
 
 def printable(text: str) -> str:
@@ -60,5 +64,5 @@ def to_csv(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> str:
 
 
 def _as_text(name: str) -> str:
-    marked = _FORMULA.match(name) or _CONVERTED.fullmatch(name)
+    marked = (_FORMULA.match(name) or _CONVERTED.fullmatch(name)) and not _UNCHANGED.fullmatch(name)
     return ("'" if marked else "") + printable(name)

@@ -11,13 +11,45 @@ def written(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["=A1", "+1", "-x", "@x", " =A1", "'x", "007", "1e5", "3-4", "TRUE", "MARCH1", "50%"]
+    "name",
+    [
+        "=A1",
+        "+1",
+        "-x",
+        "@x",
+        " =A1",
+        "'x",
+        "007",
+        "123456789012",
+        "0.00001",
+        "1e5",
+        "3-4",
+        "true",
+        "MARCH1",
+        "1.50",
+    ],
 )
 def test_what_a_spreadsheet_would_convert_is_marked_as_text(name):
     assert written(name) == ["'" + name, "-1"]
 
 
-@pytest.mark.parametrize("name", ["cat", "0001.jpg", 'a, "b"', "x;=1", "T-shirt/top", "café"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "3",
+        "0",
+        "-1",
+        "1.5",
+        "50%",
+        "TRUE",
+        "cat",
+        "0001.jpg",
+        'a, "b"',
+        "x;=1",
+        "T-shirt/top",
+        "café",
+    ],
+)
 def test_other_names_are_unchanged(name):
     assert written(name) == [name, "-1"]
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
+from ..errors import InputError
 from ..models.densenet import DenseNet
 from ..models.presets import Architecture
 
@@ -54,7 +55,10 @@ class Workload:
         with torch.device("meta"):
             model = DenseNet(**self.architecture, efficient=False).train(self.training)
             with FlopCounterMode(display=False) as counter, torch.set_grad_enabled(self.training):
-                out = model(torch.empty(self.input_size))
+                try:
+                    out = model(torch.empty(self.input_size))
+                except ValueError as error:
+                    raise InputError(f"--image_size and --batch_size: {error}") from None
                 if self.training:
                     out.sum().backward()
         return counter.get_total_flops()

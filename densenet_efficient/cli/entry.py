@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from PIL import Image
 
-from .._text import printable
+from .._text import printable, warn
 from ..errors import InputError, RunError, is_out_of_memory, suggest
 from . import benchmark, evaluate, export, predict, train
 
@@ -59,13 +59,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             # The image reader has a limit of its own.
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+            warnings.showwarning = lambda message, *_, **__: warn(str(message))
             return COMMANDS[args.command][0].run(args)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except ValueError as error:
+    except InputError as error:
         return _fail(str(error), 2)
     except (RunError, OSError) as error:
         return _fail(str(error), 1)

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from .._keys import integer_variable
 from ..errors import InputError
 from .examples import Examples, Files, Pixels
 from .images import read_image
@@ -127,7 +128,7 @@ class _FileBatches(Dataset[Tensor | InputError]):
 
 def _default_workers() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min(8, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
+    return max(1, min(8, (cores or 1) // integer_variable("LOCAL_WORLD_SIZE", 1)))
 
 
 def follow_trainer(_worker_id: int) -> None:

@@ -18,6 +18,6 @@ class RunFiles:
         self.tensorboard = path / "tensorboard"
 
     def existing(self) -> list[Path]:
-        """What an earlier run left. Checkpoints come last, and so are the last to be deleted."""
+        """What an earlier run left. Checkpoints come last."""
         outputs = (self.model, self.results, self.curves, self.tensorboard, self.spec, self.config)
         return [path for path in (*outputs, self.previous, self.checkpoint) if path.exists()]

@@ -1,7 +1,6 @@
 """The processes of a run: one, or as many as torchrun started."""
 
 import atexit
-import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,7 +13,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..errors import RunError
+from .._keys import integer_variable
+from ..errors import InputError, RunError
 
 T = TypeVar("T")
 
@@ -82,7 +82,8 @@ def _ordered_sum(values: Tensor) -> Tensor:
     return sum(parts[1:], start=parts[0])
 
 
-def _average_in_order(_state: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+def _average_in_order(_state: object, bucket):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
+    # Unannotated: DDP accepts no types in quotes, and dist.GradBucket may not exist.
     # All-reduce adds in an order that depends on a value's place in its bucket, and DDP lays the
     # buckets out anew after a process's first step. A resumed run would round differently.
     future: torch.futures.Future[Tensor] = torch.futures.Future()
@@ -92,18 +93,23 @@ def _average_in_order(_state: object, bucket: dist.GradBucket) -> torch.futures.
 
 @contextmanager
 def process_group() -> Iterator[Group]:
-    size = int(os.environ.get("WORLD_SIZE", "1"))
-    if size == 1:
+    size = integer_variable("WORLD_SIZE", 1)
+    if size <= 1:
         yield Group()
         return
+    if not dist.is_available():
+        raise InputError(f"WORLD_SIZE is {size}, but this torch has no torch.distributed")
     # Bookkeeping goes over gloo, so it works before the config has named a device.
     nccl = torch.cuda.is_available() and dist.is_nccl_available()
-    dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=_TIMEOUT)
+    try:
+        dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=_TIMEOUT)
+    except ValueError as error:
+        raise InputError(f"WORLD_SIZE is {size}, so start the run with torchrun: {error}") from None
     # Freeing the group waits for gloo's threads, which may be waiting for the GIL. This handle
     # lets go of the GIL meanwhile and DDP's does not, so keep it for longer than DDP.
     atexit.register(lambda _handle: None, dist.group.WORLD)
     try:
-        yield Group(dist.get_rank(), size, int(os.environ.get("LOCAL_RANK", "0")))
+        yield Group(dist.get_rank(), size, integer_variable("LOCAL_RANK", 0))
     except RuntimeError as error:
         # Gloo has no error type of its own.
         lost = re.search(r"gloo.*(Connection (closed|reset) by peer|Broken pipe)", str(error))

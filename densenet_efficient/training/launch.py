@@ -46,13 +46,13 @@ def train(
         trainer = _prepare(settings, folder, checkpoint, group)
 
         def begin() -> None:
-            if overwrite:
-                folder.clear()
             # First, so that whatever else is in the folder, there is something to resume.
             if checkpoint is None:
-                trainer.save_checkpoint()
+                trainer.save_checkpoint(rotate=False)
             elif checkpoint.config != asdict(trainer.config):
                 trainer.save_checkpoint(rotate=False)  # or a kill would undo the changed settings
+            if not (trainer.progress.epoch or trainer.progress.step):
+                folder.clear_all_but_checkpoint()  # what --overwrite replaces
             folder.describe(trainer.config, trainer.spec)
             trainer.save_outputs()
 

@@ -21,8 +21,10 @@ from .config_file import dump_config
 
 
 class RunFolder(RunFiles):
-    def clear(self) -> None:
-        for path in self.existing():
+    def clear_all_but_checkpoint(self) -> None:
+        for path in reversed(self.existing()):  # an old checkpoint first, so none can be resumed
+            if path == self.checkpoint:
+                continue
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
             else:

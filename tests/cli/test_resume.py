@@ -281,3 +281,20 @@ def test_format_1_still_opens(cli, run_at, tmp_path):
     first, second = (float(row["train_loss"]) for row in run_at("a").rows())
     assert first == pytest.approx(stored["progress"]["rows"][0]["train_loss"])
     assert second == pytest.approx(0.10848423, rel=1e-3)  # that of the unbroken run
+
+
+def test_overwrite_keeps_the_old_run_if_the_first_write_fails(finished, recipe, spawn, finish):
+    before = contents("a")
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))"
+    assert finish(spawn([*recipe, "--save", "a", "--overwrite"], limit)) == 1
+    assert "What was saved before is intact" in Path("stderr.txt").read_text()
+    assert contents("a") == before
+
+
+def test_a_kill_during_overwrite_leaves_no_mixture(finished, recipe, spawn, finish, cli, at_step):
+    kill = "import pathlib; pathlib.Path.unlink = lambda *_: signal.raise_signal(9)"
+    assert finish(spawn([*recipe, "--save", "a", "--overwrite", "--seed", 1], kill)) == -9
+    resume = ["train", "--resume", "--save", "a"]
+    assert finish(spawn(resume, at_step(1, "signal.raise_signal(9)"))) == -9
+    assert set(contents("a")) - {".lock"} == {"checkpoint.pt", "config.yaml", "model.json"}
+    assert "seed 1" in cli(*resume).out

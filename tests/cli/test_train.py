@@ -272,3 +272,49 @@ def test_a_failed_compilation_says_how_to_go_on(cli, tiny, run_at, monkeypatch):
     assert "no working C++ compiler" in err and "--resume --no-compile" in err
     cli("train", "--save", "a", "--resume", "--no-compile")
     assert run_at("a").position() == (1, 0)
+
+
+def test_a_value_error_of_ours_is_not_blamed_on_the_input(cli, tiny, monkeypatch):
+    monkeypatch.setattr(F, "cross_entropy", lambda *_, **__: int("bug"))
+    with pytest.raises(ValueError, match="bug"):
+        cli(*tiny)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("WORLD_SIZE", "two"), ("WORLD_SIZE", "2"), ("DENSENET_EFFICIENT_BACKEND", "fast")],
+)
+def test_a_bad_environment_variable_is_bad_input(cli, tiny, monkeypatch, name, value):
+    monkeypatch.delenv("RANK", raising=False)
+    monkeypatch.setenv(name, value)
+    assert name in cli(*tiny, status=2).err
+
+
+WITHOUT_DISTRIBUTED = """
+import os, sys
+
+class Build:  # torch.distributed takes itself to be absent if the extension lacks these
+    def find_spec(self, name, *_):
+        if name == "torch.distributed":
+            extension = sys.modules["torch._C"]
+            for entry in ("_c10d_init", "_rpc_init", "_dist_autograd_init", "_faulty_agent_init"):
+                vars(extension).pop(entry, None)
+
+sys.meta_path.insert(0, Build())
+import torch.distributed as dist
+assert not dist.is_available() and not hasattr(dist, "GradBucket")
+from densenet_efficient.cli import main
+train = [*sys.argv[1:], "--n_epochs", "1"]
+assert main([*train, "--save", "a"]) == main(["evaluate", "a"]) == 0
+assert main(["predict", "a", "a/curves.png"]) == 0
+os.environ["WORLD_SIZE"] = "2"
+assert main(train) == 2
+"""
+
+
+def test_a_torch_built_without_distributed(tiny):
+    command = [sys.executable, "-c", WITHOUT_DISTRIBUTED, *tiny]
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stderr
+    assert "this torch has no torch.distributed" in done.stderr
