@@ -10,6 +10,7 @@ import torchvision
 from torch import nn
 
 from densenet_efficient import DenseNet, explain, use_route
+from densenet_efficient.kernels.activations import KINDS, Activation
 from densenet_efficient.kernels.native import abi
 
 needs_native = pytest.mark.skipif(bool(abi.missing()), reason=f"native: {abi.missing()}")
@@ -17,6 +18,10 @@ SMALL = {"growth_rate": 4, "block_config": (2, 3), "num_init_features": 6, "bn_s
 needs_jit = pytest.mark.skipif(
     not hasattr(torch.jit, "script"), reason=f"torch {torch.__version__} has no TorchScript"
 )
+EVERY_ACTIVATION = [
+    *(Activation(name, kind.defaults) for name, kind in KINDS.items()),
+    *(Activation("hardtanh", (0.0, 6.0)), Activation("gelu", ("tanh",))),
+]
 
 
 def library(name):

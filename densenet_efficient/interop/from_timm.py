@@ -1,22 +1,28 @@
 """timm's dense block, and how to read its layers and norms."""
 
-from typing import Any
-
-from torch import nn
-
+from ..kernels.activations import Activation
 from ..models.blocks import DenseBlock as _Ours
-from ..ops.modules import is_stock
-from ..routes import registry
-from ..routes.registry import LayerKind, NormKind, NormParts
+from ..routes.registry import (
+    ACTIVATIONS,
+    LAYERS,
+    NORMS,
+    LayerKind,
+    NormKind,
+    batch_norm_of,
+    functional_dropout,
+    numbered_units,
+)
 from .library import block_adapter
 
-
-def _read_norm_act(norm: Any) -> NormParts | None:
-    return (registry.batch_norm_of(norm), norm.act) if is_stock(norm.drop, (nn.Identity,)) else None
-
-
-registry.LAYERS["timm.models.densenet.DenseLayer"] = LayerKind(
-    lambda layer: registry.numbered_units(layer, [None, registry.functional_dropout(layer)], False)
+LAYERS["timm.models.densenet.DenseLayer"] = LayerKind(
+    lambda layer: numbered_units(layer, [None, functional_dropout(layer)], relu=False)
 )
-registry.NORMS["timm.layers.norm_act.BatchNormAct2d"] = NormKind(_read_norm_act, (4,))
+NORMS["timm.layers.norm_act.BatchNormAct2d"] = NormKind(
+    lambda norm: (batch_norm_of(norm), [norm.drop, norm.act]), (4,)
+)
+NORMS["timm.layers.norm_act.FrozenBatchNormAct2d"] = NormKind(
+    lambda norm: (batch_norm_of(norm, frozen=True), [norm.drop, norm.act]), (4,)
+)
+ACTIVATIONS["timm.layers.activations.GELU"] = lambda _: Activation("gelu", ("none",))
+ACTIVATIONS["timm.layers.activations.GELUTanh"] = lambda _: Activation("gelu", ("tanh",))
 __getattr__ = block_adapter(__name__, "timm.models.densenet.DenseBlock", _Ours._forward_plain)

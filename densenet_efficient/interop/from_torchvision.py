@@ -1,11 +1,22 @@
-"""torchvision's dense block, and how to read its layers."""
+"""torchvision's dense block, and how to read its layers and its frozen norm."""
 
 from ..models.blocks import DenseBlock as _Ours
-from ..routes.registry import LAYERS, LayerKind, functional_dropout, numbered_units
+from ..routes.registry import (
+    LAYERS,
+    NORMS,
+    LayerKind,
+    NormKind,
+    batch_norm_of,
+    functional_dropout,
+    numbered_units,
+)
 from .library import block_adapter
 
 LAYERS["torchvision.models.densenet._DenseLayer"] = LayerKind(
     lambda layer: numbered_units(layer, [None, functional_dropout(layer)])
+)
+NORMS["torchvision.ops.misc.FrozenBatchNorm2d"] = NormKind(
+    lambda norm: (batch_norm_of(norm, frozen=True), []), (4,)
 )
 __getattr__ = block_adapter(
     __name__, "torchvision.models.densenet._DenseBlock", _Ours._forward_plain

@@ -1,8 +1,9 @@
-"""Batch norm and ReLU in separable steps, on ordinary tensors with the channel on axis 1."""
+"""Batch norm and its activation in separable steps, on tensors with the channel on axis 1."""
 
 import torch
 from torch import Tensor
 
+from .activations import RELU
 from .interface import Norm, Pending, Statistics, sum_dtype
 
 
@@ -24,13 +25,20 @@ def statistics(x: Tensor, spoil: bool = False) -> Statistics:
     return Statistics(mean.flatten(), centred.square_().mean(axes))
 
 
+def _arguments(
+    x: Tensor, norm: Norm
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor, Tensor, bool, float, float]:
+    return x, norm.weight, norm.bias, norm.mean, norm.var, False, 0.0, norm.eps
+
+
 def activate(x: Tensor, norm: Norm, in_place: bool = False) -> Tensor:
-    """`relu(norm(x))`"""
-    arguments = (x, norm.weight, norm.bias, norm.mean, norm.var, False, 0.0, norm.eps)
+    """The norm's activation of its output. Only ReLU is ever `in_place`."""
+    arguments = _arguments(x, norm)
     if in_place:
         torch.native_batch_norm(*arguments, out=(x, norm.mean.new_empty(0), norm.mean.new_empty(0)))
         return x.relu_()
-    return torch.native_batch_norm(*arguments)[0].relu_()
+    out = torch.native_batch_norm(*arguments)[0]
+    return out.relu_() if norm.activation == RELU else norm.activation(out)
 
 
 class NormBackward:
@@ -44,8 +52,14 @@ class NormBackward:
         self.sums: list[Tensor] = []
 
     def mask(self, grad: Tensor, x: Tensor, activation: Tensor, out: Tensor) -> Tensor:
-        """Write the gradient before the ReLU to `out`, and add up its sums."""
-        torch.ops.aten.threshold_backward.grad_input(grad, activation, 0, grad_input=out)
+        """Write the gradient before the activation to `out`, and add up its sums."""
+        norm = self.norm
+        if norm.activation == RELU:
+            torch.ops.aten.threshold_backward.grad_input(grad, activation, 0, grad_input=out)
+        else:
+            out.copy_(
+                norm.activation.backward(grad, torch.native_batch_norm(*_arguments(x, norm))[0])
+            )
         mean, wanted = self.norm.mean, [False, True, True]
         _, *sums = torch.ops.aten.native_batch_norm_backward(
             out, x, self.weight, None, None, mean, self.inverse_std, True, self.norm.eps, wanted

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from .activations import RELU, Activation
 from .lstm import TorchLSTM
 
 
@@ -16,8 +17,14 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def takes_filter(size: Sequence[int]) -> bool:
-    return all(n in (1, 3) for n in size)
+def takes_filter(size: Sequence[int], dilation: Sequence[int]) -> bool:
+    return len(size) == len(dilation) and all(
+        n in (1, 3) and d >= 1 for n, d in zip(size, dilation)
+    )
+
+
+def same_padding(size: Sequence[int], dilation: Sequence[int]) -> tuple[int, ...]:
+    return tuple(n // 2 * d for n, d in zip(size, dilation))
 
 
 def in_memory(x: Tensor) -> Tensor:
@@ -31,7 +38,7 @@ def dense(x: Tensor) -> Tensor:
 
 
 class Norm(NamedTuple):
-    """One reader's batch norm. Its vectors are contiguous and of `sum_dtype`."""
+    """One reader's batch norm and activation. Its vectors are contiguous and of `sum_dtype`."""
 
     mean: Tensor
     var: Tensor
@@ -39,6 +46,21 @@ class Norm(NamedTuple):
     bias: Tensor | None
     eps: float
     batch: bool  # mean and var are this batch's own, so gradients flow through them
+    activation: Activation = RELU
+
+
+class Filter(NamedTuple):
+    """A convolution with stride 1 and no bias, padded to keep the shape."""
+
+    weight: Tensor  # dense, of size 1 or 3 on each axis, and perhaps wider than the features
+    dilation: tuple[int, ...]
+
+    @property
+    def arguments(self) -> tuple[list[int], list[int], list[int], bool, list[int], int]:
+        """Those of `torch.convolution` after the bias."""
+        axes = len(self.dilation)
+        padding = list(same_padding(self.weight.shape[2:], self.dilation))
+        return [1] * axes, padding, list(self.dilation), False, [0] * axes, 1
 
 
 class Statistics(NamedTuple):
@@ -108,11 +130,11 @@ class Backend(ABC):
     """The primitives, for the feature maps of one call: `batch` images of size `shape`.
 
     A buffer comes from `empty`. Its layout is the backend's own, except that axis 1 is the
-    channel: callers may slice that axis and combine like buffers elementwise. Convolutions have
-    stride 1, no bias, and size 1 or 3 on each axis, padded to keep the shape. Their weights are
-    dense and may be wider than the features. Autocast is off.
+    channel: callers may slice that axis and combine like buffers elementwise, and sum over the
+    other axes. Autocast is off.
     """
 
+    activations: ClassVar[tuple[str, ...]]  # the kinds that it has, in its kernels' order
     layers: ClassVar[LayerKernels | None] = None
 
     def __init__(
@@ -145,6 +167,9 @@ class Backend(ABC):
         """A new buffer, of the features' type or `sum_dtype`."""
         return torch.empty_strided(*self.layout(channels), dtype=dtype, device=self.device)
 
+    def add_bias(self, x: Tensor, bias: Tensor) -> None:
+        x.add_(bias.view(-1, *[1] * (x.dim() - 2)))
+
     @abstractmethod
     def load(self, x: Tensor, out: Tensor) -> None:
         """Copy an ordinary tensor of the features' type into a buffer."""
@@ -163,23 +188,23 @@ class Backend(ABC):
 
     @abstractmethod
     def conv(
-        self, x: Tensor, norm: Norm, weight: Tensor, out: Tensor, statistics: Statistics | None
+        self, x: Tensor, norm: Norm, conv: Filter, out: Tensor, statistics: Statistics | None
     ) -> None:
-        """Write `conv(relu(norm(x)))` to `out`, and measure it if asked."""
+        """Write `conv(activation(norm(x)))` to `out`, and measure it if asked."""
 
     @abstractmethod
     def conv_backward(
-        self, norm: Norm, weight: Tensor, grad: Pending, into: Pending, add: bool, weight_grad: bool
+        self, norm: Norm, conv: Filter, grad: Pending, into: Pending, add: bool, weight_grad: bool
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Take `grad` back through `conv`, whose input was `into.values`.
 
         It adds to `into.p` and `into.q`, and adds to or overwrites `into.sums`. It may spoil
-        `grad.sums`. Returns the gradients of the norm's weight, its bias and, if asked, `weight`.
+        `grad.sums`. Returns the gradients of the norm's weight and bias and, if asked, `conv`'s.
         """
 
     @abstractmethod
     def pool(self, x: Tensor, norm: Norm, window: Window, out: Tensor) -> None:
-        """Write `pool(relu(norm(x)))` to a buffer of the pooled size."""
+        """Write `pool(activation(norm(x)))` to a buffer of the pooled size."""
 
     @abstractmethod
     def pool_backward(

@@ -1,6 +1,7 @@
 """Which backend runs a call."""
 
 import os
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 
 import torch
@@ -40,7 +41,7 @@ def _require(name: str, source: str) -> None:
 
 
 def choose_backend(
-    device: torch.device, dtype: torch.dtype, layers: bool = False
+    device: torch.device, dtype: torch.dtype, activations: Iterable[str] = (), layers: bool = False
 ) -> tuple[str, str]:
     """The backend's name, and why it was chosen. `layers` asks for `densenet_efficient.nn`."""
     name, source = _forced.value, "use_backend"
@@ -50,12 +51,19 @@ def choose_backend(
         _require(name, source)
         if layers and BACKENDS[name].layers is None:
             return "torch", f"{name} has no kernels for these layers"
-        if reason := BACKENDS[name].refuses(device, dtype):
+        if reason := _refusal(BACKENDS[name], device, dtype, activations):
             raise RuntimeError(f"{source} forces the {name} backend, but {reason}")
         return name, f"{source} forces {name}"
-    if reason := NativeBackend.refuses(device, dtype) or NativeBackend.missing():
+    if reason := _refusal(NativeBackend, device, dtype, activations) or NativeBackend.missing():
         return "torch", f"not native: {reason}"
     return "native", "native is the fastest backend here"
+
+
+def _refusal(
+    backend: type[Backend], device: torch.device, dtype: torch.dtype, activations: Iterable[str]
+) -> str | None:
+    unknown = [kind for kind in activations if kind not in backend.activations]
+    return f"it has no kernel for {unknown[0]}" if unknown else backend.refuses(device, dtype)
 
 
 def layer_backend(x: torch.Tensor) -> str:

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import batch_norm
-from .interface import Backend, LayerKernels, Norm, Pending, Statistics, Window, sum_dtype
+from .activations import KINDS
+from .interface import Backend, Filter, LayerKernels, Norm, Pending, Statistics, Window, sum_dtype
 from .layer_norm import second_derivative
 from .lstm import TorchLSTM
 
@@ -32,12 +33,6 @@ def channels_last(x: Tensor) -> Tensor:
     return x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
-def conv_arguments(weight: Tensor) -> tuple[list[int], list[int], list[int], bool, list[int], int]:
-    """Stride, padding, dilation, transposed, output padding and groups that keep the shape."""
-    axes = weight.dim() - 2
-    return [1] * axes, [size // 2 for size in weight.shape[2:]], [1] * axes, False, [0] * axes, 1
-
-
 def apply_window(x: Tensor, window: Window) -> Tensor:
     if x.is_cpu and x.dim() == 5 and not window.maximum:
         return F.avg_pool3d(x.to(sum_dtype(x.dtype)), window.size, window.stride).to(x.dtype)
@@ -48,6 +43,7 @@ def apply_window(x: Tensor, window: Window) -> Tensor:
 class TorchBackend(Backend):
     """Its buffers are ordinary channels-last tensors."""
 
+    activations = tuple(KINDS)
     layers: ClassVar[LayerKernels | None] = LayerKernels(second_derivative, TorchLSTM())
 
     def layout(self, channels: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -71,20 +67,20 @@ class TorchBackend(Backend):
             batch_norm.finish(grad._replace(sums=grad.sums[images], values=grad.values[images]))
 
     def conv(
-        self, x: Tensor, norm: Norm, weight: Tensor, out: Tensor, statistics: Statistics | None
+        self, x: Tensor, norm: Norm, conv: Filter, out: Tensor, statistics: Statistics | None
     ) -> None:
-        weight = channels_last(weight.to(self.dtype))
+        weight = channels_last(conv.weight.to(self.dtype))
         for images, _, activation in self._activations(x, norm):
-            out[images] = torch.convolution(activation, weight, None, *conv_arguments(weight))
+            out[images] = torch.convolution(activation, weight, None, *conv.arguments)
         if statistics is not None:
             self.statistics(out, statistics)
 
     def conv_backward(
-        self, norm: Norm, weight: Tensor, grad: Pending, into: Pending, add: bool, weight_grad: bool
+        self, norm: Norm, conv: Filter, grad: Pending, into: Pending, add: bool, weight_grad: bool
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         self.finish(grad)
-        total = torch.zeros_like(weight, dtype=sum_dtype(self.dtype)) if weight_grad else None
-        weight = channels_last(weight.to(self.dtype))
+        total = torch.zeros_like(conv.weight, dtype=sum_dtype(self.dtype)) if weight_grad else None
+        weight = channels_last(conv.weight.to(self.dtype))
         backward = batch_norm.NormBackward(norm)
         for images, x, activation in self._activations(into.values, norm):
             incoming, part, _ = torch.ops.aten.convolution_backward(
@@ -92,7 +88,7 @@ class TorchBackend(Backend):
                 activation,
                 weight,
                 None,
-                *conv_arguments(weight),
+                *conv.arguments,
                 [True, weight_grad, False],
             )
             backward.absorb(incoming, x, activation, into.sums[images], add)

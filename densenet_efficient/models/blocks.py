@@ -5,13 +5,14 @@ from torch import Tensor, nn
 
 from .. import _arguments as arguments
 from ..routes.choose import RoutedBlock, run_sequence
-from .layers import DenseLayer, NormLayer
+from .layers import ActLayer, DenseLayer, NormLayer
 
 
 class DenseBlock(RoutedBlock, nn.ModuleDict):
     """`num_layers` dense layers; the output is the input and all their channels, concatenated.
 
-    The positional arguments are those of torchvision's block. `DenseNet` describes them all.
+    The positional arguments are those of torchvision's block. `DenseNet` describes them all but
+    `dilation`, which is that of the 3x3 convolutions.
     """
 
     def __init__(
@@ -28,6 +29,8 @@ class DenseBlock(RoutedBlock, nn.ModuleDict):
         drop_after: str = "layer",
         spatial_dims: int = 2,
         norm_layer: NormLayer | None = None,
+        act_layer: ActLayer | None = None,
+        dilation: int = 1,
     ) -> None:
         super().__init__()
         self.efficient = arguments.flag("efficient", efficient)
@@ -44,6 +47,8 @@ class DenseBlock(RoutedBlock, nn.ModuleDict):
                 arguments.one_of("drop_after", drop_after, ("layer", "conv")),
                 spatial_dims,
                 norm_layer,
+                act_layer,
+                arguments.whole("dilation", dilation),
             )
 
     def _forward_plain(self, init_features: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .. import _arguments as arguments
 from .. import _torch
 from .blocks import DenseBlock, Features
-from .layers import NormLayer, Transition, make_conv, make_norm, of_rank
+from .layers import ActLayer, NormLayer, Transition, make_act, make_conv, make_norm, of_rank
 
 
 class DenseNet(nn.Module):
@@ -35,6 +35,9 @@ class DenseNet(nn.Module):
         pool_stride: the stride of every pool, as a number or one for each axis; or a list with
             one stride for each axis for each pool, the stem's first if it has one.
         norm_layer: makes a norm from a channel count, in place of batch norm.
+        act_layer: makes an activation, such as `nn.SiLU`, in place of ReLU.
+        output_stride: with the ImageNet stem, 8, 16 or 32: how many times smaller than the input
+            the last feature map is. Pools past that are left out, and later blocks dilated.
     """
 
     def __init__(
@@ -56,6 +59,8 @@ class DenseNet(nn.Module):
         spatial_dims: int = 2,
         pool_stride: int | Sequence[int] | Sequence[Sequence[int]] = 2,
         norm_layer: NormLayer | None = None,
+        act_layer: ActLayer | None = None,
+        output_stride: int = 32,
     ) -> None:
         super().__init__()
         depths = list(block_config) if isinstance(block_config, Iterable) else []
@@ -69,13 +74,16 @@ class DenseNet(nn.Module):
         self.spatial_dims = arguments.one_of("spatial_dims", spatial_dims, (1, 2, 3))
         pools = iter(_pool_strides(pool_stride, len(depths) - small_inputs, spatial_dims))
 
+        kept_pools = _transitions_that_pool(output_stride, len(depths), small_inputs, pool_stride)
+        dilation = 1
+
         children: OrderedDict[str, nn.Module] = OrderedDict()
         if small_inputs:
             children["conv0"] = make_conv(in_channels, channels, 3, spatial_dims)
         else:
             children["conv0"] = make_conv(in_channels, channels, 7, spatial_dims, stride=2)
             children["norm0"] = make_norm(channels, spatial_dims, norm_layer)
-            children["relu0"] = nn.ReLU(inplace=True)
+            children["relu0"] = make_act(act_layer)
             children["pool0"] = of_rank("MaxPool", spatial_dims)(3, next(pools), padding=1)
         for number, depth in enumerate(depths, 1):
             children[f"denseblock{number}"] = DenseBlock(
@@ -90,6 +98,8 @@ class DenseNet(nn.Module):
                 drop_after=drop_after,
                 spatial_dims=spatial_dims,
                 norm_layer=norm_layer,
+                act_layer=act_layer,
+                dilation=dilation,
             )
             channels += depth * int(growth_rate)
             if number < len(depths):
@@ -104,11 +114,17 @@ class DenseNet(nn.Module):
                     pool_stride=next(pools),
                     spatial_dims=spatial_dims,
                     norm_layer=norm_layer,
+                    act_layer=act_layer,
                 )
+                if number > kept_pools:
+                    children[f"transition{number}"].pool = nn.Identity()
+                    dilation *= 2
                 channels = kept
         children["norm5"] = make_norm(channels, spatial_dims, norm_layer)
 
         self.features = Features(children) if efficient else nn.Sequential(children)
+        if act_layer is not None:
+            self.act = make_act(act_layer)
         self.num_features = channels
         self.classifier: nn.Module
         self.reset_classifier(num_classes)
@@ -117,11 +133,10 @@ class DenseNet(nn.Module):
         return self.forward_head(self.forward_features(x))
 
     def forward_features(self, x: Tensor) -> Tensor:
-        """The last feature map, after the last norm and ReLU."""
+        """The last feature map, after the last norm and activation."""
         if not torch.jit.is_scripting():
             self._check_input(x)
-        # In place as in torchvision, so that hooks on norm5, such as Grad-CAM's, see the same.
-        return F.relu(self.features(x), inplace=True)
+        return self._activate(self.features(x))
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
         """The logits of a last feature map, or with `pre_logits` its pooled features."""
@@ -145,7 +160,7 @@ class DenseNet(nn.Module):
         """`forward_features(x)` and the outputs of stages, numbered as in timm.
 
         The stages are the ImageNet stem before its pool, if there is one, and each block; the last
-        block's output is taken after the last norm and ReLU.
+        block's output is taken after the last norm and activation.
 
         Args:
             indices: the stages to return: all, the last `indices`, or those listed.
@@ -161,7 +176,7 @@ class DenseNet(nn.Module):
         outputs, start = {}, 0
         for stop in sorted(stops):
             x = self.features[start:stop](x)
-            outputs[stop] = x = F.relu(x, inplace=True) if stop == len(names) else x
+            outputs[stop] = x = self._activate(x) if stop == len(names) else x
             start = stop
         stages = [outputs[stop] for stop in wanted]
         return stages if intermediates_only else (x, stages)
@@ -189,6 +204,12 @@ class DenseNet(nn.Module):
             nn.init.zeros_(self.classifier.bias)
         self.classifier.train(self.training)
 
+    def _activate(self, x: Tensor) -> Tensor:
+        if hasattr(self, "act"):
+            return self.act(x)
+        # In place as in torchvision, so that hooks on norm5, such as Grad-CAM's, see the same.
+        return F.relu(x, inplace=True)
+
     def _check_input(self, x: Tensor) -> None:
         if isinstance(x, Tensor) and x.dim() != self.spatial_dims + 2:
             raise ValueError(
@@ -203,6 +224,19 @@ def _pool_strides(value: object, pools: int, axes: int) -> list[int | tuple[int,
     if len(value) != pools:
         raise ValueError(f"pool_stride lists {len(value)} pools, but the network has {pools}")
     return [arguments.strides("pool_stride", stride, axes) for stride in value]
+
+
+def _transitions_that_pool(
+    stride: int, blocks: int, small_inputs: bool, pool_stride: object
+) -> int:
+    if arguments.one_of("output_stride", stride, (8, 16, 32)) == 32:
+        return blocks
+    if small_inputs or pool_stride != 2 or stride > 2 ** (blocks + 1):
+        raise ValueError(
+            f"output_stride={stride} needs the ImageNet stem (small_inputs=False), pool_stride=2, "
+            "and enough blocks to reach that stride"
+        )
+    return {8: 1, 16: 2}[stride]
 
 
 def _stages(indices: int | Sequence[int] | None, count: int) -> Sequence[int]:

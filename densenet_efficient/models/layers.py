@@ -11,6 +11,7 @@ from .. import _arguments as arguments
 from ..ops.layout import per_axis
 
 NormLayer = Callable[[int], nn.Module]
+ActLayer = Callable[[], nn.Module]
 
 
 def of_rank(name: str, spatial_dims: int) -> Any:
@@ -30,10 +31,21 @@ def make_norm(channels: int, spatial_dims: int, norm_layer: NormLayer | None) ->
     return norm
 
 
+def make_act(act_layer: ActLayer | None) -> nn.Module:
+    if act_layer is None:
+        return nn.ReLU(inplace=True)
+    act = act_layer() if callable(act_layer) and not isinstance(act_layer, nn.Module) else None
+    if not isinstance(act, nn.Module):
+        raise ValueError(f"act_layer must make a module, as nn.SiLU does, not be {act_layer!r}")
+    return act
+
+
 def make_conv(
-    inputs: int, outputs: int, size: int, spatial_dims: int, stride: int = 1
+    inputs: int, outputs: int, size: int, spatial_dims: int, stride: int = 1, dilation: int = 1
 ) -> nn.Module:
-    conv = of_rank("Conv", spatial_dims)(inputs, outputs, size, stride, size // 2, bias=False)
+    conv = of_rank("Conv", spatial_dims)(
+        inputs, outputs, size, stride, size // 2 * dilation, dilation, bias=False
+    )
     nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
     return conv
 
@@ -51,21 +63,25 @@ class DenseLayer(nn.Module):
         drop_after: str,
         spatial_dims: int,
         norm_layer: NormLayer | None,
+        act_layer: ActLayer | None = None,
+        dilation: int = 1,
     ) -> None:
         super().__init__()
         self.drop_rate = drop_rate
         self.drop_after = drop_after
         self.bottleneck = bottleneck
         self.norm1 = make_norm(num_input_features, spatial_dims, norm_layer)
-        self.relu1 = nn.ReLU(inplace=True)
+        self.relu1 = make_act(act_layer)
         if bottleneck:
             width = bn_size * growth_rate
             self.conv1 = make_conv(num_input_features, width, 1, spatial_dims)
             self.norm2 = make_norm(width, spatial_dims, norm_layer)
-            self.relu2 = nn.ReLU(inplace=True)
-            self.conv2 = make_conv(width, growth_rate, 3, spatial_dims)
+            self.relu2 = make_act(act_layer)
+            self.conv2 = make_conv(width, growth_rate, 3, spatial_dims, dilation=dilation)
         else:
-            self.conv1 = make_conv(num_input_features, growth_rate, 3, spatial_dims)
+            self.conv1 = make_conv(
+                num_input_features, growth_rate, 3, spatial_dims, dilation=dilation
+            )
 
     def forward(self, input: Tensor | list[Tensor]) -> Tensor:
         if isinstance(input, Tensor):  # noqa: SIM108 (TorchScript narrows types only in statements)
@@ -83,7 +99,7 @@ class DenseLayer(nn.Module):
 
 
 class Transition(nn.Sequential):
-    """Norm, ReLU, a 1x1 convolution and an average pool, between two blocks.
+    """Norm, activation, a 1x1 convolution and an average pool, between two blocks.
 
     Args:
         drop_rate: dropout between the convolution and the pool.
@@ -99,12 +115,13 @@ class Transition(nn.Sequential):
         spatial_dims: int = 2,
         pool_stride: int | Sequence[int] = 2,
         norm_layer: NormLayer | None = None,
+        act_layer: ActLayer | None = None,
     ) -> None:
         super().__init__()
         inputs = arguments.whole("num_input_features", num_input_features)
         outputs = arguments.whole("num_output_features", num_output_features)
         self.norm = make_norm(inputs, spatial_dims, norm_layer)
-        self.relu = nn.ReLU(inplace=True)
+        self.relu = make_act(act_layer)
         self.conv = make_conv(inputs, outputs, 1, spatial_dims)
         if arguments.fraction("drop_rate", drop_rate) > 0:
             self.drop = nn.Dropout(drop_rate)

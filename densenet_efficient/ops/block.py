@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..kernels.interface import Backend, Norm, Pending, Statistics, sum_dtype
+from ..kernels.interface import Backend, Filter, Norm, Pending, Statistics, sum_dtype
 from ..kernels.selection import BACKENDS
 from .block_spec import BlockSpec, Place, StepSpec, StepTensors, lay_out
 from .layout import empty_in_format
@@ -84,17 +84,20 @@ class BlockPass:
             return Pending(sums, values, mean[start:stop], p[start:stop], q[start:stop])
 
         def conv_backward(step: int, outgoing: Pending, into: Pending, add: bool) -> None:
-            if self.tensors[step].keep is not None:
-                # The mask applies to the whole gradient, so nothing may be left pending.
+            conv_bias = None
+            if self._has_epilogue(step):
+                # Both need the whole gradient, so nothing may be left pending.
                 backend.finish(outgoing)
                 self._drop(step, outgoing.sums)
                 outgoing.p.zero_()
                 outgoing.q.zero_()
+                if wanted[step].conv_bias is not None:
+                    conv_bias = outgoing.sums.sum([0, *range(2, outgoing.sums.dim())])
             wants_filters = wanted[step].conv_weight is not None
             weight, bias, filters = backend.conv_backward(
-                self._norm(step), self._weight(step), outgoing, into, add, wants_filters
+                self._norm(step), self._filter(step), outgoing, into, add, wants_filters
             )
-            grads[step] = StepTensors(weight, bias, conv_weight=filters)
+            grads[step] = StepTensors(weight, bias, conv_weight=filters, conv_bias=conv_bias)
 
         def layer_backward(first: int, last: int) -> None:
             start, stop = self.places[last].writes
@@ -104,8 +107,10 @@ class BlockPass:
                     values = self._bottleneck(first, earlier.values, measure=False, keep=False)
                 else:
                     values = bottlenecks[first // 2]
-                drops = self.tensors[first].keep is not None
-                dtype = self.sum_dtype if drops else backend.sole_reader_type(self._weight(last))
+                whole = self._has_epilogue(first)
+                dtype = (
+                    self.sum_dtype if whole else backend.sole_reader_type(self._filter(last).weight)
+                )
                 sums = self._spare("sums", values.shape[1], dtype)
                 inner = pending(sums, values, *self.places[first].writes)
                 if dtype != self.sum_dtype:
@@ -188,12 +193,18 @@ class BlockPass:
         spec = self.spec.steps[step]
         if mean is None or var is None:
             mean, var = self.statistics.channels(*self.places[step].reads)
-        return Norm(mean, var, own.norm_weight, own.norm_bias, spec.eps, spec.batch)
+        return Norm(
+            mean, var, own.norm_weight, own.norm_bias, spec.eps, spec.batch, spec.activation
+        )
 
-    def _weight(self, step: int) -> Tensor:
+    def _filter(self, step: int) -> Filter:
         weight = self.tensors[step].conv_weight
         assert weight is not None
-        return weight
+        return Filter(weight, self.spec.steps[step].dilation)
+
+    def _has_epilogue(self, step: int) -> bool:
+        """Whether a bias or dropout comes between the convolution and the statistics."""
+        return self.tensors[step].conv_bias is not None or self.tensors[step].keep is not None
 
     def _spare(self, role: str, width: int, dtype: torch.dtype) -> Tensor:
         """One buffer for every layer. A new one each time would riddle glibc's heap with holes."""
@@ -203,27 +214,29 @@ class BlockPass:
         return spare
 
     def _bottleneck(self, step: int, source: Tensor, measure: bool, keep: bool) -> Tensor:
-        size = self._weight(step).shape[0], self.dtype
+        size = self.spec.steps[step].weight_size[0], self.dtype
         out = self.backend.empty(*size) if keep else self._spare("values", *size)
         self._conv(step, source, out, measure)
         return out
 
     def _conv(self, step: int, source: Tensor, out: Tensor, measure: bool) -> None:
         statistics = self.statistics.channels(*self.places[step].writes) if measure else None
-        drops = self.tensors[step].keep is not None
+        later = self._has_epilogue(step)
         self.backend.conv(
-            source, self._norm(step), self._weight(step), out, None if drops else statistics
+            source, self._norm(step), self._filter(step), out, None if later else statistics
         )
-        if drops:
+        if later:
+            if (bias := self.tensors[step].conv_bias) is not None:
+                self.backend.add_bias(out, bias)
             self._drop(step, out)
             if statistics is not None:
                 self.backend.statistics(out, statistics)
 
     def _drop(self, step: int, buffer: Tensor) -> None:
         keep = self.tensors[step].keep
-        assert keep is not None
-        mask = self._import(self.backend, keep.to(self.dtype))
-        buffer.mul_(mask).mul_(self.spec.steps[step].keep_scale)
+        if keep is not None:
+            mask = self._import(self.backend, keep.to(self.dtype))
+            buffer.mul_(mask).mul_(self.spec.steps[step].keep_scale)
 
     def _import(self, backend: Backend, x: Tensor) -> Tensor:
         buffer = backend.empty(x.shape[1], self.dtype)

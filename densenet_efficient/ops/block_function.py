@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..kernels.torch_backend import apply_window, conv_arguments
+from ..kernels.interface import Filter
+from ..kernels.torch_backend import apply_window
 from .block import BlockPass
 from .block_operator import run_backward, run_forward
 from .block_spec import BlockSpec, StepTensors, group_tensors
 from .context import FunctionContext, needs_plain_backward
-from .rebuild import plain_backward, plain_norm_relu
+from .rebuild import plain_backward, plain_norm
 
 
 def fused_block(spec: BlockSpec, x: Tensor, steps: Sequence[StepTensors]) -> Sequence[Tensor]:
@@ -69,12 +70,14 @@ def _plain_block(
     features = [values + anchor]
     x = features[0]
     for index, (step, own) in enumerate(zip(spec.steps, group_tensors(tensors))):
-        x = plain_norm_relu(x, own.norm_weight, own.norm_bias, own.mean, own.var, step.eps)
+        x = plain_norm(x, own.norm_weight, own.norm_bias, own.mean, own.var, step.eps)
+        x = step.activation(x)
         if own.conv_weight is None:
             assert spec.window is not None
             return apply_window(x, spec.window)
-        weight = own.conv_weight.to(x.dtype)
-        x = torch.convolution(x, weight, None, *conv_arguments(weight))
+        conv = Filter(own.conv_weight.to(x.dtype), step.dilation)
+        bias = None if own.conv_bias is None else own.conv_bias.to(x.dtype)
+        x = torch.convolution(x, conv.weight, bias, *conv.arguments)
         if own.keep is not None:
             x = x * own.keep * step.keep_scale
         if not spec.bottleneck or index % 2 == 1:

@@ -8,16 +8,19 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._torch import constant_when_compiled
+from ..kernels.activations import Activation
 from ..kernels.interface import Window
 
 
 class StepSpec(NamedTuple):
-    """A norm and ReLU, with the convolution and dropout that follow unless a pool does."""
+    """A norm and activation, with the convolution and dropout that follow unless a pool does."""
 
     eps: float
     batch: bool  # normalise by the batch's statistics rather than the running ones
     keep_scale: float  # what dropout multiplies the values that it keeps by
     weight_size: tuple[int, ...]  # the convolution's; empty for a step that pools
+    dilation: tuple[int, ...]
+    activation: Activation
 
 
 class StepTensors(NamedTuple):
@@ -28,13 +31,14 @@ class StepTensors(NamedTuple):
     mean: Tensor | None = None  # running statistics, for a norm that does not use the batch's
     var: Tensor | None = None
     conv_weight: Tensor | None = None
+    conv_bias: Tensor | None = None
     keep: Tensor | None = None  # dropout's boolean mask
 
 
 class BlockSpec(NamedTuple):
     """Dense layers of one or two steps each, then, if there is a window, a step that pools.
 
-    With no layers it is a transition's or the stem's norm, ReLU and pool alone.
+    With no layers it is a transition's or the stem's norm, activation and pool alone.
     """
 
     steps: tuple[StepSpec, ...]
@@ -82,7 +86,10 @@ def _json(values: object) -> str:
 @functools.lru_cache(maxsize=256)
 def from_text(text: str) -> BlockSpec:
     spec = BlockSpec(*json.loads(text))
-    steps = tuple(StepSpec(*_tuples(step)) for step in spec.steps)
+    steps = tuple(
+        step._replace(activation=Activation(*step.activation))
+        for step in map(StepSpec._make, _tuples(spec.steps))
+    )
     return spec._replace(steps=steps, window=spec.window and Window(*_tuples(spec.window)))
 
 

@@ -17,7 +17,7 @@ from .concat_checks import check_arguments
 from .context import FunctionContext
 from .layout import is_channels_last, per_axis
 from .modules import CONVS, has_hooks_within, is_stock, runs_only_known_code
-from .rebuild import plain_backward, plain_norm_relu
+from .rebuild import plain_backward, plain_norm
 from .replay import Modules, replayed
 from .running import move_towards, unbiased
 from .storage import SharedStorage
@@ -203,7 +203,7 @@ def _plain(options: _Options, *tensors: Any) -> Tensor:
     mean, var, weight, bias, conv_weight, conv_bias, *inputs = tensors
     if options.training:
         mean = var = None
-    out = plain_norm_relu(torch.cat(inputs, 1), weight, bias, mean, var, options.eps)
+    out = plain_norm(torch.cat(inputs, 1), weight, bias, mean, var, options.eps).relu()
     if options.conv is None:
         return out
     return torch.convolution(out, conv_weight, conv_bias, *options.conv)

@@ -25,7 +25,7 @@ def plain_backward(
     return [next(grads) if need else None for need in needed]
 
 
-def plain_norm_relu(
+def plain_norm(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -34,4 +34,4 @@ def plain_norm_relu(
     eps: float,
 ) -> Tensor:
     """Normalise by `mean` and `var`, or by the batch if they are None. Nothing is updated."""
-    return torch.nn.functional.batch_norm(x, mean, var, weight, bias, mean is None, 0.0, eps).relu()
+    return torch.nn.functional.batch_norm(x, mean, var, weight, bias, mean is None, 0.0, eps)

@@ -61,7 +61,7 @@ def run_sequence(sequence: nn.Sequential, x: Tensor) -> Tensor:
             x, paired = _run_block(child, x, None, rest[1:])
             used += paired
         elif _forced.value in (None, "fused") and (pooling := Reader(x).pooling(rest, x.shape[1])):
-            backend, _ = choose_backend(x.device, x.dtype)
+            backend, _ = choose_backend(x.device, x.dtype, [pooling.step.activation.kind])
             x, used = run_fused(x, Layers([], False, x.shape[1]), pooling, backend), pooling.modules
         else:
             x = child(x)
@@ -95,7 +95,8 @@ def _run_block(
         return run_layerwise(block, x, block.recompute_bottleneck), 0
 
     pooling = reader.pooling(following, layers.channels)
-    backend, why = choose_backend(x.device, x.dtype)
+    steps = layers.steps if pooling is None else [*layers.steps, pooling.step]
+    backend, why = choose_backend(x.device, x.dtype, {step.activation.kind for step in steps})
     paired = "" if pooling is None else ", run as one with its transition"
     _record(block, "fused", backend, f"stock layers{paired}; {why}")
     out = run_fused(x, layers, pooling, backend, block.recompute_bottleneck)

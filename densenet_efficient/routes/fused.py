@@ -24,16 +24,20 @@ def run_fused(
         norm, keep, scale = step.norm, None, 1.0
         if step.dropout is not None:
             reads_bottleneck = layers.bottleneck and index % 2 == 1
-            weights = [s.conv_weight for s in steps[index - reads_bottleneck : index + 1]]
-            mask_last = channels_last or any(w is not None and is_channels_last(w) for w in weights)
+            weights = [s.conv.weight for s in steps[index - reads_bottleneck : index + 1] if s.conv]
+            mask_last = channels_last or any(is_channels_last(w) for w in weights)
             keep, scale = _draw_mask(step, x, mask_last)
-        size = () if step.conv_weight is None else tuple(step.conv_weight.shape)
-        specs.append(StepSpec(float(norm.eps), norm.uses_batch, scale, size))
+        conv = step.conv
+        geometry = ((), ()) if conv is None else (tuple(conv.weight.shape), conv.dilation)
+        specs.append(StepSpec(float(norm.eps), norm.uses_batch, scale, *geometry, step.activation))
         # Running statistics are copied, as a later forward may move them before this backward.
         running = (None, None) if norm.uses_batch else (norm.running_mean, norm.running_var)
         mean, var = (_vector(vector, dtype, copy) for vector in running)
         weight, bias = _vector(norm.weight, dtype), _vector(norm.bias, dtype)
-        tensors.append(StepTensors(weight, bias, mean, var, step.conv_weight, keep))
+        own = StepTensors(weight, bias, mean, var, keep=keep)
+        if conv is not None:
+            own = own._replace(conv_weight=conv.weight, conv_bias=_vector(conv.bias, dtype))
+        tensors.append(own)
 
     window = None if pooling is None else pooling.window
     spec = BlockSpec(tuple(specs), layers.bottleneck, window, recompute, backend, channels_last)
@@ -52,8 +56,8 @@ def _vector(vector: Tensor | None, dtype: torch.dtype, copy: bool = False) -> Te
 
 def _draw_mask(step: Step, x: Tensor, channels_last: bool) -> tuple[Tensor, float]:
     """Run the layer's own dropout on ones, laid out as its convolution's output would be."""
-    assert step.conv_weight is not None and step.dropout is not None
-    size = (x.shape[0], step.conv_weight.shape[0], *x.shape[2:])
+    assert step.conv is not None and step.dropout is not None
+    size = (x.shape[0], step.conv.weight.shape[0], *x.shape[2:])
     ones = empty_in_format(size, channels_last, x.dtype, x.device).fill_(1)
     return step.dropout(ones) != 0, 1 / (1 - step.drop_rate) if step.drop_rate < 1 else 0.0
 

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from ..kernels.activations import RELU
 from ..ops.concat import concat_bn_relu
 from ..ops.modules import has_hooks_within
 from ..ops.replay import Modules, replayed
 from ..ops.storage import SharedStorage
-from .read import read_norm_relu
-from .records import Unit
-from .registry import is_known_layer, read_layer
+from .records import BatchNorm, Unit
+from .registry import is_known_layer, read_layer, read_norm_act
 
 
 def run_layerwise(block: nn.Module, x: Tensor, recompute_bottleneck: bool) -> Tensor:
@@ -41,10 +41,15 @@ def run_layerwise(block: nn.Module, x: Tensor, recompute_bottleneck: bool) -> Te
 def _reserve(storage: SharedStorage, last_layer: nn.Module, x: Tensor) -> None:
     """Grow the storage once, to what the last layer reads, rather than at every layer."""
     units = read_layer(last_layer)
-    norm = None if units is None else read_norm_relu(units[0].norm, units[0].act, x.dim())
+    norm = None if units is None else _norm_before_relu(units[0], x)
     vector = None if norm is None else norm.running_mean if norm.weight is None else norm.weight
     if vector is not None:
         storage._take((x.shape[0], len(vector), *x.shape[2:]), False, x.dtype, x.device)
+
+
+def _norm_before_relu(unit: Unit, x: Tensor) -> BatchNorm | None:
+    parts = read_norm_act(unit.norm, unit.act, x.dim())
+    return parts[0] if parts is not None and parts[1] == RELU else None
 
 
 def _run_units(
@@ -65,7 +70,7 @@ def _run_units(
 
 def _read_features(unit: Unit, features: list[Tensor], storage: SharedStorage) -> Tensor:
     """Concatenate, normalise, activate and convolve, keeping none of it for backward."""
-    norm = read_norm_relu(unit.norm, unit.act, features[0].dim())
+    norm = _norm_before_relu(unit, features[0])
     if norm is None or torch.compiler.is_compiling():
         return replayed(_in_turn, unit.head(), features)
 

@@ -5,34 +5,25 @@ every call, since a module can be edited at any time, so they are written to be 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from ..kernels.interface import Window, takes_filter
+from ..kernels.interface import Window, same_padding, takes_filter
 from ..ops.context import ORDINARY_TENSORS, autocast_dtype
 from ..ops.layout import is_channels_last, per_axis
 from ..ops.modules import is_stock
-from .records import BatchNorm, Layers, Pooling, Step, Unit
-from .registry import read_chain, read_layer, read_norm
+from .records import BatchNorm, Conv, Layers, Pooling, Step, Unit
+from .registry import read_chain, read_layer, read_norm_act
 
 # By the input's dimensions.
 CONVS = {3: (nn.Conv1d,), 4: (nn.Conv2d,), 5: (nn.Conv3d,)}
 AVG_POOLS = {3: (nn.AvgPool1d,), 4: (nn.AvgPool2d,), 5: (nn.AvgPool3d,)}
 MAX_POOLS = {3: (nn.MaxPool1d,), 4: (nn.MaxPool2d,), 5: (nn.MaxPool3d,)}
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
-
-
-def read_norm_relu(norm: nn.Module, act: nn.Module | None, dimensions: int) -> BatchNorm | None:
-    """The norm's record, if these are exactly a batch norm and a ReLU."""
-    parts = read_norm(norm, dimensions)
-    if parts is None:
-        return None
-    acts = [module for module in (parts[1], act) if module is not None]
-    return parts[0] if len(acts) == 1 and is_stock(acts[0], (nn.ReLU,)) else None
 
 
 class Reader:
@@ -50,58 +41,84 @@ class Reader:
             self.refusal = "a global module hook or a parametrization cache is active"
 
     def layers(self, block: nn.Module) -> Layers | str:
+        """A block whose children are dense layers."""
         if self.refusal:
             return self.refusal
-        if (autocast := autocast_dtype(self.x)) not in (None, self.dtype):
-            return f"the input is {self.dtype} but autocast makes new features {autocast}"
-        steps: list[Step] = []
-        channels, depth, norms = self.x.shape[1], 0, set()
+        layers: dict[str, list[Step]] = {}
+        norms = []
         for name, layer in _torch.children(block).items():
             units = read_layer(layer)
             if units is None:
                 return f"{name} has a hook or is not a stock layer"
-            if depth not in (0, len(units)):
-                return "only some layers have a bottleneck"
-            depth, width = len(units), channels
+            layers[name] = []
             for unit in units:
-                step = self._step(unit, width)
+                step = self._step(unit)
                 if isinstance(step, str):
                     return f"in {name}, {step}"
-                assert step.conv_weight is not None
-                steps.append(step)
-                norms.add(id(unit.norm))
-                width = step.conv_weight.shape[0]
+                layers[name].append(step)
+                norms.append(id(unit.norm))
+        return "layers share a norm" if len(set(norms)) < len(norms) else self.checked(layers)
+
+    def checked(self, layers: Mapping[str, list[Step]]) -> Layers | str:
+        """Each layer's steps, by its name, if their tensors and settings suit the kernels."""
+        if (autocast := autocast_dtype(self.x)) not in (None, self.dtype):
+            return f"the input is {self.dtype} but autocast makes new features {autocast}"
+        depths = {len(steps) for steps in layers.values()}
+        if len(depths) > 1:
+            return "only some layers have a bottleneck"
+        channels = self.x.shape[1]
+        for name, steps in layers.items():
+            width = channels
+            for step in steps:
+                assert step.conv is not None
+                if why := self._norm_misfit(step.norm, width) or self._conv_misfit(
+                    step.conv, width
+                ):
+                    return f"in {name}, {why}"
+                width = step.conv.weight.shape[0]
             channels += width
-        if len(norms) < len(steps):
-            return "layers share a norm"
+        steps = [step for own in layers.values() for step in own]
         if any(step.dropout is not None for step in steps) and not self._formats_known(steps):
             return "dropout masks follow memory formats that only running the layers reveals"
-        return Layers(steps, depth == 2, channels)
+        return Layers(steps, depths == {2}, channels)
 
     def pooling(self, modules: Sequence[nn.Module], channels: int) -> Pooling | None:
-        """The transition, or the stem's norm, ReLU and max pool, that `modules` starts with."""
+        """The transition, or the stem's norm, activation and pool, that `modules` starts with.
+
+        A transition is one Sequential, or its modules in a row.
+        """
         if self.refusal or not modules:
             return None
-        if (chain := read_chain(modules[0])) is not None and len(chain) in (3, 4):
-            return self._pooling(chain[:-2], chain[-2], chain[-1], channels, 1)
-        for count in (2, 3):
-            if len(modules) >= count and type(modules[count - 1]) in MAX_POOLS[self.dimensions]:
-                return self._pooling(
-                    modules[: count - 1], None, modules[count - 1], channels, count
-                )
-        return None
-
-    def _pooling(
-        self, head: Sequence[nn.Module], conv: Any, pool: Any, channels: int, count: int
-    ) -> Pooling | None:
-        """`head` is a norm and its activation, or a norm that holds one."""
-        maximum, axes = conv is None, len(self.ones)
-        if not is_stock(pool, (MAX_POOLS if maximum else AVG_POOLS)[self.dimensions]):
+        chain = read_chain(modules[0])
+        parts = list(modules[:4]) if chain is None else chain
+        # The norm holds its activation, or the next module is that.
+        for start in (1, 2):
+            if len(parts) > start and (
+                head := read_norm_act(parts[0], parts[1] if start == 2 else None, self.dimensions)
+            ):
+                break
+        else:
+            return None
+        conv: Any = parts[start] if type(parts[start]) in CONVS[self.dimensions] else None
+        count = start + 1 + (conv is not None)
+        if len(parts) < count or (chain is not None and len(chain) > count):
+            return None
+        window = self._window(parts[count - 1], maximum=conv is None)
+        if window is None or self._norm_misfit(head[0], channels):
             return None
         if conv is not None and not (
             is_stock(conv, CONVS[self.dimensions])
-            and (conv.kernel_size, conv.stride, conv.padding) == (self.ones, self.ones, (0,) * axes)
+            and (conv.kernel_size, conv.stride) == (self.ones, self.ones)
+            and not any(conv.padding)
         ):
+            return None
+        return Pooling(Step(*head), window, conv, count if chain is None else 1)
+
+    def _window(self, pool: Any, maximum: bool) -> Window | None:
+        axes = len(self.ones)
+        if not maximum and is_stock(pool, (nn.Identity,)):
+            return Window(False, self.ones, self.ones, (0,) * axes)
+        if not is_stock(pool, (MAX_POOLS if maximum else AVG_POOLS)[self.dimensions]):
             return None
         geometry = (per_axis(n, axes) for n in (pool.kernel_size, pool.stride, pool.padding))
         window = Window(maximum, *geometry)
@@ -109,58 +126,63 @@ class Reader:
             usual = not pool.return_indices and per_axis(pool.dilation, axes) == self.ones
         else:
             usual = getattr(pool, "divisor_override", None) is None
-        if pool.ceil_mode or not usual or not window.fits(self.x.shape[2:]):
-            return None
-        norm = self._norm(head[0], head[1] if head[1:] else None, channels)
-        return None if isinstance(norm, str) else Pooling(Step(norm), window, conv, count)
+        return window if usual and not pool.ceil_mode and window.fits(self.x.shape[2:]) else None
 
-    def _step(self, unit: Unit, channels: int) -> Step | str:
-        norm = self._norm(unit.norm, unit.act, channels)
-        if isinstance(norm, str):
-            return norm
+    def _step(self, unit: Unit) -> Step | str:
+        parts = read_norm_act(unit.norm, unit.act, self.dimensions)
+        if parts is None:
+            return "a norm or activation has a hook or is not a stock batch norm or activation"
         conv: Any = unit.conv
-        if not is_stock(conv, CONVS[self.dimensions]):
-            return "a convolution has a hook or is not stock"
-        weight = _torch.tensor_attribute(conv, "weight")
+        if not is_stock(conv, CONVS[self.dimensions]) or conv.padding_mode != "zeros":
+            return "a convolution has a hook or is not stock with zero padding"
+        weight, bias = (_torch.tensor_attribute(conv, name) for name in ("weight", "bias"))
         assert weight is not None
-        shape = tuple(weight.shape)
-        geometry = (conv.stride, conv.dilation, conv.padding, conv.groups, conv.padding_mode)
-        if (
-            _torch.tensor_attribute(conv, "bias") is not None
-            or not takes_filter(shape[2:])
-            or geometry != (self.ones, self.ones, tuple(n // 2 for n in shape[2:]), 1, "zeros")
-        ):
-            return "a convolution is not an unbiased one of size 1 or 3 that keeps the shape"
-        typed = weight.dtype == self.dtype or autocast_dtype(weight) == self.dtype
-        ordinary = type(weight) in ORDINARY_TENSORS and weight.device == self.device
-        if not (typed and ordinary and shape[1] == channels and shape[0] > 0):
-            return "a convolution's weight is not an ordinary tensor that fits its input"
+        record = Conv(weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
         dropout: Any = unit.dropout
         if isinstance(dropout, nn.Module) and not is_stock(dropout, DROPOUTS):
             return "a dropout has a hook or is not stock"
         if dropout is None or not (dropout.training and dropout.p > 0):
-            return Step(norm, weight)
-        return Step(norm, weight, dropout, dropout.p)
+            return Step(*parts, record)
+        return Step(*parts, record, dropout, dropout.p)
 
-    def _norm(self, module: nn.Module, act: nn.Module | None, channels: int) -> BatchNorm | str:
-        norm = read_norm_relu(module, act, self.dimensions)
-        if norm is None:
-            return "a norm or activation has a hook or is not a stock batch norm or ReLU"
+    def _conv_misfit(self, conv: Conv, channels: int) -> str | None:
+        weight, bias, shape = conv.weight, conv.bias, conv.weight.shape
+        if not (
+            isinstance(conv.dilation, tuple)
+            and takes_filter(shape[2:], conv.dilation)
+            and conv.padding in ("same", same_padding(shape[2:], conv.dilation))
+            and (conv.stride, conv.groups) == (self.ones, 1)
+        ):
+            return "a convolution is not one of size 1 or 3 that keeps the shape"
+        for x in (weight,) if bias is None else (weight, bias):
+            typed = x.dtype == self.dtype or autocast_dtype(x) == self.dtype
+            if not (typed and type(x) in ORDINARY_TENSORS and x.device == self.device):
+                return (
+                    "a convolution's weight or bias is not an ordinary tensor of its input's type"
+                )
+        if shape[1] != channels or shape[0] < 1 or (bias is not None and bias.shape != shape[:1]):
+            return "a convolution's weight or bias does not fit its input"
+        return None
+
+    def _norm_misfit(self, norm: BatchNorm, channels: int) -> str | None:
         size, device = (channels,), self.device
         for v in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
             if v is not None and (
                 type(v) not in ORDINARY_TENSORS or v.shape != size or v.device != device
             ):
                 return "a norm's vectors are not ordinary tensors that fit its input"
-        if (norm.running_mean is None) != (norm.running_var is None) or norm.eps <= 0:
-            return "a norm lacks one running statistic or a positive eps"
+        running = [v for v in (norm.running_mean, norm.running_var) if v is not None]
+        if len(running) == 1 or any(v.requires_grad for v in running):
+            return "a norm lacks one running statistic, or wants its gradient"
+        if norm.eps < 0 or (norm.eps == 0 and norm.uses_batch):
+            return "a norm lacks a positive eps"
         if self.one_value and norm.uses_batch:
             return "a norm has one value a channel"
-        return norm
+        return None
 
     def _formats_known(self, steps: list[Step]) -> bool:
         """Whether each convolution is sure to answer in channels-last if its input or weight is."""
-        weights = [step.conv_weight for step in steps if step.conv_weight is not None]
+        weights = [step.conv.weight for step in steps if step.conv is not None]
         if not any(is_channels_last(tensor) for tensor in (self.x, *weights)):
             return True
         supported = self.x.is_cpu or (self.x.is_cuda and self.dtype != torch.float64)

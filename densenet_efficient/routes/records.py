@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..kernels.activations import Activation
 from ..kernels.interface import Window
 
 
@@ -47,11 +48,21 @@ class BatchNorm(NamedTuple):
         return self.training or self.running_mean is None
 
 
+class Conv(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    stride: tuple[int, ...]
+    padding: tuple[int, ...] | str
+    dilation: tuple[int, ...]
+    groups: int
+
+
 class Step(NamedTuple):
     """A unit as the fused route runs it. One that pools has no convolution."""
 
     norm: BatchNorm
-    conv_weight: Tensor | None = None
+    activation: Activation
+    conv: Conv | None = None
     dropout: Callable[[Tensor], Tensor] | None = None  # None unless it is active
     drop_rate: float = 0.0
 

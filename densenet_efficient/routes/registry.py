@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from .. import _torch
-from ..ops.modules import is_unchanged, qualified_name
+from ..kernels.activations import KINDS, Activation, activation
+from ..ops.modules import is_stock, is_unchanged, qualified_name
 from .records import BatchNorm, Dropout, Unit
 
-NormParts = tuple[BatchNorm, nn.Module | None]  # with the activation that the norm holds
+NormParts = tuple[BatchNorm, list[nn.Module]]  # with the modules that the norm calls after it
 
 
 class LayerKind(NamedTuple):
@@ -22,13 +23,14 @@ class LayerKind(NamedTuple):
 
 
 class NormKind(NamedTuple):
-    read: Callable[[Any], NormParts | None]
+    read: Callable[[Any], NormParts]
     dimensions: tuple[int, ...]  # of the inputs that it takes
     methods: tuple[str, ...] = ("forward",)
 
 
 LAYERS: dict[str, LayerKind] = {}
 NORMS: dict[str, NormKind] = {}
+ACTIVATIONS: dict[str, Callable[[Any], Activation | None]] = {}
 CHAINS = {"densenet_efficient.models.layers.Transition"}  # Sequentials with a forward of their own
 
 
@@ -43,10 +45,18 @@ def is_known_layer(layer: nn.Module) -> bool:
     return kind is not None and is_unchanged(layer, kind.methods)
 
 
-def read_norm(norm: nn.Module, dimensions: int) -> NormParts | None:
+def read_norm_act(
+    norm: nn.Module, act: nn.Module | None, dimensions: int
+) -> tuple[BatchNorm, Activation] | None:
+    """If these are exactly a batch norm and one activation, which the norm may hold."""
     kind = NORMS.get(qualified_name(type(norm)))
-    known = kind and dimensions in kind.dimensions and is_unchanged(norm, kind.methods)
-    return kind.read(norm) if kind and known else None
+    if not (kind and dimensions in kind.dimensions and is_unchanged(norm, kind.methods)):
+        return None
+    record, held = kind.read(norm)
+    acts = [m for m in (*held, act) if m is not None and not is_stock(m, (nn.Identity,))]
+    read = ACTIVATIONS.get(qualified_name(type(acts[0]))) if len(acts) == 1 else None
+    found = read(acts[0]) if read and is_unchanged(acts[0]) else None
+    return None if found is None else (record, found)
 
 
 def read_chain(module: nn.Module) -> list[nn.Module] | None:
@@ -87,8 +97,16 @@ def batch_norm_of(norm: Any, frozen: bool = False) -> BatchNorm:
 
 for _class, _dimensions in ((nn.BatchNorm1d, 3), (nn.BatchNorm2d, 4), (nn.BatchNorm3d, 5)):
     NORMS[qualified_name(_class)] = NormKind(
-        lambda norm: (batch_norm_of(norm), None), (_dimensions,), _torch.NORM_METHODS
+        lambda norm: (batch_norm_of(norm), []), (_dimensions,), _torch.NORM_METHODS
     )
+
+
+def _activation_reader(name: str) -> Callable[[nn.Module], Activation | None]:
+    return lambda module: activation(name, *(getattr(module, key) for key in KINDS[name].settings))
+
+
+for _name, _kind in KINDS.items():
+    ACTIVATIONS |= {qualified_name(module): _activation_reader(_name) for module in _kind.modules}
 
 
 def _read_our_layer(layer: Any) -> list[Unit] | None:

@@ -22,11 +22,20 @@ def from_monai(blocks=(2, 2), axes=2, **options):
     return library("monai.networks.nets").DenseNet(axes, 3, 5, 8, 4, blocks, **options)
 
 
+def frozen(model):
+    library("timm.utils").freeze(model, "features.denseblock1")
+    return model
+
+
 LIBRARIES = [from_torchvision, from_timm, from_monai]
 MODELS = {
     "torchvision": (lambda: from_torchvision(drop_rate=0.2), 2, "fused"),
     "timm": (lambda: from_timm(proj_drop_rate=0.2, stem_type="deep"), 2, "fused"),
-    "timm, leaky": (lambda: from_timm(act_layer="leaky_relu"), 2, "layerwise"),
+    "timm, leaky": (lambda: from_timm(act_layer="leaky_relu"), 2, "fused"),
+    "timm, gelu": (lambda: from_timm(act_layer="gelu"), 2, "fused"),
+    "timm, gelu by tanh": (lambda: from_timm(act_layer="gelu_tanh"), 2, "fused"),
+    "timm, frozen": (lambda: frozen(scramble(from_timm())), 2, "fused"),
+    "timm, mish": (lambda: from_timm(act_layer="mish"), 2, "layerwise"),
     "monai 1d": (lambda: from_monai(axes=1, dropout_prob=0.3), 1, "fused"),
     "monai 2d": (lambda: from_monai(dropout_prob=0.3), 2, "fused"),
     "monai 3d": (lambda: from_monai(axes=3, dropout_prob=0.3), 3, "fused"),

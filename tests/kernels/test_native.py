@@ -11,11 +11,19 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from densenet_efficient import use_backend
-from densenet_efficient.kernels.interface import Norm, Pending, Statistics, Window, sum_dtype
+from densenet_efficient.kernels.activations import Activation
+from densenet_efficient.kernels.interface import (
+    Filter,
+    Norm,
+    Pending,
+    Statistics,
+    Window,
+    sum_dtype,
+)
 from densenet_efficient.kernels.native import abi
 from densenet_efficient.kernels.native.backend import NativeBackend
 from densenet_efficient.kernels.torch_backend import TorchBackend
-from tests.support import images, needs_native, same, small, step
+from tests.support import EVERY_ACTIVATION, images, needs_native, same, small, step
 
 pytestmark = needs_native
 # Relative to a result's largest value.
@@ -87,11 +95,13 @@ class Bench:
         backend.store(buffer, out)
         return out
 
-    def norm(self, channels, affine, batch):
+    def norm(self, channels, affine, batch, activation):
         mean, var = self.random(channels) + 1 / 16, self.random(channels).abs() + 0.5
         weight = self.random(channels)
         bias = weight * self.random(channels) / (var + 0.01).sqrt()
-        return Norm(mean, var, *((weight, bias) if affine else (None, None)), 0.01, batch)
+        return Norm(
+            mean, var, *((weight, bias) if affine else (None, None)), 0.01, batch, activation
+        )
 
     def pending(self, values):
         channels = values.shape[1]
@@ -121,36 +131,67 @@ def grids(draw):
 
 channel_counts = st.integers(1, 20) | st.integers(21, 150)
 flags = st.tuples(*[st.booleans()] * 5)
+# Their bends are at zero or out of reach, where rounding cannot move a value across one.
+RELU, SILU = Activation(), Activation("silu")
+activations = st.just(RELU) | st.sampled_from(
+    [
+        SILU,
+        Activation("leaky_relu", (0.25,)),
+        Activation("elu", (0.5,)),
+        Activation("hardtanh", (0.0, 99.0)),
+    ]
+    + [Activation("gelu", (form,)) for form in ("none", "tanh")]
+)
+dilations = st.tuples(*[st.sampled_from([1, 1, 1, 2, 4, 11])] * 3)
 EVERYTHING = (True,) * 5
 
 
 @every_build
 @every_type
-@settings(max_examples=25)
+@settings(max_examples=40)
 @given(
-    grids(), channel_counts, st.integers(1, 50), st.tuples(*[st.sampled_from([3, 3, 1])] * 3), flags
+    grids(),
+    channel_counts,
+    st.integers(1, 50),
+    st.tuples(*[st.sampled_from([3, 3, 1])] * 3),
+    flags,
+    activations,
+    dilations,
 )
-@example((1, 2, (26, 28)), 70, 7, (3, 3, 3), EVERYTHING)  # several strips, in pairs
-@example((2, 3, (21, 23)), 131, 5, (3, 3, 3), EVERYTHING)  # several strips, not in pairs
-@example((2, 1, (3, 10, 34)), 5, 3, (3, 3, 3), EVERYTHING)  # halos of several tiles
-@example((3, 2, (7, 7)), 600, 128, (1, 1, 1), EVERYTHING)  # more parts than one a thread
-def test_convolution(build, dtype, grid, inputs, outputs, sizes, flags):
+@example(
+    (1, 2, (26, 28)), 70, 7, (3, 3, 3), EVERYTHING, RELU, (1, 1, 1)
+)  # several strips, in pairs
+@example(
+    (2, 3, (21, 23)), 131, 5, (3, 3, 3), EVERYTHING, RELU, (1, 1, 1)
+)  # several strips, not in pairs
+@example(
+    (2, 1, (3, 10, 34)), 5, 3, (3, 3, 3), EVERYTHING, RELU, (1, 1, 1)
+)  # halos of several tiles
+@example((2, 2, (26, 28)), 9, 7, (3, 3, 3), EVERYTHING, SILU, (5, 1, 1))  # dilated, in pairs
+@example(
+    (2, 2, (5, 90)), 9, 7, (3, 3, 3), EVERYTHING, SILU, (9, 70, 1)
+)  # past a tile and the image
+@example(
+    (3, 2, (7, 7)), 600, 128, (1, 1, 1), EVERYTHING, RELU, (1, 1, 1)
+)  # more parts than one a thread
+def test_convolution(build, dtype, grid, inputs, outputs, sizes, flags, activation, dilation):
     affine, batch_statistics, add, weight_grad, last = flags
 
     def run(bench):
         backend, x = bench.backend, bench.buffer(inputs, last=last)
-        norm = bench.norm(inputs, affine, batch_statistics)
+        norm = bench.norm(inputs, affine, batch_statistics, activation)
         weight = bench.random(outputs, inputs, *sizes[: len(backend.shape)])
         weight = weight.movedim(1, -1).contiguous().movedim(-1, 1) if last else weight
         out, statistics = (
             backend.empty(outputs + 1, bench.dtype)[:, 1:],
             bench.blank_statistics(outputs),
         )
-        backend.conv(x, norm, weight, out, statistics)
+        conv = Filter(weight, dilation[: len(backend.shape)])
+        backend.conv(x, norm, conv, out, statistics)
         if bench.kind is Poisoned:
             assert not out.transpose(0, 1).flatten(1)[:, bench.read(out)[:, 0].numel() :].any()
         grad, into = bench.pending(bench.buffer(outputs)), bench.pending(x)
-        grads = backend.conv_backward(norm, weight, grad, into, add, weight_grad)
+        grads = backend.conv_backward(norm, conv, grad, into, add, weight_grad)
         assert (grads[2] is not None) == weight_grad
         named = dict(zip(("norm weight", "norm bias", "weight"), grads[: 2 + weight_grad]))
         # The mean is judged against the spread, since it may be a sum that cancels.
@@ -167,19 +208,21 @@ def test_convolution(build, dtype, grid, inputs, outputs, sizes, flags):
 
 @every_build
 @every_type
-@settings(max_examples=25)
-@given(grids(), channel_counts, flags, st.data())
-def test_pool(build, dtype, grid, channels, flags, data):
+@settings(max_examples=40)
+@given(grids(), channel_counts, flags, activations, st.data())
+def test_pool(build, dtype, grid, channels, flags, activation, data):
     affine, batch_statistics, maximum, *_ = flags
     size = tuple(data.draw(st.integers(1, min(n, 3))) for n in grid[2])
     stride = tuple(data.draw(st.integers(1, 3)) for _ in size)
     padding = tuple(data.draw(st.integers(0, maximum * n // 2)) for n in size)
     window = Window(maximum, size, stride, padding)
+    if maximum and dtype != torch.float64 and activation.kind in ("elu", "silu", "gelu"):
+        activation = Activation("leaky_relu", (0.25,))  # where they flatten, rounding makes ties
 
     def run(bench):
         backend, x = bench.backend, bench.buffer(channels)
         norm, pooled = (
-            bench.norm(channels, affine, batch_statistics),
+            bench.norm(channels, affine, batch_statistics, activation),
             bench.on(window.pooled(grid[2])),
         )
         out, into = pooled.empty(channels, bench.dtype), bench.pending(x)
@@ -210,6 +253,28 @@ def test_statistics_and_finishing(build, dtype, grid, channels, last):
         }
 
     compare(run, build, dtype, *grid)
+
+
+@every_build
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("activation", EVERY_ACTIVATION, ids=str)
+def test_activations_over_their_range(build, dtype, activation):
+    special = torch.tensor([0, 6, -1, 1, 1e-6, -1e-6, 90, -90, 1e5, -1e5, torch.nan])
+    x = torch.cat([torch.linspace(-12, 12, 1013), special]).to(dtype).view(1, 1, -1)
+    results, window = [], Window(False, (1,), (1,), (0,))
+    for kind, real in ((NativeBackend, dtype), (TorchBackend, torch.float64)):
+        backend = kind(1, x.shape[2:], real, CPU)
+        values, out, grad, sums = (backend.empty(1, real).fill_(1) for _ in range(4))
+        zero, one = torch.zeros(1, dtype=real), torch.ones(1, dtype=real)
+        norm = Norm(zero, one, None, None, 0.0, False, activation)
+        with running(build, 1):
+            backend.load(x.to(real), values)
+            backend.pool(values, norm, window, out)
+            backend.pool_backward(norm, window, grad, Pending(sums, values, zero, zero, zero))
+        results.append((out.flatten().double(), sums.flatten()[:-1].double()))
+    # In float64 the reference's own slope of GELU's tanh form cancels, to about 1e-14.
+    tolerance = 1e-13 if dtype == torch.float64 else 1e-6
+    torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
 @every_build

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 from torchvision.ops import FrozenBatchNorm2d
 
-from densenet_efficient import DenseBlock, measure_memory
+from densenet_efficient import DenseBlock, measure_memory, use_route
 from tests.support import images, routes, same, step, twins
 
 LAYER = "features.denseblock1.denselayer2"
@@ -105,6 +105,7 @@ OTHERS = {
     "pruned": ("conv1", lambda conv: prune.l1_unstructured(conv, "weight", 0.5)),
     "flat filter": ("conv2", lambda conv: like(conv, kernel_size=(3, 1), padding=(1, 0))),
 }
+FUSED = {"flat filter", "second activation", "frozen norm", "dilated", "biased"}
 
 
 def replace(model, name, make):
@@ -121,7 +122,8 @@ def test_replaced_children(kind, recompute):
     ours, theirs = (replace(model, *(LINEAR | OTHERS)[kind]) for model in models)
     x = images()
     same(step(ours, x), step(theirs, x))
-    assert routes(ours, x) == ["fused" if kind == "flat filter" else "layerwise"] * 2
+    same(step(ours, x, lambda: use_route("layerwise")), step(theirs, x))
+    assert routes(ours, x) == ["fused" if kind in FUSED else "layerwise"] * 2
 
 
 @pytest.mark.parametrize("kind", LINEAR)

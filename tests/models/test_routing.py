@@ -41,7 +41,7 @@ def test_use_route(route, efficient):
 
 def test_forcing_what_cannot_be_done():
     model = small()
-    model.features.denseblock1.denselayer1.relu1 = torch.nn.GELU()
+    model.features.denseblock1.denselayer1.relu1 = torch.nn.Mish()
     with use_route("fused"), pytest.raises(RuntimeError, match="denselayer1"):
         model(images())
     with pytest.raises(ValueError, match="fused, layerwise, plain"):

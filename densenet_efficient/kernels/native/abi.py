@@ -41,8 +41,17 @@ class Strided(Structure):
     _fields_ = _fields((c_void_p, "data"), (c_int64, "image_stride channel_stride position_stride"))
 
 
+class Activation(Structure):
+    _fields_ = _fields((c_int64, "kind"), (c_double, "a b"))
+
+
 class Norm(Structure):
-    _fields_ = _fields((c_void_p, "mean var weight bias"), (c_double, "eps"), (c_int64, "batch"))
+    _fields_ = _fields(
+        (c_void_p, "mean var weight bias"),
+        (c_double, "eps"),
+        (c_int64, "batch"),
+        (Activation, "activation"),
+    )
 
 
 class Pending(Structure):
@@ -55,7 +64,9 @@ class NormGrads(Structure):
 
 class Filter(Structure):
     _fields_ = _fields(
-        (c_void_p, "data"), (c_int64, "output_stride input_stride tap_stride"), (Axes, "size")
+        (c_void_p, "data"),
+        (c_int64, "output_stride input_stride tap_stride"),
+        (Axes, "size dilation"),
     )
 
 

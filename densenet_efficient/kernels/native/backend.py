@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from ..._torch import constant_when_compiled
-from ..interface import Backend, Norm, Pending, Statistics, Window, in_memory
+from ..activations import Activation
+from ..interface import Backend, Filter, Norm, Pending, Statistics, Window, in_memory
 from . import abi
 from .layers import LAYER_KERNELS
 
+_ACTIVATIONS = ("relu", "leaky_relu", "hardtanh", "elu", "silu", "gelu")  # as in src/activation.h
 _LARGE_BYTES = 4 << 20
 _CHANNELS_LAST = {3: torch.contiguous_format, 4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -33,9 +35,14 @@ def _view(buffer: Tensor) -> abi.View:
     return abi.View(buffer.data_ptr(), buffer.stride(0), buffer.shape[1])
 
 
+@functools.lru_cache(maxsize=256)
+def _activation(activation: Activation) -> abi.Activation:
+    return abi.Activation(_ACTIVATIONS.index(activation.kind), *activation.numbers())
+
+
 def _norm(norm: Norm) -> abi.Norm:
-    mean, var, weight, bias, eps, batch = norm
-    return abi.Norm(_address(mean), _address(var), _address(weight), _address(bias), eps, batch)
+    addresses = map(_address, (norm.mean, norm.var, norm.weight, norm.bias))
+    return abi.Norm(*addresses, norm.eps, norm.batch, _activation(norm.activation))
 
 
 def _pending(grad: Pending) -> abi.Pending:
@@ -57,6 +64,7 @@ def _merged(x: Tensor) -> tuple[Tensor, abi.Strided]:
 class NativeBackend(Backend):
     """Its buffers are [tiles, channels, 64]."""
 
+    activations = _ACTIVATIONS
     layers = LAYER_KERNELS
 
     @staticmethod
@@ -80,6 +88,10 @@ class NativeBackend(Backend):
             self._call("de_prefer_huge_pages", buffer.data_ptr(), buffer.nbytes)
         return buffer
 
+    def add_bias(self, x: Tensor, bias: Tensor) -> None:
+        super().add_bias(x, bias)
+        x[-1, :, (self.batch * math.prod(self.shape) - 1) % abi.TILE + 1 :] = 0
+
     def load(self, x: Tensor, out: Tensor) -> None:
         x, strided = _merged(in_memory(x))
         self._call("de_load", strided, _view(out), out.dtype == self.sum_dtype)
@@ -94,16 +106,16 @@ class NativeBackend(Backend):
         self._call("de_finish", _pending(grad))
 
     def conv(
-        self, x: Tensor, norm: Norm, weight: Tensor, out: Tensor, statistics: Statistics | None
+        self, x: Tensor, norm: Norm, conv: Filter, out: Tensor, statistics: Statistics | None
     ) -> None:
-        weight, filter_ = self._filter(weight)
+        _weight, filter_ = self._filter(*conv)
         measured = (None, None) if statistics is None else map(_address, statistics)
         self._call("de_conv", _view(x), _norm(norm), filter_, _view(out), *measured)
 
     def conv_backward(
-        self, norm: Norm, weight: Tensor, grad: Pending, into: Pending, add: bool, weight_grad: bool
+        self, norm: Norm, conv: Filter, grad: Pending, into: Pending, add: bool, weight_grad: bool
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        weight, filter_ = self._filter(weight)
+        weight, filter_ = self._filter(*conv)
         total = torch.empty_like(weight) if weight_grad else None
         grads = torch.empty_like(norm.mean), torch.empty_like(norm.mean)
         outputs = _address(total), abi.NormGrads(*map(_address, grads))
@@ -123,7 +135,7 @@ class NativeBackend(Backend):
         self._call("de_pool_backward", _norm(norm), _window(window), _view(grad), *outputs)
         return grads
 
-    def _filter(self, weight: Tensor) -> tuple[Tensor, abi.Filter]:
+    def _filter(self, weight: Tensor, dilation: tuple[int, ...]) -> tuple[Tensor, abi.Filter]:
         """The weight as the kernels read it. The caller keeps the tensor alive."""
         if weight.dtype != self.sum_dtype:
             weight = weight.to(self.sum_dtype)
@@ -133,9 +145,9 @@ class NativeBackend(Backend):
         elif weight.is_contiguous(memory_format=_CHANNELS_LAST[len(shape)]):
             tap_stride = shape[1]
         else:
-            return self._filter(weight.contiguous())
+            return self._filter(weight.contiguous(), dilation)
         return weight, abi.Filter(
-            _address(weight), strides[0], strides[1], tap_stride, _axes(shape[2:])
+            _address(weight), strides[0], strides[1], tap_stride, _axes(shape[2:]), _axes(dilation)
         )
 
     @functools.cached_property

@@ -9,13 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..interface import Norm, Pending, Statistics, Window
-from ..torch_backend import TorchBackend, channels_last, conv_arguments
+from ..interface import Filter, Norm, Pending, Statistics, Window
+from ..torch_backend import TorchBackend, channels_last
 from . import launch, tuning
 from .launch import Launch, alignment, matrix
 from .tuning import ELEMENTWISE, Tiling
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_ACTIVATIONS = ("relu", "leaky_relu", "hardtanh", "elu", "silu", "gelu")  # as in tiles.py
 _INSTALLED = importlib.util.find_spec("triton") is not None
 
 Matrix = tuple[Tensor, int]
@@ -34,6 +35,7 @@ class _Plan(NamedTuple):
 class TritonBackend(TorchBackend):
     """Its buffers are channels-last tensors, which the kernels see as positions by channels."""
 
+    activations = _ACTIVATIONS
     layers = None
 
     def __init__(
@@ -71,8 +73,9 @@ class TritonBackend(TorchBackend):
         self._finish(grad, grad.sums)
 
     def conv(
-        self, x: Tensor, norm: Norm, weight: Tensor, out: Tensor, statistics: Statistics | None
+        self, x: Tensor, norm: Norm, conv: Filter, out: Tensor, statistics: Statistics | None
     ) -> None:
+        weight = conv.weight
         if math.prod(weight.shape[2:]) == 1:
             self._pointwise(x, norm, weight, out, statistics)
             return
@@ -80,16 +83,17 @@ class TritonBackend(TorchBackend):
         plan = self._plan(source, activation)
         self._run("norm_relu", plan, *source, *_norm(norm), *activation)
         weight = self._filters(weight)
-        result = torch.convolution(activation[0], weight, None, *conv_arguments(weight))
+        result = torch.convolution(activation[0], weight, None, *conv.arguments)
         if statistics is None:
             out.copy_(result)
         else:
             self._measure(result, out, statistics)
 
     def conv_backward(
-        self, norm: Norm, weight: Tensor, grad: Pending, into: Pending, add: bool, weight_grad: bool
+        self, norm: Norm, conv: Filter, grad: Pending, into: Pending, add: bool, weight_grad: bool
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         # Narrow sums are only ever overwritten, and only by the kernel that writes their scale.
+        weight = conv.weight
         assert into.scale is None or not (add or _fused_backward(weight))
         total = torch.empty_like(weight, dtype=torch.float32) if weight_grad else None
         if _fused_backward(weight):
@@ -100,7 +104,7 @@ class TritonBackend(TorchBackend):
 
         def through_conv(x: Tensor, wanted: list[bool]) -> tuple[Tensor, ...]:
             backward = torch.ops.aten.convolution_backward
-            return backward(outgoing, x, weight, None, *conv_arguments(weight), wanted)
+            return backward(outgoing, x, weight, None, *conv.arguments, wanted)
 
         # The input's gradient depends on the input's size alone. So it can come first, and one
         # kernel can both take it back through the norm and put the activation in its place.
@@ -269,7 +273,8 @@ def _weight_matrix(weight: Tensor) -> Matrix:
     return weight, weight.shape[1]
 
 
-def _norm(norm: Norm) -> tuple[Tensor, Tensor, Tensor, Tensor, float]:
+def _norm(norm: Norm) -> tuple[object, ...]:
     weight = torch.ones_like(norm.var) if norm.weight is None else norm.weight
     bias = torch.zeros_like(norm.var) if norm.bias is None else norm.bias
-    return norm.mean, norm.var, weight, bias, float(norm.eps)
+    kind = _ACTIVATIONS.index(norm.activation.kind)
+    return norm.mean, norm.var, weight, bias, float(norm.eps), kind, *norm.activation.numbers()

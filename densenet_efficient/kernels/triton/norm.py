@@ -5,7 +5,7 @@ import triton.language as tl
 from .reductions import add_moments, close_moments, close_norm
 from .tiles import (
     activate,
-    before_relu,
+    before_activation,
     columns_of,
     kernel,
     load_norm,
@@ -60,6 +60,9 @@ def norm_relu(
     gamma: tl.tensor,
     beta: tl.tensor,
     eps: tl.float32,
+    kind: tl.int32,
+    a: tl.float32,
+    b: tl.float32,
     out: tl.tensor,
     out_stride: tl.int32,
     positions: tl.int64,
@@ -74,7 +77,7 @@ def norm_relu(
         rows, exists = rows_of(index, positions, ROWS)
         mask = exists[:, None] & valid[None, :]
         values = tl.load(tile(x, x_stride, rows, columns, ALIGN), mask, 0.0)
-        activation = activate(values, centre, scale, shift)
+        activation = activate(values, centre, scale, shift, kind, a, b)
         tl.store(tile(out, out_stride, rows, columns, ALIGN), activation, mask)
 
 
@@ -89,6 +92,9 @@ def norm_relu_backward(
     gamma: tl.tensor,
     beta: tl.tensor,
     eps: tl.float32,
+    kind: tl.int32,
+    a: tl.float32,
+    b: tl.float32,
     sums: tl.tensor,
     sums_stride: tl.int32,
     sums_scale: tl.tensor,  # written if `sums` is narrow, and then `add` is 0
@@ -123,11 +129,13 @@ def norm_relu_backward(
         incoming = tl.load(grad_tile, mask, 0.0).to(tl.float32)
         if not unscaled:
             before = tl.load(sums_tile, mask & (add != 0), 0.0)
-        activation = activate(values, centre, scale, shift)
-        masked = before_relu(incoming, activation, mask)
+        activation = activate(values, centre, scale, shift, kind, a, b)
+        masked = before_activation(incoming, values, centre, scale, shift, kind, a, b, mask)
+        if unscaled:  # the sums must be those of what is stored
+            masked = narrow(masked, sums.dtype.element_ty).to(tl.float32)
         s0 += masked
         s1 += masked * (values.to(tl.float32) - centre[None, :])
-        if unscaled:  # exact, since `grad` has this type too
+        if unscaled:
             tl.store(sums_tile, narrow(masked, sums.dtype.element_ty), mask)
         else:
             tl.store(sums_tile, before + masked * scale[None, :], mask)

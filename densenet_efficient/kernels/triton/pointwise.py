@@ -1,11 +1,11 @@
-"""Norm, ReLU and a convolution of size 1 as one matrix product, each way."""
+"""Norm, activation and a convolution of size 1 as one matrix product, each way."""
 
 import triton.language as tl
 
 from .reductions import add_moments, close_moments, close_norm
 from .tiles import (
     activate,
-    before_relu,
+    before_activation,
     columns_of,
     dot,
     kernel,
@@ -27,6 +27,9 @@ def pointwise(
     gamma: tl.tensor,
     beta: tl.tensor,
     eps: tl.float32,
+    kind: tl.int32,
+    a: tl.float32,
+    b: tl.float32,
     weight: tl.tensor,  # [width, inputs], float32
     weight_stride: tl.int32,
     inputs: tl.int32,
@@ -61,7 +64,8 @@ def pointwise(
             values = tl.load(x_tile, exists[:, None] & present[None, :], 0.0)
             weight_tile = tile(weight, weight_stride, columns.to(tl.int64), read, ALIGN)
             filters = narrow(tl.load(weight_tile, valid[:, None] & present[None, :], 0.0), dtype)
-            total = dot(activate(values, centre, scale, shift), tl.trans(filters), total, PRECISION)
+            activation = activate(values, centre, scale, shift, kind, a, b)
+            total = dot(activation, tl.trans(filters), total, PRECISION)
         result = narrow(total, dtype)
         mask = exists[:, None] & valid[None, :]
         tl.store(tile(out, out_stride, rows, columns, ALIGN), result, mask)
@@ -96,6 +100,9 @@ def pointwise_backward(
     gamma: tl.tensor,
     beta: tl.tensor,
     eps: tl.float32,
+    kind: tl.int32,
+    a: tl.float32,
+    b: tl.float32,
     sums: tl.tensor,  # [positions, width]
     sums_stride: tl.int32,
     add: tl.int32,
@@ -140,11 +147,11 @@ def pointwise_backward(
         # Rows past the end are zeroed in both factors: either might overflow float16.
         grad = resolve(total, results, vectors)
         grad = narrow(tl.where(exists[:, None], grad, 0.0), dtype)
-        activation = activate(values, centre, scale, shift)
+        activation = activate(values, centre, scale, shift, kind, a, b)
         activation = tl.where(exists[:, None], activation, tl.zeros_like(activation))
         weight_grad = dot(tl.trans(grad), activation, weight_grad, PRECISION)
         incoming = dot(grad, filters, tl.zeros((ROWS, COLUMNS), tl.float32), PRECISION)
-        masked = before_relu(incoming, activation, mask)
+        masked = before_activation(incoming, values, centre, scale, shift, kind, a, b, mask)
         s0 += tl.sum(masked, 0)
         s1 += tl.sum(masked * (values.to(tl.float32) - centre[None, :]), 0)
         tl.store(sums_tile, before + masked * scale[None, :], mask)

@@ -1,4 +1,4 @@
-"""Norm, ReLU and an average or maximum pool, each way.
+"""Norm, activation and an average or maximum pool, each way.
 
 A map always has three axes here: depth, height and width (d, h, w). A tap is a place in a window,
 numbered in that order.
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from .reductions import close_norm
-from .tiles import activate, before_relu, columns_of, kernel, load_norm, narrow, rows_of, tile
+from .tiles import activate, before_activation, columns_of, kernel, load_norm, narrow, rows_of, tile
 
 
 @triton.jit
@@ -30,6 +30,9 @@ def pool(
     gamma: tl.tensor,
     beta: tl.tensor,
     eps: tl.float32,
+    kind: tl.int32,
+    a: tl.float32,
+    b: tl.float32,
     out: tl.tensor,  # written unless `locates`
     out_stride: tl.int32,
     taps: tl.tensor,  # where each maximum lies, written if `locates`
@@ -54,8 +57,8 @@ def pool(
         rows, exists = rows_of(index, positions, ROWS)
         images, at_d, at_h, at_w = coordinates(rows, out_d, out_h, out_w)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        best = tl.full((ROWS, COLUMNS), -1.0, tl.float32)  # below every activation
-        best_tap = tl.zeros((ROWS, COLUMNS), tl.int32)
+        best = tl.zeros((ROWS, COLUMNS), tl.float32)
+        best_tap = tl.full((ROWS, COLUMNS), -1, tl.int32)
         for tap in range(0, size):
             d = at_d * step_d + (tap // (size_h * size_w) - pad_d)
             h = at_h * step_h + (tap // size_w % size_h - pad_h)
@@ -64,10 +67,10 @@ def pool(
             source = ((images * in_d + d) * in_h + h) * in_w + w
             reads = (exists & inside)[:, None] & valid[None, :]
             values = tl.load(tile(x, x_stride, source, columns, ALIGN), reads, 0.0)
-            activation = activate(values, centre, scale, shift).to(tl.float32)
+            activation = activate(values, centre, scale, shift, kind, a, b).to(tl.float32)
             total += activation  # an average has no padding
             # As in torch, the first of equals wins, and NaN beats everything.
-            better = reads & ((activation > best) | (activation != activation))
+            better = reads & ((activation > best) | (activation != activation) | (best_tap < 0))
             best = tl.where(better, activation, best)
             best_tap = tl.where(better, tap, best_tap)
         mask = exists[:, None] & valid[None, :]
@@ -97,6 +100,9 @@ def pool_backward(
     gamma: tl.tensor,
     beta: tl.tensor,
     eps: tl.float32,
+    kind: tl.int32,
+    a: tl.float32,
+    b: tl.float32,
     sums: tl.tensor,
     sums_stride: tl.int32,
     batch: tl.int32,
@@ -143,7 +149,9 @@ def pool_backward(
             incoming += term
         mask = exists[:, None] & valid[None, :]
         values = tl.load(tile(x, x_stride, rows, columns, ALIGN), mask, 0.0)
-        masked = before_relu(incoming / divisor, activate(values, centre, scale, shift), mask)
+        masked = before_activation(
+            incoming / divisor, values, centre, scale, shift, kind, a, b, mask
+        )
         s0 += masked
         s1 += masked * (values.to(tl.float32) - centre[None, :])
         tl.store(tile(sums, sums_stride, rows, columns, ALIGN), masked * scale[None, :], mask)

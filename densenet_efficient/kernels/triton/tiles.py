@@ -87,16 +87,56 @@ def load_norm(
 
 
 @triton.jit
-def activate(x: tl.tensor, centre: tl.tensor, scale: tl.tensor, shift: tl.tensor) -> tl.tensor:
-    """`relu(norm(x))` in the type of `x`, keeping NaN as torch does."""
+def normalise(x: tl.tensor, centre: tl.tensor, scale: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    """Rounded to the type of `x`, as torch's norm hands it to an activation."""
     # An explicit fma leaves the compiler no choice, so forward and backward agree on every sign.
     y = tl.fma(x.to(tl.float32) - centre[None, :], scale[None, :], shift[None, :])
-    return narrow(tl.where(y <= 0, 0.0, y), x.dtype)
+    return narrow(y, x.dtype).to(tl.float32)
 
 
 @triton.jit
-def before_relu(grad: tl.tensor, activation: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return tl.where((activation.to(tl.float32) <= 0) | ~mask, 0.0, grad)
+def curve(y: tl.tensor, kind: tl.tensor, a: tl.tensor, b: tl.tensor) -> tuple:
+    """An activation's value and slope. Kinds are numbered as in backend.py, and keep NaN."""
+    if kind == 0:
+        value, slope = tl.where(y <= 0, 0.0, y), tl.where(y <= 0, 0.0, 1.0)
+    elif kind == 1:
+        slope = tl.where(y > 0, 1.0, a)
+        value = y * slope
+    elif kind == 2:
+        value = tl.where(y < a, a, tl.where(y > b, b, y))
+        slope = tl.where((y <= a) | (y >= b), 0.0, 1.0)
+    elif kind == 3:
+        grown = a * tl.exp(tl.where(y > 0, 0.0, y))
+        value, slope = tl.where(y > 0, y, grown - a), tl.where(y > 0, 1.0, grown)
+    elif (kind == 5) & (a == 0):
+        below = 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
+        value, slope = y * below, below + y * tl.exp(-0.5 * y * y) * 0.3989422804014327
+    else:  # SiLU and GELU's tanh form are both y * sigmoid(gain * (y + cubic * y^3))
+        gain, cubic = (
+            tl.where(kind == 4, 1.0, 1.5957691216057308),
+            tl.where(kind == 4, 0.0, 0.044715),
+        )
+        gate = 1 / (1 + tl.exp(tl.minimum(-gain * y * (1 + cubic * y * y), 80.0)))
+        value, slope = y * gate, gate * (1 + y * gain * (1 + 3 * cubic * y * y) * (1 - gate))
+    return value, slope
+
+
+@triton.jit
+def activate(
+    x: tl.tensor, centre: tl.tensor, scale: tl.tensor, shift: tl.tensor,
+    kind: tl.tensor, a: tl.tensor, b: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """The activation of `norm(x)`, in the type of `x`."""
+    return narrow(curve(normalise(x, centre, scale, shift), kind, a, b)[0], x.dtype)
+
+
+@triton.jit
+def before_activation(
+    grad: tl.tensor, x: tl.tensor, centre: tl.tensor, scale: tl.tensor, shift: tl.tensor,
+    kind: tl.tensor, a: tl.tensor, b: tl.tensor, mask: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    slope = curve(normalise(x, centre, scale, shift), kind, a, b)[1]
+    return tl.where((slope == 0) | ~mask, 0.0, grad * slope)
 
 
 @triton.jit

@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-from densenet_efficient.kernels.interface import Norm, Pending, Statistics, Window
+from densenet_efficient.kernels.interface import Filter, Norm, Pending, Statistics, Window
 from densenet_efficient.kernels.triton import launch, tuning
 from densenet_efficient.kernels.triton.backend import TritonBackend
 
@@ -33,13 +33,14 @@ def launches(dtype, inputs, outputs):
             backend.pool_backward(norm, window, pooled, into)
             for size in (1, 3):
                 weight = torch.zeros(outputs, inputs, size, size, dtype=dtype)
+                conv = Filter(weight, (1, 1))
                 statistics = Statistics(grad.p, grad.q) if flag else None
-                backend.conv(into.values, norm, weight, grad.values, statistics)
-                backend.conv_backward(norm, weight, grad, into, flag, flag)
+                backend.conv(into.values, norm, conv, grad.values, statistics)
+                backend.conv_backward(norm, conv, grad, into, flag, flag)
                 # As a bottleneck: `into` has this reader alone, or `grad` had just one.
                 alone = pending(inputs, backend.sole_reader_type(weight))
-                backend.conv_backward(norm, weight, grad, alone, False, flag)
-                backend.conv_backward(norm, weight, pending(outputs, dtype), into, flag, flag)
+                backend.conv_backward(norm, conv, grad, alone, False, flag)
+                backend.conv_backward(norm, conv, pending(outputs, dtype), into, flag, flag)
     return log
 
 

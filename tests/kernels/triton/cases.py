@@ -5,9 +5,11 @@ import random
 
 import torch
 
-from densenet_efficient.kernels.interface import Norm, Pending, Statistics, Window
+from densenet_efficient.kernels.activations import Activation
+from densenet_efficient.kernels.interface import Filter, Norm, Pending, Statistics, Window
 from densenet_efficient.kernels.torch_backend import TorchBackend
 from densenet_efficient.kernels.triton.backend import TritonBackend
+from tests.support import EVERY_ACTIVATION
 
 # Shares of a result's largest value: a few roundings of each type.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2 * 2**-10, torch.bfloat16: 2 * 2**-7}
@@ -27,7 +29,7 @@ class Draws:
         axes = 1 + seed % 3
         self.batch = batch or self.random.randint(1, 3)
         self.shape = shape or [self.random.randint(3, (70, 9, 4)[axes - 1]) for _ in range(axes)]
-        self.buffers = []
+        self.buffers, self.activation = [], Activation()
 
     def flag(self):
         return self.random.random() < 0.5
@@ -57,7 +59,7 @@ class Draws:
         if width > 2:
             weight[0] = 0
         affine = self.random.choice([(weight, bias)] * 3 + [(weight, None), (None, None)])
-        return Norm(mean, var, *affine, eps, batch=self.random.random() < 0.7)
+        return Norm(mean, var, *affine, eps, self.random.random() < 0.7, self.activation)
 
     def pending(self, width):
         buffers = self.buffer(width, torch.float32), self.buffer(width)
@@ -91,11 +93,12 @@ def convolution(size, outputs=None, inputs=None):
         norm, weight = draws.norm(reads), draws.weight(writes, reads, sizes)
         into, grad = draws.pending(reads), draws.pending(writes)
         measured = Statistics(*draws.normal(2, writes)) if draws.random.random() < 0.7 else None
-        backend.conv(into.values, norm, weight, draws.buffer(writes), measured)
+        conv = Filter(weight, tuple(draws.random.choice([1, 1, 2]) for _ in sizes))
+        backend.conv(into.values, norm, conv, draws.buffer(writes), measured)
         add, weight_grad = draws.flag(), draws.random.random() < 0.8
         if not add:
             into.sums.fill_(torch.nan)
-        grads = backend.conv_backward(norm, weight, grad, into, add, weight_grad)
+        grads = backend.conv_backward(norm, conv, grad, into, add, weight_grad)
         assert grads[2] is None or grads[2].stride() == torch.empty_like(weight).stride()
         grad.sums.zero_()  # a backend may spoil it
         return *grads, into.p, into.q, *(measured or ())
@@ -118,6 +121,17 @@ def pooling(maximum):
     return scenario
 
 
+def activated(scenario, activations):
+    def run(backend, draws):
+        draws.activation = draws.random.choice(activations)
+        return scenario(backend, draws)
+
+    return run
+
+
+OTHERS = [
+    activation for activation in EVERY_ACTIVATION if activation.kind not in ("relu", "hardtanh")
+]
 SCENARIOS = {
     "statistics": statistics,
     "finish": finish,
@@ -125,6 +139,9 @@ SCENARIOS = {
     "spatial": convolution(3),
     "average": pooling(False),
     "maximum": pooling(True),
+    "leaky maximum": activated(pooling(True), [Activation("leaky_relu", (0.25,))]),
+    "pointwise, other activations": activated(convolution(1), OTHERS),
+    "spatial, other activations": activated(convolution(3), OTHERS),
 }
 
 

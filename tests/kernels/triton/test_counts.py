@@ -4,7 +4,7 @@ import torch
 
 from densenet_efficient import DenseNet
 from densenet_efficient.benchmark.counts import Counter, Counts, count_step, torchvision_bc100
-from densenet_efficient.kernels.interface import Norm, Pending
+from densenet_efficient.kernels.interface import Filter, Norm, Pending
 from densenet_efficient.kernels.triton import launch
 from densenet_efficient.kernels.triton.backend import TritonBackend
 
@@ -34,7 +34,12 @@ def test_adding_to_the_gradient_buffer_counts_reading_it():
         Pending(backend.empty(n, torch.float32), backend.empty(n, torch.float16), *torch.ones(3, n))
         for n in (12, 8)
     )
-    arguments = Norm(*torch.ones(4, 12), 1e-5, True), torch.ones(8, 12, 1, 1), grad, into
+    arguments = (
+        Norm(*torch.ones(4, 12), 1e-5, True),
+        Filter(torch.ones(8, 12, 1, 1), (1, 1)),
+        grad,
+        into,
+    )
     overwriting = counted(lambda: backend.conv_backward(*arguments, False, True))
     adding = counted(lambda: backend.conv_backward(*arguments, True, True))
     assert overwriting.bytes > sum(x.nbytes for x in (*into[:5], *grad[:5]))

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from densenet_efficient.kernels.interface import Norm, Pending, Statistics, Window
+from densenet_efficient.kernels.interface import Filter, Norm, Pending, Statistics, Window
 from densenet_efficient.kernels.triton import launch
 from densenet_efficient.kernels.triton.backend import DTYPES, TritonBackend
 from tests.kernels.triton.cases import SCENARIOS, Draws, compare, convolution
+from tests.support import EVERY_ACTIVATION
 
 # A seed's remainders choose the alignment and the number of axes, so each six cover every pair.
 drawn = pytest.mark.parametrize(
@@ -15,6 +16,26 @@ drawn = pytest.mark.parametrize(
     ids=lambda value: str(value).removeprefix("torch."),
 )
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+
+def plain(weight):
+    return Filter(weight, (1,) * (weight.dim() - 2))
+
+
+@pytest.mark.parametrize("activation", EVERY_ACTIVATION, ids=str)
+def test_activations_over_their_range(target, activation):
+    special = torch.tensor([0, 6, -1, 1, 90, -90, 1e5, -1e5])
+    x = torch.cat([torch.linspace(-12, 12, 55), special]).view(1, 1, -1).to(target)
+    backend = TritonBackend(1, x.shape[2:], torch.float32, target)
+    zero, one, out, sums = x.new_zeros(1), x.new_ones(1), torch.ones_like(x), torch.ones_like(x)
+    norm, window = (
+        Norm(zero, one, None, None, 0.0, False, activation),
+        Window(False, (1,), (1,), (0,)),
+    )
+    backend.pool_backward(norm, window, out, Pending(sums, x, zero, zero.clone(), zero.clone()))
+    backend.pool(x, norm, window, out)
+    expected = activation(x), activation.backward(torch.ones_like(x), x)
+    torch.testing.assert_close((out, sums), expected, rtol=2e-6, atol=2e-6)
 
 
 @drawn
@@ -44,9 +65,9 @@ def test_a_bottlenecks_narrow_gradient_loses_nothing(target, seed, width, dtype)
             sums = backend.empty(width, backend.sole_reader_type(conv2)).fill_(torch.nan)
             assert sums.dtype == dtype
             inner = inner._replace(sums=sums, scale=torch.full_like(inner.p, torch.nan))
-        grads = backend.conv_backward(norm2, conv2, grad, inner, False, True)
+        grads = backend.conv_backward(norm2, plain(conv2), grad, inner, False, True)
         scaled = inner.sums * inner.scale[:, None, None] if narrow else inner.sums.clone()
-        grads += backend.conv_backward(norm1, conv1, inner, into, True, True)
+        grads += backend.conv_backward(norm1, plain(conv1), inner, into, True, True)
         results.append((scaled, [*grads, into.sums, into.p, into.q]))
     (expected, later), (actual, later_too) = results
     assert torch.equal(actual, expected)
@@ -81,7 +102,7 @@ def test_nan_is_not_lost_in_the_relu(target, dtype):
     def scenario(backend, draws):
         x, norm = draws.buffer(4), draws.norm(4)
         x[0, 1, 2, 2] = torch.nan
-        backend.conv(x, norm, draws.weight(4, 4, [1, 1]), out := draws.buffer(4), None)
+        backend.conv(x, norm, plain(draws.weight(4, 4, [1, 1])), out := draws.buffer(4), None)
         window = Window(True, (2, 2), (2, 2), (0, 0))
         backend.pool(x, norm, window, pooled := draws.buffer(4, shape=[2, 2]))
         assert (out.isnan().sum().item(), pooled.isnan().sum().item()) == (4, 1)
@@ -99,7 +120,7 @@ def test_rows_past_the_end_cannot_overflow_float16(target):
         into.values.fill_(-1000)
         mean, ones = into.mean.fill_(-1000), torch.ones_like(into.mean)
         norm = Norm(mean, ones * 0, ones, ones, 1e-5, True)
-        grads = backend.conv_backward(norm, draws.weight(4, 4, [1]), grad, into, False, True)
+        grads = backend.conv_backward(norm, plain(draws.weight(4, 4, [1])), grad, into, False, True)
         grad.sums.zero_()
         assert grads[2].isfinite().all()
         return grads
@@ -128,8 +149,11 @@ def test_offsets_past_two_to_the_31(target):
         results = [*backend.pool_backward(norm, window, pooled[..., 1:], into)]
         for weight in weights:
             measured = Statistics(*torch.empty(2, width, device=target))
-            backend.conv(x, norm, weight, y, measured)
-            results += [*measured, *backend.conv_backward(norm, weight, grad, into, True, True)]
+            backend.conv(x, norm, plain(weight), y, measured)
+            results += [
+                *measured,
+                *backend.conv_backward(norm, plain(weight), grad, into, True, True),
+            ]
         backend.finish(into)
         return *results, features, sums
 

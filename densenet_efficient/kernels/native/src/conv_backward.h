@@ -1,4 +1,4 @@
-// All gradients of conv(relu(norm(x))), in one pass over x.
+// All gradients of conv(activation(norm(x))), in one pass over x.
 //
 // For each tile the output's gradient is unfolded into `columns`, one row for each tap and output.
 // Any filter then works as a 1x1 one:
@@ -43,6 +43,7 @@ class ConvBackward {
     for (Index j = 0; j < rows; ++j)
       offsets[j] = j / outputs * filter.tap_stride + j % outputs * filter.output_stride;
     fill_affine(norm, inputs, affine);
+    act = norm.activation;
 #pragma omp parallel num_threads(job.threads)
     {
 #pragma omp for schedule(static)
@@ -166,13 +167,15 @@ class ConvBackward {
 
     const S* values = into.values.row<S>(tile, first);
     R* sums = into.sums.row<R>(tile, first);
-    for (Index c = 0; c < count; ++c) {
-      Vec<R> y[kTile / L];
-      absorb(values + c * kTile, affine[first + c], incoming + c * kTile, add, sums + c * kTile,
-             totals[base + first + c], y);
-      UNROLL for (int i = 0; i < kTile / P; i += L)
-        store(activation + c * kTile / P + i, Math::pack(y + i / L * P));
-    }
+    act.specialise([&](auto relu) {
+      for (Index c = 0; c < count; ++c) {
+        Vec<R> y[kTile / L];
+        absorb<relu()>(values + c * kTile, affine[first + c], act, incoming + c * kTile, add,
+                       sums + c * kTile, totals[base + first + c], y);
+        UNROLL for (int i = 0; i < kTile / P; i += L)
+          store(activation + c * kTile / P + i, Math::pack(y + i / L * P));
+      }
+    });
     if (!weight_sums) return;
 
     ahead = fetch_during<Math>(into.sums.row<R>(next_tile, next), ahead_values * sizeof(R), count,
@@ -208,6 +211,7 @@ class ConvBackward {
   const Split split;
   Word* weights;  // [inputs][rows / P]
   Affine<R>* affine;
+  Activation act;
   GradSums<R>* totals;          // [tile parts][inputs]
   R* weight_sums;               // [tile parts][inputs][padded rows]
   Arena::Private<R> staged;     // [outputs][halo + strip + halo]

@@ -1,4 +1,4 @@
-// out = conv(relu(norm(x))), and the statistics of out. The activation lives only in cache.
+// out = conv(activation(norm(x))), and the statistics of out. The activation lives only in cache.
 //
 // If Paired, it works on pairs of positions: the products run on a grid half as wide, once for each
 // of Winograd's planes, with a filter one tap wide. "Tile" then means a tile of that grid.
@@ -41,6 +41,7 @@ class ConvForward {
 
     weights = packs ? packed : static_cast<const Word*>(filter.data);
     fill_affine(norm, x.channels, affine);
+    act = norm.activation;
 #pragma omp parallel num_threads(job.threads)
     {
       if (packs) {
@@ -88,10 +89,12 @@ class ConvForward {
     for (Index first = tiles.begin; first < tiles.end; first += taps.strip) {
       Range strip{first, std::min(first + taps.strip, tiles.end)};
       for (Index c = 0; c < x.channels; c += kChunk) {
-        if constexpr (Paired)
-          stage_pairs(strip, chunk(c));
-        else
-          stage(strip, chunk(c));
+        act.specialise([&](auto relu) {
+          if constexpr (Paired)
+            stage_pairs<relu()>(strip, chunk(c));
+          else
+            stage<relu()>(strip, chunk(c));
+        });
         for (Index tile = strip.begin; tile < strip.end; ++tile)
           convolve(strip, tile, chunk(c), outputs);
       }
@@ -109,6 +112,7 @@ class ConvForward {
 
   // Activates a strip and its halos into rows that run on across tiles. What lies beyond the grid
   // is left as it was, since every lane that reads it is masked.
+  template <bool Relu>
   void stage(Range strip, Range inputs) const {
     const Range tiles = taps.with_halos(strip);
     const Index stride = row_stride;
@@ -122,21 +126,26 @@ class ConvForward {
           Index channel = std::min(c + j, inputs.end - 1);
           affines[j] = affine[channel], rows[j] = x.row<S>(t, channel);
         }
-        UNROLL for (int i = 0; i < kTile; i += L) {
-          Vec<R> y[P];
-          UNROLL for (int j = 0; j < P; ++j) y[j] = affines[j].activate(load(rows[j] + i));
-          store(to + i, Math::pack(y));
+        // ReLU goes a vector at a time, to stay in registers; a call is worth a whole row.
+        constexpr int N = Relu ? 1 : kTile / L;
+        UNROLL for (int i = 0; i < kTile; i += N * L) {
+          Vec<R> y[N * P];
+          UNROLL for (int j = 0; j < N * P; ++j)
+            y[j] = affines[j % P](load(rows[j % P] + i + j / P * L));
+          act.apply<R, Relu, N * P>(y);
+          UNROLL for (int j = 0; j < N; ++j) store(to + i + j * L, Math::pack(y + j * P));
         }
       }
     }
   }
 
+  template <bool Relu>
   void stage_pairs(Range strip, Range inputs) const {
     const Index reach = round_up(taps.shift(taps.count - 1), L), end = positions.tiles() * kTile;
     const Index first = std::max<Index>(strip.begin * kTile - reach, 0);
     const Index last = std::min(strip.end * kTile + reach, grid.positions());
     const Index stride = row_stride, planes = plane_stride;
-    const Taps sideways(grid, {nullptr, 0, 0, 0, {1, 1, 3}}, 1);
+    const Taps sideways(grid, {nullptr, 0, 0, 0, {1, 1, 3}, {1, 1, 1}}, 1);
     uint64_t sides[3];
     for (Index pair = first; pair < last; pair += L) {
       if (pair == first || pair % kTile == 0) sideways.find_lanes(pair / kTile, sides);
@@ -152,7 +161,8 @@ class ConvForward {
         Vec<R> row[4], y[4];
         UNROLL for (int j = 0; j < 4; ++j) row[j] = load(from[j] + c * kTile);
         winograd::gather<R>(row, y, LaneNumbers<R>());
-        UNROLL for (int j = 0; j < 4; ++j) y[j] = affines[c].activate(y[j]);
+        UNROLL for (int j = 0; j < 4; ++j) y[j] = affines[c](y[j]);
+        act.apply<R, Relu, 4>(y);
         y[0] = keep_lanes<R>(y[0], left), y[3] = keep_lanes<R>(y[3], right);
         winograd::spread(y, to, planes);
       }
@@ -225,6 +235,7 @@ class ConvForward {
   const Word* weights;  // [outputs][taps][planes][inputs / P]
   Index output_stride, tap_stride;
   Affine<R>* affine;
+  Activation act;
   Arena::Private<Word> staged;          // [planes][kChunk / P][halo + strip + halo]
   Arena::Private<R> sums;               // [strip][planes][outputs][kTile]
 };
@@ -235,7 +246,8 @@ Index conv_forward(const Job& job, const View& x, const Norm& norm, const Filter
   // Rounding Winograd's differences to bfloat16 would cost accuracy, and under two tiles of
   // positions cannot repay transforming the weights.
   if constexpr (MathOf<S>::kPack == 1)
-    if (filter.size[2] == 3 && job.grid.size[2] % 2 == 0 && job.grid.tiles() > 2)
+    if (filter.size[2] == 3 && filter.dilation[2] == 1 && job.grid.size[2] % 2 == 0 &&
+        job.grid.tiles() > 2)
       return ConvForward<S, true>(job, x, filter, out).run(norm, mean, var);
   return ConvForward<S, false>(job, x, filter, out).run(norm, mean, var);
 }

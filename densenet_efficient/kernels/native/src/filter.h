@@ -8,7 +8,7 @@ constexpr int kMostTaps = 27;
 // ABI. Weights [outputs][inputs][taps] with any strides. Each axis has size 1 or 3.
 struct Filter {
   void* data;
-  Index output_stride, input_stride, tap_stride, size[3];
+  Index output_stride, input_stride, tap_stride, size[3], dilation[3];
 };
 
 // A tap reads position m + shift(tap), for those lanes of a tile where that is inside the image.
@@ -16,10 +16,16 @@ class Taps {
  public:
   Taps(const Grid& grid, const Filter& filter, Index least_strip) : grid_(grid) {
     const Index* size = filter.size;
+    // A tap that is outside the image everywhere reads nothing, so it needs no halo.
+    Index far[3];
+    for (int axis = 0; axis < 3; ++axis) {
+      reach_[axis] = std::min(filter.dilation[axis], grid.size[axis]);
+      far[axis] = reach_[axis] % grid.size[axis];
+    }
     for (Index z = -(size[0] / 2); z <= size[0] / 2; ++z)
       for (Index y = -(size[1] / 2); y <= size[1] / 2; ++y)
         for (Index x = -(size[2] / 2); x <= size[2] / 2; ++x)
-          taps_[count++] = {{z, y, x}, grid.position(0, z, y, x)};
+          taps_[count++] = {{z, y, x}, grid.position(0, z * far[0], y * far[1], x * far[2])};
     halo = ceil_div(shift(count - 1), kTile);
     strip = count == 1 ? 1 : std::min(grid.tiles(), std::max(least_strip, 2 * halo));
   }
@@ -42,11 +48,16 @@ class Taps {
       grid_.walk_rows(tile, [&](Index lane, Index length, Index, const Index* at) {
         const uint64_t row = kAllLanes >> (kTile - length) << lane;
         for (int axis = 0; axis < 2; ++axis) {
-          if (at[axis] == 0) first[axis] |= row;
-          if (at[axis] == grid_.size[axis] - 1) last[axis] |= row;
+          if (at[axis] < reach_[axis]) first[axis] |= row;
+          if (at[axis] >= grid_.size[axis] - reach_[axis]) last[axis] |= row;
         }
-        first[2] |= uint64_t(at[2] == 0) << lane;
-        last[2] |= uint64_t(at[2] + length == grid_.size[2]) << (lane + length - 1);
+        // The lanes of this piece of the row that lie before position `end`.
+        auto before = [&](Index end) {
+          const Index count = std::clamp<Index>(end - at[2], 0, length);
+          return count ? kAllLanes >> (kTile - count) << lane : 0;
+        };
+        first[2] |= before(reach_[2]);
+        last[2] |= row & ~before(grid_.size[2] - reach_[2]);
       });
     for (Index tap = 0; tap < count; ++tap) {
       lanes[tap] = grid_.lanes(tile);
@@ -60,6 +71,7 @@ class Taps {
     Index step[3], shift;
   };
   const Grid& grid_;
+  Index reach_[3];
   Tap taps_[kMostTaps];
 };
 

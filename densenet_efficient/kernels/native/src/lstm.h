@@ -1,39 +1,8 @@
 // The recurrence of a layer-normalised LSTM, in float or double. ../../lstm.py describes the data.
 #pragma once
 
+#include "activation.h"
 #include "matmul.h"
-
-// exp(x) - 1, as 2^n * (exp(r) - 1) + (2^n - 1) with x = n * log(2) + r. It saturates where the
-// gates have long since done so, and a NaN passes through.
-template <class R>
-INLINE Vec<R> exp_minus_one(Vec<R> x) {
-  using Bits = Vec<std::make_unsigned_t<IntOf<R>>>;
-  constexpr bool wide = sizeof(R) == 8;
-  constexpr int kFraction = wide ? 52 : 23, kDegree = wide ? 13 : 7;
-  constexpr R kLimit = wide ? 700 : 80, kRounder = 3 * R(int64_t(1) << (kFraction - 1));
-  x = x > kLimit ? splat(kLimit) : x;
-  x = x < -kLimit ? splat(-kLimit) : x;
-  const Vec<R> shifted = x * R(1.4426950408889634) + kRounder, n = shifted - kRounder;
-  // log(2) in two parts, the first short enough for its product with n to be exact.
-  const Vec<R> r = x - n * R(0.693359375) + n * R(2.1219444005469058277e-4);
-  Vec<R> series{};
-  double factorial = wide ? 6227020800 : 5040;
-  UNROLL for (int i = kDegree; i > 0; factorial /= i--) series = series * r + R(1 / factorial);
-  const Bits one = bits_as<Bits>(splat(R(1)));
-  const Vec<R> power = bits_as<Vec<R>>((bits_as<Bits>(shifted) << kFraction) + one);
-  return power * (series * r) + (power - 1);
-}
-
-template <class R>
-INLINE Vec<R> sigmoid_of(Vec<R> x) {
-  return 1 / (2 + exp_minus_one<R>(-x));
-}
-
-template <class R>
-INLINE Vec<R> tanh_of(Vec<R> x) {
-  const Vec<R> e = exp_minus_one<R>(2 * x);
-  return e / (e + 2);
-}
 
 // ABI. Some consecutive steps, whose rows lie one step after another.
 template <class R>

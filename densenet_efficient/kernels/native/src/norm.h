@@ -1,6 +1,7 @@
 // Batch norm's arithmetic on one row of a tile. docs/design.md derives it.
 #pragma once
 
+#include "activation.h"
 #include "layout.h"
 
 // ABI. One reader's normalisation. `weight` and `bias` may be null.
@@ -8,6 +9,7 @@ struct Norm {
   const void *mean, *var, *weight, *bias;
   double eps;
   Index batch;  // whether mean and var are this batch's own
+  Activation activation;
 };
 
 // ABI. A gradient that stands for sums - p - q * (values - mean).
@@ -21,11 +23,7 @@ template <class R>
 struct Affine {
   R mean, scale, shift;
 
-  // As in torch, a NaN passes through.
-  INLINE Vec<R> activate(Vec<R> x) const {
-    Vec<R> y = scale * (x - mean) + shift;
-    return y < 0 ? Vec<R>{} : y;
-  }
+  INLINE Vec<R> operator()(Vec<R> x) const { return scale * (x - mean) + shift; }
 };
 
 template <class R>
@@ -98,19 +96,28 @@ struct GradSums {
   Vec<R> s0, s1;
 };
 
-// Takes one row's gradient back through the ReLU and the scale, into `sums`. The activation that
-// it recomputes on the way is left in `activated`.
-template <class S, class R = RealOf<S>>
-INLINE void absorb(const S* x, Affine<R> affine, const R* grad, bool add, R* sums,
-                   GradSums<R>& totals, Vec<R>* activated) {
-  constexpr int L = kLanes<R>;
-  Vec<R> s0{}, s1{};
-  UNROLL for (int i = 0; i < kTile; i += L) {
-    Vec<R> value = load(x + i), y = affine.activate(value);
-    Vec<R> g = y <= 0 ? Vec<R>{} : load(grad + i);
+// Takes one row's gradient back through the activation and the scale, into `sums`. The activation
+// that it recomputes on the way is left in `y`.
+template <bool Relu, class S, class R = RealOf<S>>
+INLINE void absorb(const S* x, Affine<R> affine, const Activation& activation, const R* grad,
+                   bool add, R* sums, GradSums<R>& totals, Vec<R>* y) {
+  constexpr int L = kLanes<R>, N = kTile / L;
+  Vec<R> s0{}, s1{}, through[N];
+  if constexpr (!Relu) {
+    UNROLL for (int i = 0; i < N; ++i) y[i] = affine(load(x + i * L)), through[i] = load(grad + i * L);
+    activation.apply_other<R, true>(y, through, N);
+  }
+  UNROLL for (int i = 0; i < N; ++i) {
+    Vec<R> value = load(x + i * L), g;
+    if constexpr (Relu) {
+      y[i] = affine(value);
+      activation.apply<R, true, 1>(y + i);
+      g = y[i] <= 0 ? Vec<R>{} : load(grad + i * L);
+    } else {
+      g = through[i];
+    }
     s0 += g, s1 += g * (value - affine.mean);
-    store(sums + i, add ? load(sums + i) + affine.scale * g : affine.scale * g);
-    activated[i / L] = y;
+    store(sums + i * L, add ? load(sums + i * L) + affine.scale * g : affine.scale * g);
   }
   totals.s0 += s0, totals.s1 += s1;
 }

@@ -1,4 +1,4 @@
-// out = pool(relu(norm(x))), by average or maximum, and its gradients.
+// out = pool(activation(norm(x))), by average or maximum, and its gradients.
 #pragma once
 
 #include "norm.h"
@@ -11,7 +11,6 @@ struct Window {
 template <class S>
 class Pool {
   using R = RealOf<S>;
-  using Unsigned = std::make_unsigned_t<IntOf<R>>;
   static constexpr int L = kLanes<R>, kVectors = kTile / L;
 
  public:
@@ -30,6 +29,7 @@ class Pool {
     if (arena.lacking()) return arena.lacking();
 
     fill_affine(norm, x.channels, affine);
+    act = norm.activation;
 #pragma omp parallel for num_threads(job.threads)
     for (Index tile = 0; tile < pooled.tiles(); ++tile) {
       Links links[kVectors];
@@ -56,6 +56,7 @@ class Pool {
     if (arena.lacking()) return arena.lacking();
 
     fill_affine(norm, x.channels, affine);
+    act = norm.activation;
     std::fill_n(totals, x.channels, GradSums<R>{});
     // Windows may overlap, so threads share out channels rather than positions.
     const Index parts = std::min(job.threads, x.channels);
@@ -72,7 +73,10 @@ class Pool {
         for (Vec<R> unused[kVectors]; absorbed < end; ++absorbed)
           for (Index c = channels.begin; c < channels.end; ++c) {
             R* sums = into.sums.row<R>(absorbed, c);
-            absorb(x.row<S>(absorbed, c), affine[c], sums, false, sums, totals[c], unused);
+            act.specialise([&](auto relu) {
+              absorb<relu()>(x.row<S>(absorbed, c), affine[c], act, sums, false, sums, totals[c],
+                             unused);
+            });
           }
       };
       for (Index tile = 0; tile < pooled.tiles(); ++tile) {
@@ -97,7 +101,7 @@ class Pool {
 
  private:
   // The lanes of one vector of x that one cell of the window pairs with a pooled vector's lanes.
-  // A cell in the padding has none: zero changes neither a sum nor a maximum of activations.
+  // A cell in the padding has none.
   struct Link {
     Vec<IntOf<R>> gather, scatter;  // for pick_lanes, towards the pooled vector and back
     Index offset;                   // of that vector, in channel 0
@@ -174,20 +178,25 @@ class Pool {
   INLINE void reduce(Links links, Index c, Vec<R>* result, Vec<IntOf<R>>* winner) const {
     const S* from = x.row<S>(0, c);
     const bool maximum = window.maximum;
-    UNROLL for (int j = 0; j < N; ++j) result[j] = Vec<R>{}, winner[j] = Vec<IntOf<R>>{};
-    for (const Link& link : links)
-      UNROLL for (int j = 0; j < N; ++j) {
-        Vec<R> y = affine[c + j].activate(load(from + link.offset + j * kTile));
-        y = pick_lanes<R>(y, link.gather);
-        if (maximum) {
-          // Activations order as their bits do, with a NaN on top. Adding 0 turns -0 into 0.
-          y += 0;
-          auto wins = bits_as<Vec<Unsigned>>(y) > bits_as<Vec<Unsigned>>(result[j]);
-          result[j] = wins ? y : result[j], winner[j] = wins ? splat(link.cell) : winner[j];
-        } else {
-          result[j] += y;
+    // Lanes past the last position stay zero. The others begin with their first cell.
+    UNROLL for (int j = 0; j < N; ++j) result[j] = Vec<R>{}, winner[j] = splat(IntOf<R>(-1));
+    act.specialise([&](auto relu) {
+      for (const Link& link : links) {
+        Vec<R> y[N];
+        UNROLL for (int j = 0; j < N; ++j) y[j] = affine[c + j](load(from + link.offset + j * kTile));
+        act.apply<R, relu(), N>(y);
+        UNROLL for (int j = 0; j < N; ++j) {
+          const Vec<R> v = pick_lanes<R>(y[j], link.gather);
+          if (maximum) {
+            // As in torch, the first of equals wins, and NaN beats everything.
+            auto wins = (link.gather >= 0) & ((v > result[j]) | (v != v) | (winner[j] < 0));
+            result[j] = wins ? v : result[j], winner[j] = wins ? splat(link.cell) : winner[j];
+          } else {
+            result[j] += v;
+          }
         }
       }
+    });
     if (!maximum) UNROLL for (int j = 0; j < N; ++j) result[j] /= R(cells);
   }
 
@@ -213,5 +222,6 @@ class Pool {
   Grid pooled;
   const Index cells, shrink, tiles;
   Affine<R>* affine;
+  Activation act;
   Arena::Private<Link> tables;
 };

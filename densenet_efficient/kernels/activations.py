@@ -1,0 +1,84 @@
+"""The activations that a block can fuse.
+
+A new row of `KINDS` is all that the `torch` backend needs. Another backend lists the kinds that it
+has kernels for, and leaves blocks with any other to that one.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+aten = torch.ops.aten
+
+
+class Kind(NamedTuple):
+    modules: tuple[type[nn.Module], ...]
+    function: Callable[..., Tensor]  # of the input and the settings
+    backward: Callable[..., Tensor]  # of the gradient, the input and the settings
+    # The function's arguments after the input, which the modules keep under the same names.
+    settings: tuple[str, ...] = ()
+    defaults: tuple[float | str, ...] = ()
+
+
+def _leaky_backward(grad: Tensor, x: Tensor, slope: float) -> Tensor:
+    return aten.leaky_relu_backward(grad, x, slope, False)
+
+
+KINDS = {
+    "relu": Kind((nn.ReLU,), torch.relu, lambda grad, x: aten.threshold_backward(grad, x, 0)),
+    "leaky_relu": Kind(
+        (nn.LeakyReLU,), aten.leaky_relu, _leaky_backward, ("negative_slope",), (0.01,)
+    ),
+    "hardtanh": Kind(
+        (nn.Hardtanh, nn.ReLU6),
+        aten.hardtanh,
+        aten.hardtanh_backward,
+        ("min_val", "max_val"),
+        (-1.0, 1.0),
+    ),
+    "elu": Kind(
+        (nn.ELU,),
+        aten.elu,
+        lambda grad, x, alpha: aten.elu_backward(grad, alpha, 1, 1, False, x),
+        ("alpha",),
+        (1.0,),
+    ),
+    "silu": Kind((nn.SiLU,), aten.silu, aten.silu_backward),
+    "gelu": Kind(
+        (nn.GELU,),
+        lambda x, approximate: aten.gelu(x, approximate=approximate),
+        lambda grad, x, approximate: aten.gelu_backward(grad, x, approximate=approximate),
+        ("approximate",),
+        ("none",),
+    ),
+}
+
+
+class Activation(NamedTuple):
+    kind: str = "relu"
+    settings: tuple[float | str, ...] = ()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return KINDS[self.kind].function(x, *self.settings)
+
+    def backward(self, grad: Tensor, x: Tensor) -> Tensor:
+        return KINDS[self.kind].backward(grad, x, *self.settings)
+
+    def numbers(self) -> tuple[float, float]:
+        """The settings as a kernel takes them. GELU's is 1 for its tanh form."""
+        a, b, *_ = (float(s == "tanh" if isinstance(s, str) else s) for s in (*self.settings, 0, 0))
+        return a, b
+
+
+def activation(kind: str, *settings: object) -> Activation | None:
+    """None if torch itself would refuse these settings, or they are not plain values."""
+    if kind == "gelu":
+        return Activation(kind, (str(settings[0]),)) if settings[0] in ("none", "tanh") else None
+    numbers = tuple(float(s) for s in settings if isinstance(s, (int, float)))
+    backwards = kind == "hardtanh" and numbers[:1] > numbers[1:]
+    return None if len(numbers) < len(settings) or backwards else Activation(kind, numbers)
+
+
+RELU = Activation()
