@@ -33,6 +33,7 @@ EXTRAS["test"] = [
         "hypothesis",
         "onnxruntime",
         "grad-cam",
+        "higher",
         "build",
         "setuptools>=70.1",
     ),

@@ -2,6 +2,7 @@
 
 from . import nn as nn
 from .benchmark.memory import measure_memory
+from .errors import MemoryFallbackWarning
 from .interop.builders import densenet121, densenet161, densenet169, densenet201, densenet264
 from .interop.convert import convert
 from .interop.weights import load_weights
@@ -11,12 +12,13 @@ from .models.densenet import DenseNet
 from .models.layers import Transition
 from .ops.concat import concat_bn_relu
 from .ops.storage import SharedStorage
-from .routes.choose import use_route
 from .routes.explain import explain
+from .routes.forcing import use_route
 
 __all__ = [
     "DenseBlock",
     "DenseNet",
+    "MemoryFallbackWarning",
     "SharedStorage",
     "Transition",
     "concat_bn_relu",

@@ -19,7 +19,7 @@ class Setting(Generic[T]):
         return getattr(self._local, "value", None)
 
     @contextmanager
-    def set(self, value: T) -> Iterator[None]:
+    def set(self, value: T | None) -> Iterator[None]:
         before, self._local.value = self.value, value
         try:
             yield

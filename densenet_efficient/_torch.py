@@ -128,6 +128,7 @@ def unpack_hooks_of_current_node() -> list[object]:
 is_symbolic_zero = _probe("torch", "Tensor._is_zerotensor")
 _probe("torch", "Tensor._version")
 _probe("torch", "Tensor._base")
+_probe("torch", "Tensor._backward_hooks")
 _probe("torch", "ops.aten.add.Tensor._schema")
 _probe("torch", "_foreach_lerp_", essential=False)
 _probe("torch", "_foreach_add_", essential=False)
@@ -140,6 +141,10 @@ def version(x: Tensor) -> int:
 def base_of(x: Tensor) -> Tensor:
     """The tensor that `x` is a view of, or `x`."""
     return x if x._base is None else x._base
+
+
+def has_gradient_hooks(x: Tensor) -> bool:
+    return bool(x._backward_hooks)
 
 
 def schema(operator: Any) -> torch.FunctionSchema:
@@ -165,14 +170,12 @@ def increment_all(counters: Sequence[Tensor]) -> None:
 # Modules. Their dictionaries are several times quicker to read than their attributes.
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-CONV_METHODS = ("forward", "_conv_forward")
-NORM_METHODS = ("forward", "_check_input_dim")
-CALL_METHOD = "_call_impl"
+MODULE_METHODS = ("_call_impl", "_conv_forward", "_check_input_dim")  # which a call runs
 
 for _name in HOOKS:
     _probe("torch.nn.modules.module", f"_global{_name}")
 _probe("torch.nn.utils.parametrize", "_cache_enabled")
-for _name in ("Conv2d._conv_forward", "BatchNorm2d._check_input_dim", f"Module.{CALL_METHOD}"):
+for _name in ("Conv2d._conv_forward", "BatchNorm2d._check_input_dim", "Module._call_impl"):
     _probe("torch.nn", _name)
 _ESSENTIAL += [
     f"torch.nn.Module().{name}"
@@ -233,6 +236,7 @@ def twin(
 
 # Tools.
 
+SHAPES_ONLY = "densenet_efficient: shapes only"  # marks, for the profiler, our own meta tensors
 profiler_enabled = _probe("torch.autograd", "_profiler_enabled", essential=False)
 
 

@@ -11,6 +11,10 @@ class InputError(ValueError):
     """A flag, key or file is wrong. The message names it and says what would be valid."""
 
 
+class MemoryFallbackWarning(UserWarning):
+    """An efficient model needs memory quadratic in its depth. The message says why."""
+
+
 class RunError(RuntimeError):
     """A run with valid input could not go on."""
 

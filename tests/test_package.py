@@ -40,7 +40,14 @@ print([m for m in ("matplotlib", "timm", "triton", "monai", "torchvision") if m 
 
 def test_the_public_surface():
     assert set(densenet_efficient.__all__) == {
-        *("DenseNet", "DenseBlock", "Transition", "SharedStorage", "concat_bn_relu"),
+        *(
+            "DenseNet",
+            "DenseBlock",
+            "Transition",
+            "SharedStorage",
+            "MemoryFallbackWarning",
+            "concat_bn_relu",
+        ),
         *("explain", "use_backend", "use_route", "measure_memory", "convert", "load_weights"),
         *(f"densenet{depth}" for depth in (121, 161, 169, 201, 264)),
     }

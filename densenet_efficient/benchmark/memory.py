@@ -7,6 +7,8 @@ from contextlib import contextmanager
 import torch
 from torch.autograd import profiler
 
+from .. import _torch
+
 
 def measure_memory(fn: Callable[[], object], device: torch.device | str | None = None) -> int:
     """Call `fn` and return the most bytes that tensors allocated during it held at one time.
@@ -17,12 +19,13 @@ def measure_memory(fn: Callable[[], object], device: torch.device | str | None =
 
     Args:
         device: "cpu" or a CUDA device. By default the current CUDA device if `fn` allocates
-            there, and otherwise the CPU. Measuring on CUDA resets torch's own peak statistics.
+            there, and otherwise the CPU; it is then an error for `fn` to compute anywhere else,
+            such as on the meta device. Measuring on CUDA resets torch's own peak statistics.
     """
     device = None if device is None else torch.device(device)
     if device is None:
         on_cpu = []
-        on_cuda = _cuda_peak(lambda: on_cpu.append(_cpu_peak(fn)), None)
+        on_cuda = _cuda_peak(lambda: on_cpu.append(_cpu_peak(fn, alone=True)), None)
         return on_cuda or on_cpu[0]
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"measure_memory measures the CPU or CUDA, not {device}")
@@ -52,18 +55,30 @@ def _quiet_profiler() -> Iterator[None]:
             del os.environ["KINETO_LOG_LEVEL"]
 
 
-def _cpu_peak(fn: Callable[[], object]) -> int:
-    if torch.autograd._profiler_enabled():
+def _cpu_peak(fn: Callable[[], object], alone: bool = False) -> int:
+    """With `alone`, the figure will pass for the whole, so it refuses work on other devices."""
+    if _torch.profiler_enabled is not None and _torch.profiler_enabled():
         raise RuntimeError("measure_memory needs torch's profiler, which is already running")
-    with _quiet_profiler(), profiler.profile(profile_memory=True, use_kineto=True) as profile:
+    recording = profiler.profile(profile_memory=True, record_shapes=alone, use_kineto=True)
+    with _quiet_profiler(), recording as profile:
         fn()
     assert profile.kineto_results is not None
     pending, changes = list(profile.kineto_results.experimental_event_tree()), []
     while pending:
         event = pending.pop()
+        if event.name == _torch.SHAPES_ONLY:
+            continue
         pending.extend(event.children)
-        if event.name == "[memory]" and (fields := event.extra_fields).device.type == "cpu":
+        fields = event.extra_fields
+        if event.name == "[memory]" and fields.device.type == "cpu":
             changes.append((event.start_time_ns, fields.alloc_size, fields.ptr))
+        for given in getattr(fields, "inputs", ()) if alone else ():
+            kind = getattr(getattr(given, "device", None), "type", "cpu")
+            if kind not in ("cpu", "cuda"):
+                raise ValueError(
+                    f"measure_memory measures the CPU or CUDA, but {event.name} ran on the {kind} "
+                    'device. Move the work, or pass device="cpu" for the CPU\'s share alone'
+                )
 
     live: dict[int, int] = {}
     total = peak = 0

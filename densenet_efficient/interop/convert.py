@@ -7,7 +7,7 @@ from torch import nn
 from .. import _arguments as arguments
 from ..models.blocks import Features
 from ..ops.modules import qualified_name
-from ..routes.choose import RoutedBlock
+from ..routes.choose import RoutedBlock, label_blocks
 from .library import ADAPTERS
 
 M = TypeVar("M", bound=nn.Module)
@@ -27,7 +27,6 @@ def convert(model: M, *, recompute_bottleneck: bool | None = None) -> M:
     for module in model.modules():
         if adapter := ADAPTERS.get(qualified_name(type(module))):
             module.__class__ = adapter()
-            vars(module)["recompute_bottleneck"] = False
     blocks = [module for module in model.modules() if isinstance(module, RoutedBlock)]
     if not blocks:
         raise ValueError(
@@ -46,4 +45,5 @@ def convert(model: M, *, recompute_bottleneck: bool | None = None) -> M:
     for module in model.modules():
         if type(module) is nn.Sequential and any(isinstance(m, RoutedBlock) for m in module):
             module.__class__ = Features
+    label_blocks(model)
     return model

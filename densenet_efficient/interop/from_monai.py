@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from .. import _torch
 from ..ops.modules import is_stock
 from ..routes.records import Unit
-from ..routes.registry import LAYERS, LayerKind, numbered_units
+from ..routes.registry import LAYERS, numbered_units
 from .library import block_adapter
 
 _CHILDREN = ["norm1", "relu1", "conv1", "norm2", "relu2", "conv2"]
@@ -28,5 +28,5 @@ def _forward_plain(self: nn.Sequential, init_features: Tensor) -> Tensor:
     return x
 
 
-LAYERS["monai.networks.nets.densenet._DenseLayer"] = LayerKind(_read_layer)
+LAYERS["monai.networks.nets.densenet._DenseLayer"] = _read_layer
 __getattr__ = block_adapter(__name__, "monai.networks.nets.densenet._DenseBlock", _forward_plain)

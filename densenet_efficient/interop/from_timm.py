@@ -2,11 +2,11 @@
 
 from ..kernels.activations import Activation
 from ..models.blocks import DenseBlock as _Ours
+from ..ops.modules import METHODS
 from ..routes.registry import (
     ACTIVATIONS,
     LAYERS,
     NORMS,
-    LayerKind,
     NormKind,
     batch_norm_of,
     functional_dropout,
@@ -14,14 +14,15 @@ from ..routes.registry import (
 )
 from .library import block_adapter
 
-LAYERS["timm.models.densenet.DenseLayer"] = LayerKind(
-    lambda layer: numbered_units(layer, [None, functional_dropout(layer)], relu=False)
+METHODS.append("bottleneck_fn")
+LAYERS["timm.models.densenet.DenseLayer"] = lambda layer: numbered_units(
+    layer, [None, functional_dropout(layer)], relu=False
 )
 NORMS["timm.layers.norm_act.BatchNormAct2d"] = NormKind(
-    lambda norm: (batch_norm_of(norm), [norm.drop, norm.act]), (4,)
+    lambda norm: (batch_norm_of(norm), [norm.drop, norm.act]), 4
 )
 NORMS["timm.layers.norm_act.FrozenBatchNormAct2d"] = NormKind(
-    lambda norm: (batch_norm_of(norm, frozen=True), [norm.drop, norm.act]), (4,)
+    lambda norm: (batch_norm_of(norm, frozen=True), [norm.drop, norm.act]), 4
 )
 ACTIVATIONS["timm.layers.activations.GELU"] = lambda _: Activation("gelu", ("none",))
 ACTIVATIONS["timm.layers.activations.GELUTanh"] = lambda _: Activation("gelu", ("tanh",))

@@ -1,10 +1,10 @@
 """torchvision's dense block, and how to read its layers and its frozen norm."""
 
 from ..models.blocks import DenseBlock as _Ours
+from ..ops.modules import METHODS
 from ..routes.registry import (
     LAYERS,
     NORMS,
-    LayerKind,
     NormKind,
     batch_norm_of,
     functional_dropout,
@@ -12,11 +12,12 @@ from ..routes.registry import (
 )
 from .library import block_adapter
 
-LAYERS["torchvision.models.densenet._DenseLayer"] = LayerKind(
-    lambda layer: numbered_units(layer, [None, functional_dropout(layer)])
+METHODS.append("bn_function")
+LAYERS["torchvision.models.densenet._DenseLayer"] = lambda layer: numbered_units(
+    layer, [None, functional_dropout(layer)]
 )
 NORMS["torchvision.ops.misc.FrozenBatchNorm2d"] = NormKind(
-    lambda norm: (batch_norm_of(norm, frozen=True), []), (4,)
+    lambda norm: (batch_norm_of(norm, frozen=True), []), 4
 )
 __getattr__ = block_adapter(
     __name__, "torchvision.models.densenet._DenseBlock", _Ours._forward_plain

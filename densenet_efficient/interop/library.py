@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from ..ops.modules import LIBRARIES
 from ..routes.choose import RoutedBlock
 
 ADAPTERS: dict[str, Callable[[], type]] = {}  # by the name of the library's own class
@@ -20,8 +21,9 @@ def block_adapter(home: str, block: str, plain: Callable[..., Tensor]) -> Callab
 
     @functools.cache
     def adapter() -> type:
-        bases = RoutedBlock, pkgutil.resolve_name(block)
-        return type("DenseBlock", bases, {"__module__": home, "_forward_plain": plain})
+        base = pkgutil.resolve_name(block)
+        members = {"__module__": home, "_forward_plain": plain, "library_class": base}
+        return type("DenseBlock", (RoutedBlock, base), members)
 
     def attribute(name: str) -> type:
         if name != "DenseBlock":
@@ -29,4 +31,5 @@ def block_adapter(home: str, block: str, plain: Callable[..., Tensor]) -> Callab
         return adapter()
 
     ADAPTERS[block] = adapter
+    LIBRARIES.append(block.partition(".")[0] + ".")
     return attribute

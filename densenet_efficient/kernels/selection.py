@@ -19,18 +19,18 @@ BACKENDS: dict[str, type[Backend]] = {
     "triton": TritonBackend,  # never chosen unless forced: it has not yet run on a GPU
 }
 
-_forced: Setting[str] = Setting()
+forced_backend: Setting[str] = Setting()
 
 
 def use_backend(name: str) -> AbstractContextManager[None]:
     """Force the backend of the fused forward passes that this thread runs inside the context.
 
-    A backward pass uses its forward's backend, unless checkpointing repeats the forward. This
+    Backward, and a checkpoint's second forward, use the first forward's backend. This
     overrides the environment variable DENSENET_EFFICIENT_BACKEND. A backend that is not installed
     is an error.
     """
     _require(name, "use_backend")
-    return _forced.set(name)
+    return forced_backend.set(name)
 
 
 def _require(name: str, source: str) -> None:
@@ -44,7 +44,7 @@ def choose_backend(
     device: torch.device, dtype: torch.dtype, activations: Iterable[str] = (), layers: bool = False
 ) -> tuple[str, str]:
     """The backend's name, and why it was chosen. `layers` asks for `densenet_efficient.nn`."""
-    name, source = _forced.value, "use_backend"
+    name, source = forced_backend.value, "use_backend"
     if name is None:
         name, source = os.environ.get(VARIABLE), VARIABLE
     if name:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _arguments as arguments
-from ..routes.choose import RoutedBlock, run_sequence
+from ..routes.choose import RoutedBlock, label_blocks, run_sequence
 from .layers import ActLayer, DenseLayer, NormLayer
 
 
@@ -50,6 +50,7 @@ class DenseBlock(RoutedBlock, nn.ModuleDict):
                 act_layer,
                 arguments.whole("dilation", dilation),
             )
+        label_blocks(self)
 
     def _forward_plain(self, init_features: Tensor) -> Tensor:
         """What the block computes. `RoutedBlock.forward` gives the same in less memory."""
@@ -68,3 +69,10 @@ class Features(nn.Sequential):
         for module in self:
             input = module(input)
         return input
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__(state)
+        if any(
+            isinstance(child, RoutedBlock) and "_dense_label" not in vars(child) for child in self
+        ):
+            label_blocks(self)  # it was pickled before blocks had labels

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .. import _arguments as arguments
 from .. import _torch
+from ..routes.choose import label_blocks
 from .blocks import DenseBlock, Features
 from .layers import ActLayer, NormLayer, Transition, make_act, make_conv, make_norm, of_rank
 
@@ -128,6 +129,7 @@ class DenseNet(nn.Module):
         self.num_features = channels
         self.classifier: nn.Module
         self.reset_classifier(num_classes)
+        label_blocks(self)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.forward_head(self.forward_features(x))

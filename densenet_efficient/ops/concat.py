@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import _torch
+from ..errors import MemoryFallbackWarning
 from ..kernels import batch_norm
 from ..kernels.interface import Norm, Pending, sum_dtype
 from . import context
@@ -21,6 +23,7 @@ from .rebuild import plain_backward, plain_norm
 from .replay import Modules, replayed
 from .running import move_towards, unbiased
 from .storage import SharedStorage
+from .versions import unchecked_versions
 
 
 def concat_bn_relu(
@@ -58,9 +61,15 @@ def concat_bn_relu(
 
     consumers = [] if consumer is None else [consumer]
     given = [x for x in (*inputs, weight, bias, running_mean, running_var) if x is not None]
+    fallback = next(filter(None, map(context.needs_plain, given)), None)
     # A hook on the consumer may keep what it sees, so it must not see shared storage.
-    if any(context.needs_plain(x) for x in given) or (consumers and has_hooks_within(consumers)):
-        return plain(consumers, False, inputs)
+    if fallback is None and consumers and has_hooks_within(consumers):
+        fallback = context.Fallback("its consumer has a hook", "Remove the hook")
+    if fallback is not None:
+        out = plain(consumers, False, inputs)
+        if fallback.cure and getattr(out, "requires_grad", False):
+            _warn(f"concat_bn_relu saves no memory, because {fallback.reason}. {fallback.cure}")
+        return out
     if torch.compiler.is_compiling():
         return replayed(plain, consumers, inputs)  # the compiler plans the memory itself
 
@@ -99,6 +108,11 @@ def concat_bn_relu(
         return out.clone() if isinstance(out, Tensor) and own._holds(out) else out
 
     return replayed(body, consumers, inputs, watch=affine)
+
+
+@_torch.constant_when_compiled
+def _warn(message: str) -> None:
+    warnings.warn(message, MemoryFallbackWarning, stacklevel=3)
 
 
 class _Options(NamedTuple):
@@ -148,7 +162,7 @@ class _ConcatBnRelu(torch.autograd.Function):
         ctx: FunctionContext, options: _Options, storage: SharedStorage, *tensors: Any
     ) -> Tensor:
         mean, var, weight, bias, conv_weight, conv_bias, *inputs = tensors
-        ctx.options = options
+        ctx.options, ctx.versions = options, unchecked_versions(inputs)
         ctx.save_for_backward(*tensors)
         norm = Norm(mean, var, weight, bias, options.eps, options.training)
         out = batch_norm.activate(_concatenate(inputs, storage), norm, in_place=True)
@@ -160,6 +174,8 @@ class _ConcatBnRelu(torch.autograd.Function):
     @staticmethod
     def backward(ctx: FunctionContext, grad: Tensor) -> tuple[Tensor | None, ...]:
         options, tensors, needed = ctx.options, ctx.saved_tensors, ctx.needs_input_grad[2:]
+        for version in ctx.versions:
+            version.check()
         if context.needs_plain_backward(grad):
             plain = functools.partial(_plain, options)
             return None, None, *plain_backward(plain, tensors, needed, grad)

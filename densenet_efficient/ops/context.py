@@ -1,7 +1,7 @@
 """What torch is doing around a call, and whether a fast path is exact under it."""
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -13,28 +13,56 @@ ORDINARY_TENSORS = (Tensor, nn.Parameter)
 FunctionContext: TypeAlias = Any
 
 
-def needs_plain(x: object) -> str | None:
+class Fallback(NamedTuple):
+    """Why the plain network must run. Without a cure the user asked for it, and is not warned."""
+
+    reason: str
+    cure: str | None = None
+
+
+class OwnMode(_torch.TorchDispatchMode):
+    """A dispatch mode of this package's."""
+
+
+def needs_plain(x: object) -> Fallback | None:
     """Why only ordinary torch operations will do for this input, if that is so."""
     if not isinstance(x, Tensor):
-        return "the input is not a tensor, as under symbolic tracing"
-    if _torch.is_exporting() or torch.jit.is_tracing():
-        return "the model is being exported or traced"
-    if _torch.transforms_active():
-        return "a torch.func transform is active"
-    if _torch.forward_ad_active():
-        return "forward-mode differentiation is active"
-    if not torch.compiler.is_compiling():
-        if any(mode.is_infra_mode() for mode in _torch.dispatch_modes()):
-            return "the model is being traced"
-        if _torch.function_mode_active():
-            return "a torch function mode is active"
+        return Fallback("the input is not a tensor, as under symbolic tracing")
+    if plain := transformed():
+        return plain
+    if x.is_meta or (x.layout == torch.strided and not x.is_nested and x.numel() == 0):
+        return Fallback("the input holds no data")
     if type(x) not in ORDINARY_TENSORS or x.layout != torch.strided or x.is_nested:
-        return "the input is not an ordinary dense tensor"
-    if x.is_meta or x.numel() == 0:
-        return "the input holds no data"
+        return Fallback("the input is not an ordinary dense tensor", "Pass a dense torch.Tensor")
     if not x.is_floating_point():
-        return f"the input is {x.dtype}"
+        return Fallback(f"the input is {x.dtype}", "Pass a real floating-point tensor")
     return None
+
+
+def transformed() -> Fallback | None:
+    """Whether torch is tracing or transforming the code that is running."""
+    if _torch.is_exporting() or torch.jit.is_tracing():
+        return Fallback("the model is being exported or traced")
+    if name := _torch.lacking():
+        return Fallback(f"this torch has no {name}", "Upgrade densenet_efficient")
+    eager = not torch.compiler.is_compiling()
+    if eager and any(mode.is_infra_mode() for mode in _torch.dispatch_modes()):
+        return Fallback("the model is being traced")
+    if _torch.transforms_active():
+        return Fallback("a torch.func transform is active", "Use torch.autograd.grad instead")
+    if _torch.forward_ad_active():
+        cure = "Run it under torch.no_grad(), which forward mode does not need"
+        return Fallback("forward-mode differentiation is active", cure)
+    if eager and _torch.function_mode_active():
+        return Fallback("a torch function mode is active", "Call the model outside that mode")
+    return None
+
+
+def operators_observed() -> bool:
+    """Whether someone else's dispatch mode is active. It cannot see inside a kernel of ours."""
+    if torch.compiler.is_compiling():
+        return False
+    return any(not isinstance(mode, OwnMode) for mode in _torch.dispatch_modes())
 
 
 def needs_plain_backward(grad: Tensor) -> bool:

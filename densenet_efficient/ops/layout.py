@@ -1,5 +1,6 @@
 """Memory formats and per-axis arguments, read as torch's own operators read them."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -22,6 +23,11 @@ def is_channels_last(x: Tensor) -> bool:
             return False
         least = strides[axis] * max(shape[axis], 1)
     return strides[0] >= least and least != strides[1]
+
+
+def has_either_format(x: Tensor) -> bool:
+    """Whether it is contiguous in both formats, so that operators disagree on which it has."""
+    return x.dim() in _CHANNELS_LAST and (x.shape[1] == 1 or math.prod(x.shape[2:]) == 1)
 
 
 def per_axis(value: int | Sequence[int], axes: int) -> tuple[int, ...]:

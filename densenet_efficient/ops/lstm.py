@@ -10,7 +10,13 @@ from torch import Tensor
 from ..kernels.interface import dense
 from ..kernels.lstm import Recurrence, Trace, advance, split_affine
 from ..kernels.selection import BACKENDS, layer_backend, layer_kernels
-from .context import FunctionContext, needs_plain, needs_plain_backward, no_autocast
+from .context import (
+    FunctionContext,
+    needs_plain,
+    needs_plain_backward,
+    no_autocast,
+    operators_observed,
+)
 from .layer_norm import layer_norm
 from .rebuild import plain_backward
 
@@ -29,7 +35,7 @@ def lstm_layer(
         sizes: the rows of each step of a packed input; None for one of [steps, batch, features].
     """
     x = tensors[0]
-    if any(needs_plain(t) for t in tensors):
+    if any(needs_plain(t) for t in tensors) or operators_observed():
         with no_autocast(x):
             return _plain(tensors, sizes, reverse, eps, None)
     keep = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)

@@ -1,26 +1,26 @@
 """Whether a module is exactly what its class says, so that it need not be called."""
 
+import types
 from collections.abc import Iterable, Sequence
 
+import torch
+import torch.nn.functional as F
 from torch import nn
 
 from .. import _torch
+from ..kernels.activations import KINDS
 
 CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+# The libraries whose modules are known, and all the methods that calling one of those runs.
+# Each library's file in `interop/` adds its own.
+LIBRARIES = ["torch.nn.", "densenet_efficient."]
+METHODS = ["forward", "__call__", "_check_size", *_torch.MODULE_METHODS]
+
+_verdicts: dict[type, tuple[list[object], bool]] = {}
 
 
 def qualified_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__name__}"
-
-
-def has_hooks(module: nn.Module, methods: Sequence[str] = _torch.CONV_METHODS) -> bool:
-    """Whether it has a hook, or one of these methods set on the instance."""
-    own = module.__dict__
-    return _torch.has_own_hooks(module) or any(name in own for name in methods)
-
-
-def has_hooks_within(roots: Iterable[nn.Module]) -> bool:
-    return _torch.has_global_hooks() or any(has_hooks(m) for r in roots for m in r.modules())
 
 
 def home_of(function: object) -> str:
@@ -28,21 +28,109 @@ def home_of(function: object) -> str:
     return getattr(function, "__globals__", {}).get("__name__", "")
 
 
-def is_unchanged(module: nn.Module, methods: Sequence[str] = ("forward",)) -> bool:
-    """Whether it has no hook, and these methods are still those that its classes were given."""
-    if has_hooks(module, methods):
-        return False
-    homes = [kind.__module__ for kind in type(module).__mro__]
-    return all(home_of(getattr(type(module), name)) in homes for name in methods)
+@_torch.constant_when_compiled
+def is_patched(kind: type) -> bool:
+    """Whether this class or a base has had a method replaced.
+
+    In a class that we do not know, only a closure counts: its state is out of anyone's reach.
+    """
+    for owner in kind.__mro__:
+        for name in vars(owner).keys() & METHODS:
+            method = vars(owner)[name]
+            assigned = getattr(method, "__qualname__", "") != f"{owner.__qualname__}.{name}"
+            if not owner.__module__.startswith(tuple(LIBRARIES)):
+                closure = set(getattr(getattr(method, "__code__", None), "co_freevars", ()))
+                if assigned and closure - {"__class__"}:
+                    return True
+            elif home_of(method) != owner.__module__ or (assigned and owner is not nn.Module):
+                return True
+    return False
 
 
-def is_stock(module: nn.Module, types: tuple[type, ...]) -> bool:
+def _runs_a_patch(kind: type[nn.Module]) -> bool:
+    """`is_patched`, worked out again only when what a call would run has changed."""
+    if torch.compiler.is_compiling():
+        return not home_of(kind.forward) or is_patched(kind)  # the first gives it a guard
+    methods: list[object] = [getattr(kind, name, None) for name in METHODS]
+    known = _verdicts.get(kind)
+    if known is None or known[0] != methods:
+        if not kind.__module__.startswith(tuple(LIBRARIES)) or "parametrize" in kind.__module__:
+            return is_patched(kind)  # such classes come and go, so they are not kept
+        known = _verdicts[kind] = methods, is_patched(kind)
+    return known[1]
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether it has a hook, or a method replaced on it or on its class."""
+    own = module.__dict__
+    if _torch.has_own_hooks(module) or _runs_a_patch(type(module)):
+        return True
+    if torch.compiler.is_compiling():
+        return any(name in own for name in METHODS)
+    return not own.keys().isdisjoint(METHODS)
+
+
+def has_hooks_within(roots: Iterable[nn.Module]) -> bool:
+    return _torch.has_global_hooks() or any(has_hooks(m) for r in roots for m in r.modules())
+
+
+def is_stock(module: nn.Module, kinds: tuple[type, ...]) -> bool:
     """Whether it is exactly one of these torch classes, unpatched and with no hook of its own."""
-    methods = _torch.CONV_METHODS if type(module) in CONVS else ("forward",)
-    return type(module) in types and is_unchanged(module, methods)
+    return type(module) in kinds and not has_hooks(module)
 
 
 def runs_only_known_code(roots: Iterable[nn.Module]) -> bool:
     """Whether these run only torch.nn's code and ours, which keeps no input and hides no state."""
     homes = (home_of(type(module).forward) for root in roots for module in root.modules())
     return all(home.startswith(("torch.nn.", "densenet_efficient.")) for home in homes)
+
+
+def _ranked(*stems: str) -> list[str]:
+    return [f"{stem}{axes}d" for stem in stems for axes in (1, 2, 3)]
+
+
+# What the fused route stands in for, and then all else that a module run twice might call.
+_FUSED = [
+    *((F, name) for name in (*KINDS, "batch_norm", "dropout")),
+    *((F, name) for name in _ranked("conv", "dropout", "avg_pool", "max_pool")),
+    *((torch, name) for name in ("cat", "relu", "relu_", "batch_norm", *_ranked("max_pool"))),
+]
+_OTHERS = [
+    (F, name)
+    for name, value in vars(F).items()
+    if isinstance(value, (types.FunctionType, types.BuiltinFunctionType))
+    and not name.startswith("_")
+    and (F, name) not in _FUSED
+]
+
+
+def _is_torchs_own(owner: types.ModuleType, name: str) -> bool:
+    function = getattr(owner, name, None)
+    if (owner, name) in _FUSED and getattr(function, "__name__", "") != name:
+        return False
+    return isinstance(function, types.BuiltinFunctionType) or home_of(function).startswith("torch.")
+
+
+_FUNCTIONS = [
+    (owner, name, getattr(owner, name) if _is_torchs_own(owner, name) else None)
+    for owner, name in _FUSED + _OTHERS
+]
+
+
+def patched_function(roots: Sequence[nn.Module]) -> str | None:
+    """A function of torch that someone has replaced, and that these modules might call."""
+    compiling = torch.compiler.is_compiling()
+    for owner, name, original in _FUNCTIONS[: len(_FUSED)] if compiling else _FUNCTIONS:
+        if getattr(owner, name, None) is original:
+            continue
+        patched = original is not None or not _is_torchs_own(owner, name)
+        if compiling or (patched and name.rstrip("_") in _names_used(roots)):
+            return f"{owner.__name__}.{name}"
+    return None
+
+
+def _names_used(roots: Sequence[nn.Module]) -> set[str]:
+    kinds = {kind for root in roots for module in root.modules() for kind in type(module).__mro__}
+    methods = (method for kind in kinds for method in vars(kind).values())
+    codes = (method.__code__ for method in methods if isinstance(method, types.FunctionType))
+    return {name for code in codes for name in code.co_names}

@@ -12,11 +12,17 @@ from torch import Tensor
 
 from ..kernels.interface import sum_dtype
 from ..kernels.selection import layer_backend, layer_kernels
-from .context import FunctionContext, autocast_dtype, needs_plain, needs_plain_backward
+from .context import (
+    FunctionContext,
+    autocast_dtype,
+    needs_plain,
+    needs_plain_backward,
+    operators_observed,
+)
 
 
 def normalize(x: Tensor, p: float, dim: int, eps: float) -> Tensor:
-    stock = torch.compiler.is_compiling() or needs_plain(x)
+    stock = torch.compiler.is_compiling() or needs_plain(x) or operators_observed()
     if stock and not (isinstance(x, Tensor) and x.dtype == torch.float16):
         return F.normalize(x, p, dim, eps)
     if x.device.type != "cpu" and autocast_dtype(x) is not None:  # as autocast treats F.normalize

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
+from .context import autocast_dtype
 from .modules import runs_only_known_code
 from .snapshot import Modules, OutsideState, stand_ins
+from .versions import unchecked_versions
 
 # Given the modules to use, whether this is the run in backward, and the inputs.
 Body = Callable[[Modules, bool, Sequence[Tensor]], Tensor]
@@ -39,7 +41,7 @@ def replayed(
         return body(modules, False, inputs)
     if torch.compiler.is_compiling():
         # The compiler moves a norm's statistics once, but refuses other updates in a checkpoint.
-        if any(_updates_its_weight(module) for root in roots for module in root.modules()):
+        if updates_a_weight(roots):
             return body(modules, False, inputs)
         return checkpoint(lambda *xs: body(modules, False, xs), *inputs, use_reentrant=False)
 
@@ -47,16 +49,19 @@ def replayed(
     # Other people's code may have state anywhere, so more is rewound and the result is checked.
     outside = None if runs_only_known_code(roots) else OutsideState(roots)
     first: list[Tensor | None] = []
+    versions = unchecked_versions(inputs)
 
     def run(*tensors: Tensor) -> Tensor:
         if not first:
             out = body(modules, False, tensors[:count])
             first.append(None if outside is None else _sample(out))
             return out
+        for version in versions:
+            version.check()
         with nullcontext() if outside is None else outside.rewound():
             out = body(stand_ins(before), True, tensors[:count])
         if first[0] is not None:
-            _check_same(first[0], out)
+            _check_same(first[0], out, autocast_dtype(out) or out.dtype)
         return out
 
     # These are passed only so that autograd notices if one is changed before backward.
@@ -65,8 +70,12 @@ def replayed(
         return checkpoint(run, *inputs, *parameters, *watch, use_reentrant=False)
 
 
-def _updates_its_weight(module: nn.Module) -> bool:
-    return isinstance(module, parametrize.ParametrizationList) and len(list(module.buffers())) > 0
+def updates_a_weight(roots: Sequence[nn.Module]) -> bool:
+    """Whether they hold a parametrization with state, as `spectral_norm` is."""
+    lists = (
+        m for r in roots for m in r.modules() if isinstance(m, parametrize.ParametrizationList)
+    )
+    return any(len(list(module.buffers())) > 0 for module in lists)
 
 
 def _sample(out: object) -> Tensor | None:
@@ -76,9 +85,13 @@ def _sample(out: object) -> Tensor | None:
     return out.detach().reshape(-1)[places]
 
 
-def _check_same(first: Tensor, out: Tensor) -> None:
+def _check_same(first: Tensor, out: Tensor, precision: torch.dtype) -> None:
+    """The host waits for this. An assertion on the device would end the process's CUDA context."""
     second = _sample(out)
     assert second is not None
-    # Not bit for bit, since some kernels are not deterministic. The host does not wait for it.
-    differs = (second - first).abs().max() > torch.finfo(first.dtype).eps ** 0.5 * first.abs().max()
-    torch._assert_async(~differs, _DIFFERENT)
+    if first.is_cuda and torch.cuda.is_current_stream_capturing():
+        return
+    # Not bit for bit: some kernels are not deterministic, and float32 products may be TF32's.
+    tolerance = 2**-7 if precision == torch.float32 else torch.finfo(precision).eps ** 0.5
+    if second.shape != first.shape or (second - first).abs().max() > tolerance * first.abs().max():
+        raise RuntimeError(_DIFFERENT)

@@ -1,12 +1,15 @@
 """The state that modules have now, kept so that they can run from it again."""
 
+import functools
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from .. import _torch
 
@@ -32,6 +35,46 @@ def stand_ins(modules: Modules) -> Modules:
     return [copy(module) if isinstance(module, nn.Module) else module for module in modules]
 
 
+class Snapshot:
+    """The modules' attributes and buffers, and all random state. As a context, it restores them.
+
+    Args:
+        others: more tensors whose values, and whose devices' random state, are to be kept.
+    """
+
+    def __init__(
+        self, roots: Sequence[nn.Module], others: Sequence[Tensor] = (), buffers: bool = True
+    ) -> None:
+        modules = [module for root in roots for module in root.modules()]
+        owned = [x for root in roots for x in root.buffers()] if buffers else []
+        self._values = [(x, x.detach().clone()) for x in (*owned, *others) if _has_values(x)]
+        # A module keeps its parameters, buffers and children in dictionaries too.
+        # A lazy one's first call is for good: it makes the parameters and changes the class.
+        settled = (m for m in modules if not isinstance(m, LazyModuleMixin))
+        held = (value for m in settled for value in (vars(m), *vars(m).values()))
+        self._containers = [(c, c.copy()) for c in held if isinstance(c, (dict, list, set))]
+        devices = {x.device for root in roots for x in root.parameters()} | {
+            x.device for x in others
+        }
+        accessors = [*_random_accessors(modules), (torch.get_rng_state, torch.set_rng_state)]
+        accessors += [_device_accessors(d) for d in devices if d.type not in ("cpu", "meta")]
+        self._random = [(write, read()) for read, write in accessors] if roots else []
+
+    def restore(self) -> None:
+        for container, before in self._containers:
+            _refill(container, before)
+        for x, values in self._values:
+            _put_back(x, values)
+        for write, state in self._random:
+            write(state)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self.restore()
+
+
 class OutsideState:
     """What stand-ins do not cover.
 
@@ -40,14 +83,9 @@ class OutsideState:
     """
 
     def __init__(self, roots: Sequence[nn.Module]) -> None:
-        self._accessors: list[Accessors] = [
-            (random.getstate, random.setstate),
-            (np.random.get_state, np.random.set_state),
-        ]
-        for root in roots:
-            self._accessors += [(b.data.clone, b.data.copy_) for b in root.buffers()]
-            attributes = (value for module in root.modules() for value in vars(module).values())
-            self._accessors += filter(None, map(_generator_accessors, attributes))
+        self._accessors = _random_accessors([m for root in roots for m in root.modules()])
+        for buffer in (b for root in roots for b in root.buffers()):
+            self._accessors.append((buffer.data.clone, functools.partial(_put_back, buffer)))
         self._before = self._read()
 
     @contextmanager
@@ -65,6 +103,41 @@ class OutsideState:
     def _write(self, values: list[object]) -> None:
         for (_, write), value in zip(self._accessors, values):
             write(value)
+
+
+def _refill(container: Any, before: Any) -> None:
+    """Without ever emptying a dictionary, which another thread may be reading."""
+    if isinstance(container, list):
+        container[:] = before
+        return
+    for key in [key for key in container if key not in before]:
+        container.pop(key) if isinstance(container, dict) else container.remove(key)
+    container.update(before)
+
+
+def _has_values(x: Tensor) -> bool:
+    return not (x.is_meta or nn.parameter.is_lazy(x))
+
+
+def _put_back(x: Tensor, before: Tensor) -> None:
+    """Unseen by autograd. An expanded tensor is written through the elements that it holds."""
+    if x.layout != torch.strided or x.shape != before.shape:
+        x.data = before
+        return
+    held = tuple(slice(None) if stride else slice(1) for stride in x.stride())
+    with torch.inference_mode(x.is_inference()):
+        x.data[held].copy_(before[held])
+
+
+def _random_accessors(modules: Sequence[nn.Module]) -> list[Accessors]:
+    attributes = (value for module in modules for value in vars(module).values())
+    own = filter(None, map(_generator_accessors, attributes))
+    return [(random.getstate, random.setstate), (np.random.get_state, np.random.set_state), *own]
+
+
+def _device_accessors(device: torch.device) -> Accessors:
+    kind = torch.get_device_module(device)
+    return lambda: kind.get_rng_state(device), lambda state: kind.set_rng_state(state, device)
 
 
 def _generator_accessors(value: object) -> Accessors | None:

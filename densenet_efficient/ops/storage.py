@@ -6,8 +6,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .layout import empty_in_format
-
 
 class SharedStorage:
     """One buffer that grows to the largest result written to it, on whichever device that is.
@@ -49,4 +47,6 @@ class SharedStorage:
             # An inference tensor has no version counter, and could not be used in training later.
             with torch.inference_mode(False):
                 self._buffer = buffer = torch.empty(count, dtype=dtype, device=device)
-        return buffer.as_strided(size, empty_in_format(size, channels_last, dtype, "meta").stride())
+        if channels_last:
+            return buffer[:count].view(size[0], *size[2:], size[1]).movedim(-1, 1)
+        return buffer[:count].view(size)

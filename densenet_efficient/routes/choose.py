@@ -1,7 +1,7 @@
 """Chooses each block's route and backend, and runs it."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,100 +9,219 @@ from torch import Tensor, nn
 from .. import _torch
 from .._setting import Setting
 from ..kernels.selection import choose_backend
-from ..ops.context import needs_plain
-from ..ops.modules import has_hooks, home_of
+from ..ops.context import Fallback, needs_plain, operators_observed
+from ..ops.modules import has_hooks, has_hooks_within, is_patched, patched_function
+from ..ops.snapshot import Snapshot
+from . import fallback
+from .forcing import as_first_forced, forced_route
 from .fused import run_fused
-from .layerwise import run_layerwise
+from .layerwise import layers_that_run_plain, run_layerwise
 from .read import Reader
-from .records import Layers
+from .records import Layers, Pooling
+from .subclasses import bare, is_python_subclass, rewrapper
 
-ROUTES = ("fused", "layerwise", "plain")
+FORCED = "use_route forces it"
+_SUBCLASS = Fallback(
+    "its input is of a tensor subclass that changes the arithmetic, or that a hook must see",
+    "Pass x.as_subclass(torch.Tensor), or remove the hook",
+)
 
-_forced: Setting[str] = Setting()
+
+class Plan(NamedTuple):
+    """How one call runs."""
+
+    route: str
+    backend: str
+    reason: str
+    run: Callable[[Tensor], Tensor]
+    neighbours: int = 0  # how many of the modules that follow the block run as one with it
+    loses: Fallback | None = None  # why memory is quadratic in depth, if it is
+
+
 # While `explain` runs: each block called, with its route, its backend and the reason.
 choices: Setting[list[tuple[nn.Module, str, str, str]]] = Setting()
 
 
-def use_route(name: str) -> AbstractContextManager[None]:
-    """Force the route of the forward passes that this thread runs inside the context.
+class Routed(nn.Module):
+    """A module with dense connectivity, which chooses a route on every call."""
 
-    Forcing "fused" on a block that cannot be fused is an error. Tracing, export and `torch.func`
-    take the plain route whatever is forced.
-    """
-    if name not in ROUTES:
-        raise ValueError(f"use_route: unknown route {name!r}; choose from {', '.join(ROUTES)}")
-    return _forced.set(name)
-
-
-class RoutedBlock(nn.Module):
-    """A module whose children are dense layers, run on the best route that is exact for them."""
-
-    efficient: bool
-    recompute_bottleneck: bool
-
-    def forward(self, init_features: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
-            return _run_block(self, init_features, needs_plain(init_features))[0]
-        return self._forward_plain(init_features)
+    efficient = True
+    recompute_bottleneck = False
+    _dense_label: fallback.Label = ("a dense block", fallback.Warned())
 
     def _forward_plain(self, init_features: Tensor) -> Tensor:
         """The reference: what the block computes, in ordinary operations."""
         raise NotImplementedError
 
+    def _plan(self, x: Tensor, following: Sequence[nn.Module]) -> Plan:
+        """For an input that nothing sends down the plain route."""
+        raise NotImplementedError
+
+
+class RoutedBlock(Routed):
+    """A block whose children are dense layers, run on the best route that is exact for them."""
+
+    def forward(self, init_features: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            return _call(self, init_features)
+        return self._forward_plain(init_features)
+
+    def _plan(self, x: Tensor, following: Sequence[nn.Module]) -> Plan:
+        reader = Reader(x)
+        layers = FORCED if forced_route.value == "layerwise" else reader.layers(self)
+        if not isinstance(layers, str):
+            pooling = reader.pooling(following, layers.channels)
+            return fused_plan(x, layers, pooling, self.recompute_bottleneck)
+        recompute, loses = self.recompute_bottleneck, layers_that_run_plain(self)
+        return Plan(
+            "layerwise", "torch", layers, lambda x: run_layerwise(self, x, recompute), 0, loses
+        )
+
+
+def label_blocks(model: nn.Module) -> None:
+    """Tell each block its name, and which others belong to the same model."""
+    warned = fallback.Warned()
+    for name, module in model.named_modules():
+        if isinstance(module, Routed):
+            module._dense_label = name or type(module).__name__, warned
+
 
 def run_sequence(sequence: nn.Sequential, x: Tensor) -> Tensor:
     """Run modules in turn, fusing neighbours where no hook could see what passes between them."""
-    rest = list(sequence)
-    while rest:
-        child, used = rest[0], 1
-        if needs_plain(x) or _torch.has_global_hooks():  # tracers note which module ran each op
-            x = child(x)
-        elif isinstance(child, RoutedBlock) and _runs_only_its_route(child):
-            x, paired = _run_block(child, x, None, rest[1:])
-            used += paired
-        elif _forced.value in (None, "fused") and (pooling := Reader(x).pooling(rest, x.shape[1])):
-            backend, _ = choose_backend(x.device, x.dtype, [pooling.step.activation.kind])
-            x, used = run_fused(x, Layers([], False, x.shape[1]), pooling, backend), pooling.modules
-        else:
-            x = child(x)
-        rest = rest[used:]
+    if is_patched(nn.Sequential):
+        return nn.Sequential.forward(sequence, x)
+    with as_first_forced(sequence):
+        rest = list(sequence)
+        while rest:
+            child, used = rest[0], 1
+            if not _may_skip_calls(x, rest[:5]):
+                x = child(x)
+            elif isinstance(child, Routed) and _may_bypass(child):
+                x, neighbours = run_block(child, x, rest[1:5], None)
+                used += neighbours
+            elif (plan := _pooling_plan(rest[:4], x)) is not None:
+                x, used = plan.run(x), plan.neighbours
+            else:
+                x = child(x)
+            rest = rest[used:]
     return x
 
 
-def _runs_only_its_route(block: RoutedBlock) -> bool:
-    return home_of(type(block).forward) == __name__ and not has_hooks(block)
+def _call(block: Routed, x: Tensor) -> Tensor:
+    with as_first_forced(block):
+        return run_block(block, x, (), why_plain(x, [block]))[0]
 
 
-def _run_block(
-    block: RoutedBlock, x: Tensor, plain: str | None, following: Sequence[nn.Module] = ()
+def why_plain(x: Tensor, modules: Sequence[nn.Module]) -> Fallback | None:
+    """What, around this call, only the plain modules are exact under."""
+    if plain := needs_plain(bare(x) if is_python_subclass(x) else x):
+        return plain
+    if forced_route.value == "plain":
+        return Fallback(FORCED)
+    if name := patched_function(modules):
+        return Fallback(f"{name} has been replaced", "Replace the modules that call it instead")
+    if forced_route.value is None and operators_observed():
+        return Fallback(
+            "a TorchDispatchMode is active, and must see the plain network's operators",
+            'If it only watches, add `with use_route("fused"):`',
+        )
+    return None
+
+
+def run_block(
+    block: Routed, x: Tensor, following: Sequence[nn.Module], plain: Fallback | None
 ) -> tuple[Tensor, int]:
     """The output, and how many of the `following` modules have run as one with the block."""
-    forced = _forced.value
-    if plain is None and forced == "plain":
-        plain = "use_route forces it"
-    if plain is None and forced is None and not block.efficient:
-        plain = "efficient=False"
-    if plain is not None:
-        _record(block, "plain", "torch", plain)
-        return block._forward_plain(x), 0
+    plan = _choose(block, x, following, plain)
+    forced = forced_route.value
+    if forced == "fused" and plan.route not in ("fused", "plain"):
+        raise RuntimeError(f"use_route forces the fused route, but {plan.reason}")
+    announce(block, plan, [x])
+    out = plan.run(x)
+    if forced is None and plan.route != "plain":
+        fallback.warn_of_higher_orders(out, block._dense_label, batched_too=plan.route == "fused")
+    return out, plan.neighbours
 
-    reader = Reader(x)
-    layers = "use_route forces it" if forced == "layerwise" else reader.layers(block)
-    if isinstance(layers, str):
-        if forced == "fused":
-            raise RuntimeError(f"use_route forces the fused route, but {layers}")
-        _record(block, "layerwise", "torch", layers)
-        return run_layerwise(block, x, block.recompute_bottleneck), 0
 
-    pooling = reader.pooling(following, layers.channels)
+def announce(block: Routed, plan: Plan, inputs: Sequence[Tensor]) -> None:
+    if (log := choices.value) is not None:
+        log.append((block, plan.route, plan.backend, plan.reason))
+    if plan.loses is not None and block.efficient and forced_route.value is None:
+        fallback.warn_of(plan.loses, block._dense_label, block, inputs)
+
+
+def _choose(
+    block: Routed, x: Tensor, following: Sequence[nn.Module], plain: Fallback | None
+) -> Plan:
+    run_plain = block._forward_plain
+    if plain is None and forced_route.value is None and not block.efficient:
+        plain = Fallback("efficient=False")
+    if isinstance(block, RoutedBlock) and (library := _patched_base(block)) is not None:
+        run_plain = library.forward.__get__(block)
+        plain = plain or Fallback(f"{library.__name__}.forward has been replaced", "Restore it")
+    if plain is None and not is_python_subclass(x):
+        return block._plan(x, following)
+    if plain is None:
+        plan = block._plan(bare(x), following)
+        if dressed := _for_subclass(plan, block, following[: plan.neighbours], x):
+            return dressed
+    plain = plain or _SUBCLASS
+    return Plan("plain", "torch", plain.reason, run_plain, 0, plain)
+
+
+def fused_plan(x: Tensor, layers: Layers, pooling: Pooling | None, recompute: bool) -> Plan:
     steps = layers.steps if pooling is None else [*layers.steps, pooling.step]
     backend, why = choose_backend(x.device, x.dtype, {step.activation.kind for step in steps})
     paired = "" if pooling is None else ", run as one with its transition"
-    _record(block, "fused", backend, f"stock layers{paired}; {why}")
-    out = run_fused(x, layers, pooling, backend, block.recompute_bottleneck)
-    return out, 0 if pooling is None else pooling.modules
+
+    def run(x: Tensor) -> Tensor:
+        return run_fused(x, layers, pooling, backend, recompute)
+
+    neighbours = 0 if pooling is None else pooling.modules
+    return Plan("fused", backend, f"stock layers{paired}; {why}", run, neighbours)
 
 
-def _record(block: nn.Module, route: str, backend: str, reason: str) -> None:
-    if (log := choices.value) is not None:
-        log.append((block, route, backend, reason))
+def _pooling_plan(modules: Sequence[nn.Module], x: Tensor) -> Plan | None:
+    """For a transition, or the stem's norm, activation and pool, with no block before it."""
+    values = bare(x) if is_python_subclass(x) else x
+    pooling = (
+        None if forced_route.value == "layerwise" else Reader(values).pooling(modules, x.shape[1])
+    )
+    if pooling is None:
+        return None
+    plan = fused_plan(values, Layers([], False, x.shape[1]), pooling, False)
+    return plan if values is x else _for_subclass(plan, None, modules[: plan.neighbours], x)
+
+
+def _for_subclass(
+    plan: Plan, block: Routed | None, others: Sequence[nn.Module], x: Tensor
+) -> Plan | None:
+    """`plan` with a bare tensor going in and a subclass coming out, if that is exact."""
+    modules = [*(() if block is None else block.children()), *others]
+    if plan.route != "fused" and has_hooks_within(modules):
+        return None  # they would fire for the trial runs
+
+    def plain(x: Tensor) -> Tensor:
+        x = x if block is None else block._forward_plain(x)
+        for module in others:
+            x = module(x)
+        return x
+
+    with Snapshot(modules if plan.route != "fused" else [], buffers=False):
+        rewrap = rewrapper(plain, modules, x)
+    return None if rewrap is None else plan._replace(run=lambda x: rewrap(plan.run(bare(x))))
+
+
+def _may_skip_calls(x: Tensor, modules: Sequence[nn.Module]) -> bool:
+    """Tracers note which module made each operation, and global hooks see every call."""
+    return why_plain(x, modules) is None and not _torch.has_global_hooks()
+
+
+def _may_bypass(block: Routed) -> bool:
+    return type(block).forward is RoutedBlock.forward and not has_hooks(block)
+
+
+def _patched_base(block: RoutedBlock) -> type[nn.Module] | None:
+    """The other library's class behind a converted block, if its code has been replaced."""
+    library = getattr(type(block), "library_class", None)
+    return library if library is not None and is_patched(library) else None

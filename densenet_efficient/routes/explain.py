@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from ..ops.snapshot import Snapshot
 from . import choose
 
 
@@ -26,24 +27,14 @@ class Explanation(tuple[BlockChoice, ...]):
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def explain(model: nn.Module, x: Tensor, *args: object, **kwargs: object) -> Explanation:
-    """Which route and backend each dense block of `model` takes on `x`, and why.
+def explain(model: nn.Module, x: object = ..., *args: object, **kwargs: object) -> Explanation:
+    """Which route and backend each dense block of `model` takes on these arguments, and why.
 
-    It runs one forward pass, with any further arguments, so hooks fire. Buffers and random state
-    are put back afterwards.
+    It runs one forward pass, so hooks fire. Buffers and random state are put back afterwards.
     """
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
-    devices = [] if x.is_cpu or x.is_meta else [x.device]
+    args = args if x is ... else (x, *args)
     log: list[tuple[nn.Module, str, str, str]] = []
-    try:
-        with (
-            torch.no_grad(),
-            torch.random.fork_rng(devices, device_type=x.device.type if devices else "cpu"),
-            choose.choices.set(log),
-        ):
-            model(x, *args, **kwargs)
-    finally:
-        for buffer, before in buffers:
-            buffer.data.copy_(before)
+    with Snapshot([model]), torch.no_grad(), choose.choices.set(log):
+        model(*args, **kwargs)
     names = {module: name or type(module).__name__ for name, module in model.named_modules()}
     return Explanation(BlockChoice(names.get(block, "?"), *rest) for block, *rest in log)

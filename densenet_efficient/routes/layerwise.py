@@ -9,33 +9,80 @@ from torch import Tensor, nn
 from .. import _torch
 from ..kernels.activations import RELU
 from ..ops.concat import concat_bn_relu
+from ..ops.context import Fallback
+from ..ops.layout import has_either_format
 from ..ops.modules import has_hooks_within
-from ..ops.replay import Modules, replayed
+from ..ops.prefix import Prefix
+from ..ops.replay import Modules, replayed, updates_a_weight
 from ..ops.storage import SharedStorage
 from .records import BatchNorm, Unit
 from .registry import is_known_layer, read_layer, read_norm_act
 
 
 def run_layerwise(block: nn.Module, x: Tensor, recompute_bottleneck: bool) -> Tensor:
-    features, storage = [x], SharedStorage()
-    # Such a block's layers take the concatenation so far, and return it with their own channels.
-    nests = isinstance(block, nn.Sequential)
-    layers = list(_torch.children(block).values())
+    layers, storage = list(_torch.children(block).values()), SharedStorage()
+    readable = [_units_of(layer) for layer in layers]
     if layers and not (recompute_bottleneck or torch.compiler.is_compiling()):
         _reserve(storage, layers[-1], x)
-    for layer in layers:
-        units = read_layer(layer)
-        only_adds = not nests or is_known_layer(layer)
-        if units is None and only_adds and not has_hooks_within([layer]):
-            features.append(replayed(_added_channels if nests else _call, [layer], features))
-        elif units is not None and not has_hooks_within(units[0].head()):
-            features.append(_run_units(units, features, storage, recompute_bottleneck))
-        elif nests:
-            features = [layer(torch.cat(features, 1))]
-        else:
-            features.append(layer(features))
+
+    if all(readable) and not (torch.compiler.is_compiling() or has_either_format(x)):
+        prefix = Prefix(x, len(layers))
+        for units in readable:
+            prefix.append(_run_units(units, [prefix.value], storage, recompute_bottleneck))
+        features = [prefix.value]
+    else:
+        # What is saved must be out of reach of the caller and of hooks, as plain copies are.
+        features = [x.clone()]
+        for layer, units in zip(layers, readable):
+            if units:
+                new = _run_units(units, features, storage, recompute_bottleneck)
+                features.append(new.clone() if has_hooks_within([layer]) else new)
+            elif _can_run_again(block, layer):
+                features.append(
+                    replayed(_added_channels if _nests(block) else _call, [layer], features)
+                )
+            elif _nests(block):
+                features = [layer(torch.cat(features, 1)).clone()]
+            else:
+                features.append(layer(features).clone())
     del storage
     return torch.cat(features, 1)
+
+
+def layers_that_run_plain(block: nn.Module) -> Fallback | None:
+    """Why memory is quadratic on this route, if it is. One such layer costs a constant."""
+    layers = list(_torch.children(block).values())
+    plain = [not (_units_of(layer) or _can_run_again(block, layer)) for layer in layers]
+    if sum(plain) > 1 and _torch.has_global_hooks():
+        cure = "Remove it, or hook only the modules that you need"
+        return Fallback("a global module hook or a parametrization cache is active", cure)
+    if sum(plain) > 1:
+        return Fallback(
+            "several of its layers have a hook (as pruning adds) or replaced code",
+            "Hook the block or a layer's conv2 instead, or use torch.nn.utils.parametrize",
+        )
+    if torch.compiler.is_compiling() and sum([updates_a_weight([m]) for m in layers]) > 1:
+        reason = (
+            "torch.compile cannot run a parametrization with state, such as spectral_norm, again"
+        )
+        return Fallback(reason, "Leave this model uncompiled")
+    return None
+
+
+def _units_of(layer: nn.Module) -> list[Unit]:
+    """Empty if the layer must be called as a whole."""
+    units = read_layer(layer)
+    return [] if units is None or has_hooks_within(units[0].head()) else units
+
+
+def _nests(block: nn.Module) -> bool:
+    """Whether its layers take the concatenation so far, and return it with their own channels."""
+    return isinstance(block, nn.Sequential)
+
+
+def _can_run_again(block: nn.Module, layer: nn.Module) -> bool:
+    only_adds = not _nests(block) or is_known_layer(layer)
+    return only_adds and not has_hooks_within([layer])
 
 
 def _reserve(storage: SharedStorage, last_layer: nn.Module, x: Tensor) -> None:
@@ -71,7 +118,8 @@ def _run_units(
 def _read_features(unit: Unit, features: list[Tensor], storage: SharedStorage) -> Tensor:
     """Concatenate, normalise, activate and convolve, keeping none of it for backward."""
     norm = _norm_before_relu(unit, features[0])
-    if norm is None or torch.compiler.is_compiling():
+    # Which format torch gives such a map, and so the masks of a later dropout, is for it to say.
+    if norm is None or has_either_format(features[0]) or torch.compiler.is_compiling():
         return replayed(_in_turn, unit.head(), features)
 
     momentum = norm.momentum

@@ -11,24 +11,18 @@ from torch import nn
 
 from .. import _torch
 from ..kernels.activations import KINDS, Activation, activation
-from ..ops.modules import is_stock, is_unchanged, qualified_name
+from ..ops.modules import has_hooks, is_stock, qualified_name
 from .records import BatchNorm, Dropout, Unit
 
 NormParts = tuple[BatchNorm, list[nn.Module]]  # with the modules that the norm calls after it
 
 
-class LayerKind(NamedTuple):
-    read: Callable[[Any], list[Unit] | None]
-    methods: tuple[str, ...] = ("forward",)  # all that a call runs
-
-
 class NormKind(NamedTuple):
     read: Callable[[Any], NormParts]
-    dimensions: tuple[int, ...]  # of the inputs that it takes
-    methods: tuple[str, ...] = ("forward",)
+    dimensions: int  # of its input
 
 
-LAYERS: dict[str, LayerKind] = {}
+LAYERS: dict[str, Callable[[Any], list[Unit] | None]] = {}
 NORMS: dict[str, NormKind] = {}
 ACTIVATIONS: dict[str, Callable[[Any], Activation | None]] = {}
 CHAINS = {"densenet_efficient.models.layers.Transition"}  # Sequentials with a forward of their own
@@ -36,13 +30,12 @@ CHAINS = {"densenet_efficient.models.layers.Transition"}  # Sequentials with a f
 
 def read_layer(layer: nn.Module) -> list[Unit] | None:
     """What the layer would run, or None if only calling it can tell."""
-    return LAYERS[qualified_name(type(layer))].read(layer) if is_known_layer(layer) else None
+    return LAYERS[qualified_name(type(layer))](layer) if is_known_layer(layer) else None
 
 
 def is_known_layer(layer: nn.Module) -> bool:
     """Whether its own code is known, whatever its children are."""
-    kind = LAYERS.get(qualified_name(type(layer)))
-    return kind is not None and is_unchanged(layer, kind.methods)
+    return qualified_name(type(layer)) in LAYERS and not has_hooks(layer)
 
 
 def read_norm_act(
@@ -50,19 +43,19 @@ def read_norm_act(
 ) -> tuple[BatchNorm, Activation] | None:
     """If these are exactly a batch norm and one activation, which the norm may hold."""
     kind = NORMS.get(qualified_name(type(norm)))
-    if not (kind and dimensions in kind.dimensions and is_unchanged(norm, kind.methods)):
+    if kind is None or kind.dimensions != dimensions or has_hooks(norm):
         return None
     record, held = kind.read(norm)
     acts = [m for m in (*held, act) if m is not None and not is_stock(m, (nn.Identity,))]
     read = ACTIVATIONS.get(qualified_name(type(acts[0]))) if len(acts) == 1 else None
-    found = read(acts[0]) if read and is_unchanged(acts[0]) else None
+    found = read(acts[0]) if read and not has_hooks(acts[0]) else None
     return None if found is None else (record, found)
 
 
 def read_chain(module: nn.Module) -> list[nn.Module] | None:
     """The children of a module that calls them in turn, such as a transition."""
     inherits = type(module).forward is nn.Sequential.forward
-    known = (inherits or qualified_name(type(module)) in CHAINS) and is_unchanged(module)
+    known = (inherits or qualified_name(type(module)) in CHAINS) and not has_hooks(module)
     return list(_torch.children(module).values()) if known else None
 
 
@@ -96,9 +89,7 @@ def batch_norm_of(norm: Any, frozen: bool = False) -> BatchNorm:
 
 
 for _class, _dimensions in ((nn.BatchNorm1d, 3), (nn.BatchNorm2d, 4), (nn.BatchNorm3d, 5)):
-    NORMS[qualified_name(_class)] = NormKind(
-        lambda norm: (batch_norm_of(norm), []), (_dimensions,), _torch.NORM_METHODS
-    )
+    NORMS[qualified_name(_class)] = NormKind(lambda norm: (batch_norm_of(norm), []), _dimensions)
 
 
 def _activation_reader(name: str) -> Callable[[nn.Module], Activation | None]:
@@ -115,4 +106,4 @@ def _read_our_layer(layer: Any) -> list[Unit] | None:
     return numbered_units(layer, [inner, dropout] if layer.bottleneck else [dropout])
 
 
-LAYERS["densenet_efficient.models.layers.DenseLayer"] = LayerKind(_read_our_layer)
+LAYERS["densenet_efficient.models.layers.DenseLayer"] = _read_our_layer

@@ -79,10 +79,6 @@ USES += [forward_mode, functional, per_sample_gradients, jacobian_product, check
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("use", USES)
 def test_matches_torchvision(engine, use, recompute):
-    if use is checkpointed and engine.device == "cuda":
-        engine = engine._replace(
-            route="fused", backend="torch"
-        )  # CUDA's backward has its own thread
     x = images(engine.device, (2, 3, 17, 18))
 
     def run(model, context):

@@ -6,7 +6,7 @@ import gc
 import pytest
 import torch
 
-from densenet_efficient import DenseNet, measure_memory, use_backend, use_route
+from densenet_efficient import DenseBlock, DenseNet, measure_memory, use_backend, use_route
 from densenet_efficient.benchmark.contenders import Contender
 from densenet_efficient.benchmark.workload import Workload
 from densenet_efficient.kernels import torch_backend
@@ -88,3 +88,23 @@ def test_nothing_large_outlives_a_step(route, recompute):
     finally:
         gc.enable()
     assert 0 <= left < x.nbytes / 3
+
+
+def test_the_meta_device_is_refused():
+    with torch.device("meta"):
+        model, x = DenseNet(4, (2, 2)), torch.empty(2, 3, 8, 8)
+    with pytest.raises(ValueError, match="on the meta device"):
+        measure_memory(lambda: model(x).sum().backward())
+
+
+def test_the_layerwise_routes_graph_is_linear_in_depth():
+    def edges(layers):
+        with use_route("layerwise"):
+            pending, seen = [DenseBlock(layers, 2, 1, 1)(torch.randn(2, 2, 2, 2)).grad_fn], set()
+        while pending:
+            if (node := pending.pop()) not in seen:
+                seen.add(node)
+                pending += [following for following, _ in node.next_functions if following]
+        return sum(len(node.next_functions) for node in seen)
+
+    assert edges(80) <= 2.05 * edges(40)

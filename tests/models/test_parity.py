@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import random
 
 import pytest
@@ -207,3 +208,22 @@ def test_nan_spreads_as_in_the_plain_network(engine, training):
         ours = copy.deepcopy(model).features(x)
     with use_route("plain"):
         assert ours.isnan().any() and torch.equal(ours.isnan(), model.features(x).isnan())
+
+
+@pytest.mark.parametrize("size", [(1, 3, 1, 2), (2, 3, 4, 4), (2, 1, 6, 1)])
+@pytest.mark.parametrize("channels", itertools.product((1, 2), (1, 2), (0.3, 1.0)), ids=str)
+def test_dropout_masks_where_either_format_fits(channels, size):
+    (first, growth, compression), formats = channels, (torch.contiguous_format, torch.channels_last)
+    options = {"num_init_features": first, "growth_rate": growth, "compression": compression}
+    for layout, weights, stride in itertools.product(formats, formats, ((1, 1), size[2:])):
+        if size[0] == 1 and stride != (1, 1):
+            continue  # one value a channel
+        model = small(
+            **options,
+            block_config=(3, 2),
+            bn_size=1,
+            in_channels=size[1],
+            drop_rate=0.3,
+            pool_stride=stride,
+        )
+        matches_plain(model.to(memory_format=weights), images(size=size).to(memory_format=layout))

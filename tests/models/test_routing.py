@@ -1,13 +1,27 @@
 """Choosing and forcing routes and backends."""
 
+import contextlib
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from densenet_efficient import explain, use_backend, use_route
 from densenet_efficient.kernels.native import abi
-from tests.support import images, matches_plain, needs_native, routes, same, small
+from densenet_efficient.kernels.native.backend import NativeBackend
+from tests.support import (
+    images,
+    loss_of,
+    matches_plain,
+    needs_native,
+    plainly,
+    routes,
+    same,
+    small,
+    step,
+)
 
 VARIABLE = "DENSENET_EFFICIENT_BACKEND"
 
@@ -92,3 +106,56 @@ def test_without_the_compiled_kernels(monkeypatch, tmp_path, content):
     monkeypatch.setenv(VARIABLE, "native")
     with pytest.raises(RuntimeError, match="native backend is missing"):
         small()(images())
+
+
+def on_another_thread(function):
+    with ThreadPoolExecutor(1) as other:
+        return other.submit(function).result()
+
+
+@needs_native
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(
+    "force",
+    [lambda: use_route("layerwise"), lambda: use_route("plain"), lambda: use_backend("torch")],
+)
+def test_a_checkpoint_repeats_what_was_forced(monkeypatch, force, reentrant):
+    """CUDA runs backward, and so a checkpoint's second forward, on a thread of its own."""
+    model, x = small(small_inputs=False), images().requires_grad_()
+    expected = step(copy.deepcopy(model), x, plainly)["input_grad"]
+    monkeypatch.setattr(NativeBackend, "load", lambda *_: pytest.fail("the default ran"))
+    with force():
+        loss = loss_of(checkpoint(model, x, use_reentrant=reentrant))
+    on_another_thread(loss.backward)
+    same(x.grad, expected)
+
+
+def test_checkpoints_of_one_model_under_different_routes():
+    model, x = small(), images().requires_grad_()
+    expected = step(copy.deepcopy(model), x, plainly)["input_grad"]
+
+    def forward(route):
+        with use_route(route) if route else contextlib.nullcontext():
+            return loss_of(checkpoint(model, x, use_reentrant=False))
+
+    losses = [on_another_thread(lambda r=r: forward(r)) for r in ("layerwise", None, "plain")]
+    for loss in losses:
+        same(on_another_thread(lambda loss=loss: torch.autograd.grad(loss, x))[0], expected)
+
+
+def test_explain_takes_what_the_model_takes():
+    class Views(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.calls = small(), 0
+            self.register_buffer("mean", torch.zeros(1, 1, 1).expand(3, 1, 1))
+
+        def forward(self, views=(), *, batch=None):
+            self.calls += 1
+            return [self.net(view - self.mean) for view in (*views, *(batch or {}).values())]
+
+    model = Views()
+    assert len(explain(model, [images(), images()])) == 4
+    assert len(explain(model, batch={"image": images()})) == 2
+    assert len(explain(model=model, x=[images()])) == 2
+    assert model.calls == 0

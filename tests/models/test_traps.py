@@ -6,18 +6,25 @@ import functools
 import itertools
 import random
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+import torchvision
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
-from densenet_efficient import DenseBlock, use_backend
+from densenet_efficient import DenseBlock, convert, use_backend
 from densenet_efficient.kernels.selection import BACKENDS
 from densenet_efficient.ops import concat
 from tests.support import (
     images,
+    library,
     loss_of,
     matches_plain,
     needs_native,
@@ -242,8 +249,56 @@ def test_a_global_hook_is_honoured():
         same(step(ours, x), step(theirs, x))
 
 
-def test_changing_the_output_or_the_input_in_place(fused):
-    x = images(fused.device)
+AROUND = {
+    "nothing": lambda function, x: function(x),
+    "hooks": lambda function, x: save_on_cpu_around(function, x),
+    "a checkpoint": lambda function, x: checkpoint(function, x, use_reentrant=False),
+}
+
+
+def save_on_cpu_around(function, x):
+    with torch.autograd.graph.save_on_cpu():
+        return function(x)
+
+
+class Sine(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, features):
+        return self.layer(features).sin()
+
+
+@pytest.mark.parametrize("around", AROUND)
+@pytest.mark.parametrize("change", ["activation", "wrapped", "hooked"])
+def test_writing_to_what_a_layerwise_block_has_read(around, change):
+    model, x, kept = block(), images(), []
+    model.denselayer1.relu1 = nn.Mish()
+    if change == "wrapped":
+        model.denselayer2 = Sine(model.denselayer2)
+    if change == "hooked":
+        for module in (model.denselayer1.conv2, model.denselayer2):
+            module.register_forward_hook(lambda _, __, out: kept.append(out))
+
+    def run(model, forward):
+        def residual(leaf):
+            h = leaf * 1
+            h += model(h)[:, -3:]
+            while kept:
+                kept.pop().detach().mul_(2)
+            return h.sin()
+
+        leaf = x.clone().requires_grad_()
+        with forward():
+            loss_of(AROUND[around](residual, leaf)).backward()
+        return state(model, input_grad=leaf.grad)
+
+    agree(contextlib.nullcontext, model, run)
+
+
+def test_changing_the_output_or_the_input_in_place(engine):
+    x = images(engine.device)
 
     def run(model, forward):
         leaf = x.clone().requires_grad_()
@@ -253,7 +308,7 @@ def test_changing_the_output_or_the_input_in_place(fused):
         (loss_of(out) + loss_of(given.mul_(2))).backward()
         return state(model, input_grad=leaf.grad)
 
-    agree(fused, block(fused.device), run)
+    agree(engine, block(engine.device), run)
 
 
 def test_a_plain_forward_survives_a_later_efficient_one(engine):
@@ -388,3 +443,118 @@ def test_freed_storage_raises(child):
     getattr(model.denselayer2, child).weight.untyped_storage().resize_(0)
     with use_backend("native"), pytest.raises(RuntimeError, match="freed"):
         model(images())
+
+
+def test_rounding_as_in_tf32_passes_the_replay_check():
+    source = torch.Generator().manual_seed(0)
+
+    class Rounds(nn.Module):
+        def forward(self, x):
+            return x * (1 + 2**-9 * (2 * torch.rand(x.shape, generator=source) - 1))
+
+    model = block().float()
+    model.denselayer2.conv1 = nn.Sequential(Rounds(), model.denselayer2.conv1, Rounds())
+    for _ in range(40):
+        assert step(model, images().float())["input_grad"].isfinite().all()
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_compiled_under_hooks_that_change_strides(fused, recompute):
+    def turned(x):
+        return (
+            x.transpose(0, -1).contiguous().transpose(0, -1)
+            if x.dim() > 1
+            else x.repeat_interleave(2)[::2]
+        )
+
+    @contextlib.contextmanager
+    def hooked():
+        with fused(), torch.autograd.graph.saved_tensors_hooks(lambda x: x, turned):
+            yield
+
+    torch.compiler.reset()
+    model, x = block(fused.device, recompute_bottleneck=recompute), images(fused.device)
+    expected = step(copy.deepcopy(model), x, plainly)
+    model.compile(fullgraph=True, backend="aot_eager")
+    same(step(model, x, hooked), expected)
+
+
+def scaled(function):
+    return lambda *args, **kwargs: function(*args, **kwargs) * 1.5
+
+
+REPLACED = {
+    "F.relu": (F, "relu", lambda x, inplace=False: F.softplus(x)),
+    "F.relu by another of torch's": (F, "relu", F.silu),
+    "torch.relu_": (torch, "relu_", torch.tanh),
+    **{
+        name: (owner, name, scaled(getattr(owner, name)))
+        for owner, name in [
+            *(
+                (F, name)
+                for name in ("conv2d", "batch_norm", "avg_pool2d", "max_pool2d", "dropout")
+            ),
+            *((torch, "cat"), (nn.Sequential, "forward"), (nn.Module, "__call__")),
+            (torchvision.models.densenet._DenseLayer, "bn_function"),
+        ]
+    },
+    "a block's forward": (
+        torchvision.models.densenet._DenseBlock,
+        "forward",
+        lambda *a, call=torchvision.models.densenet._DenseBlock.forward: call(*a).sin(),
+    ),
+    "a class's forward by another's": (nn.ReLU, "forward", nn.SiLU.forward),
+    "a function that only a replaced child calls": (F, "mish", lambda x, inplace: x.sin()),
+}
+
+
+@pytest.mark.parametrize("name", REPLACED)
+def test_replaced_code_runs_even_if_it_is_gone_by_backward(name):
+    theirs, x = twins(drop_rate=0.2)[1], images()
+    if "child" in name:
+        theirs.features.denseblock1.denselayer1.relu1 = nn.Mish()
+    ours, patched = convert(copy.deepcopy(theirs)), lambda: mock.patch.object(*REPLACED[name])
+    same(step(ours, x, patched), step(theirs, x, patched))
+
+
+def test_a_method_set_on_a_layer():
+    theirs, x = twins()[1], images()
+    ours = convert(copy.deepcopy(theirs))
+    for model in (ours, theirs):
+        layer = model.features.denseblock1.denselayer2
+        layer.bn_function = lambda xs, layer=layer: layer.conv1(torch.cat(xs, 1).tanh())
+    same(step(ours, x), step(theirs, x))
+
+
+def test_a_replaced_function_that_no_layer_calls_costs_nothing():
+    with mock.patch.object(F, "gelu", F.relu), mock.patch.object(F, "linear", lambda x, *_: x):
+        assert routes(small(), images()) == ["fused"] * 2
+
+
+def test_a_dispatch_mode_sees_every_operator():
+    counts = []
+    for model in twins():
+        with FlopCounterMode(display=False) as counter:
+            step(model, images())
+        counts.append(counter.get_total_flops())
+
+    class Doubles(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            out = func(*args, **kwargs or {})
+            return out * 2 if func is torch.ops.aten.convolution.default else out
+
+    (ours, theirs), x = twins(), images()
+    assert counts[0] == counts[1]
+    same(step(ours, x, Doubles), step(theirs, x, Doubles))
+
+
+def test_second_order_meta_learning():
+    higher, x, results = library("higher"), images(), []
+    for model in twins():
+        optimizer = torch.optim.SGD(model.parameters(), 1e-4)  # too small a step for any check
+        with higher.innerloop_ctx(model, optimizer, copy_initial_weights=False) as (net, inner):
+            for _ in range(2):
+                inner.step(net(x).square().mean())
+            net(x).square().mean().backward()
+        results.append(state(model))
+    same(*results)

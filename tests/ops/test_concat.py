@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
 
-from densenet_efficient import SharedStorage, concat_bn_relu, measure_memory
+from densenet_efficient import MemoryFallbackWarning, SharedStorage, concat_bn_relu, measure_memory
 from tests.support import relative_error, same, scramble, state
 
 
@@ -295,3 +295,19 @@ def test_a_symbolic_zero_gradient_is_not_reused():
     inputs = pieces()
     concat_bn_relu(inputs, *vectors(), True, reuse_grad=True).sgn().sum().backward()
     assert not inputs[0].grad.any()
+
+
+@pytest.mark.parametrize("kind", [None, "conv", "reflecting conv"])
+def test_a_changed_input_is_caught_under_saved_tensor_hooks(kind):
+    inputs, consumer = [x * 1 for x in pieces()], kind and CONSUMERS[kind]().double()
+    with torch.autograd.graph.save_on_cpu():
+        out = concat_bn_relu(inputs, *vectors(), True, consumer=consumer)
+    inputs[1] += 1
+    del inputs
+    with pytest.raises(RuntimeError, match="inplace"):
+        out.sum().backward()
+
+
+def test_losing_the_saving_is_said():
+    with pytest.warns(MemoryFallbackWarning, match="consumer has a hook"):
+        concat_bn_relu(pieces(), *vectors(), consumer=hooked().double())

@@ -1,0 +1,52 @@
+"""A concatenation that grows in one buffer, so that adding to it costs the same at any depth."""
+
+import torch
+from torch import Tensor
+
+from .context import FunctionContext
+from .layout import empty_in_format, is_channels_last
+
+
+class Prefix:
+    """`value` equals `torch.cat` of the first tensor and all that were appended, on axis 1.
+
+    It is a view of the buffer, for readers that neither write to it nor show it to other code.
+    """
+
+    def __init__(self, first: Tensor, appends: int) -> None:
+        self.value, self._appends = first.clone(), appends
+        self._buffer: Tensor | None = None
+
+    def append(self, new: Tensor) -> None:
+        old = self.value
+        if (new.shape[0], new.shape[2:], new.device) != (old.shape[0], old.shape[2:], old.device):
+            torch.cat([old, new], 1)  # for its error; a copy would broadcast
+        start, stop = old.shape[1], old.shape[1] + new.shape[1]
+        dtype = torch.promote_types(old.dtype, new.dtype)
+        channels_last = is_channels_last(old) and is_channels_last(new)
+        buffer = self._buffer
+        if (
+            buffer is None
+            or stop > buffer.shape[1]
+            or (dtype, channels_last) != (buffer.dtype, is_channels_last(buffer))
+        ):
+            # Room for the rest, if they are all as wide as this one.
+            size = (old.shape[0], start + self._appends * new.shape[1], *old.shape[2:])
+            buffer = self._buffer = empty_in_format(size, channels_last, dtype, old.device)
+            buffer[:, :start] = old.detach()
+        buffer[:, start:stop] = new.detach()
+        self._appends -= 1
+        self.value = _Joined.apply(old, new, buffer[:, :stop])
+
+
+class _Joined(torch.autograd.Function):
+    """Stands in the graph for the concatenation that `joined` already holds."""
+
+    @staticmethod
+    def forward(ctx: FunctionContext, old: Tensor, new: Tensor, joined: Tensor) -> Tensor:
+        ctx.start = old.shape[1]
+        return joined.data  # with a version of its own: later writes are to other channels
+
+    @staticmethod
+    def backward(ctx: FunctionContext, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad[:, : ctx.start], grad[:, ctx.start :], None

@@ -1,0 +1,37 @@
+"""Notices in-place writes to saved tensors, which torch does not under saved-tensor hooks."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+
+
+class Version:
+    """A tensor's version as it is now. It keeps the counter alive, but none of the memory."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._size, self._first = tuple(x.shape), _torch.version(x)
+        self._counter = x.detach()
+        self._counter.data = x.new_empty(0)
+
+    def check(self) -> None:
+        if (now := _torch.version(self._counter)) != self._first:
+            raise changed_in_place(self._size, self._first, now)
+
+
+def changed_in_place(size: tuple[int, ...], first: int, now: int) -> RuntimeError:
+    """It begins as torch's own does."""
+    return RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: a tensor of size {size} is at version {now}; expected version {first}. "
+        "Write to a clone of it instead"
+    )
+
+
+def unchecked_versions(tensors: Iterable[Tensor]) -> list[Version]:
+    """For tensors that are saved where the plain network would have saved a copy."""
+    if torch.compiler.is_compiling() or _torch.saved_tensor_hooks() is None:
+        return []
+    return [Version(x) for x in tensors if not x.is_inference()]

@@ -1,0 +1,64 @@
+"""Says so when a block loses its memory saving: once for each model and reason."""
+
+import uuid
+import warnings
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch
+from ..errors import MemoryFallbackWarning
+from ..ops.context import Fallback, needs_plain_backward
+
+_HIGHER_ORDER = Fallback(
+    "its backward pass is itself differentiated, batched or transformed",
+    "Take that pass over a part of the batch at a time",
+)
+_given: dict[str, set[str]] = {}  # the reasons, by the key of a living `Warned`
+
+
+class Warned:
+    """What the blocks of one model share. A copy starts afresh. Pickled models name this class."""
+
+    def __init__(self) -> None:
+        self.key = uuid.uuid4().hex  # text, which the compiler can hold as a constant
+        weakref.finalize(self, _given.pop, self.key, None)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), ()
+
+
+Label = tuple[str, Warned]  # a block's name in its model
+
+
+def warn_of(fallback: Fallback, label: Label, block: nn.Module, inputs: Sequence[Tensor]) -> None:
+    """If it has a cure, and this call will keep tensors for backward."""
+    if fallback.cure is None or not torch.is_grad_enabled():
+        return
+    if any(x.requires_grad for x in inputs) or any(p.requires_grad for p in block.parameters()):
+        _warn(label[1].key, label[0], fallback.reason, fallback.cure)
+
+
+def warn_of_higher_orders(out: Tensor, label: Label, batched_too: bool) -> None:
+    """Only backward can tell. The graph of its own steps holds every layer's tensors."""
+    if torch.compiler.is_compiling() or out.grad_fn is None:
+        return
+
+    def before_backward(grads: Sequence[Tensor | None]) -> None:
+        batched = batched_too and grads[0] is not None and needs_plain_backward(grads[0])
+        if torch.is_grad_enabled() or batched:
+            _warn(label[1].key, label[0], *_HIGHER_ORDER)
+
+    out.grad_fn.register_prehook(before_backward)
+
+
+@_torch.constant_when_compiled
+def _warn(model: str, name: str, reason: str, cure: str | None) -> None:
+    given = _given.setdefault(model, set())
+    if reason not in given:
+        message = f"{name} needs memory quadratic in its depth, because {reason}. {cure}"
+        # With no registry, Python does not hide a second model's warning as a repeat.
+        warnings.warn_explicit(message, MemoryFallbackWarning, "densenet_efficient", 0, __name__)
+        given.add(reason)

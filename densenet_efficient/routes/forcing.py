@@ -1,0 +1,77 @@
+"""`use_route`, and how a checkpoint's second forward learns what was forced in its first."""
+
+import types
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+from .. import _torch
+from .._setting import Setting
+from ..kernels.selection import forced_backend
+
+ROUTES = ("fused", "layerwise", "plain")
+
+forced_route: Setting[str] = Setting()
+
+Forced = tuple[str | None, str | None]  # the route and the backend
+
+
+def use_route(name: str) -> AbstractContextManager[None]:
+    """Force the route of the forward passes that this thread runs inside the context.
+
+    A checkpoint repeats such a pass on that route, on whichever thread and whenever it does.
+    Forcing "fused" on a block that cannot be fused is an error. Tracing, export and `torch.func`
+    take the plain route whatever is forced.
+    """
+    if name not in ROUTES:
+        raise ValueError(f"use_route: unknown route {name!r}; choose from {', '.join(ROUTES)}")
+    return forced_route.set(name)
+
+
+@dataclass
+class _Forwards:
+    """What was forced in those of a module's forward passes that may be repeated."""
+
+    # A checkpoint has an unpack hook of its own, which lives as long as its graph does.
+    by_hook: WeakKeyDictionary[object, Forced] = field(default_factory=WeakKeyDictionary)
+    without_grad: Forced = (None, None)  # a reentrant checkpoint leaves no other trace
+
+
+_forwards: WeakKeyDictionary[nn.Module, _Forwards] = WeakKeyDictionary()
+
+
+def as_first_forced(module: nn.Module) -> AbstractContextManager[None]:
+    """In backward, fill in what this thread does not force from the pass that is being repeated."""
+    if torch.compiler.is_compiling() or _torch.lacking():
+        return nullcontext()
+    own, hooks = (forced_route.value, forced_backend.value), _torch.saved_tensor_hooks()
+    forced, forwards = own, _forwards.get(module)
+    if forwards is not None and _torch.graph_task() >= 0:
+        route, backend = _being_repeated(forwards, under_hooks=hooks is not None)
+        forced = own[0] or route, own[1] or backend
+    if not torch.is_grad_enabled():
+        _forwards.setdefault(module, _Forwards()).without_grad = forced
+    elif hooks is not None and isinstance(hooks[1], types.FunctionType):
+        _forwards.setdefault(module, _Forwards()).by_hook[hooks[1]] = forced
+    return nullcontext() if forced == own else _forcing(forced)
+
+
+def _being_repeated(forwards: _Forwards, under_hooks: bool) -> Forced:
+    if not under_hooks:
+        return forwards.without_grad
+    live = dict(forwards.by_hook)
+    for hook in _torch.unpack_hooks_of_current_node():
+        if isinstance(hook, types.FunctionType) and hook in live:
+            return live[hook]
+    choices = set(live.values())
+    return choices.pop() if len(choices) == 1 else (None, None)
+
+
+@contextmanager
+def _forcing(forced: Forced) -> Iterator[None]:
+    with forced_route.set(forced[0]), forced_backend.set(forced[1]):
+        yield

@@ -1,0 +1,135 @@
+"""Tensor subclasses that only carry metadata, such as MONAI's MetaTensor.
+
+The plain modules are called on the subclass and on a bare tensor, with their arithmetic listed
+instead of done. If the lists agree the subclass changes no number, so a fast route may run on the
+bare tensor, and its output takes the type and attributes that the plain call ended with.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch
+from .._trees import map_tensors, tensors_in
+from ..ops.context import ORDINARY_TENSORS, OwnMode
+
+_aten = torch.ops.aten
+
+
+def is_python_subclass(x: object) -> bool:
+    """Whether it is an ordinary tensor beneath its `__torch_function__`."""
+    if not isinstance(x, Tensor) or type(x) in ORDINARY_TENSORS or torch.compiler.is_compiling():
+        return False
+    return not _torch.lacking() and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def bare(x: Tensor) -> Tensor:
+    with _torch.without_subclasses():
+        return Tensor.as_subclass(x, Tensor)
+
+
+def rewrapper(
+    plain: Callable[[Tensor], Tensor], modules: Sequence[nn.Module], x: Tensor
+) -> Callable[[Tensor], Tensor] | None:
+    """What dresses a bare output as `plain(x)`, or None if the subclass changes the arithmetic."""
+    state = [t for module in modules for t in (*module.parameters(), *module.buffers())]
+    cached = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)  # or it would keep our empty weights
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda nothing: nothing):
+            (expected, _), (actual, like) = (_Listing.of(plain, t, state) for t in (bare(x), x))
+    except Exception:  # it read a value, or the plain route is about to raise this itself
+        return None
+    finally:
+        torch.set_autocast_cache_enabled(cached)
+    if actual != expected:
+        return None
+
+    def rewrap(out: Tensor) -> Tensor:
+        if type(like) is not Tensor:
+            out = out.as_subclass(type(like))
+            vars(out).update(vars(like))
+        return out
+
+    return rewrap
+
+
+class _Listing(OwnMode):
+    """Lists the operators that touch the input or the modules' state, and answers with blanks.
+
+    Tensors are known by their storage, since a subclass wraps each result anew.
+    """
+
+    def __init__(self, state: Sequence[Tensor], x: Tensor) -> None:
+        super().__init__()
+        self.calls: list[object] = []
+        self.numbers = {t.untyped_storage(): number for number, t in enumerate((*state, bare(x)))}
+        self.input = len(state)  # its number; results have higher ones
+
+    @classmethod
+    def of(
+        cls, plain: Callable[[Tensor], Tensor], x: Tensor, state: Sequence[Tensor]
+    ) -> tuple[list[object], Tensor]:
+        with cls(state, x) as listing:
+            out = plain(x)
+        with _torch.without_subclasses():
+            return [*listing.calls, listing.describe(out)], out
+
+    def describe(self, x: Tensor) -> object:
+        number = self.numbers.get(x.untyped_storage())
+        if number is None or (number > self.input and _torch.has_gradient_hooks(x)):
+            return object()  # equal to nothing
+        return number, x.shape, x.stride(), x.storage_offset(), x.requires_grad
+
+    def __torch_dispatch__(
+        self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> object:
+        kwargs = kwargs or {}
+        given = list(tensors_in((args, kwargs)))
+        numbers = [n for x in given if (n := self.numbers.get(x.untyped_storage())) is not None]
+        random = torch.Tag.nondeterministic_seeded in func.tags
+        if func is _aten.alias.default or not (numbers or random):
+            return func(*args, **kwargs)  # the metadata's own tensors
+        self.calls.append((func, map_tensors(self.describe, (args, kwargs))))
+        reads_state = torch.Tag.data_dependent_output in func.tags and max(numbers) < self.input
+        if func.is_view or reads_state:
+            return func(*args, **kwargs)
+        if _torch.schema(func).name.endswith("_"):
+            return args[0]
+        device = kwargs.get("device") or (given[0].device if given else torch.device("cpu"))
+        out = map_tensors(
+            lambda x: _blank(x, device), _outputs(func, _frozen(args), _frozen(kwargs))
+        )
+        for x in tensors_in(out):
+            self.numbers[x.untyped_storage()] = self.input + len(self.numbers)
+        return out
+
+
+def _blank(like: Tensor, device: torch.device) -> Tensor:
+    return torch.empty_strided(like.shape, [0] * like.dim(), dtype=like.dtype, device=device)
+
+
+def _frozen(value: object) -> object:
+    """Arguments as a key: a tensor becomes its type and size."""
+    if isinstance(value, Tensor):
+        return Tensor, value.dtype, value.shape
+    if isinstance(value, Mapping):
+        return dict, tuple((k, _frozen(v)) for k, v in value.items() if k != "device")
+    return (list, *map(_frozen, value)) if isinstance(value, (list, tuple)) else value
+
+
+def _thawed(value: Any) -> Any:
+    if not isinstance(value, tuple):
+        return value
+    if value[0] is Tensor:
+        return torch.empty(value[2], dtype=value[1], device="meta")
+    return {k: _thawed(v) for k, v in value[1]} if value[0] is dict else [*map(_thawed, value[1:])]
+
+
+@functools.lru_cache(maxsize=4096)
+def _outputs(func: Callable[..., object], args: object, kwargs: object) -> object:
+    with torch.profiler.record_function(_torch.SHAPES_ONLY):
+        return func(*_thawed(args), **_thawed(kwargs))
