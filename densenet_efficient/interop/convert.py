@@ -1,49 +1,131 @@
-"""Makes another library's DenseNet efficient in place."""
+"""Makes someone else's dense network efficient in place."""
 
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import TypeVar
 
 from torch import nn
 
 from .. import _arguments as arguments
+from .. import _torch
+from ..errors import is_out_of_memory
 from ..models.blocks import Features
 from ..ops.modules import qualified_name
-from ..routes.choose import RoutedBlock, label_blocks
+from ..ops.snapshot import Snapshot
+from ..routes.choose import Routed, RoutedBlock, label_blocks
+from ..routes.unknown import Options, UnknownBlock, efficient_class
+from .discover import discover
 from .library import ADAPTERS
+from .trial import Example, Outcome, difference, trial
 
 M = TypeVar("M", bound=nn.Module)
+# The modules to convert, each with why it cannot be fused, if it cannot.
+Blocks = Mapping[nn.Module, str | None]
 
 
-def convert(model: M, *, recompute_bottleneck: bool | None = None) -> M:
-    """Make each torchvision, timm or MONAI dense block in `model` efficient, and return `model`.
+def convert(
+    model: M, *, example_inputs: object = None, recompute_bottleneck: bool | None = None
+) -> M:
+    """Make each dense block in `model` efficient, and return `model`.
 
     Only the classes of the blocks, and of the Sequentials that hold them, change. Every module,
-    parameter, buffer and hook stays the object that it was. Unless `recompute_bottleneck` is given,
-    a block that already has that setting keeps it.
+    parameter, buffer and hook stays the object that it was.
+
+    Args:
+        example_inputs: the model's arguments as a tuple, or its keyword arguments as a dict. They
+            show where blocks of any class are; without them only torchvision's, timm's and MONAI's
+            are found. The result is checked on them, and if it differs nothing is changed.
+        recompute_bottleneck: as for `DenseNet`. By default a block keeps its setting.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert takes an nn.Module, not {type(model).__name__}")
     if recompute_bottleneck is not None:
         recompute_bottleneck = arguments.flag("recompute_bottleneck", recompute_bottleneck)
-    for module in model.modules():
-        if adapter := ADAPTERS.get(qualified_name(type(module))):
-            module.__class__ = adapter()
-    blocks = [module for module in model.modules() if isinstance(module, RoutedBlock)]
+    known = (m for m in model.modules() if isinstance(m, Routed) or _adapter(m))
+    blocks: dict[nn.Module, str | None] = dict.fromkeys(known)
+    example = None if example_inputs is None else Example.of(example_inputs)
+    if example is not None:
+        if name := _torch.lacking():
+            raise RuntimeError(f"example_inputs needs {name}, which this torch lacks")
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            raise ValueError("the model has lazy modules; call it once before converting it")
+        blocks |= discover(model, lambda: example.run(model))
     if not blocks:
-        raise ValueError(
-            f"found nothing to convert: {type(model).__name__} holds no dense block of "
-            "torchvision, timm or MONAI (subclasses of those blocks are left alone)"
+        missing = (
+            "no dense block of torchvision, timm or MONAI. For blocks of any other class, "
+            "subclasses of those included, pass example_inputs=(x,)"
+            if example is None
+            else "no tensor that goes into several concatenations on example_inputs"
         )
-    for block in blocks:
-        block.efficient = True
-        if recompute_bottleneck is not None:
-            block.recompute_bottleneck = recompute_bottleneck
-        for layer in block.children():
-            # The library's own checkpointing would fire hooks and move statistics twice.
-            for switch in ("memory_efficient", "grad_checkpointing"):
-                if switch in vars(layer):
+        raise ValueError(f"found nothing to convert: {type(model).__name__} has {missing}")
+    if example is not None:
+        _check(model, blocks, recompute_bottleneck, example)
+    _apply(model, blocks, recompute_bottleneck)
+    return model
+
+
+def _adapter(module: nn.Module) -> Callable[[], type] | None:
+    return ADAPTERS.get(qualified_name(type(module)))
+
+
+def _apply(model: nn.Module, blocks: Blocks, recompute: bool | None) -> None:
+    for block, unfusable in blocks.items():
+        if adapter := _adapter(block):
+            block.__class__ = adapter()
+        elif not isinstance(block, Routed):
+            block.__class__ = efficient_class(type(block))
+            vars(block)["_dense_options"] = Options(unfusable)
+        if isinstance(block, UnknownBlock) and recompute is not None:
+            block._dense_options = block._dense_options._replace(recompute_bottleneck=recompute)
+        if isinstance(block, RoutedBlock):
+            block.efficient = True
+            block.recompute_bottleneck = (
+                block.recompute_bottleneck if recompute is None else recompute
+            )
+            for layer in block.children():
+                # The library's own checkpointing would fire hooks and move statistics twice.
+                for switch in {"memory_efficient", "grad_checkpointing"} & vars(layer).keys():
                     setattr(layer, switch, False)
     for module in model.modules():
-        if type(module) is nn.Sequential and any(isinstance(m, RoutedBlock) for m in module):
+        if type(module) is nn.Sequential and any(isinstance(m, Routed) for m in module):
             module.__class__ = Features
     label_blocks(model)
-    return model
+
+
+def _check(model: nn.Module, blocks: Blocks, recompute: bool | None, example: Example) -> None:
+    expected = trial(model, example)
+
+    def differs(some: Blocks, nudged: Outcome | None) -> str | None:
+        with ExitStack() as undo:
+            undo.enter_context(Snapshot([model], buffers=False))
+            for module in model.modules():
+                undo.callback(object.__setattr__, module, "__class__", type(module))
+            try:
+                _apply(model, some, recompute)
+                actual = trial(model, example)
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                return f"it raises {type(error).__name__} ({error})"
+        return difference(actual, expected, None in some.values(), nudged)
+
+    if differs(blocks, None) is None:
+        return
+    # An example such as all zeros magnifies rounding. A model that does not repeat itself would
+    # pass for that too, and make the check an empty one.
+    repeats = difference(trial(model, example), expected, reordered=True) is None
+    nudged = trial(model, example, nudged=True) if repeats else None
+    if (found := differs(blocks, nudged)) is None:
+        return
+    culprits = (block for block, why in blocks.items() if differs({block: why}, nudged))
+    culprit = next(culprits, None)
+    names = [
+        n or type(m).__name__
+        for n, m in model.named_modules()
+        if m in blocks and culprit in (None, m)
+    ]
+    cause = "" if repeats else " The original does not repeat its own results either."
+    raise RuntimeError(
+        f"converting {', '.join(names)} changes the model's results on example_inputs: {found}. "
+        f"The model is as it was.{cause}"
+    )

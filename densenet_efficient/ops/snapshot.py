@@ -14,7 +14,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from .. import _torch
 
 Modules = Sequence[Callable[..., Tensor]]  # a stateless function may take a module's place
-Accessors = tuple[Callable[[], object], Callable[..., object]]
+Accessors = tuple[Callable[[], Any], Callable[..., object]]
 
 
 def stand_ins(modules: Modules) -> Modules:
@@ -56,9 +56,15 @@ class Snapshot:
         devices = {x.device for root in roots for x in root.parameters()} | {
             x.device for x in others
         }
-        accessors = [*_random_accessors(modules), (torch.get_rng_state, torch.set_rng_state)]
+        accessors: list[Accessors] = [(torch.get_rng_state, torch.set_rng_state)]
         accessors += [_device_accessors(d) for d in devices if d.type not in ("cpu", "meta")]
+        self._torch = [(read, read()) for read, _ in accessors]
+        accessors += _random_accessors(modules)
         self._random = [(write, read()) for read, write in accessors] if roots else []
+
+    def torch_drew(self) -> bool:
+        """Whether torch has drawn a random number since."""
+        return not all(torch.equal(read(), state) for read, state in self._torch)
 
     def restore(self) -> None:
         for container, before in self._containers:

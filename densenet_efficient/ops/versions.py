@@ -11,14 +11,17 @@ from .. import _torch
 class Version:
     """A tensor's version as it is now. It keeps the counter alive, but none of the memory."""
 
-    def __init__(self, x: Tensor) -> None:
-        self._size, self._first = tuple(x.shape), _torch.version(x)
+    def __init__(self, x: Tensor, first: int | None = None) -> None:
+        self._size, self._first = tuple(x.shape), _torch.version(x) if first is None else first
         self._counter = x.detach()
         self._counter.data = x.new_empty(0)
 
+    def holds(self) -> bool:
+        return _torch.version(self._counter) == self._first
+
     def check(self) -> None:
-        if (now := _torch.version(self._counter)) != self._first:
-            raise changed_in_place(self._size, self._first, now)
+        if not self.holds():
+            raise changed_in_place(self._size, self._first, _torch.version(self._counter))
 
 
 def changed_in_place(size: tuple[int, ...], first: int, now: int) -> RuntimeError:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._setting import Setting
+from .._trees import tensors_in
 from ..kernels.selection import choose_backend
 from ..ops.context import Fallback, needs_plain, operators_observed
 from ..ops.modules import has_hooks, has_hooks_within, is_patched, patched_function
@@ -33,7 +34,7 @@ class Plan(NamedTuple):
     route: str
     backend: str
     reason: str
-    run: Callable[[Tensor], Tensor]
+    run: Callable[..., Tensor]
     neighbours: int = 0  # how many of the modules that follow the block run as one with it
     loses: Fallback | None = None  # why memory is quadratic in depth, if it is
 
@@ -45,8 +46,6 @@ choices: Setting[list[tuple[nn.Module, str, str, str]]] = Setting()
 class Routed(nn.Module):
     """A module with dense connectivity, which chooses a route on every call."""
 
-    efficient = True
-    recompute_bottleneck = False
     _dense_label: fallback.Label = ("a dense block", fallback.Warned())
 
     def _forward_plain(self, init_features: Tensor) -> Tensor:
@@ -61,12 +60,21 @@ class Routed(nn.Module):
 class RoutedBlock(Routed):
     """A block whose children are dense layers, run on the best route that is exact for them."""
 
+    efficient = True
+    recompute_bottleneck = False
+
     def forward(self, init_features: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            return _call(self, init_features)
+            return call_block(self, init_features)
         return self._forward_plain(init_features)
 
     def _plan(self, x: Tensor, following: Sequence[nn.Module]) -> Plan:
+        if is_python_subclass(x):
+            plan = self._plan(bare(x), following)
+            dressed = for_subclass(plan, self, following[: plan.neighbours], x)
+            return dressed or Plan(
+                "plain", "torch", _SUBCLASS.reason, self._forward_plain, 0, _SUBCLASS
+            )
         reader = Reader(x)
         layers = FORCED if forced_route.value == "layerwise" else reader.layers(self)
         if not isinstance(layers, str):
@@ -107,7 +115,7 @@ def run_sequence(sequence: nn.Sequential, x: Tensor) -> Tensor:
     return x
 
 
-def _call(block: Routed, x: Tensor) -> Tensor:
+def call_block(block: Routed, x: Tensor) -> Tensor:
     with as_first_forced(block):
         return run_block(block, x, (), why_plain(x, [block]))[0]
 
@@ -116,10 +124,15 @@ def why_plain(x: Tensor, modules: Sequence[nn.Module]) -> Fallback | None:
     """What, around this call, only the plain modules are exact under."""
     if plain := needs_plain(bare(x) if is_python_subclass(x) else x):
         return plain
-    if forced_route.value == "plain":
-        return Fallback(FORCED)
     if name := patched_function(modules):
         return Fallback(f"{name} has been replaced", "Replace the modules that call it instead")
+    return observed()
+
+
+def observed() -> Fallback | None:
+    """Whether the user, or a dispatch mode, wants the plain network's own operators."""
+    if forced_route.value == "plain":
+        return Fallback(FORCED)
     if forced_route.value is None and operators_observed():
         return Fallback(
             "a TorchDispatchMode is active, and must see the plain network's operators",
@@ -132,41 +145,36 @@ def run_block(
     block: Routed, x: Tensor, following: Sequence[nn.Module], plain: Fallback | None
 ) -> tuple[Tensor, int]:
     """The output, and how many of the `following` modules have run as one with the block."""
-    plan = _choose(block, x, following, plain)
+    run_plain = block._forward_plain
+    if isinstance(block, RoutedBlock):
+        if plain is None and forced_route.value is None and not block.efficient:
+            plain = Fallback("efficient=False")
+        if (library := _patched_base(block)) is not None:
+            run_plain = library.forward.__get__(block)
+            plain = plain or Fallback(f"{library.__name__}.forward has been replaced", "Restore it")
+    if plain is None:
+        plan = block._plan(x, following)
+    else:
+        plan = Plan("plain", "torch", plain.reason, run_plain, 0, plain)
+    return follow(plan, block, (x,), {}), plan.neighbours
+
+
+def follow(
+    plan: Plan, block: Routed, args: tuple[object, ...], kwargs: dict[str, object]
+) -> Tensor:
+    """Run a plan, and tell `explain` and the user what they should know of it."""
     forced = forced_route.value
     if forced == "fused" and plan.route not in ("fused", "plain"):
         raise RuntimeError(f"use_route forces the fused route, but {plan.reason}")
-    announce(block, plan, [x])
-    out = plan.run(x)
-    if forced is None and plan.route != "plain":
-        fallback.warn_of_higher_orders(out, block._dense_label, batched_too=plan.route == "fused")
-    return out, plan.neighbours
-
-
-def announce(block: Routed, plan: Plan, inputs: Sequence[Tensor]) -> None:
     if (log := choices.value) is not None:
         log.append((block, plan.route, plan.backend, plan.reason))
-    if plan.loses is not None and block.efficient and forced_route.value is None:
-        fallback.warn_of(plan.loses, block._dense_label, block, inputs)
-
-
-def _choose(
-    block: Routed, x: Tensor, following: Sequence[nn.Module], plain: Fallback | None
-) -> Plan:
-    run_plain = block._forward_plain
-    if plain is None and forced_route.value is None and not block.efficient:
-        plain = Fallback("efficient=False")
-    if isinstance(block, RoutedBlock) and (library := _patched_base(block)) is not None:
-        run_plain = library.forward.__get__(block)
-        plain = plain or Fallback(f"{library.__name__}.forward has been replaced", "Restore it")
-    if plain is None and not is_python_subclass(x):
-        return block._plan(x, following)
-    if plain is None:
-        plan = block._plan(bare(x), following)
-        if dressed := _for_subclass(plan, block, following[: plan.neighbours], x):
-            return dressed
-    plain = plain or _SUBCLASS
-    return Plan("plain", "torch", plain.reason, run_plain, 0, plain)
+    warns = forced is None and not (isinstance(block, RoutedBlock) and not block.efficient)
+    if warns and plan.loses is not None:
+        fallback.warn_of(plan.loses, block._dense_label, block, list(tensors_in((args, kwargs))))
+    out = plan.run(*args, **kwargs)
+    if warns and plan.route != "plain":
+        fallback.warn_of_higher_orders(out, block._dense_label, batched_too=plan.route == "fused")
+    return out
 
 
 def fused_plan(x: Tensor, layers: Layers, pooling: Pooling | None, recompute: bool) -> Plan:
@@ -190,10 +198,10 @@ def _pooling_plan(modules: Sequence[nn.Module], x: Tensor) -> Plan | None:
     if pooling is None:
         return None
     plan = fused_plan(values, Layers([], False, x.shape[1]), pooling, False)
-    return plan if values is x else _for_subclass(plan, None, modules[: plan.neighbours], x)
+    return plan if values is x else for_subclass(plan, None, modules[: plan.neighbours], x)
 
 
-def _for_subclass(
+def for_subclass(
     plan: Plan, block: Routed | None, others: Sequence[nn.Module], x: Tensor
 ) -> Plan | None:
     """`plan` with a bare tensor going in and a subclass coming out, if that is exact."""
@@ -208,7 +216,7 @@ def _for_subclass(
         return x
 
     with Snapshot(modules if plan.route != "fused" else [], buffers=False):
-        rewrap = rewrapper(plain, modules, x)
+        rewrap = rewrapper(plain, others if block is None else [block, *others], x)
     return None if rewrap is None else plan._replace(run=lambda x: rewrap(plan.run(bare(x))))
 
 
@@ -218,7 +226,8 @@ def _may_skip_calls(x: Tensor, modules: Sequence[nn.Module]) -> bool:
 
 
 def _may_bypass(block: Routed) -> bool:
-    return type(block).forward is RoutedBlock.forward and not has_hooks(block)
+    routing = getattr(type(block), "_dense_forward", RoutedBlock.forward)
+    return type(block).forward is routing and not has_hooks(block)
 
 
 def _patched_base(block: RoutedBlock) -> type[nn.Module] | None:

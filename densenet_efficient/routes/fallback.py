@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from .._trees import tensors_in
 from ..errors import MemoryFallbackWarning
 from ..ops.context import Fallback, needs_plain_backward
 
@@ -41,9 +42,9 @@ def warn_of(fallback: Fallback, label: Label, block: nn.Module, inputs: Sequence
         _warn(label[1].key, label[0], fallback.reason, fallback.cure)
 
 
-def warn_of_higher_orders(out: Tensor, label: Label, batched_too: bool) -> None:
+def warn_of_higher_orders(out: object, label: Label, batched_too: bool) -> None:
     """Only backward can tell. The graph of its own steps holds every layer's tensors."""
-    if torch.compiler.is_compiling() or out.grad_fn is None:
+    if torch.compiler.is_compiling():
         return
 
     def before_backward(grads: Sequence[Tensor | None]) -> None:
@@ -51,7 +52,9 @@ def warn_of_higher_orders(out: Tensor, label: Label, batched_too: bool) -> None:
         if torch.is_grad_enabled() or batched:
             _warn(label[1].key, label[0], *_HIGHER_ORDER)
 
-    out.grad_fn.register_prehook(before_backward)
+    for x in tensors_in(out):
+        if x.grad_fn is not None:
+            x.grad_fn.register_prehook(before_backward)
 
 
 @_torch.constant_when_compiled

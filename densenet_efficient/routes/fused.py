@@ -1,5 +1,6 @@
 """The fused route: one operator for a block, with masks drawn before and statistics moved after."""
 
+import functools
 import math
 
 import torch
@@ -11,13 +12,17 @@ from ..ops.block_function import fused_block
 from ..ops.block_spec import BlockSpec, StepSpec, StepTensors, lay_out
 from ..ops.layout import empty_in_format, is_channels_last
 from ..ops.running import move_towards, unbiased
-from .records import Layers, Pooling, Step
+from .records import Layers, Order, Pooling, Step
 
 
 def run_fused(
     x: Tensor, layers: Layers, pooling: Pooling | None, backend: str, recompute: bool = False
 ) -> Tensor:
-    steps = layers.steps if pooling is None else [*layers.steps, pooling.step]
+    steps = (
+        layers.steps
+        if pooling is None
+        else [*layers.steps, pooling.step._replace(order=layers.order)]
+    )
     channels_last, dtype = is_channels_last(x), sum_dtype(x.dtype)
     specs, tensors, copy = [], [], torch.is_grad_enabled()
     for index, step in enumerate(steps):
@@ -37,6 +42,8 @@ def run_fused(
         own = StepTensors(weight, bias, mean, var, keep=keep)
         if conv is not None:
             own = own._replace(conv_weight=conv.weight, conv_bias=_vector(conv.bias, dtype))
+        if step.order is not None:
+            own = _in_the_buffers_order(own, _places(step.order, x.device)[1])
         tensors.append(own)
 
     window = None if pooling is None else pooling.window
@@ -45,7 +52,24 @@ def run_fused(
     if any(step.norm.tracks for step in steps):
         reads = [place.reads for place in lay_out(spec, x.shape[1])[0]]
         _track(steps, reads, moments, x.shape[0] * math.prod(x.shape[2:]))
+    if layers.order is not None:
+        out = layers.order.arrange(out)
     return out if pooling is None or pooling.conv is None else pooling.conv(out)
+
+
+@functools.lru_cache(maxsize=1024)
+def _places(order: Order, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Where in the buffer each of a reader's channels lies, and the reverse."""
+    with torch.inference_mode(False):
+        places = order.arrange(torch.arange(sum(order.widths), device=device)[None])[0]
+        return places, places.argsort()
+
+
+def _in_the_buffers_order(own: StepTensors, places: Tensor) -> StepTensors:
+    vectors = (own.norm_weight, own.norm_bias, own.mean, own.var)
+    weight, bias, mean, var = (v if v is None else v.index_select(0, places) for v in vectors)
+    filters = None if own.conv_weight is None else own.conv_weight.index_select(1, places)
+    return StepTensors(weight, bias, mean, var, filters, own.conv_bias, own.keep)
 
 
 def _vector(vector: Tensor | None, dtype: torch.dtype, copy: bool = False) -> Tensor | None:
@@ -71,6 +95,8 @@ def _track(steps: list[Step], reads: list[tuple[int, int]], moments: Tensor, cou
         if not norm.tracks or norm.running_mean is None or norm.running_var is None:
             continue
         running, batch = [norm.running_mean, norm.running_var], [mean[start:stop], var[start:stop]]
+        if step.order is not None:
+            batch = [vector[_places(step.order, mean.device)[0]] for vector in batch]
         if norm.momentum is not None:
             group = groups.setdefault(float(norm.momentum), ([], []))
             group[0].extend(running)

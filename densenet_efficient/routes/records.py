@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -57,6 +58,20 @@ class Conv(NamedTuple):
     groups: int
 
 
+class Order(NamedTuple):
+    """A concatenation of the block's input (piece 0) and its layers' outputs, not in that order."""
+
+    widths: tuple[int, ...]  # of every piece so far
+    pieces: tuple[int, ...]
+
+    def is_permutation(self) -> bool:
+        return sorted(self.pieces) == list(range(len(self.widths)))
+
+    def arrange(self, features: Tensor) -> Tensor:
+        pieces = features.split(list(self.widths), 1)
+        return torch.cat([pieces[piece] for piece in self.pieces], 1)
+
+
 class Step(NamedTuple):
     """A unit as the fused route runs it. One that pools has no convolution."""
 
@@ -65,12 +80,14 @@ class Step(NamedTuple):
     conv: Conv | None = None
     dropout: Callable[[Tensor], Tensor] | None = None  # None unless it is active
     drop_rate: float = 0.0
+    order: Order | None = None  # in which it reads the features
 
 
 class Layers(NamedTuple):
     steps: list[Step]
     bottleneck: bool
     channels: int  # after the last layer
+    order: Order | None = None  # of the output
 
 
 class Pooling(NamedTuple):

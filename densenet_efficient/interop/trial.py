@@ -1,0 +1,127 @@
+"""One forward and backward that leaves no trace, and the comparison of two."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._trees import map_tensors, tensors_in
+from ..errors import MemoryFallbackWarning
+from ..ops.context import autocast_dtype
+from ..ops.snapshot import Snapshot
+
+# Relative errors that rounding explains: in values, and in gradients where two orders of summing
+# may put a value on either side of a ReLU.
+_TOLERANCES = {torch.float64: (1e-7, 1e-7), torch.float32: (1e-4, 3e-2)}
+_HALF_TOLERANCES = (5e-2, 0.5)  # and TF32's
+
+
+class Example(NamedTuple):
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+
+    @classmethod
+    def of(cls, inputs: object) -> "Example":
+        if isinstance(inputs, Mapping):
+            return cls((), dict(inputs))
+        return cls(tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,), {})
+
+    def run(self, model: nn.Module) -> object:
+        """On copies, which the model may overwrite."""
+        args, kwargs = map_tensors(lambda x: x.clone(), (self.args, self.kwargs))
+        return model(*args, **kwargs)
+
+
+class Outcome(NamedTuple):
+    values: dict[str, Tensor]  # outputs, and buffers after the forward pass
+    gradients: dict[str, Tensor]
+    precision: torch.dtype
+
+
+def trial(model: nn.Module, example: Example, nudged: bool = False) -> Outcome:
+    """With `nudged`, on inputs that differ by rounding, to show how much that matters."""
+    source = torch.Generator().manual_seed(0)
+
+    def noise(like: Tensor) -> Tensor:
+        return torch.randn(like.shape, generator=source, device="cpu").to(like.device, like.dtype)
+
+    def leaf(x: Tensor) -> Tensor:
+        if not x.is_floating_point():
+            return x
+        x = x.detach().clone()
+        if nudged:
+            x += noise(x) * (x.abs() + 1) * 2 * torch.finfo(x.dtype).eps
+        return x.requires_grad_(x.dim() > 2)  # a feature map, rather than a mask or a time
+
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        Snapshot([model], list(model.parameters())),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore", MemoryFallbackWarning)
+        example = map_tensors(leaf, example)
+        source.manual_seed(1)
+        outputs = list(tensors_in(example.run(model)))
+        values = {f"output {number}": x.detach().clone() for number, x in enumerate(outputs)}
+        values |= {f"buffer {name}": x.detach().clone() for name, x in model.named_buffers()}
+        inputs = {f"input {number}": x for number, x in enumerate(tensors_in(example))}
+        leaves = {k: x for k, x in (*inputs.items(), *model.named_parameters()) if x.requires_grad}
+        wanted = [x for x in outputs if x.requires_grad]
+        grads: tuple[Tensor, ...] = ()
+        if wanted and leaves:
+            weights = [noise(x) for x in wanted]
+            grads = torch.autograd.grad(wanted, [*leaves.values()], weights, materialize_grads=True)
+    if not outputs:
+        raise ValueError("the model returns no tensor on example_inputs, so nothing can be checked")
+    reals = [x for x in (*outputs, *leaves.values()) if x.is_floating_point()]
+    types = [
+        autocast_dtype(x) or (x.dtype if x.is_cpu or x.dtype == torch.float64 else torch.float16)
+        for x in reals
+    ]
+    precision = max(types, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
+    return Outcome(values, {f"the gradient of {k}": g for k, g in zip(leaves, grads)}, precision)
+
+
+def difference(
+    actual: Outcome, expected: Outcome, reordered: bool, nudged: Outcome | None = None
+) -> str | None:
+    """What differs by more than rounding explains.
+
+    Args:
+        reordered: whether `actual` sums in another order.
+        nudged: the original's outcome on nudged inputs. Ten times its change is allowed too.
+    """
+    tight, loose = _TOLERANCES.get(expected.precision, _HALF_TOLERANCES)
+    for gradients, tolerance in ((False, tight), (True, loose if reordered else tight)):
+        errors = _errors(actual, expected, gradients)
+        noise = {} if nudged is None else _errors(nudged, expected, gradients)
+        allowed = max([tolerance, *(10 * error for error in noise.values() if error < math.inf)])
+        worst = max(errors, key=errors.__getitem__, default=None)
+        if worst is not None and errors[worst] > allowed:
+            return f"{worst} differs, by {errors[worst]:.2g} of its size"
+    return None
+
+
+def _errors(ours: Outcome, theirs: Outcome, gradients: bool) -> dict[str, float]:
+    """A gradient that cancels to nothing, as a bias's before a norm does, is judged by the rest."""
+    actual, expected = (each.gradients if gradients else each.values for each in (ours, theirs))
+    sizes = {name: _norm(x) for name, x in expected.items()}
+    count = sum(x.numel() for x in expected.values())
+    typical = math.hypot(*sizes.values()) / math.sqrt(max(count, 1)) if gradients else 1e-2
+    errors = dict.fromkeys(actual.keys() ^ expected.keys(), math.inf)
+    for name in actual.keys() & expected.keys():
+        a, b = (x.as_subclass(Tensor).cpu() for x in (actual[name], expected[name]))
+        if a.shape != b.shape or not torch.equal(a.isfinite(), b.isfinite()):
+            errors[name] = math.inf
+        else:
+            size = max(sizes[name], typical * math.sqrt(b.numel()), 1e-300)
+            errors[name] = _norm(a.double() - b.double()) / size
+    return errors
+
+
+def _norm(x: Tensor) -> float:
+    return float(x.cpu().double().nan_to_num(0, 0, 0).norm())

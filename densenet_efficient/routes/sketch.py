@@ -1,0 +1,242 @@
+"""Reads a module of unknown class by calling it on a blank tensor that notes what is done to it.
+
+This is repeated on every call, so whatever Python values the module reads, such as a dropout
+rate, are always current. Work on other tensors, such as a parametrization's, is really done.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import _torch
+from .._trees import tensors_in
+from ..kernels.activations import KINDS, Activation, activation
+from ..ops.context import autocast_dtype
+from ..ops.layout import per_axis
+from .read import Reader
+from .records import BatchNorm, Conv, Layers, Order, Step
+
+_QUESTIONS = {
+    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda")),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__),
+}
+
+
+class _NotStock(Exception):
+    pass
+
+
+class _Value(NamedTuple):
+    """What has been done to a concatenation of pieces. The block's input is piece 0."""
+
+    pieces: tuple[int, ...]
+    steps: tuple[Step, ...] = ()
+    norm: BatchNorm | None = None  # of a step that is under way
+    act: Activation | None = None
+
+
+class _Blank(Tensor):
+    sketch: "_Sketch"
+    value: _Value
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> object:
+        with _torch.without_subclasses():
+            if func in _QUESTIONS:
+                return func(*args, **(kwargs or {}))
+            blank = next(x for x in tensors_in((args, kwargs)) if isinstance(x, _Blank))
+            return blank.sketch.call(func, args, kwargs or {})
+
+
+def sketch(forward: Callable[[Tensor], object], x: Tensor) -> Layers | str:
+    """The stock layers that `forward(x)` amounts to, or why it does not. It has side effects."""
+    reader = Reader(x)
+    if reader.refusal:
+        return reader.refusal
+    drawn = _Sketch(x)
+    try:
+        order = drawn.output(forward(drawn.blank(x.shape[1], _Value((0,)))))
+    except Exception as error:  # a real one comes again when the module really runs
+        return drawn.failure or f"it does not run on a blank input ({type(error).__name__})"
+    if drawn.failure:
+        return drawn.failure
+    if any(blank() is not None for blank in drawn.blanks) or _torch.version(drawn.element):
+        return "it keeps or changes a tensor of its own"
+    steps = [step for layer in drawn.layers.values() for step in layer]
+    tracked = [id(step.norm.running_mean) for step in steps if step.norm.tracks]
+    if drawn.norms != len(steps) or len(set(tracked)) < len(tracked):
+        return "it runs a norm twice, or one whose result no layer reads"
+    layers = reader.checked(drawn.layers)
+    return layers if isinstance(layers, str) else layers._replace(order=order)
+
+
+class _Sketch:
+    def __init__(self, x: Tensor) -> None:
+        self.x, self.element = x, x.new_zeros(())
+        self.modes = torch.is_grad_enabled(), autocast_dtype(x)
+        self.widths = [x.shape[1]]
+        self.layers: dict[str, list[Step]] = {}
+        self.blanks: list[weakref.ref[_Blank]] = []
+        self.norms = 0
+        self.failure: str | None = None  # kept here too, since the module may catch exceptions
+
+    def blank(self, channels: int, value: _Value) -> _Blank:
+        size = (self.x.shape[0], channels, *self.x.shape[2:])
+        blank = self.element.expand(size).as_subclass(_Blank)
+        blank.sketch, blank.value = self, value
+        self.blanks.append(weakref.ref(blank))
+        return blank
+
+    def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+        name = getattr(func, "__name__", "?")
+        if func == Tensor.requires_grad.__get__:  # type: ignore[attr-defined]
+            return self.modes[0] and (self.x.requires_grad or args[0].value != _Value((0,)))
+        self._require(func in _CALLS, f"it calls {name}, which a stock layer does not")
+        modes = torch.is_grad_enabled(), autocast_dtype(self.x)
+        self._require(modes == self.modes, "it switches gradients or autocast on or off")
+        try:
+            return _CALLS[func](self, *args, **kwargs)
+        except (TypeError, AttributeError):
+            self._require(False, f"it calls {name} as a stock layer does not")
+            raise
+
+    def output(self, out: object) -> Order | None:
+        self._require(isinstance(out, _Blank), "it does not return its features alone")
+        pieces = self._pieces(out)
+        self._require(len(self.layers) > 1, "it has fewer than two dense layers")
+        return self._order(pieces)
+
+    def cat(self, tensors: Sequence[_Blank], dim: int = 0) -> _Blank:
+        self._require(dim % self.x.dim() == 1, "it concatenates on another axis")
+        pieces = tuple(piece for x in tensors for piece in self._pieces(x))
+        return self.blank(sum(self.widths[piece] for piece in pieces), _Value(pieces))
+
+    def batch_norm(
+        self,
+        input: _Blank,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> _Blank:
+        has_statistics = running_mean is not None
+        self._require(input.value.norm is None and (training or has_statistics), _ORDER)
+        vectors = weight, bias, running_mean, running_var
+        norm = BatchNorm(*vectors, eps, training, training and has_statistics, float(momentum))
+        self.norms += 1
+        return self.blank(input.shape[1], input.value._replace(norm=norm))
+
+    def activate(self, x: _Blank, act: Activation | None, in_place: bool) -> _Blank:
+        self._require(act is not None and x.value.norm is not None and x.value.act is None, _ORDER)
+        return self._result(x, x.value._replace(act=act), in_place)
+
+    def conv(
+        self,
+        input: _Blank,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int] | str = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+    ) -> _Blank:
+        (pieces, steps, norm, act), axes = input.value, self.x.dim() - 2
+        self._require(act is not None and len(steps) < 2, _ORDER)
+        assert norm is not None and act is not None
+        padding = padding if isinstance(padding, str) else per_axis(padding, axes)
+        conv = Conv(weight, bias, per_axis(stride, axes), padding, per_axis(dilation, axes), groups)
+        return self.blank(weight.shape[0], _Value(pieces, (*steps, Step(norm, act, conv))))
+
+    def dropout(
+        self,
+        input: _Blank,
+        p: float = 0.5,
+        training: bool = True,
+        inplace: bool = False,
+        *,
+        function: Callable[..., Tensor],
+    ) -> _Blank:
+        self._require(0 <= p <= 1, "its dropout rate is not from 0 to 1")
+        if not (training and p > 0):
+            return input
+        value = input.value
+        self._require(
+            bool(value.steps) and value.norm is None and not value.steps[-1].dropout, _ORDER
+        )
+        step = value.steps[-1]._replace(dropout=functools.partial(function, p=p), drop_rate=p)
+        return self._result(input, value._replace(steps=(*value.steps[:-1], step)), inplace)
+
+    def _result(self, x: _Blank, value: _Value, in_place: bool) -> _Blank:
+        if not in_place:
+            return self.blank(x.shape[1], value)
+        x.value = value
+        return x
+
+    def _pieces(self, x: Any) -> tuple[int, ...]:
+        """A layer's output becomes a piece when it is first concatenated."""
+        self._require(isinstance(x, _Blank), "it concatenates something else than its features")
+        pieces, steps, norm, _ = x.value
+        self._require(norm is None, _ORDER)
+        if steps:
+            complete = sorted(pieces) == list(range(len(self.widths)))
+            self._require(complete, "a layer does not read each earlier feature once")
+            first = steps[0]._replace(order=self._order(pieces))
+            self.layers[f"layer {len(self.widths)}"] = [first, *steps[1:]]
+            x.value = _Value((len(self.widths),))
+            self.widths.append(steps[-1].conv.weight.shape[0])
+        return x.value.pieces
+
+    def _order(self, pieces: tuple[int, ...]) -> Order | None:
+        in_order = pieces == tuple(range(len(self.widths)))
+        return None if in_order else Order(tuple(self.widths), pieces)
+
+    def _require(self, condition: bool, otherwise: str) -> None:
+        if not condition:
+            self.failure = self.failure or otherwise
+            raise _NotStock
+
+
+_ORDER = "its layers are not one or two of batch norm, activation, convolution and dropout"
+
+
+def _activation_call(
+    kind: str, fixed: tuple[float, ...] = (), writes: bool = False
+) -> Callable[..., _Blank]:
+    names, defaults = ((), ()) if fixed else (KINDS[kind].settings, KINDS[kind].defaults)
+
+    def call(drawn: _Sketch, input: _Blank, *args: object, **kwargs: object) -> _Blank:
+        given = dict(zip(names, defaults)) | dict(zip((*names, "inplace"), args)) | kwargs
+        in_place = bool(given.pop("inplace", writes))
+        act = activation(kind, *fixed, *given.values()) if len(given) == len(names) else None
+        return drawn.activate(input, act, in_place)
+
+    return call
+
+
+_CALLS: dict[object, Callable[..., _Blank]] = {
+    **dict.fromkeys([torch.cat, torch.concat], _Sketch.cat),
+    **dict.fromkeys([torch.conv1d, torch.conv2d, torch.conv3d], _Sketch.conv),
+    F.batch_norm: _Sketch.batch_norm,
+    **{
+        function: functools.partial(_Sketch.dropout, function=function)
+        for function in (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
+    },
+    **{
+        getattr(owner, kind + suffix): _activation_call(kind, writes=bool(suffix))
+        for kind in KINDS
+        for owner in (F, torch, Tensor)
+        for suffix in ("", "_")
+        if hasattr(owner, kind + suffix)
+    },
+    F.relu6: _activation_call("hardtanh", (0.0, 6.0)),
+}

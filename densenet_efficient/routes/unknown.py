@@ -1,0 +1,139 @@
+"""Blocks of a class that the package has never seen: fused if they amount to stock layers, and
+otherwise run unchanged with recipes saved in place of their concatenations."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._trees import tensors_in
+from ..ops.context import Fallback, transformed
+from ..ops.modules import has_hooks_within
+from ..ops.recorder import with_recipes
+from ..ops.snapshot import Snapshot
+from . import fallback
+from .choose import FORCED, Plan, Routed, call_block, follow, for_subclass, fused_plan, observed
+from .forcing import as_first_forced, forced_route
+from .read import Reader
+from .sketch import sketch
+from .subclasses import bare, is_python_subclass
+
+_COMPILING = Fallback(
+    "torch.compile cannot follow how a block of an unknown class is made efficient",
+    "Leave the model uncompiled, or wrap this block's forward in torch.compiler.disable",
+)
+
+_classes: dict[type, type["UnknownBlock"]] = {}
+
+
+class Options(NamedTuple):
+    """Pickled models name this class."""
+
+    unfusable: str | None  # why it was not a copy of the stock block when it was converted
+    recompute_bottleneck: bool = False
+
+
+class UnknownBlock(Routed):
+    """What `efficient_class` puts in front of the user's class."""
+
+    _dense_base: type[nn.Module]
+    _dense_options = Options("it is a part of a block")
+
+    def _forward_plain(self, *args: object, **kwargs: object) -> Any:
+        return self._dense_base.forward(self, *args, **kwargs)
+
+    def _plan(self, x: Tensor, following: Sequence[nn.Module]) -> Plan:
+        if torch.compiler.is_compiling():
+            return Plan("plain", "torch", _COMPILING.reason, self._forward_plain, 0, _COMPILING)
+        reason = FORCED if forced_route.value == "layerwise" else self._dense_options.unfusable
+        if reason is None and has_hooks_within(self.children()):
+            reason = "a module in it has a hook"
+        if reason is None:
+            before = Snapshot([self])
+            plan = self._fused_plan(x, following, before)
+            if not isinstance(plan, str):
+                return plan
+            before.restore()
+            reason = plan
+        return self._recipes_plan(reason)
+
+    def _fused_plan(
+        self, x: Tensor, following: Sequence[nn.Module], before: Snapshot
+    ) -> Plan | str:
+        values = bare(x) if is_python_subclass(x) else x
+        layers = sketch(self._forward_plain, values)
+        if isinstance(layers, str):
+            return layers
+        if any(step.dropout for step in layers.steps) and before.torch_drew():
+            return "it draws random numbers between those of its dropout"
+        whole = layers.order is None or layers.order.is_permutation()
+        pooling = Reader(values).pooling(following, layers.channels) if whole else None
+        plan = fused_plan(values, layers, pooling, self._dense_options.recompute_bottleneck)
+        if values is x:
+            return plan
+        with Snapshot([self], buffers=False):
+            dressed = for_subclass(plan, self, following[: plan.neighbours], x)
+        return dressed or "its input's class changes the arithmetic"
+
+    def _recipes_plan(self, reason: str) -> Plan:
+        def run(*args: object, **kwargs: object) -> Any:
+            if not torch.is_grad_enabled():
+                return self._forward_plain(*args, **kwargs)
+            out, operator = with_recipes(lambda: self._forward_plain(*args, **kwargs))
+            if operator is not None and forced_route.value is None:
+                lost = Fallback(
+                    f"it applies {operator} to its concatenations, and that cannot be rebuilt",
+                    "Apply it to each layer's new channels instead",
+                )
+                fallback.warn_of(lost, self._dense_label, self, list(tensors_in(out)))
+            return out
+
+        return Plan("recipes", "torch", reason, run)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        return new_block, (self._dense_base,), self.__getstate__()
+
+
+def _call(block: UnknownBlock, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    if len(args) == 1 and not kwargs and isinstance(args[0], (Tensor, torch.fx.Proxy)):
+        x = args[0]
+        if not isinstance(x, Tensor) or x.is_floating_point():
+            return call_block(block, x)  # type: ignore[arg-type]
+    if any(isinstance(value, torch.fx.Proxy) for value in (*args, *kwargs.values())):
+        return block._forward_plain(*args, **kwargs)
+    with as_first_forced(block):
+        plain = (
+            transformed() or observed() or (_COMPILING if torch.compiler.is_compiling() else None)
+        )
+        plan = block._recipes_plan("it takes more than one tensor of features")
+        if plain is not None:
+            plan = Plan("plain", "torch", plain.reason, block._forward_plain, 0, plain)
+        return follow(plan, block, args, kwargs)
+
+
+def efficient_class(base: type[nn.Module]) -> type[UnknownBlock]:
+    """A subclass with the same name and signature."""
+    if base in _classes:
+        return _classes[base]
+
+    @functools.wraps(base.forward)
+    def forward(self: UnknownBlock, *args: object, **kwargs: object) -> object:
+        return _call(self, args, kwargs)
+
+    # It is this class's own method, and `has_hooks` must not take it for a replaced one.
+    forward.__qualname__ = f"{base.__name__}.forward"
+    members: dict[str, object] = {
+        "forward": forward,
+        "_dense_forward": forward,
+        "_dense_base": base,
+    }
+    made = type(base.__name__, (UnknownBlock, base), {**members, "__module__": __name__})
+    return _classes.setdefault(base, made)
+
+
+def new_block(base: type[nn.Module]) -> UnknownBlock:
+    """Pickled models name this function, and the user's own class."""
+    kind = efficient_class(base)
+    return kind.__new__(kind)

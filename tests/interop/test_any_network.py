@@ -1,0 +1,364 @@
+"""`convert` with example inputs, on classes that the package does not know."""
+
+import collections
+import contextlib
+import copy
+import gc
+import itertools
+import pickle
+import random
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm
+from torch.utils.checkpoint import checkpoint
+
+from densenet_efficient import MemoryFallbackWarning, convert, explain, measure_memory, use_route
+from tests.interop.networks import NETWORKS, Conditioned, Grow, PostNorm, Residual, build, nested
+from tests.support import images, loss_of, relative_error, routes, same, state, step
+
+every_network = pytest.mark.parametrize("name", NETWORKS)
+SIZE = (2, 3, 8, 10)
+
+
+def pair(original, x=None):
+    original = build(original) if isinstance(original, str) else original.double()
+    x = images(size=SIZE) if x is None else x
+    return convert(copy.deepcopy(original), example_inputs=(x,)), original, x
+
+
+@pytest.mark.filterwarnings("error::densenet_efficient.MemoryFallbackWarning")
+@every_network
+def test_the_numbers_stay_at_any_size_and_in_either_mode(name):
+    ours, theirs, x = pair(name)
+    for training, size in ((True, SIZE), (False, (1, 3, 6, 4)), (True, (3, 3, 5, 7))):
+        x = images(size=size).contiguous(
+            memory_format=torch.channels_last if size[0] == 3 else torch.contiguous_format
+        )
+        same(step(ours.train(training), x), step(theirs.train(training), x))
+        assert set(routes(ours, x)) == {NETWORKS[name][1]}
+    for route in ("layerwise", "plain"):
+        same(step(ours, x, lambda route=route: use_route(route)), step(theirs, x))
+
+
+@every_network
+def test_converting_leaves_no_trace(name):
+    model, x = build(name), images(size=SIZE)
+    objects = [*model.parameters(), *model.buffers(), *model.modules()]
+    before = copy.deepcopy((model.state_dict(), torch.get_rng_state(), x)), random.getstate()
+    classes = [type(module) for module in model.modules()]
+    assert convert(convert(model, example_inputs=(x,)), example_inputs=x) is model
+    same((model.state_dict(), torch.get_rng_state(), x), before[0], 0)
+    assert random.getstate() == before[1] and all(p.grad is None for p in model.parameters())
+    assert all(
+        a is b for a, b in zip(objects, [*model.parameters(), *model.buffers(), *model.modules()])
+    )
+    assert all(map(isinstance, model.modules(), classes))
+    assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
+
+
+@every_network
+def test_copies_pickles_exports_and_traces(name):
+    ours, theirs, x = pair(name)
+    for other in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
+        assert routes(other, x) == routes(ours, x)
+        same(step(other, x), step(copy.deepcopy(theirs), x))
+    ours.eval(), theirs.eval()
+    shapes, other = ({0: torch.export.Dim("batch")},), images(size=(3, *SIZE[1:]))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", MemoryFallbackWarning)
+        same(torch.export.export(ours, (x,), dynamic_shapes=shapes).module()(other), theirs(other))
+        same(torch.fx.symbolic_trace(nn.Sequential(ours))(x), theirs(x))
+
+
+@pytest.mark.parametrize("name", ["nested", "residual"])
+def test_compiled_it_is_exact_and_says_what_it_loses(name):
+    torch.compiler.reset()
+    ours, theirs, x = pair(name)
+    ours.eval().compile(fullgraph=True, backend="aot_eager")
+    with pytest.warns(MemoryFallbackWarning, match="torch.compile"):
+        same(step(ours, x), step(theirs.eval(), x))
+
+
+def penalty(model, x):
+    (slope,) = torch.autograd.grad(loss_of(model(x)), x, create_graph=True)
+    slope.square().sum().backward()
+
+
+def twice(model, x):
+    loss = loss_of(model(x)) * loss_of(model(x.cos()))
+    loss.backward(retain_graph=True)
+    loss.backward()
+
+
+def checkpointed(model, x):
+    for reentrant in (False, True):
+        loss_of(checkpoint(model.eval(), x, use_reentrant=reentrant).sin()).backward()
+
+
+def offloaded(model, x):
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: [t.detach().clone()], lambda t: t[0]):
+        twice(model, x)
+
+
+@pytest.mark.filterwarnings("ignore::densenet_efficient.MemoryFallbackWarning")
+@pytest.mark.parametrize("use", [penalty, twice, checkpointed, offloaded])
+@every_network
+def test_autograd(name, use):
+    *models, x = pair(name)
+    results = []
+    for model in models:
+        torch.manual_seed(3)
+        use(model, leaf := x.clone().requires_grad_())
+        results.append(state(model, input_grad=leaf.grad))
+    same(*results, 1e-8)
+
+
+@every_network
+def test_autocast(name):
+    ours, theirs, x = pair(name)
+    ours, theirs = (
+        step(m.float().eval(), x.float(), lambda: torch.autocast("cpu")) for m in (ours, theirs)
+    )
+    assert ours["out"].dtype == theirs["out"].dtype
+    for key in ("out", "input_grad"):
+        assert (
+            relative_error(ours[key], theirs[key].double()) <= (NETWORKS[name][1] == "fused") * 0.15
+        )
+
+
+def share(model, x, context=contextlib.nullcontext):
+    def peak(model):
+        def run():
+            with context():
+                out = model(x)
+            out.sum().backward()
+
+        return measure_memory(run)
+
+    return peak(convert(copy.deepcopy(model), example_inputs=(x,))) / peak(model)
+
+
+@pytest.mark.parametrize(
+    ("make", "channels", "most"),
+    [
+        (lambda: nested(16, 12), 3, 0.25),
+        (lambda: nested(16, 12, new_first=True), 3, 0.3),
+        (lambda: nn.Sequential(*(Residual(16, 8) for _ in range(12))), 16, 0.4),
+        (lambda: nn.Sequential(PostNorm(8, 5), PostNorm(8, 5)), 8, 0.75),
+    ],
+    ids=["nested", "new first", "residual", "post-norm"],
+)
+def test_memory(make, channels, most):
+    assert share(make(), torch.randn(4, channels, 32, 32)) <= most
+
+
+def test_memory_under_autocast():
+    model = nn.Sequential(*(Residual(8, 8, 12) for _ in range(8)))
+    assert share(model, torch.randn(4, 8, 32, 32), lambda: torch.autocast("cpu")) <= 0.4
+
+
+@pytest.mark.parametrize("retain", [False, True])
+def test_rebuilt_tensors_do_not_pile_up(retain):
+    def peak(layers):
+        x = torch.randn(2, 4, 32, 32)
+        model = convert(Residual(4, 4, layers), example_inputs=(x,))
+        return measure_memory(lambda: model(x).sum().backward(retain_graph=retain))
+
+    assert peak(32) <= 2.1 * peak(16)
+
+
+@every_network
+def test_nothing_outlives_a_step_or_an_unused_graph(name):
+    model, _, x = pair(name, images(size=(4, 3, 32, 32)))
+    ballast = 2**26
+
+    def run():
+        model(x)
+        loss = model(x).sum()
+        loss.backward()
+        model.zero_grad()
+        torch.empty(ballast, dtype=torch.uint8)
+
+    gc.disable()
+    try:
+        assert measure_memory(run) - ballast < x.nbytes / 4
+    finally:
+        gc.enable()
+
+
+def test_python_values_are_read_on_every_call():
+    *models, x = pair(nested())
+    for change, route in (
+        ({"rate": 0.4}, "fused"),
+        ({"act": F.silu}, "fused"),
+        ({"act": torch.sin}, "recipes"),
+        ({"act": F.gelu}, "fused"),
+    ):
+        for model in models:
+            vars(model[1][1]).update(change)
+        same(*(step(model, x) for model in models))
+        assert routes(models[0], x) == [route]
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, in_place):
+        if in_place:
+            ctx.mark_dirty(x)
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad, None
+
+
+def without_grad(layer, x):
+    with torch.no_grad():
+        return Grow.forward(layer, x)
+
+
+def keeps(layer, x):
+    layer.kept = Grow.forward(layer, x)
+    return layer.kept
+
+
+def swallows(layer, x):
+    with contextlib.suppress(Exception):
+        x = x * 2
+    return Grow.forward(layer, x)
+
+
+def hooks(layer, x):
+    if x.requires_grad:
+        x.register_hook(lambda grad: grad * 2)
+    return Grow.forward(layer, x)
+
+
+def draws(layer, x):
+    out = Grow.forward(layer, x)
+    layer.drawn = torch.rand(())
+    return out
+
+
+def measures_twice(layer, x):
+    layer.a(x)
+    return Grow.forward(layer, x)
+
+
+LOOK_ALIKES = {
+    "its own Function": lambda layer, x: Grow.forward(layer, Reversed.apply(x, False)),
+    "its own Function, in place": lambda layer, x: Reversed.apply(Grow.forward(layer, x), True),
+    "detaches": lambda layer, x: Grow.forward(layer, x.detach()),
+    **{f.__name__: f for f in (without_grad, keeps, swallows, hooks, draws, measures_twice)},
+}
+
+
+@pytest.mark.parametrize("kind", LOOK_ALIKES)
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_what_only_looks_like_the_stock_block_is_not_fused(kind, when):
+    class Switched(Grow):
+        odd = when == "before"
+
+        def forward(self, x):
+            return (LOOK_ALIKES[kind] if self.odd else Grow.forward)(self, x)
+
+    original = nested(rate=0.2)
+    original[1][1].__class__ = Switched
+    *models, x = pair(original)
+    Switched.odd = True
+    same(*(step(model, x) | {"kept": getattr(model[1][1], "kept", None)} for model in models))
+    assert routes(models[0], x) == ["recipes"]
+
+
+def test_hooks_parametrizations_and_subclasses():
+    original = nested()
+    spectral_norm(original[1][0].squeeze)
+    *models, x = pair(original)
+    tagged = x.as_subclass(type("Tagged", (torch.Tensor,), {}))
+    for given in (x, tagged):
+        same(*(step(model, given) for model in models))
+        assert routes(models[0], given) == ["fused"]
+    seen = []
+    for model in models:
+        model[1][1].a.register_forward_hook(lambda _, __, out: seen.append(out) or out * 2)
+    same(*(step(model, tagged) for model in models))
+    assert len(seen) == 2
+
+
+def test_arguments_and_results_of_any_kind():
+    original, x = Conditioned().double(), images(size=SIZE)
+    for example in ((x, 2.0), {"x": x, "shift": x.cos()}):
+        model = convert(copy.deepcopy(original), example_inputs=example)
+        assert [block.route for block in explain(model, x, 3.0, shift=x)] == ["recipes"]
+        for each in (model, original):
+            each.zero_grad()
+            loss_of(each(x, 3.0, shift=x)["image"]).backward()
+        same(state(model), state(original))
+
+
+def test_known_and_unknown_blocks_in_one_model():
+    model = nn.Sequential(Residual(), torchvision.models.DenseNet(2, (2, 2), 4, num_classes=3))
+    ours, theirs, x = pair(model, images())
+    assert routes(ours, x) == ["recipes", "fused", "fused"]
+    same(step(ours, x), step(theirs, x))
+
+
+def test_an_example_of_zeros():
+    assert routes(convert(nested(8), example_inputs=torch.zeros(SIZE)), torch.zeros(SIZE)) == [
+        "fused"
+    ]
+
+
+def test_what_cannot_be_rebuilt_is_said():
+    class Drops(Residual):
+        def read(self, joined):
+            return F.dropout(joined, 0.1)
+
+    ours, theirs, x = pair(Drops())
+    with pytest.warns(MemoryFallbackWarning, match="Drops needs .* cannot be rebuilt"):
+        same(step(ours, x), step(theirs, x))
+
+
+def test_nothing_to_save():
+    class Skip(nn.Module):
+        def forward(self, x):
+            return torch.cat([torch.cat([x.sin(), x], 1), x.cos()], 1).square()
+
+    with pytest.raises(ValueError, match="nothing to convert"):
+        convert(Skip(), example_inputs=(images(),))
+    with pytest.raises(ValueError, match="example_inputs"):
+        convert(Residual())
+
+
+@pytest.mark.parametrize("fault", ["output", "gradient", "buffer", "error", "drift"])
+def test_a_difference_is_named_and_changes_nothing(fault):
+    calls = itertools.count()
+
+    class Picky(Residual):
+        def read(self, joined):
+            converted = type(self) is not Picky
+            self.count += converted and fault == "buffer"
+            assert not (converted and fault == "error")
+            if fault == "gradient" and converted:
+                return Reversed.apply(joined, False)
+            return joined * (
+                1 + (next(calls) if fault == "drift" else converted and fault == "output")
+            )
+
+    model = nn.ModuleDict({"fine": Residual(), "picky": Picky()})
+    model["picky"].register_buffer("count", torch.zeros(()))
+    model = nn.Sequential(collections.OrderedDict(model))
+    before = [(type(m), set(vars(m))) for m in model.modules()]
+    with pytest.raises(
+        RuntimeError,
+        match="not repeat"
+        if fault == "drift"
+        else f"converting picky changes.*{fault.replace('error', 'raises')}",
+    ):
+        convert(model, example_inputs=(images(size=SIZE).float(),))
+    assert before == [(type(m), set(vars(m))) for m in model.modules()] and model.picky.count == 0

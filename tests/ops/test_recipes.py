@@ -1,0 +1,204 @@
+"""Drawn programs of concatenations, norms, activations, views and writes, against plain torch."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
+
+from densenet_efficient.ops import recipes
+from densenet_efficient.ops.recorder import with_recipes
+from tests.support import loss_of, same
+
+
+class Program:
+    """Each step reads earlier values by number and adds one. Maps are 2 x C x 4 x 4."""
+
+    def __init__(self, x):
+        self.values, self.leaves, self.buffers, self.total = [x * 1], [x], [], 0
+
+    def vector(self, *size):
+        self.leaves.append(torch.randn(size, dtype=torch.float64, requires_grad=True))
+        return self.leaves[-1]
+
+    def norm(self, x, training):
+        statistics = [torch.rand(x.shape[1]).double() + 0.5 for _ in range(2)]
+        self.buffers += statistics
+        out = F.batch_norm(
+            x, *statistics, self.vector(x.shape[1]), self.vector(x.shape[1]), training
+        )
+        return out
+
+    def read(self, x, _):
+        out = F.conv2d(x, self.vector(2, x.shape[1], 1, 1))
+        self.total = self.total + loss_of(out)
+        return out
+
+    def run(self, steps):
+        for name, first, second in steps:
+            x, y = (self.values[-1 - n % len(self.values)] for n in (first, second))
+            if x.shape[1] + y.shape[1] < 60:
+                self.values.append(STEPS[name](self, x, y))
+
+
+def unseen(x):
+    with torch.no_grad():
+        return x.mul_(1.5)
+
+
+def write_into(x, y):
+    x[:, :1] = y[:, -1:].clone()
+    return x
+
+
+STEPS = {
+    "cat": lambda p, x, y: torch.cat([x, y], 1),
+    "cat again": lambda p, x, y: torch.cat([y, x], -3),
+    "cat rows": lambda p, x, y: torch.cat([x, x.flip(2)], 2)[:, :, 2:6],
+    "cat mixed": lambda p, x, y: torch.cat([x.float(), y, torch.empty(0)], 1),
+    "conv": Program.read,
+    "conv again": Program.read,
+    "batch norm": lambda p, x, y: p.norm(x, True),
+    "frozen norm": lambda p, x, y: p.norm(x, False),
+    "instance norm": lambda p, x, y: F.instance_norm(x, weight=p.vector(x.shape[1])),
+    "group norm": lambda p, x, y: F.group_norm(x, 1, p.vector(x.shape[1])),
+    "layer norm": lambda p, x, y: F.layer_norm(x.movedim(1, -1), x.shape[1:2]).movedim(-1, 1),
+    "affine": lambda p, x, y: x * p.vector(x.shape[1], 1, 1) + 0.5,
+    "relu": lambda p, x, y: x.relu(),
+    "relu_": lambda p, x, y: x.relu_(),
+    "silu_": lambda p, x, y: F.silu(x, inplace=True),
+    "leaky_": lambda p, x, y: F.leaky_relu_(x, 0.1),
+    "prelu": lambda p, x, y: F.prelu(x, p.vector(x.shape[1])),
+    "swish": lambda p, x, y: x * x.sigmoid(),
+    "dropout_": lambda p, x, y: F.dropout(x, 0.3, inplace=True),
+    "cast": lambda p, x, y: x.float().double(),
+    "pad": lambda p, x, y: F.pad(x, (1, 1, 1, 1), "reflect")[:, :, :4, 2:],
+    "slice": lambda p, x, y: x[:, x.shape[1] // 3 :],
+    "transpose": lambda p, x, y: x.transpose(2, 3),
+    "channels last": lambda p, x, y: x.contiguous(memory_format=torch.channels_last),
+    "scale_": lambda p, x, y: x.mul_(1.5),
+    "double_": lambda p, x, y: x.add_(x),
+    "part_": lambda p, x, y: (x[:, :1].tanh_(), x)[1],
+    "assign": lambda p, x, y: write_into(x, y),
+    "without grad_": lambda p, x, y: unseen(x),
+    "foreach_": lambda p, x, y: (torch._foreach_mul_([x], 0.5), x)[1],
+    "out=": lambda p, x, y: (torch.mul(y[:, :1].detach().clone(), 2, out=x.detach()[:, :1]), x)[1],
+}
+WRITES = [name for name in STEPS if name.endswith("_")]
+
+
+def steps_of(names, **sizes):
+    near = st.sampled_from([0, 0, 0, 1, 1, 2, 3, 5])
+    return st.lists(st.tuples(st.sampled_from(names), near, near), **sizes)
+
+
+def outcome(inside, after, scope):
+    torch.manual_seed(0)
+    program = Program(torch.randn(2, 2, 4, 4, dtype=torch.float64, requires_grad=True))
+    try:
+        scope(lambda: program.run(inside))
+        program.run(after)
+        loss = program.total + loss_of(program.values[-1].clone())
+        del program.values
+        grads = torch.autograd.grad(loss, program.leaves, allow_unused=True)
+    except RuntimeError as error:
+        if "inplace" not in str(error) and "in-place" not in str(error):
+            raise
+        return "refused"
+    return loss.detach(), grads, program.buffers
+
+
+@settings(max_examples=600)
+@given(
+    steps_of([*STEPS, *["cat", "conv"] * 3], min_size=3, max_size=14), steps_of(WRITES, max_size=2)
+)
+def test_drawn_programs(inside, after):
+    expected, actual = (
+        outcome(inside, after, lambda run: run()),
+        outcome(inside, after, with_recipes),
+    )
+    if "refused" in (expected, actual):
+        assert actual == expected
+    else:
+        same(actual, expected, 1e-12)
+
+
+def dense_step(x, weight):
+    new = F.conv2d(x, weight[:, :2]).tanh()
+    joined = F.batch_norm(torch.cat([x, new], 1), None, None, training=True).relu_()
+    return F.conv2d(joined, weight), new
+
+
+def inputs():
+    return torch.randn(2, 2, 4, 4).double().requires_grad_(), torch.randn(
+        2, 4, 1, 1
+    ).double().requires_grad_()
+
+
+def test_outer_hooks_see_the_pieces_and_no_concatenation():
+    seen = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: seen.append(x) or x, lambda x: x):
+        with_recipes(lambda: dense_step(*inputs()))
+    assert {x.shape[1] for x in seen if x.shape[2:] == (4, 4)} == {2}
+
+
+@pytest.mark.parametrize("around", [contextlib.nullcontext, torch.autograd.graph.save_on_cpu])
+def test_a_write_through_an_alias_after_the_end_is_refused(around):
+    x, weight = inputs()
+    kept = []
+
+    def forward():
+        piece = x * 2
+        kept.append(piece.detach())
+        return F.conv2d(torch.cat([piece, x], 1), weight)
+
+    with around():
+        out, _ = with_recipes(forward)
+    kept[0].zero_()
+    with pytest.raises(RuntimeError, match="inplace"):
+        out.sum().backward()
+
+
+def test_a_write_that_only_a_function_declares():
+    class Negates(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mark_dirty(x)
+            x.detach().numpy()[:] *= -1
+            return x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return -grad
+
+    x, weight = inputs()
+
+    def forward():
+        return F.conv2d(Negates.apply(torch.cat([x, x.sin()], 1)), weight).sum()
+
+    same(*(torch.autograd.grad(loss, weight) for loss in (with_recipes(forward)[0], forward())))
+
+
+def test_a_checkpoint_inside_and_outside():
+    leaves = inputs()
+
+    def inner(*given):
+        return with_recipes(lambda: checkpoint(dense_step, *given, use_reentrant=False))[0]
+
+    def outer(*given):
+        return checkpoint(lambda: with_recipes(lambda: dense_step(*given))[0], use_reentrant=False)
+
+    grads = [
+        torch.autograd.grad(loss_of(f(*leaves)[0]), leaves) for f in (inner, outer, dense_step)
+    ]
+    same(grads[:2], [grads[2]] * 2)
+
+
+def test_a_concatenation_is_rebuilt_once(monkeypatch):
+    built, run = [], recipes.Recipe._run
+    monkeypatch.setattr(recipes.Recipe, "_run", lambda self: built.append(self.is_cat) or run(self))
+    with_recipes(lambda: dense_step(*inputs()))[0][0].sum().backward()
+    assert sorted(built) == [False, False, True]  # the norm and the ReLU, too
