@@ -132,6 +132,7 @@ _probe("torch", "Tensor._backward_hooks")
 _probe("torch", "ops.aten.add.Tensor._schema")
 _probe("torch", "_foreach_lerp_", essential=False)
 _probe("torch", "_foreach_add_", essential=False)
+_probe("torch", "_foreach_copy_", essential=False)
 
 
 def version(x: Tensor) -> int:
@@ -157,6 +158,14 @@ def lerp_all(starts: Sequence[Tensor], ends: Sequence[Tensor], weight: float) ->
     else:
         for start, end in zip(starts, ends):
             start.lerp_(end, weight)
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if targets and _has("torch:_foreach_copy_"):
+        torch._foreach_copy_(list(targets), list(sources))
+    else:
+        for target, source in zip(targets, sources):
+            target.copy_(source)
 
 
 def increment_all(counters: Sequence[Tensor]) -> None:

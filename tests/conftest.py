@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from densenet_efficient import use_backend, use_route
 from densenet_efficient.kernels.selection import BACKENDS
+from densenet_efficient.kernels.stock import as_on_accelerator
 
 settings.register_profile(
     "seeded",
@@ -32,10 +33,11 @@ class Engine(NamedTuple):
     route: str
     backend: str
     device: str
+    stock: bool | None = None  # runs on CPU tensors what the torch backend does on an accelerator
 
     @contextlib.contextmanager
     def __call__(self):
-        with use_route(self.route), use_backend(self.backend):
+        with use_route(self.route), use_backend(self.backend), as_on_accelerator.set(self.stock):
             yield
 
 
@@ -49,7 +51,9 @@ def _on(backend, device, route=None):
     return pytest.param(Engine(route or "fused", backend, device), marks=marks, id=name)
 
 
-FUSED = [_on("native", "cpu"), _on("torch", "cpu"), _on("torch", "cuda")]
+STOCK = pytest.param(Engine("fused", "torch", "cpu", stock=True), id="stock-cpu")
+PRIMITIVES = [_on("native", "cpu"), _on("torch", "cpu")]
+FUSED = [*PRIMITIVES, STOCK, _on("torch", "cuda")]
 LAYERWISE = [_on("torch", device, "layerwise") for device in ("cpu", "cuda")]
 
 
@@ -62,6 +66,12 @@ def _seeded():
 
 @pytest.fixture(params=FUSED)
 def fused(request):
+    return request.param
+
+
+@pytest.fixture(params=PRIMITIVES)
+def primitives(request):
+    """The engines that call a `Backend`'s primitives."""
     return request.param
 
 

@@ -1,37 +1,47 @@
-"""Counts the work of one BC-100 training step on a GPU, without needing one. Nothing is timed.
+"""Counts the work of one training step on a GPU, without needing one.
 
-    python -m densenet_efficient.benchmark.counts [--batch_size 64] [--precision bfloat16]
+    python -m densenet_efficient.benchmark.counts [--preset bc100] [--precision bfloat16] [--json]
 
 The step runs on CPU tensors, with Triton's launches listed instead of run. docs/gpu.md states the
 model that turns operator calls into launches and bytes.
 """
 
 import argparse
+import json
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
 
 import torch
 import torch.nn.functional as F
-import torchvision
-from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch import Tensor
 
+from .. import _torch
+from .._device import autocast
 from ..kernels.selection import BACKENDS, use_backend
+from ..kernels.stock import as_on_accelerator
 from ..kernels.triton.launch import Launch, dry_run
 from ..models.densenet import DenseNet
+from ..models.presets import Architecture
+from ..routes.forcing import use_route
+from .memory import measure_memory
+from .twins import NETWORKS, torchvision_twin
 
 MIB = 2**20
+ROWS = ("torchvision", "torchvision-checkpoint", "torch", "triton")
+# The same layers, with so few channels that their arithmetic takes no time.
+THIN: Architecture = {"growth_rate": 2, "num_init_features": 4, "num_classes": 2}
 TENSORS_PER_LAUNCH = 64  # what torch's CUDA `_foreach` kernels take at a time, from two lists
 ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 # Arguments that give only a size or a destination, by position.
 UNREAD = {
-    **dict.fromkeys(["copy_", "fill_", "zero_", "ones_like", "zeros_like", "new_zeros"], 0),
+    **dict.fromkeys(["copy_", "_foreach_copy_", "fill_", "zero_"], 0),
+    **dict.fromkeys(["ones_like", "zeros_like", "new_zeros"], 0),
     "avg_pool2d_backward": 1,
 }
-# How many leading arguments a batch norm in training reads a second time.
-REREAD = {"native_batch_norm": 1, "native_batch_norm_backward": 2}
 
 
 @dataclass
@@ -42,7 +52,7 @@ class Counts:
     reread: int = 0  # further bytes, if batch norm makes one pass to reduce and one to apply
 
 
-class Counter(TorchDispatchMode):
+class Counter(_torch.TorchDispatchMode):
     """Adds up the torch operators that run inside it, and the launches that it is given."""
 
     def __init__(self) -> None:
@@ -50,14 +60,21 @@ class Counter(TorchDispatchMode):
         self.counts = Counts()
 
     def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        launches, moved = _cost(func, args, result)
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        name = func.__name__.partition(".")[0]
         self.counts.calls += 1
-        self.counts.launches += launches
-        self.counts.bytes += moved
-        self.counts.reread += _bytes(args[: REREAD.get(func.overloadpacket.__name__, 0)])
+        if not (getattr(func, "is_view", False) or name == "_unsafe_view" or name in ALLOCATIONS):
+            launches, moved = _cost(name, args, kwargs.get("out", result))
+            self.counts.launches += launches
+            self.counts.bytes += moved
+            self.counts.reread += _reread(name, args)
         return result
 
     def add_launch(self, launch: Launch) -> None:
@@ -66,24 +83,26 @@ class Counter(TorchDispatchMode):
         self.counts.bytes += launch.bytes_moved()
 
 
-def _cost(operator: Any, args: Sequence[Any], result: Any) -> tuple[int, int]:
+def _cost(name: str, args: Sequence, written: object) -> tuple[int, int]:
     """The launches and bytes of one call."""
-    name = operator.overloadpacket.__name__
-    if operator.is_view or name == "_unsafe_view" or name in ALLOCATIONS:
-        return 0, 0
     if name == "convolution_backward":
-        grad, x, weight = args[:3]
-        wanted = args[-1]
-        passes = [(grad, weight, x), (grad, x, weight), (grad, result[2])]
+        (grad, x, weight), wanted = args[:3], args[-1]
+        passes = [(grad, weight, x), (grad, x, weight), (grad,)]
         return sum(wanted), _bytes([tensors for tensors, runs in zip(passes, wanted) if runs])
-    if name.startswith("_foreach_"):
-        written = args[0] if result is None else result
-        return math.ceil(len(args[0]) / TENSORS_PER_LAUNCH), _bytes([args, written])
     read = [argument for place, argument in enumerate(args) if place != UNREAD.get(name)]
-    return 1, _bytes([read, result])
+    if name.startswith("_foreach_"):
+        return math.ceil(len(args[0]) / TENSORS_PER_LAUNCH), _bytes([read, args[0]])
+    return 1, _bytes([read, written])
 
 
-def _bytes(tree: Any) -> int:
+def _reread(name: str, args: Sequence) -> int:
+    """What a batch norm that both reduces and applies reads a second time."""
+    if name == "native_batch_norm" and args[5]:
+        return _bytes(args[0])
+    return _bytes(args[:2]) if name == "native_batch_norm_backward" and args[-1][0] else 0
+
+
+def _bytes(tree: object) -> int:
     """An expanded tensor counts as the elements that it holds."""
     return sum(
         x.element_size()
@@ -92,7 +111,7 @@ def _bytes(tree: Any) -> int:
     )
 
 
-def _tensors(tree: Any) -> Iterator[Tensor]:
+def _tensors(tree: object) -> Iterator[Tensor]:
     if isinstance(tree, Tensor):
         yield tree
     elif isinstance(tree, (list, tuple)):
@@ -100,55 +119,115 @@ def _tensors(tree: Any) -> Iterator[Tensor]:
             yield from _tensors(branch)
 
 
-def count_step(model: nn.Module, batch_size: int, dtype: torch.dtype) -> Counts:
-    """Forward, loss and backward on channels-last images, under autocast unless in float32."""
-    model = model.to(memory_format=torch.channels_last)
-    images = torch.randn(batch_size, 32, 32, 3).movedim(-1, 1)
-    labels = torch.zeros(batch_size, dtype=torch.int64)
-    with Counter() as counter, dry_run.set(counter.add_launch), use_backend("triton"):
-        with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
-            loss = F.cross_entropy(model(images), labels)
-        loss.backward()
-    return counter.counts
+class Step:
+    """Forward, loss and backward of one of `ROWS`, on channels-last images."""
+
+    def __init__(
+        self,
+        row: str,
+        shape: Architecture,
+        size: Sequence[int],
+        precision: str,
+        recompute: bool = False,
+    ) -> None:
+        self.row, self.precision = row, precision
+        ours = DenseNet(**shape, recompute_bottleneck=recompute)
+        self.model = ours if row in BACKENDS else torchvision_twin(ours, shape, "checkpoint" in row)
+        self.model.to(memory_format=torch.channels_last)
+        self.images = torch.randn(*size, 3).movedim(-1, 1)
+        self.labels = torch.zeros(size[0], dtype=torch.int64)
+
+    def __call__(self, on_launch: Callable[[Launch], None] = lambda _: None) -> None:
+        with ExitStack() as contexts:
+            if self.row in BACKENDS:
+                for context in (
+                    *(use_route("fused"), use_backend(self.row)),
+                    *(as_on_accelerator.set(True), dry_run.set(on_launch)),
+                ):
+                    contexts.enter_context(context)
+            with autocast(self.images.device, self.precision):
+                loss = F.cross_entropy(self.model(self.images), self.labels)
+            loss.backward()
+        self.model.zero_grad()
+
+    def count(self) -> Counts:
+        with Counter() as counter:
+            self(counter.add_launch)
+        return counter.counts
 
 
-def torchvision_bc100() -> nn.Module:
-    model = torchvision.models.DenseNet(12, (16, 16, 16), 24, num_classes=10)
-    del model.features.norm0, model.features.relu0, model.features.pool0
-    model.features.conv0 = nn.Conv2d(3, 24, 3, padding=1, bias=False)
-    return model
+def host_seconds(steps: Mapping[str, Step], rounds: int = 30) -> dict[str, float]:
+    """Each step's median time, over rounds that take turns."""
+    seconds: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(rounds):
+        for name, step in steps.items():
+            start = time.perf_counter()
+            step()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: statistics.median(values) for name, values in seconds.items()}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="python -m densenet_efficient.benchmark.counts",
-        description="Count operator calls, kernel launches and bytes for one BC-100 step.",
+        description="Count kernel launches, bytes moved and peak tensor memory for one step.",
     )
-    parser.add_argument("--batch_size", type=int, default=64)
+    parser.add_argument("--preset", choices=list(NETWORKS), default="bc100")
+    parser.add_argument("--batch_size", type=int, help="64 for bc100, and 16 for densenet121")
     parser.add_argument("--precision", choices=["bfloat16", "float32"], default="bfloat16")
+    parser.add_argument("--recompute_bottleneck", action="store_true")
+    parser.add_argument(
+        "--host_time", action="store_true", help="also time a step with next to no arithmetic"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
     options = parser.parse_args(argv)
-    if options.batch_size < 1:
+    shape, batch, side, smallest = NETWORKS[options.preset]
+    batch = batch if options.batch_size is None else options.batch_size
+    if batch < 1:
         parser.error("--batch_size must be at least 1")
-    if reason := BACKENDS["triton"].missing():
-        parser.error(reason)
 
-    step = options.batch_size, getattr(torch, options.precision)
-    plain = count_step(torchvision_bc100(), *step)
-    rows = {
-        "torchvision": plain,
-        "triton": count_step(DenseNet(), *step),
-        "triton, recompute_bottleneck": count_step(DenseNet(recompute_bottleneck=True), *step),
+    def steps(shape: Architecture, *size: int) -> Iterator[tuple[str, Step]]:
+        for row in ROWS:
+            if row not in BACKENDS or not BACKENDS[row].missing():
+                settings = options.precision, options.recompute_bottleneck
+                yield row, Step(row, shape, size, *settings)
+
+    rows: dict[str, dict[str, float]] = {
+        name: {**asdict(step.count()), "tensor_bytes": measure_memory(step, "cpu")}
+        for name, step in steps(shape, batch, side, side)
     }
-    print(f"BC-100, batch {options.batch_size}, {options.precision}: counts, not timings\n")
-    print("| | operator calls | launches | MiB, one-pass norm | MiB, two-pass norm |")
-    print("|---|--:|--:|--:|--:|")
-    for name, counts in rows.items():
-        cells = [f"{n:,.0f} ({n / base:.3f})" for n, base in zip(_row(counts), _row(plain))]
-        print(f"| {name} | {' | '.join(cells)} |")
+    if options.host_time:
+        # Triton's launches are only listed here, so its time would flatter it.
+        tiny = {n: step for n, step in steps(shape | THIN, 2, smallest, smallest) if n != "triton"}
+        for name, seconds in host_seconds(tiny).items():
+            rows[name]["host_seconds"] = seconds
+    if options.json:
+        print(json.dumps(rows, indent=2))
+    else:
+        print(f"{options.preset}, batch {batch}, {options.precision}: counts, not GPU timings.")
+        print("Shares of torchvision-checkpoint's are in brackets.\n")
+        print(_table(rows))
 
 
-def _row(counts: Counts) -> list[float]:
-    return [counts.calls, counts.launches, counts.bytes / MIB, (counts.bytes + counts.reread) / MIB]
+def _table(rows: Mapping[str, Mapping[str, float]]) -> str:
+    def cells(row: Mapping[str, float]) -> list[float]:
+        moved = [row["bytes"], row["bytes"] + row["reread"], row["tensor_bytes"]]
+        host = [row["host_seconds"] * 1000] if "host_seconds" in row else []
+        return [row["calls"], row["launches"], *(n / MIB for n in moved), *host]
+
+    bases = cells(rows["torchvision-checkpoint"])
+    titles = [
+        "operator calls",
+        "launches",
+        "MiB moved",
+        "with two-pass norms",
+        "peak MiB",
+        "host ms",
+    ]
+    lines = [["", *titles[: len(bases)]], ["---", *["--:"] * len(bases)]]
+    for name, row in rows.items():
+        lines.append([name, *(f"{n:,.0f} ({n / base:.3f})" for n, base in zip(cells(row), bases))])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 if __name__ == "__main__":

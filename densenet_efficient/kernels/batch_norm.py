@@ -6,6 +6,15 @@ from torch import Tensor
 from .activations import RELU
 from .interface import Norm, Pending, Statistics, sum_dtype
 
+# The devices whose batch norm and convolution kernels are trusted with channels-last tensors and
+# with statistics that they did not take. Before torch 2.14, MPS's batch norm backward crashes or is
+# wrong on the former (pytorch/pytorch#175189, #181411). Elsewhere arithmetic takes its place.
+FAST_KERNELS = ("cpu", "cuda", "xpu")
+
+
+def has_fast_kernels(x: Tensor) -> bool:
+    return x.device.type in FAST_KERNELS
+
 
 def per_channel(vector: Tensor, like: Tensor) -> Tensor:
     return vector.view(-1, *[1] * (like.dim() - 2))
@@ -41,6 +50,19 @@ def activate(x: Tensor, norm: Norm, in_place: bool = False) -> Tensor:
     return out.relu_() if norm.activation == RELU else norm.activation(out)
 
 
+def reduce(
+    grad: Tensor, x: Tensor, weight: Tensor, mean: Tensor, inverse_std: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The gradients of a norm's weight and bias. `weight` only tells the kernel their type."""
+    if has_fast_kernels(x):
+        return torch.ops.aten.native_batch_norm_backward.default(
+            grad, x, weight, None, None, mean, inverse_std, True, 0.0, [False, True, True]
+        )[1:]
+    axes = [0, *range(2, x.dim())]
+    products = (x - per_channel(mean, x)).mul_(grad)
+    return products.sum(axes).mul_(inverse_std), grad.sum(axes, dtype=mean.dtype)
+
+
 class NormBackward:
     """Takes a gradient back through `activate`, in as many pieces as the caller likes."""
 
@@ -60,10 +82,7 @@ class NormBackward:
             out.copy_(
                 norm.activation.backward(grad, torch.native_batch_norm(*_arguments(x, norm))[0])
             )
-        mean, wanted = self.norm.mean, [False, True, True]
-        _, *sums = torch.ops.aten.native_batch_norm_backward(
-            out, x, self.weight, None, None, mean, self.inverse_std, True, self.norm.eps, wanted
-        )
+        sums = list(reduce(out, x, self.weight, norm.mean, self.inverse_std))
         self.sums = [a.add_(b) for a, b in zip(self.sums, sums)] or sums
         return out
 

@@ -1,4 +1,7 @@
-"""The primitives in torch operations: any device and type, and the other backends' oracle."""
+"""The primitives in torch operations: for a CPU and any type, and the other backends' oracle.
+
+Elsewhere the `torch` backend is `ops/block_stock.py`, which takes only its buffers from here.
+"""
 
 import math
 from collections.abc import Iterator
@@ -14,19 +17,7 @@ from .interface import Backend, Filter, LayerKernels, Norm, Pending, Statistics,
 from .layer_norm import second_derivative
 from .lstm import TorchLSTM
 
-# Activations are recomputed a few images at a time. A CPU wants pieces that stay in cache. An
-# accelerator wants few launches, so there a piece is as large as the memory saving allows.
-CPU_PIECE_BYTES = 4 << 20
-PIECE_BYTES = 8 << 20
-MOST_PIECES = 6
-
-
-def piece_bytes(x: Tensor) -> int:
-    return CPU_PIECE_BYTES if x.is_cpu else accelerator_piece_bytes(x)
-
-
-def accelerator_piece_bytes(x: Tensor) -> int:
-    return max(PIECE_BYTES, math.ceil(x.nbytes / MOST_PIECES))
+PIECE_BYTES = 4 << 20  # activations are recomputed a few images at a time, which stay in cache
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -105,12 +96,12 @@ class TorchBackend(Backend):
     ) -> tuple[Tensor, Tensor]:
         backward = batch_norm.NormBackward(norm)
         for images, x, activation in self._activations(into.values, norm):
-            incoming = _window_backward(grad[images], activation, window)
+            incoming = window_backward(grad[images], activation, window)
             backward.absorb(incoming, x, activation, into.sums[images], add=False)
         return backward.close(into)
 
     def _pieces(self, x: Tensor) -> list[slice]:
-        step = math.ceil(self.batch / math.ceil(x.nbytes / piece_bytes(x)))
+        step = math.ceil(self.batch / math.ceil(x.nbytes / PIECE_BYTES))
         return [slice(first, first + step) for first in range(0, self.batch, step)]
 
     def _activations(self, x: Tensor, norm: Norm) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -119,14 +110,18 @@ class TorchBackend(Backend):
             yield images, dense, batch_norm.activate(dense, norm)
 
 
-def _window_backward(grad: Tensor, x: Tensor, window: Window) -> Tensor:
-    """The gradient of `apply_window`, without autograd, which custom operators run beneath."""
+def window_backward(grad: Tensor, x: Tensor, window: Window, rectify: bool = False) -> Tensor:
+    """The gradient of `apply_window`, without autograd, which custom operators run beneath.
+
+    With `rectify`, a ReLU follows the maximum.
+    """
     if x.dim() == 3:
         flat = Window(window.maximum, (1, *window.size), (1, *window.stride), (0, *window.padding))
-        return _window_backward(grad.unsqueeze(2), x.unsqueeze(2), flat).squeeze(2)
+        return window_backward(grad.unsqueeze(2), x.unsqueeze(2), flat, rectify).squeeze(2)
     axes, geometry = x.dim() - 2, (window.size, window.stride, window.padding)
     if window.maximum:
-        _, places = getattr(F, f"max_pool{axes}d")(x, *geometry, return_indices=True)
+        out, places = getattr(F, f"max_pool{axes}d")(x, *geometry, return_indices=True)
+        grad = torch.ops.aten.threshold_backward(grad, out, 0) if rectify else grad
         backward = getattr(torch.ops.aten, f"max_pool{axes}d_with_indices_backward")
         return backward(grad, x, *geometry, [1] * axes, False, places)
     backward = getattr(torch.ops.aten, f"avg_pool{axes}d_backward")

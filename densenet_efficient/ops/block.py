@@ -149,16 +149,17 @@ class BlockPass:
         kept = self.layers if self.spec.bottleneck and not self.spec.recompute_bottleneck else []
         return [self.channels, *(self.spec.steps[first].weight_size[0] for first, _ in kept)]
 
+    def _checked(self, x: Tensor, size: Sequence[int], dtype: torch.dtype) -> Tensor:
+        if (x.shape, x.dtype, x.device) != (size, dtype, self.device):
+            raise RuntimeError(
+                f"a dense block saved a {dtype} tensor of size {tuple(size)} on {self.device} "
+                f"for backward, but it is now {x.dtype} of size {tuple(x.shape)} on {x.device}"
+            )
+        return x
+
     def _as_saved(self, saved: Sequence[Tensor]) -> list[Tensor]:
         """Kernels read raw memory, and a saved-tensor hook or `.data =` can change what returns."""
-
-        def checked(x: Tensor, size: Sequence[int], dtype: torch.dtype) -> Tensor:
-            if (x.shape, x.dtype, x.device) != (size, dtype, self.device):
-                raise RuntimeError(
-                    f"a dense block saved a {dtype} tensor of size {tuple(size)} on {self.device} "
-                    f"for backward, but it is now {x.dtype} of size {tuple(x.shape)} on {x.device}"
-                )
-            return x
+        checked = self._checked
 
         def vector(x: Tensor | None, reads: tuple[int, int]) -> Tensor | None:
             return (

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..kernels import stock
 from ..kernels.interface import Filter
 from ..kernels.torch_backend import apply_window
-from .block import BlockPass
-from .block_operator import run_backward, run_forward
+from .block_operator import run_backward, run_forward, start_pass
 from .block_spec import BlockSpec, StepTensors, group_tensors
 from .context import FunctionContext, needs_plain_backward
 from .rebuild import plain_backward, plain_norm
@@ -17,6 +17,8 @@ from .rebuild import plain_backward, plain_norm
 
 def fused_block(spec: BlockSpec, x: Tensor, steps: Sequence[StepTensors]) -> Sequence[Tensor]:
     """The block's output, and the means and variances of its channels as `lay_out` places them."""
+    if spec.backend == "torch" and stock.runs_on(x):
+        spec = spec._replace(stock=True)
     tensors = [tensor for step in steps for tensor in step]
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *tensors)):
         return _Block.apply(spec, x.detach(), _Anchor.apply(x), *tensors)
@@ -59,7 +61,7 @@ class _Block(torch.autograd.Function):
             grads = run_backward(ctx.spec, size, grad, tensors, saved, wanted)
             return None, None, *(next(grads) if need else None for need in (True, *wanted))
         with torch.no_grad():
-            block = BlockPass(ctx.spec, anchor.shape, anchor, group_tensors(tensors))
+            block = start_pass(ctx.spec, anchor.shape, anchor, group_tensors(tensors))
             plain = functools.partial(_plain_block, ctx.spec, block.read_input(saved))
         return None, None, *plain_backward(plain, [anchor, *tensors], needed, grad)
 

@@ -4,18 +4,24 @@ They have no derivative of their own. `block_function` binds them to autograd in
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..kernels.interface import sum_dtype
 from .block import BlockPass
-from .block_spec import BlockSpec, from_text, group_tensors, to_text
+from .block_spec import BlockSpec, StepTensors, from_text, group_tensors, to_text
+from .block_stock import StockPass
 from .context import no_autocast
 from .layout import empty_in_format
 
 Tensors = Sequence[Tensor | None]  # each step's `StepTensors`, end to end
+
+
+def start_pass(
+    spec: BlockSpec, size: Sequence[int], like: Tensor, tensors: Sequence[StepTensors]
+) -> BlockPass:
+    return (StockPass if spec.stock else BlockPass)(spec, size, like, tensors)
 
 
 def run_forward(spec: BlockSpec, x: Tensor, tensors: Tensors, save: bool) -> list[Tensor]:
@@ -24,7 +30,15 @@ def run_forward(spec: BlockSpec, x: Tensor, tensors: Tensors, save: bool) -> lis
     return _forward(spec, x, tensors, save)
 
 
-def run_backward(spec: BlockSpec, *arguments: Any) -> Iterator[Tensor]:
+def run_backward(
+    spec: BlockSpec,
+    size: list[int],
+    grad: Tensor,
+    tensors: Tensors,
+    saved: Sequence[Tensor],
+    needed: list[bool],
+) -> Iterator[Tensor]:
+    arguments = size, grad, tensors, saved, needed
     if torch.compiler.is_compiling():
         return iter(_backward_operator(to_text(spec), *arguments))
     return iter(_backward(spec, *arguments))
@@ -32,7 +46,7 @@ def run_backward(spec: BlockSpec, *arguments: Any) -> Iterator[Tensor]:
 
 def _forward(spec: BlockSpec, x: Tensor, tensors: Tensors, save: bool) -> list[Tensor]:
     with no_autocast(x):
-        return BlockPass(spec, x.shape, x, group_tensors(tensors)).forward(x, save)
+        return start_pass(spec, x.shape, x, group_tensors(tensors)).forward(x, save)
 
 
 def _backward(
@@ -46,7 +60,7 @@ def _backward(
     """The gradients of the input, which has this size, and of each of `tensors` that is needed."""
     wanted = group_tensors([tensor if need else None for tensor, need in zip(tensors, needed)])
     with no_autocast(grad):
-        block = BlockPass(spec, size, grad, group_tensors(tensors))
+        block = start_pass(spec, size, grad, group_tensors(tensors))
         first, steps = block.backward(grad, saved, wanted)
     rest = (tensor for step in steps for tensor in step)
     return [first, *(g for g, need in zip(rest, needed) if need and g is not None)]
@@ -59,7 +73,7 @@ def _forward_operator(spec: str, x: Tensor, tensors: Tensors, save: bool) -> lis
 
 @_forward_operator.register_fake
 def _(spec: str, x: Tensor, tensors: Tensors, save: bool) -> list[Tensor]:
-    return BlockPass(from_text(spec), x.shape, x, group_tensors(tensors)).placeholders(save)
+    return start_pass(from_text(spec), x.shape, x, group_tensors(tensors)).placeholders(save)
 
 
 @torch.library.custom_op("densenet_efficient::block_backward", mutates_args=())

@@ -3,13 +3,14 @@
 import functools
 import json
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from .._torch import constant_when_compiled
 from ..kernels.activations import Activation
 from ..kernels.interface import Window
+from .peers import Peers
 
 
 class StepSpec(NamedTuple):
@@ -47,6 +48,8 @@ class BlockSpec(NamedTuple):
     recompute_bottleneck: bool
     backend: str
     channels_last: bool  # the input's memory format, which the output and the gradient follow
+    stock: bool = False  # whether `block_stock.py` runs it, rather than the backend's primitives
+    peers: Peers | None = None  # the processes that share every norm's statistics
 
 
 class Place(NamedTuple):
@@ -93,7 +96,7 @@ def from_text(text: str) -> BlockSpec:
     return spec._replace(steps=steps, window=spec.window and Window(*_tuples(spec.window)))
 
 
-def _tuples(values: Sequence[Any]) -> tuple[Any, ...]:
+def _tuples(values: Sequence[object]) -> tuple:
     return tuple(_tuples(v) if isinstance(v, list) else v for v in values)
 
 

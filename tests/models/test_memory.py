@@ -9,7 +9,7 @@ import torch
 from densenet_efficient import DenseBlock, DenseNet, measure_memory, use_backend, use_route
 from densenet_efficient.benchmark.contenders import Contender
 from densenet_efficient.benchmark.workload import Workload
-from densenet_efficient.kernels import torch_backend
+from densenet_efficient.kernels.stock import as_on_accelerator
 from densenet_efficient.models.presets import IMAGENET
 from tests.support import needs_native
 
@@ -41,10 +41,8 @@ checkpointed = functools.cache(lambda network: peak(network, "torchvision-checkp
         ("densenet121", "efficient-recompute", 0.30),
     ],
 )
-def test_share_of_checkpointing(network, contender, share, backend, monkeypatch):
-    if "GPU" in backend:
-        monkeypatch.setattr(torch_backend, "piece_bytes", torch_backend.accelerator_piece_bytes)
-    with use_backend(backend.split()[0]):
+def test_share_of_checkpointing(network, contender, share, backend):
+    with use_backend(backend.split()[0]), as_on_accelerator.set("GPU" in backend):
         ours = peak(network, contender)
     assert ours <= share * (1 if backend == "native" else 1.2) * checkpointed(network)
 

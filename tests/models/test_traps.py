@@ -50,9 +50,11 @@ def agree(engine, model, run):
 
 
 @pytest.mark.parametrize("bottleneck", [True, False])
-def test_layers_share_one_feature_buffer_and_one_gradient_buffer(fused, monkeypatch, bottleneck):
+def test_layers_share_one_feature_buffer_and_one_gradient_buffer(
+    primitives, monkeypatch, bottleneck
+):
     seen = {"features": [], "gradients": []}
-    backend = BACKENDS[fused.backend]
+    backend = BACKENDS[primitives.backend]
     conv, conv_backward = backend.conv, backend.conv_backward
 
     def note(kind, *buffers):
@@ -70,7 +72,7 @@ def test_layers_share_one_feature_buffer_and_one_gradient_buffer(fused, monkeypa
 
     monkeypatch.setattr(backend, "conv", spy)
     monkeypatch.setattr(backend, "conv_backward", spy_backward)
-    step(block(fused.device, bottleneck=bottleneck), images(fused.device), fused)
+    step(block(primitives.device, bottleneck=bottleneck), images(primitives.device), primitives)
     assert [len(pointers) for pointers in seen.values()] == [12, 6]
     assert [len(set(pointers)) for pointers in seen.values()] == [1, 1]
 

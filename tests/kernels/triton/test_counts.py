@@ -2,8 +2,8 @@
 
 import torch
 
-from densenet_efficient import DenseNet
-from densenet_efficient.benchmark.counts import Counter, Counts, count_step, torchvision_bc100
+from densenet_efficient.benchmark.counts import Counter, Counts, Step
+from densenet_efficient.benchmark.twins import NETWORKS
 from densenet_efficient.kernels.interface import Filter, Norm, Pending
 from densenet_efficient.kernels.triton import launch
 from densenet_efficient.kernels.triton.backend import TritonBackend
@@ -47,16 +47,17 @@ def test_adding_to_the_gradient_buffer_counts_reading_it():
     assert adding.bytes == overwriting.bytes + into.sums.nbytes - backend._tickets.nbytes
 
 
+def count(row, batch, precision):
+    return Step(row, NETWORKS["bc100"].architecture, (batch, 32, 32), precision).count()
+
+
 def test_bc100_takes_at_most_half_the_launches_of_torchvision():
-    ours, plain = DenseNet(), torchvision_bc100()
-    assert [p.shape for p in ours.parameters()] == [p.shape for p in plain.parameters()]
-    for dtype in (torch.float32, torch.bfloat16):
-        steps = (count_step(model, 2, dtype) for model in (DenseNet(), torchvision_bc100()))
-        fused, torchvision = (counts.launches for counts in steps)
-        assert 2 * fused <= torchvision
+    for precision in ("float32", "bfloat16"):
+        fused, plain = (count(row, 2, precision) for row in ("triton", "torchvision"))
+        assert 2 * fused.launches <= plain.launches
 
 
 def test_bc100_moves_at_most_half_the_bytes_of_torchvision():
     """At the paper's batch. Half of it misses, as the weights' partial sums do not shrink."""
-    fused, plain = (count_step(m, 64, torch.bfloat16) for m in (DenseNet(), torchvision_bc100()))
+    fused, plain = (count(row, 64, "bfloat16") for row in ("triton", "torchvision"))
     assert 2 * fused.bytes <= plain.bytes

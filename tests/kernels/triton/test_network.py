@@ -7,6 +7,7 @@ import torch
 
 from densenet_efficient import DenseNet
 from densenet_efficient.kernels.selection import VARIABLE
+from densenet_efficient.kernels.stock import as_on_accelerator
 from densenet_efficient.kernels.triton import launch
 
 SMALL = {"growth_rate": 4, "block_config": (2, 1), "num_init_features": 6, "bn_size": 2}
@@ -41,7 +42,11 @@ def step(monkeypatch):
         forward = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
         launched.clear()
         torch.manual_seed(1)
-        with torch.autocast(x.device.type, dtype, enabled=dtype is not None):
+        # The torch backend's primitives round where Triton's do.
+        with (
+            torch.autocast(x.device.type, dtype, enabled=dtype is not None),
+            as_on_accelerator.set(False),
+        ):
             out = forward(x)
         out.float().square().sum().backward()
         assert bool(launched) == (backend == "triton")

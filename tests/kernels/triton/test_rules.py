@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from densenet_efficient import DenseNet, use_backend
+from densenet_efficient import DenseNet, use_backend, use_route
 from densenet_efficient.kernels.selection import VARIABLE, choose_backend
+from densenet_efficient.kernels.stock import as_on_accelerator
 from densenet_efficient.kernels.triton import launch
 from densenet_efficient.kernels.triton.backend import TritonBackend
 from densenet_efficient.nn import L2Normalize, LayerNorm, LayerNormLSTM
@@ -81,7 +82,13 @@ def test_a_step_never_needs_a_value_on_the_host(backend):
     model.features.denseblock1.denselayer1.norm1.momentum = None
     model.features.denseblock1.denselayer2.norm1.eval()
     x = torch.randn(2, 3, 16, 16)
-    with launch.dry_run.set(lambda _: None), use_backend(backend), Waits() as waits:
+    with (
+        launch.dry_run.set(lambda _: None),
+        use_backend(backend),
+        use_route("fused"),
+        as_on_accelerator.set(True),
+        Waits() as waits,
+    ):
         loss = model(x).sum()
         loss.backward()
         assert waits.found == []

@@ -1,0 +1,126 @@
+"""Whole-batch steps made of torch's own kernels, for accelerators, where launches are dear.
+
+A feature map is held as a matrix of positions by channels. That is channels-last in memory, which
+convolutions want, and an ordinary contiguous tensor to batch norm, whatever the spatial axes.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._setting import Setting
+from . import batch_norm
+from .activations import RELU, Activation
+from .interface import Filter, Norm, Statistics, Window, sum_dtype
+from .torch_backend import apply_window, channels_last, window_backward
+
+# Overrides `runs_on`, so that a CPU can test and count the very code that an accelerator runs.
+as_on_accelerator: Setting[bool] = Setting()
+
+
+def runs_on(x: Tensor) -> bool:
+    """Whether the `torch` backend takes these steps for `x`, rather than its primitives."""
+    return not x.is_cpu if as_on_accelerator.value is None else as_on_accelerator.value
+
+
+def statistics(x: Tensor) -> Statistics:
+    if x.dtype != sum_dtype(x.dtype) and batch_norm.has_fast_kernels(x):
+        return batch_norm.statistics(x)
+    var, mean = torch.var_mean(x.to(sum_dtype(x.dtype)), 0, correction=0)
+    return Statistics(mean, var)
+
+
+def normalise(x: Tensor, norm: Norm) -> Tensor:
+    """A dense result, even of some columns of a wider matrix."""
+    return torch.native_batch_norm(
+        x, norm.weight, norm.bias, norm.mean, norm.var, False, 0.0, norm.eps
+    )[0]
+
+
+def measure_and_normalise(x: Tensor, norm: Norm) -> Tensor:
+    """It writes the mean and the *unbiased* variance over `norm`'s own, which must be finite."""
+    return torch.native_batch_norm(
+        x, norm.weight, norm.bias, norm.mean, norm.var, True, 1.0, norm.eps
+    )[0]
+
+
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    """It may spoil `x`."""
+    return x.relu_() if activation == RELU else activation(x)
+
+
+def activate_for_backward(x: Tensor, activation: Activation) -> tuple[Tensor, Tensor]:
+    """The activation of `x`, and what `activation_backward` needs."""
+    out = activate(x, activation)
+    return out, out if activation == RELU else x
+
+
+def activation_backward(grad: Tensor, kept: Tensor, activation: Activation) -> Tensor:
+    """It may spoil `grad`."""
+    if activation == RELU:
+        return torch.ops.aten.threshold_backward.grad_input(grad, kept, 0, grad_input=grad)
+    return activation.backward(grad, kept)
+
+
+class Maps:
+    """Convolutions and pools, on matrices that hold `batch` images of size `shape`.
+
+    Views are made by `as_strided`, in one call each, as the host's time bounds a small step.
+    """
+
+    def __init__(self, batch: int, shape: Sequence[int]) -> None:
+        self.batch, self.shape = batch, tuple(shape)
+        self.steps = [math.prod(shape[axis:]) for axis in range(len(shape) + 1)]
+        self.positions = batch * self.steps[0]
+
+    def _strides(self, width: int) -> tuple[int, ...]:
+        return (self.steps[0] * width, 1, *[step * width for step in self.steps[1:]])
+
+    def view(self, x: Tensor) -> Tensor:
+        """A dense matrix as a channels-last feature map."""
+        assert x.is_contiguous()
+        width = x.shape[1]
+        return x.as_strided((self.batch, width, *self.shape), self._strides(width))
+
+    def matrix(self, x: Tensor) -> Tensor:
+        """A feature map as a dense matrix: a view if it is channels-last, and else a copy."""
+        width = x.shape[1]
+        if x.stride() != self._strides(width):
+            x = x.movedim(1, -1).contiguous()
+        return x.as_strided((self.positions, width), (width, 1))
+
+    def conv(self, x: Tensor, conv: Filter, bias: Tensor | None) -> Tensor:
+        out = torch.convolution(_operand(self.view(x)), conv.weight, bias, *conv.arguments)
+        return self.matrix(out)
+
+    def conv_backward(
+        self, grad: Tensor, x: Tensor, conv: Filter, weight_grad: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        operands = _operand(self.view(grad)), _operand(self.view(x)), conv.weight, None
+        incoming, filters, _ = torch.ops.aten.convolution_backward.default(
+            *operands, *conv.arguments, [True, weight_grad, False]
+        )
+        return self.matrix(incoming), filters if weight_grad else None
+
+    def pool(self, x: Tensor, activation: Activation, window: Window) -> Tensor:
+        """The pooled activation of `x`, which it may spoil, as a feature map."""
+        if window.maximum and activation == RELU:  # they commute, and the result is smaller
+            return apply_window(_operand(self.view(x)), window).relu_()
+        return apply_window(_operand(self.view(activate(x, activation))), window)
+
+    def pool_backward(
+        self, grad: Tensor, x: Tensor, activation: Activation, window: Window
+    ) -> Tensor:
+        """The gradient of `pool`'s input `x`."""
+        grad = _operand(channels_last(grad))
+        if window.maximum and activation == RELU:
+            return self.matrix(window_backward(grad, _operand(self.view(x)), window, rectify=True))
+        pooled = activation(x) if window.maximum else x  # an average needs only its size
+        grad = self.matrix(window_backward(grad, _operand(self.view(pooled)), window))
+        return activation_backward(grad, x, activation)
+
+
+def _operand(x: Tensor) -> Tensor:
+    return x if batch_norm.has_fast_kernels(x) else x.contiguous()

@@ -1,0 +1,149 @@
+"""What is particular to the torch backend's path on accelerators, run on CPU tensors."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from densenet_efficient import DenseBlock, DenseNet, measure_memory, use_backend, use_route
+from densenet_efficient.kernels import batch_norm, folding
+from densenet_efficient.kernels.stock import as_on_accelerator
+from tests.support import images, matches_plain, plainly, relative_error, scramble, small, step
+
+aten = torch.ops.aten
+
+
+@contextlib.contextmanager
+def stock():
+    with use_route("fused"), use_backend("torch"), as_on_accelerator.set(True):
+        yield
+
+
+@pytest.fixture
+def folds(monkeypatch):
+    calls, original = [], folding.bounds
+    monkeypatch.setattr(folding, "bounds", lambda *given: calls.append(1) or original(*given))
+    return calls
+
+
+def awkward_block():
+    """Every pair of an awkward norm weight and bias, such as weight decay and pruning leave."""
+    weights = torch.tensor([0.0, -0.0, 1e-30, -1e-30, 1e-6, -1e-6, 0.02, -0.02, 1.0, -1.0])
+    pairs = torch.cartesian_prod(weights, torch.tensor([0.0, 1e-6, -1e-6, 0.3, -0.3, 3.0, -3.0]))
+    block = scramble(DenseBlock(2, len(pairs), 2, 4))
+    with torch.no_grad():
+        for layer in block.values():
+            layer.norm1.weight[: len(pairs)], layer.norm1.bias[: len(pairs)] = pairs.T
+    return block.double(), images(size=(4, len(pairs), 9, 8))
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_norm_weights_at_and_near_zero(folds, recompute):
+    block, x = awkward_block()
+    block.recompute_bottleneck = recompute
+    matches_plain(block, x, stock)
+    assert folds
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_norm_weights_at_and_near_zero_in_narrow_types(dtype):
+    block, x = awkward_block()
+    x = x.to(dtype)
+    exact = step(copy.deepcopy(block), x.double(), plainly)
+    with torch.autocast("cpu", dtype) if dtype != torch.float32 else contextlib.nullcontext():
+        ours, plain = (step(copy.deepcopy(block).float(), x, way) for way in (stock, plainly))
+    for name, value in exact.items():
+        if value.is_floating_point():
+            allowed = 3 * relative_error(plain[name], value) + 10 * torch.finfo(dtype).eps
+            assert relative_error(ours[name], value) <= allowed, name
+
+
+def test_a_channel_that_is_never_active_gets_no_gradient_at_all():
+    block, x = scramble(DenseBlock(1, 3)), torch.randn(4, 3, 5, 5)
+    block.denselayer1.norm1.weight.data[0], block.denselayer1.norm1.bias.data[0] = 1e-4, -1
+    assert not step(block, x, stock)["denselayer1.conv1.weight.grad"][:, 0].any()
+
+
+def test_only_some_filters_want_gradients(folds):
+    model = small()
+    model.features.denseblock2.denselayer2.conv1.requires_grad_(False)
+    model.features.denseblock1.requires_grad_(False)
+    matches_plain(model, images(), stock)
+    assert folds
+
+
+def test_bottlenecks_of_unequal_width():
+    model = small()
+    layer = model.features.denseblock1.denselayer2
+    layer.conv1, layer.norm2 = nn.Conv2d(10, 5, 1), nn.BatchNorm2d(5)
+    layer.conv2 = nn.Conv2d(5, 4, 3, padding=1)
+    matches_plain(model.double(), images(), stock)
+
+
+def test_gradient_sums_in_bfloat16_over_many_readers():
+    """A sum is rounded once for each reader, as autograd rounds the plain network's."""
+    model, x = DenseNet(4, (24,), num_init_features=8), torch.randn(8, 3, 16, 16)
+    exact = step(copy.deepcopy(model).double(), x.double(), plainly)
+    errors = []
+    for way in (stock, plainly):
+        with torch.autocast("cpu"):
+            errors.append(relative_error(step(model, x, way)["input_grad"], exact["input_grad"]))
+    assert errors[0] <= 1.25 * errors[1]
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_memory_is_linear_in_depth(recompute):
+    def activations(layers):
+        model = DenseNet(12, (layers,), recompute_bottleneck=recompute)
+        x = torch.randn(8, 3, 32, 32)
+        with stock():
+            total = measure_memory(lambda: model(x).sum().backward())
+        return total - sum(p.grad.nbytes for p in model.parameters())
+
+    assert activations(32) <= 2.05 * activations(16)
+
+
+class AsOnMps(TorchDispatchMode):
+    """Refuses what MPS gets wrong or lacks in the oldest torch allowed."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        assert func.overloadpacket not in (
+            aten.native_batch_norm_backward,
+            aten.batch_norm_update_stats,
+        )
+        if func.overloadpacket is aten.convolution_backward:
+            assert args[0].is_contiguous() and args[1].is_contiguous()
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("options", [{}, {"act_layer": nn.SiLU}, {"bottleneck": False}], ids=str)
+def test_a_device_whose_norm_backward_is_not_trusted(monkeypatch, options, training):
+    monkeypatch.setattr(batch_norm, "FAST_KERNELS", ())
+    model = small(small_inputs=False, **options).train(training)
+    matches_plain(model, images(), stock)
+    block, x = model.features.denseblock1, images(size=(2, 6, 5, 4))
+    with stock(), AsOnMps():
+        step(block, x.contiguous(memory_format=torch.channels_last))
+
+
+def test_the_layerwise_route_on_such_a_device(monkeypatch):
+    monkeypatch.setattr(batch_norm, "FAST_KERNELS", ())
+    x = images().contiguous(memory_format=torch.channels_last)
+    matches_plain(small(), x, lambda: use_route("layerwise"))
+
+
+def test_mps_is_such_a_device():
+    assert "mps" not in batch_norm.FAST_KERNELS
+
+
+def test_compiled_by_inductor():
+    """Which checks the sizes and strides that the operator promises."""
+    block, x = scramble(DenseBlock(2, 3, 2, 4)).double(), images(size=(2, 3, 5, 4))
+    x = x.contiguous(memory_format=torch.channels_last)
+    expected = step(copy.deepcopy(block), x, plainly)
+    block.compile(fullgraph=True)
+    torch.testing.assert_close(step(block, x, stock), expected, rtol=1e-9, atol=1e-9)
