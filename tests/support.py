@@ -24,6 +24,16 @@ EVERY_ACTIVATION = [
 ]
 
 
+@contextlib.contextmanager
+def torch_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def library(name):
     """The imported module. The test is skipped if it is absent or does not suit this torch."""
     try:

@@ -66,7 +66,7 @@ def test_a_wheel_from_the_sdist_trains_elsewhere(tmp_path, compiler):
     missing = {} if compiler else dict.fromkeys(("CC", "CXX", "LDSHARED"), "no-such-compiler")
     python("-m", "build", "--no-isolation", cwd=source, **missing)
 
-    with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
+    with zipfile.ZipFile(next(source.glob("dist/*-py3-none-*.whl"))) as wheel:
         wheel.extractall(site)
     assert (site / "densenet_efficient/py.typed").exists()
     elsewhere.mkdir()

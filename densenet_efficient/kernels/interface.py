@@ -1,5 +1,6 @@
 """What a backend provides. docs/design.md derives the arithmetic."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple
@@ -110,6 +111,8 @@ class Window(NamedTuple):
     def fits(self, shape: Sequence[int]) -> bool:
         """Whether the backends take this window over a map of that shape."""
         if any(len(axes) != len(shape) for axes in (self.size, self.stride, self.padding)):
+            return False
+        if math.prod(self.size) > 64:  # the native kernels' scratch grows with it
             return False
         padded = all(0 <= 2 * pad <= n * self.maximum for pad, n in zip(self.padding, self.size))
         return (

@@ -8,7 +8,7 @@ import torch
 
 from .._setting import Setting
 from .interface import Backend, LayerKernels
-from .native.backend import NativeBackend
+from .native.backend import NativeBackend, announced_missing
 from .torch_backend import TorchBackend
 from .triton.backend import TritonBackend
 
@@ -54,7 +54,7 @@ def choose_backend(
         if reason := _refusal(BACKENDS[name], device, dtype, activations):
             raise RuntimeError(f"{source} forces the {name} backend, but {reason}")
         return name, f"{source} forces {name}"
-    if reason := _refusal(NativeBackend, device, dtype, activations) or NativeBackend.missing():
+    if reason := _refusal(NativeBackend, device, dtype, activations) or announced_missing():
         return "torch", f"not native: {reason}"
     return "native", "native is the fastest backend here"
 

@@ -23,7 +23,7 @@ from densenet_efficient.kernels.interface import (
 from densenet_efficient.kernels.native import abi
 from densenet_efficient.kernels.native.backend import NativeBackend
 from densenet_efficient.kernels.torch_backend import TorchBackend
-from tests.support import EVERY_ACTIVATION, images, needs_native, same, small, step
+from tests.support import EVERY_ACTIVATION, images, needs_native, same, small, step, torch_threads
 
 pytestmark = needs_native
 # Relative to a result's largest value.
@@ -35,13 +35,8 @@ CPU = torch.device("cpu")
 
 @contextlib.contextmanager
 def running(build, threads):
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        with mock.patch.dict(os.environ, {abi.BUILD_VARIABLE: build}):
-            yield
-    finally:
-        torch.set_num_threads(before)
+    with torch_threads(threads), mock.patch.dict(os.environ, {abi.BUILD_VARIABLE: build}):
+        yield
 
 
 class Poisoned(NativeBackend):
@@ -174,6 +169,12 @@ EVERYTHING = (True,) * 5
 @example(
     (3, 2, (7, 7)), 600, 128, (1, 1, 1), EVERYTHING, RELU, (1, 1, 1)
 )  # more parts than one a thread
+@example((2, 1, (3, 26, 52)), 5, 3, (3, 3, 3), EVERYTHING, RELU, (1, 1, 1))  # 3 bands, in pairs
+@example((3, 2, (3, 25, 27)), 3, 2, (3, 3, 3), EVERYTHING, RELU, (1, 1, 1))  # 3 bands, not in pairs
+@example((2, 1, (3, 1500)), 40, 3, (3, 3, 3), EVERYTHING, RELU, (1, 701, 1))  # 7 bands, 2 chunks
+@example(
+    (2, 1, (3, 6, 8)), 3, 101, (3, 3, 3), (True, True, False, True, True), RELU, (1, 1, 1)
+)  # passes
 def test_convolution(build, dtype, grid, inputs, outputs, sizes, flags, activation, dilation):
     affine, batch_statistics, add, weight_grad, last = flags
 

@@ -87,20 +87,23 @@ def test_a_type_that_native_lacks():
 @needs_native
 def test_an_unusable_instruction_set(monkeypatch):
     monkeypatch.setenv(abi.BUILD_VARIABLE, "mmx")
-    with pytest.raises(RuntimeError, match="usable here: portable"):
+    with pytest.raises(RuntimeError, match=f"usable here: {abi.BUILDS[0]}"):
         small()(images())
 
 
 @pytest.mark.parametrize("content", [None, b"not a library"])
 def test_without_the_compiled_kernels(monkeypatch, tmp_path, content):
     if content:
-        (tmp_path / "lib_portable.so").write_bytes(content)
+        (tmp_path / f"lib_{abi.BUILDS[0]}.so").write_bytes(content)
     monkeypatch.setattr(abi, "FOLDER", tmp_path)
     for cached in ("_open", "_survey"):
         monkeypatch.setattr(abi, cached, getattr(abi, cached).__wrapped__)
-    choice = explain(small(), images())[0]
+    abi.announce_missing.cache_clear()
+    with pytest.warns(RuntimeWarning, match="half as fast.*reinstall") as notices:
+        choice = explain(small(), images())[0]
+        matches_plain(small(), images())
     assert choice[1:3] == ("fused", "torch") and "reinstall" in choice.reason
-    matches_plain(small(), images())
+    assert len(notices) == 1
     with pytest.raises(RuntimeError, match="native backend is missing"):
         use_backend("native")
     monkeypatch.setenv(VARIABLE, "native")

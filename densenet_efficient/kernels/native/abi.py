@@ -3,14 +3,18 @@
 import ctypes
 import functools
 import os
+import platform
+import sys
+import warnings
 from ctypes import POINTER, Structure, c_double, c_int64, c_void_p
-from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 import torch
 
 BUILD_VARIABLE = "DENSENET_EFFICIENT_ISA"
-BUILDS = ("portable", "avx2", "avx512", "avx512bf16")  # each needs more than the one before
+_ARM = platform.machine().lower() in ("aarch64", "arm64")
+# Each needs more than the one before.
+BUILDS = ("neon",) if _ARM else ("portable", "avx2", "avx512", "avx512bf16")
 FOLDER = Path(__file__).parent
 DTYPES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2}
 TILE = 64
@@ -23,11 +27,16 @@ def _fields(*groups: tuple[type, str]) -> list[tuple[str, type]]:
     return [(name, kind) for kind, names in groups for name in names.split()]
 
 
+class Threads(Structure):
+    _fields_ = _fields((c_int64, "count"), (c_void_p, "run"), (c_int64, "fewest_tasks"))
+
+
 class Job(Structure):
     _fields_ = _fields(
         (c_int64, "batch"),
         (Axes, "size"),
-        (c_int64, "dtype threads"),
+        (c_int64, "dtype"),
+        (Threads, "threads"),
         (c_void_p, "scratch"),
         (c_int64, "scratch_bytes"),
     )
@@ -121,10 +130,22 @@ _SIGNATURES: dict[str, tuple[type, ...]] = {
 
 
 @functools.cache
+def _parallel_for() -> int | None:
+    """The address of torch's parallel loop, in the library that torch has already loaded."""
+    on_macos = str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.dylib")
+    name = {"win32": "torch_cpu.dll", "darwin": on_macos}.get(sys.platform, "libtorch_cpu.so")
+    return ctypes.cast(ctypes.CDLL(name).torch_parallel_for, c_void_p).value
+
+
+def threads(count: int | None = None) -> Threads:
+    """That many of torch's threads, or all."""
+    return Threads(count or torch.get_num_threads(), _parallel_for(), sys.maxsize)
+
+
+@functools.cache
 def _open(build: str) -> ctypes.CDLL | None:
-    paths = (FOLDER / f"lib_{build}{suffix}" for suffix in EXTENSION_SUFFIXES)
-    path = next((path for path in paths if path.exists()), None)
-    if path is None:
+    path = FOLDER / f"lib_{build}{'.dll' if sys.platform == 'win32' else '.so'}"
+    if not path.exists():
         return None
     library = ctypes.CDLL(str(path))
     for name, types in _SIGNATURES.items():
@@ -138,10 +159,11 @@ def _open(build: str) -> ctypes.CDLL | None:
 def _survey() -> tuple[tuple[str, ...], str]:
     """The builds that can run here, and the reason to give if there are none."""
     try:
-        portable = _open("portable")
-        if portable is None:
-            return (), "it was not compiled; reinstall with a C++17 compiler that has OpenMP"
-        return tuple(name for name in BUILDS[: portable.de_cpu_level() + 1] if _open(name)), ""
+        first = _open(BUILDS[0])
+        if first is None:
+            return (), "it was not compiled; install g++ or clang++, and reinstall the package"
+        _parallel_for()
+        return tuple(name for name in BUILDS[: first.de_cpu_level() + 1] if _open(name)), ""
     except (OSError, AttributeError) as error:
         return (), f"its library does not load ({error}); reinstall the package"
 
@@ -153,6 +175,18 @@ def usable_builds() -> tuple[str, ...]:
 
 def missing() -> str | None:
     return _survey()[1] or None
+
+
+@functools.cache
+def announce_missing() -> None:
+    """Tell the user, once."""
+    warnings.warn(
+        "densenet_efficient is running without its CPU kernels. Results and the saving in memory "
+        f"are the same, but it is about half as fast. The native backend is missing: {missing()}. "
+        "(pip install -v shows why a build fails. DENSENET_EFFICIENT_BACKEND=torch hides this.)",
+        RuntimeWarning,
+        stacklevel=2,
+    )
 
 
 def chosen_build() -> str:

@@ -61,6 +61,14 @@ def _merged(x: Tensor) -> tuple[Tensor, abi.Strided]:
     return x, abi.Strided(_address(x), *x.stride())
 
 
+@constant_when_compiled
+def announced_missing() -> str | None:
+    """`NativeBackend.missing`, for a call that would have run on it. The first says so."""
+    if reason := abi.missing():
+        abi.announce_missing()
+    return reason
+
+
 class NativeBackend(Backend):
     """Its buffers are [tiles, channels, 64]."""
 
@@ -152,9 +160,7 @@ class NativeBackend(Backend):
 
     @functools.cached_property
     def _session(self) -> tuple[CDLL, abi.Job]:
-        job = abi.Job(
-            self.batch, _axes(self.shape), abi.DTYPES[self.dtype], torch.get_num_threads()
-        )
+        job = abi.Job(self.batch, _axes(self.shape), abi.DTYPES[self.dtype], abi.threads())
         return abi.library(), job
 
     def _call(self, name: str, *arguments: object) -> None:

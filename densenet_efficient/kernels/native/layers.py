@@ -19,7 +19,7 @@ def _threads(work: int, grain: int) -> int:
 
 
 def _call(name: str, like: Tensor, threads: int, *arguments: object) -> None:
-    job = abi.Job(dtype=abi.DTYPES[like.dtype], threads=threads)
+    job = abi.Job(dtype=abi.DTYPES[like.dtype], threads=abi.threads(threads))
     abi.call(abi.library(), name, job, *arguments)
 
 

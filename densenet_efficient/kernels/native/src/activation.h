@@ -96,7 +96,7 @@ struct Activation {
       each([=](V& x, V& g) { g = x > 0 ? g : g * a, x = x > 0 ? x : x * a; });
     } else if (kind == kClamp) {
       each([=](V& x, V& g) {
-        g = (x <= a) | (x >= b) ? V{} : g;
+        g = ((x <= a) | (x >= b)) ? V{} : g;
         x = x < a ? splat(a) : x > b ? splat(b) : x;
       });
     } else if (kind == kElu) {

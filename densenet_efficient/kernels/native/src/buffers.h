@@ -35,14 +35,13 @@ template <bool Load, class S, class B>
 Index copy(const Job& job, const Strided& tensor, const View& buffer) {
   constexpr int L = kLanes<RealOf<S>>;
   const Grid& grid = job.grid;
-#pragma omp parallel for num_threads(job.threads)
-  for (Index tile = 0; tile < grid.tiles(); ++tile) {
+  each_tile(job, grid.tiles(), buffer.channels, L, [&](Index tile, Range channels) {
     Index offsets[kTile];
     grid.walk(tile, [&](Index lane, Index image, const Index* at) {
       offsets[lane] =
           image * tensor.image_stride + grid.position(0, at[0], at[1], at[2]) * tensor.position_stride;
     });
-    for (Index c = 0; c < buffer.channels; c += L)
+    for (Index c = channels.begin; c < channels.end; c += L)
       for (int i = 0; i < kTile; i += L) {
         const Index filled = std::clamp<Index>(grid.filled(tile) - i, 0, L);
         const Index count = std::min<Index>(L, buffer.channels - c);
@@ -65,35 +64,34 @@ Index copy(const Job& job, const Strided& tensor, const View& buffer) {
           for (int lane = 0; !Load && lane < filled; ++lane) from[offsets[i + lane]] = lanes[lane];
         }
       }
-  }
+  });
   return 0;
 }
 
 template <class S>
 Index statistics(const Job& job, const View& x, void* mean, void* var) {
-  const Split split(job, x.channels, 0, x.channels);
+  const Split split(job, x.channels, 0, x.channels, sizeof(Moments));
   Arena arena(job);
   auto* moments = arena.take<Moments>(split.tile_parts * x.channels);
   if (arena.lacking()) return arena.lacking();
 
   std::fill_n(moments, split.tile_parts * x.channels, Moments{});
-#pragma omp parallel for num_threads(job.threads)
-  for (Index part = 0; part < split.parts(); ++part) {
+  in_parallel(job.threads, split.parts(), [&](Index part) {
     const Range tiles = split.tiles(part), channels = split.channels(part);
     for (Index t = tiles.begin; t < tiles.end; t += Moments::kTiles)
       for (Index c = channels.begin; c < channels.end; ++c)
         moments[split.tile_part(part) * x.channels + c].measure<S>(
             job.grid, x, {t, std::min(t + Moments::kTiles, tiles.end)}, c);
-  }
+  });
   write_statistics<RealOf<S>>(moments, split.tile_parts, x.channels, mean, var);
   return 0;
 }
 
 template <class S>
 Index finish(const Job& job, const Pending& grad) {
-#pragma omp parallel for num_threads(job.threads)
-  for (Index tile = 0; tile < job.grid.tiles(); ++tile)
-    for (Index c = 0; c < grad.sums.channels; ++c)
+  each_tile(job, job.grid.tiles(), grad.sums.channels, 1, [&](Index tile, Range channels) {
+    for (Index c = channels.begin; c < channels.end; ++c)
       finish_row<S>(grad, tile, c, job.grid.lanes(tile), grad.sums.row<RealOf<S>>(tile, c));
+  });
   return 0;
 }

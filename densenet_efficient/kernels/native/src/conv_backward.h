@@ -14,52 +14,61 @@ class ConvBackward {
   using R = RealOf<S>;
   using Word = typename Math::Word;
   static constexpr int L = kLanes<R>, P = Math::kPack;
+  static constexpr Index kStrip = 8;
   static constexpr Index kChunk = 4 * kRows;     // input channels in flight
   static constexpr Index kCachedSums = 1 << 16;  // weight gradients that one part keeps in cache
 
  public:
+  // How many outputs one pass has scratch for.
+  static Index most_outputs(const Job& job, const Filter& filter) {
+    const Taps taps(job.grid, filter, kStrip);
+    const Index staged = taps.count > 1 ? taps.staged_stride() : 0;
+    return kScratchBytes * 3 / 4 / ((staged + 2 * taps.count * kTile) * sizeof(R));
+  }
+
+  // A pass that `continues` another adds to its sums and to the norm's gradients.
   ConvBackward(const Job& job, const Filter& filter, const Pending& grad, const Pending& into,
-               bool add)
-      : job(job), grid(job.grid), filter(filter), grad(grad), into(into), add(add),
-        taps(grid, filter, 8), inputs(into.sums.channels), outputs(grad.sums.channels),
-        rows(taps.count * outputs), padded_rows(round_up(rows, L)),
-        weight_stride(round_up(ceil_div(rows, P), L)), turned_stride(odd_lines(padded_rows)),
-        split(job, inputs, 10, std::max<Index>(128, kCachedSums / rows)) {}
+               bool add, bool continues)
+      : job(job), grid(job.grid), filter(filter), grad(grad), into(into), add(add || continues),
+        continues(continues), taps(grid, filter, kStrip), inputs(into.sums.channels),
+        outputs(grad.sums.channels), rows(taps.count * outputs), padded_rows(round_up(rows, L)),
+        weight_stride(round_up(ceil_div(rows, P), L)), turned_stride(odd_lines(padded_rows)) {}
 
   // `filter_grad` has the filter's strides, and may be null.
-  Index run(const Norm& norm, void* filter_grad, const NormGrads& norm_grads) {
+  Index run(const Norm& norm, R* filter_grad, const NormGrads& norm_grads) {
     Arena arena(job);
+    staged = arena.take_private<R>(taps.count > 1 ? outputs * taps.staged_stride() : 0);
+    columns = arena.take_private<R>(padded_rows * kTile);
+    paired = arena.take_private<Word>(P > 1 ? padded_rows / P * kTile : 0);
+    turned = arena.take_private<Word>(kTile / P * turned_stride);
+    split = Split(job, inputs, 10, std::max<Index>(128, kCachedSums / rows),
+                  sizeof(GradSums<R>) + padded_rows * sizeof(R),
+                  kScratchBytes - arena.used() / job.threads.count);
     auto* offsets = arena.take<Index>(rows);
     weights = arena.take<Word>(inputs * weight_stride);
     affine = arena.take<Affine<R>>(inputs);
     totals = arena.take<GradSums<R>>(split.tile_parts * inputs);
     weight_sums = filter_grad ? arena.take<R>(split.tile_parts * inputs * padded_rows) : nullptr;
-    staged = arena.take_private<R>(taps.count > 1 ? outputs * taps.staged_stride() : 0);
-    columns = arena.take_private<R>(padded_rows * kTile);
-    paired = arena.take_private<Word>(P > 1 ? padded_rows / P * kTile : 0);
-    turned = arena.take_private<Word>(kTile / P * turned_stride);
     if (arena.lacking()) return arena.lacking();
 
     for (Index j = 0; j < rows; ++j)
       offsets[j] = j / outputs * filter.tap_stride + j % outputs * filter.output_stride;
     fill_affine(norm, inputs, affine);
     act = norm.activation;
-#pragma omp parallel num_threads(job.threads)
-    {
-#pragma omp for schedule(static)
-      for (Index c = 0; c < inputs; ++c) {
+    Team::run(job.threads, [&](Team& team) {
+      team.each_small(inputs, [&](Index c) {
         const R* from = static_cast<const R*>(filter.data) + c * filter.input_stride;
         pack_row<Math>(rows, [=](Index j) { return from[offsets[j]]; }, weights + c * weight_stride);
-      }
-#pragma omp for schedule(static)
-      for (Index part = 0; part < split.parts(); ++part)
+      });
+      team.each(split.parts(), [&](Index part) {
         run_part(split.tiles(part), split.channels(part), split.tile_part(part) * inputs);
-#pragma omp for schedule(static) nowait
-      for (Index c = 0; c < inputs; ++c) {
-        write_norm_grads(totals, split.tile_parts, c, grid, norm, affine[c].scale, into, norm_grads);
-        if (filter_grad) write_filter_grad(c, offsets, static_cast<R*>(filter_grad));
-      }
-    }
+      });
+      team.each_small(inputs, [&](Index c) {
+        write_norm_grads(totals, split.tile_parts, c, grid, norm, affine[c].scale, into, norm_grads,
+                         continues);
+        if (filter_grad) write_filter_grad(c, offsets, filter_grad);
+      });
+    });
     return 0;
   }
 
@@ -81,14 +90,15 @@ class ConvBackward {
     }
   }
 
-  // Finishes the gradient of a strip and its halos into rows that run on across tiles.
+  // Finishes the gradient of a strip and its margins into rows that run on across tiles.
   void stage(Range strip) const {
     const Index stride = taps.staged_stride();
-    const Range tiles = taps.with_halos(strip);
-    for (Index t = tiles.begin; t < tiles.end; ++t) {
-      R* to = staged.mine() + (t - strip.begin + taps.halo) * kTile;
-      for (Index o = 0; o < outputs; ++o) finish_row<S>(grad, t, o, kAllLanes, to + o * stride);
-    }
+    taps.each_band(strip, kTile, [&](Index begin, Index end, Index offset) {
+      for (Index t = begin / kTile; t * kTile < end; ++t) {
+        R* to = staged.mine() + (t * kTile + offset);
+        for (Index o = 0; o < outputs; ++o) finish_row<S>(grad, t, o, kAllLanes, to + o * stride);
+      }
+    });
   }
 
   void unfold(Index tile, Index place) const {
@@ -101,7 +111,7 @@ class ConvBackward {
     }
     const Index stride = taps.staged_stride();
     for (Index tap = 0; tap < taps.count; ++tap) {
-      const R* from = staged.mine() + (place + taps.halo) * kTile - taps.shift(tap);
+      const R* from = staged.mine() + place * kTile + taps.place(taps.mirror(tap));
       const uint64_t inside = lanes[taps.mirror(tap)];
       for (Index o = 0; o < outputs; ++o, to += kTile)
         UNROLL for (int i = 0; i < kTile; i += L)
@@ -205,17 +215,46 @@ class ConvBackward {
   const Grid& grid;
   const Filter filter;
   const Pending grad, into;
-  const bool add;
+  const bool add, continues;
   const Taps taps;
   const Index inputs, outputs, rows, padded_rows, weight_stride, turned_stride;
-  const Split split;
+  Split split;
   Word* weights;  // [inputs][rows / P]
   Affine<R>* affine;
   Activation act;
   GradSums<R>* totals;          // [tile parts][inputs]
   R* weight_sums;               // [tile parts][inputs][padded rows]
-  Arena::Private<R> staged;     // [outputs][halo + strip + halo]
+  Arena::Private<R> staged;     // [outputs][staged stride]
   Arena::Private<R> columns;    // [padded rows][kTile]
   Arena::Private<Word> paired;  // [padded rows / P][kTile]
   Arena::Private<Word> turned;  // [kTile / P][padded rows]
 };
+
+// Every gradient is a sum over the outputs, so a wide convolution can go some outputs at a time.
+template <class S, class R = RealOf<S>>
+Index conv_backward(const Job& job, const Norm& norm, const Filter& filter, const Pending& grad,
+                    const Pending& into, bool add, void* filter_grad, const NormGrads& norm_grads) {
+  const Index outputs = grad.sums.channels;
+  const Index passes = ceil_div(outputs, ConvBackward<S>::most_outputs(job, filter));
+  auto run = [&](const Job& job, Index pass) {
+    const Range some = share(outputs, passes, pass);
+    auto from = [&](void* all, Index stride = 1) {
+      return all ? static_cast<R*>(all) + some.begin * stride : nullptr;
+    };
+    Filter part = filter;
+    part.data = from(filter.data, filter.output_stride);
+    const Pending own{{grad.sums.row<R>(0, some.begin), grad.sums.tile_stride, some.size()},
+                      {grad.values.row<S>(0, some.begin), grad.values.tile_stride, some.size()},
+                      from(grad.mean), from(grad.p), from(grad.q)};
+    return ConvBackward<S>(job, part, own, into, add, pass > 0)
+        .run(norm, from(filter_grad, filter.output_stride), norm_grads);
+  };
+  // No pass may write before all are sure of their scratch. They come in two sizes, at the ends.
+  Job asking = job;
+  asking.scratch_bytes = 0;
+  const Index wanted = passes > 1 ? std::max(run(asking, 0), run(asking, passes - 1)) : 0;
+  if (wanted > job.scratch_bytes) return wanted;
+  for (Index pass = 0; pass < passes; ++pass)
+    if (Index lacking = run(job, pass)) return lacking;
+  return 0;
+}

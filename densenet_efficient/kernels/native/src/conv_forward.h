@@ -16,15 +16,19 @@ class ConvForward {
   static constexpr int L = kLanes<R>, P = Math::kPack;
   static constexpr int kPlanes = Paired ? winograd::kPlanes : 1, kSpan = Paired ? 2 : 1;
   static constexpr bool kDirect = std::is_same_v<S, R> && !Paired;  // sums go straight to `out`
-  static constexpr Index kChunk = 128 / kSpan;                      // input channels staged at once
+  static constexpr Index kStagedBytes = kScratchBytes / 2, kSumBytes = kScratchBytes * 3 / 8;
 
  public:
   ConvForward(const Job& job, const View& x, const Filter& filter, const View& out)
-      : positions(job.grid), job(narrowed(job)), grid(this->job.grid), x(x), filter(filter),
-        out(out), taps(grid, narrowed(filter), 8 / kSpan),
-        split(this->job, out.channels, taps.count == 1 ? 6 : kSpan, out.channels),
+      : job(job), positions(job.grid), grid(narrowed(job).grid), x(x), filter(filter), out(out),
+        taps(grid, narrowed(filter), 8 / kSpan),
+        split(narrowed(job), out.channels, taps.count == 1 ? 6 : kSpan,
+              kDirect ? out.channels : kSumBytes / (taps.strip * kPlanes * kTile * sizeof(R)),
+              sizeof(Moments), kScratchBytes / 16),
         row_stride(taps.staged_stride()),
-        plane_stride(odd_lines(ceil_div(std::min(kChunk, x.channels), P) * row_stride)) {}
+        chunk_size(std::min<Index>(128 / kSpan,
+                                   kStagedBytes / (kPlanes * row_stride * sizeof(Word)) * P)),
+        plane_stride(odd_lines(ceil_div(std::min(chunk_size, x.channels), P) * row_stride)) {}
 
   Index run(const Norm& norm, void* mean, void* var) {
     bool packs = Paired || P > 1 || filter.input_stride != 1;
@@ -42,17 +46,14 @@ class ConvForward {
     weights = packs ? packed : static_cast<const Word*>(filter.data);
     fill_affine(norm, x.channels, affine);
     act = norm.activation;
-#pragma omp parallel num_threads(job.threads)
-    {
-      if (packs) {
-#pragma omp for
-        for (Index o = 0; o < out.channels; ++o) pack_weights(o, packed + o * output_stride);
-      }
-#pragma omp for schedule(static) nowait
-      for (Index part = 0; part < split.parts(); ++part)
+    Team::run(job.threads, [&](Team& team) {
+      if (packs)
+        team.each_small(out.channels, [&](Index o) { pack_weights(o, packed + o * output_stride); });
+      team.each(split.parts(), [&](Index part) {
         run_part(split.tiles(part), split.channels(part),
                  mean ? moments + split.tile_part(part) * out.channels : nullptr);
-    }
+      });
+    });
     if (mean) write_statistics<R>(moments, split.tile_parts, out.channels, mean, var);
     return 0;
   }
@@ -88,12 +89,14 @@ class ConvForward {
     Range unmeasured{tiles.begin * kSpan, 0};
     for (Index first = tiles.begin; first < tiles.end; first += taps.strip) {
       Range strip{first, std::min(first + taps.strip, tiles.end)};
-      for (Index c = 0; c < x.channels; c += kChunk) {
-        act.specialise([&](auto relu) {
-          if constexpr (Paired)
-            stage_pairs<relu()>(strip, chunk(c));
-          else
-            stage<relu()>(strip, chunk(c));
+      for (Index c = 0; c < x.channels; c += chunk_size) {
+        taps.each_band(strip, Paired ? L : kTile, [&](Index begin, Index end, Index offset) {
+          act.specialise([&](auto relu) {
+            if constexpr (Paired)
+              stage_pairs<relu()>({begin, end}, offset, chunk(c));
+            else
+              stage<relu()>({begin, end}, offset, chunk(c));
+          });
         });
         for (Index tile = strip.begin; tile < strip.end; ++tile)
           convolve(strip, tile, chunk(c), outputs);
@@ -108,16 +111,15 @@ class ConvForward {
     }
   }
 
-  Range chunk(Index first) const { return {first, std::min(first + kChunk, x.channels)}; }
+  Range chunk(Index first) const { return {first, std::min(first + chunk_size, x.channels)}; }
 
-  // Activates a strip and its halos into rows that run on across tiles. What lies beyond the grid
+  // Activates some positions into staged rows that run on across tiles. What lies beyond the grid
   // is left as it was, since every lane that reads it is masked.
   template <bool Relu>
-  void stage(Range strip, Range inputs) const {
-    const Range tiles = taps.with_halos(strip);
+  void stage(Range band, Index offset, Range inputs) const {
     const Index stride = row_stride;
-    for (Index t = tiles.begin; t < tiles.end; ++t) {
-      Word* to = staged.mine() + (t - strip.begin + taps.halo) * kTile;
+    for (Index t = band.begin / kTile; t * kTile < band.end; ++t) {
+      Word* to = staged.mine() + (t * kTile + offset);
       for (Index c = inputs.begin; c < inputs.end; c += P, to += stride) {
         // An odd last channel pairs with itself, under a weight of zero.
         Affine<R> affines[P];
@@ -140,10 +142,9 @@ class ConvForward {
   }
 
   template <bool Relu>
-  void stage_pairs(Range strip, Range inputs) const {
-    const Index reach = round_up(taps.shift(taps.count - 1), L), end = positions.tiles() * kTile;
-    const Index first = std::max<Index>(strip.begin * kTile - reach, 0);
-    const Index last = std::min(strip.end * kTile + reach, grid.positions());
+  void stage_pairs(Range band, Index offset, Range inputs) const {
+    const Index first = band.begin, last = band.end, end = positions.tiles() * kTile;
+    R* const mine = staged.mine();
     const Index stride = row_stride, planes = plane_stride;
     const Taps sideways(grid, {nullptr, 0, 0, 0, {1, 1, 3}, {1, 1, 1}}, 1);
     uint64_t sides[3];
@@ -155,7 +156,7 @@ class ConvForward {
         Index m = std::clamp<Index>(2 * pair + (j - 1) * L, 0, end - L);
         from[j] = x.row<S>(m / kTile, 0) + m % kTile;
       }
-      R* to = staged.mine() + (pair + (taps.halo - strip.begin) * kTile);
+      R* to = mine + (pair + offset);
       const Affine<R>* affines = affine;
       for (Index c = inputs.begin; c < inputs.end; ++c, to += stride) {
         Vec<R> row[4], y[4];
@@ -177,7 +178,9 @@ class ConvForward {
     // While this chunk is multiplied, fetch the next one to be staged.
     const bool more = inputs.end < x.channels;
     const Range next = chunk(more ? inputs.end : 0);
-    const Index next_tile = (more ? tile : tile + taps.strip + !Paired * taps.halo) * kSpan;
+    const Index next_tile = (more ? tile : tile + taps.strip + (!Paired && taps.count > 1)) * kSpan;
+    const Word* mine = staged.mine() + place * kTile;
+    R* const sums = sums_of(tile, place, outputs);
     Ahead ahead;
     for (int plane = 0; plane < kPlanes; ++plane) {
       if (plane % kSpan == 0)
@@ -188,11 +191,9 @@ class ConvForward {
       for (Index tap = 0; tap < taps.count; ++tap) {
         if (!lanes[tap]) continue;
         const Word* left = weights + outputs.begin * output_stride + inputs.begin / P;
-        const Word* right = staged.mine() + (place + taps.halo) * kTile + taps.shift(tap);
         multiply<Math>({left + (tap * kPlanes + plane) * tap_stride, output_stride,
-                        right + plane * plane_stride, row_stride,
-                        sums_of(tile, place, outputs) + plane * outputs.size() * kTile, kTile, depth,
-                        add, lanes[tap]},
+                        mine + taps.place(tap) + plane * plane_stride, row_stride,
+                        sums + plane * outputs.size() * kTile, kTile, depth, add, lanes[tap]},
                        outputs.size(), grid.filled(tile), ahead);
         add = true;
       }
@@ -223,21 +224,20 @@ class ConvForward {
     }
   }
 
-  const Grid positions;
-  const Job job;
-  const Grid& grid;
+  const Job& job;
+  const Grid positions, grid;
   const View x;
   const Filter filter;
   const View out;
   const Taps taps;
   const Split split;
-  const Index row_stride, plane_stride;
+  const Index row_stride, chunk_size, plane_stride;  // a chunk's input channels are staged at once
   const Word* weights;  // [outputs][taps][planes][inputs / P]
   Index output_stride, tap_stride;
   Affine<R>* affine;
   Activation act;
-  Arena::Private<Word> staged;          // [planes][kChunk / P][halo + strip + halo]
-  Arena::Private<R> sums;               // [strip][planes][outputs][kTile]
+  Arena::Private<Word> staged;  // [planes][chunk_size / P][row_stride]
+  Arena::Private<R> sums;       // [strip][planes][outputs][kTile]
 };
 
 template <class S>

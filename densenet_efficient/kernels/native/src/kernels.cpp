@@ -2,13 +2,20 @@
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 #include "buffers.h"
 #include "conv_backward.h"
 #include "conv_forward.h"
 #include "pool.h"
 
+#ifdef _WIN32
+#define EXPORT extern "C" __declspec(dllexport) Index
+#else
 #define EXPORT extern "C" __attribute__((visibility("default"))) Index
+#endif
 
 // Returns the expression with S as the job's storage type, numbered as in ../abi.py.
 #define FOR_DTYPE(...)                                       \
@@ -18,17 +25,18 @@
   };                                                         \
   return job.dtype == 0 ? typed(float{}) : job.dtype == 1 ? typed(double{}) : typed(BFloat{})
 
-// How many of the builds listed in ../abi.py, after the portable one, this processor can run.
+// How many of the builds listed in ../abi.py, after the first, this processor can run.
+// It asks the processor itself, since __builtin_cpu_supports needs a runtime that Windows lacks.
 EXPORT de_cpu_level() {
 #ifdef __x86_64__
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
-  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
-      !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
+  unsigned a, b, c, d, saved;
+  auto has = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
+  if (!__get_cpuid(1, &a, &b, &c, &d) || !has(c, bit_FMA | bit_OSXSAVE | bit_AVX)) return 0;
+  __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));  // the registers that the system saves
+  if (!has(saved, 0x6) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !has(b, bit_AVX2)) return 0;
+  if (!has(saved, 0xe0) || !has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL))
     return 1;
-#if defined(__clang__) || __GNUC__ >= 11
-  if (__builtin_cpu_supports("avx512bf16")) return 3;
-#endif
-  return 2;
+  return a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, 1 << 5) ? 3 : 2;
 #else
   return 0;
 #endif
@@ -38,16 +46,15 @@ EXPORT de_cpu_level() {
 // `values` has 1024 floats for each thread, so that the compiler cannot know the sums.
 EXPORT de_multiply_add(const Job& job, float* values, Index rounds) {
   constexpr int kSums = kRows * kCols, L = kLanes<float>;
-#pragma omp parallel for num_threads(job.threads)
-  for (Index thread = 0; thread < job.threads; ++thread) {
+  in_parallel(job.threads, job.threads.count, [&](Index thread) {
     float* mine = values + thread * 1024;
     Vec<float> factor = load(mine + kSums * L), sums[kSums];
     UNROLL for (int i = 0; i < kSums; ++i) sums[i] = load(mine + i * L);
     for (Index round = 0; round < rounds; ++round)
       UNROLL for (int i = 0; i < kSums; ++i) sums[i] = sums[i] * factor + factor;
     UNROLL for (int i = 0; i < kSums; ++i) store(mine + i * L, sums[i]);
-  }
-  return job.threads * rounds * kSums * L * 2;
+  });
+  return job.threads.count * rounds * kSums * L * 2;
 }
 
 // A large buffer is often fresh from the system, and faulting it in 4 KiB at a time costs about a
@@ -85,7 +92,7 @@ EXPORT de_conv(const Job& job, const View& x, const Norm& norm, const Filter& fi
 EXPORT de_conv_backward(const Job& job, const Norm& norm, const Filter& filter, const Pending& grad,
                         const Pending& into, Index add, void* filter_grad,
                         const NormGrads& norm_grads) {
-  FOR_DTYPE(ConvBackward<S>(job, filter, grad, into, add).run(norm, filter_grad, norm_grads));
+  FOR_DTYPE(conv_backward<S>(job, norm, filter, grad, into, add, filter_grad, norm_grads));
 }
 
 EXPORT de_pool(const Job& job, const View& x, const Norm& norm, const Window& window,

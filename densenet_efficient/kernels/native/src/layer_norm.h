@@ -41,12 +41,11 @@ FLATTEN void layer_norm_second_row(const LayerNormSecond& task, Index row, R* dw
 
 template <class S>
 Index layer_norm_second(const Job& job, const LayerNormSecond& task) {
-#pragma omp parallel for num_threads(job.threads)
-  for (Index part = 0; part < task.parts; ++part) {
+  in_parallel(job.threads, task.parts, [&](Index part) {
     const Range rows = share(task.rows, task.parts, part);
     for (Index row = rows.begin; row < rows.end; ++row)
       layer_norm_second_row<S>(task, row, static_cast<RealOf<S>*>(task.dw) + part * task.width);
-  }
+  });
   return 0;
 }
 

@@ -5,9 +5,8 @@
 // positions, and no channel count wastes a lane. Positions past M in the last tile hold zeros.
 #pragma once
 
-#include <omp.h>
-
 #include "gemm.h"
+#include "team.h"
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
@@ -76,10 +75,15 @@ struct Grid {
 // ABI. What every kernel is given.
 struct Job {
   Grid grid;
-  Index dtype, threads;
+  Index dtype;
+  Threads threads;
   char* scratch;
   Index scratch_bytes;
 };
+
+// A block's kernels take at most this for each thread, whatever the shapes. Beside it they hold
+// only what does not grow with threads or positions: a packed copy of the weights, and their sums.
+constexpr Index kScratchBytes = 1 << 20;
 
 // Carves up the caller's scratch. A kernel takes all it needs first and, if that was too much,
 // returns the size it wants having written nothing.
@@ -103,14 +107,15 @@ class Arena {
   struct Private {
     T* first;
     Index stride;
-    T* mine() const { return first + omp_get_thread_num() * stride; }
+    T* mine() const { return first + this_member * stride; }
   };
   template <class T>
   Private<T> take_private(Index count) {
     count = round_up(count, 64);
-    return {take<T>(count * job_.threads), count};
+    return {take<T>(count * job_.threads.count), count};
   }
 
+  Index used() const { return used_; }
   Index lacking() const { return used_ > job_.scratch_bytes ? used_ : 0; }
 
  private:
@@ -118,32 +123,30 @@ class Arena {
   Index used_ = 0;
 };
 
-struct Range {
-  Index begin, end;
-  Index size() const { return end - begin; }
-};
-
-constexpr Range share(Index count, Index parts, Index part) {
-  return {count * part / parts, count * (part + 1) / parts};
-}
-
 // Work cut along tiles and along channels. The cut depends on the shapes and the thread count
 // alone, and partial sums are added in order, so results repeat bit for bit.
 struct Split {
-  Index tile_count, channel_count, tile_parts = 1, channel_parts = 1;
+  Index tile_count = 0, channel_count = 0, tile_parts = 1, channel_parts = 1;
+
+  Split() = default;
 
   // Each part repeats some preparation, as costly as `overhead` more channels, and has at most
-  // `widest` channels so that its weights stay in cache.
-  Split(const Job& job, Index channels, Index overhead, Index widest)
+  // `widest` channels so that its weights stay in cache. Each cut along tiles costs `sum_bytes` a
+  // channel in partial sums, for which each thread has `spare_bytes`.
+  Split(const Job& job, Index channels, Index overhead, Index widest, Index sum_bytes = 1,
+        Index spare_bytes = kScratchBytes / 2)
       : tile_count(job.grid.tiles()), channel_count(channels) {
-    double best = INFINITY;
-    for (Index rows = 1; rows <= std::min(job.threads, tile_count); ++rows) {
-      Index teams = job.threads / rows;
+    const Index threads = job.threads.count;
+    const Index affordable = 1 + threads * spare_bytes / (channels * sum_bytes);
+    std::pair<bool, double> best{true, INFINITY};
+    for (Index rows = 1; rows <= std::min({threads, tile_count, affordable}); ++rows) {
+      Index teams = threads / rows;
       Index columns = std::min(channels, round_up(ceil_div(channels, widest), teams));
       // The extra half tile stands for setting up and adding a part's own sums.
       double cost = (ceil_div(tile_count, rows) + 0.5) * (ceil_div(channels, columns) + overhead) *
                     ceil_div(columns, teams);
-      if (cost < best) best = cost, tile_parts = rows, channel_parts = columns;
+      const std::pair rank{rows * columns < threads, cost};  // leaving a thread idle comes last
+      if (rank < best) best = rank, tile_parts = rows, channel_parts = columns;
     }
   }
 
@@ -155,6 +158,17 @@ struct Split {
   }
   Index widest() const { return ceil_div(channel_count, channel_parts); }
 };
+
+// Calls visit(tile, channels) for each tile. Where tiles are few it cuts channels too, by `unit`s.
+template <class Visit>
+void each_tile(const Job& job, Index tiles, Index channels, Index unit, Visit visit) {
+  const Index units = ceil_div(channels, unit);
+  const Index cuts = std::min(units, ceil_div(job.threads.count, tiles));
+  in_parallel(job.threads, tiles * cuts, [&](Index task) {
+    const Range mine = share(units, cuts, task % cuts);
+    visit(task / cuts, Range{mine.begin * unit, std::min(mine.end * unit, channels)});
+  });
+}
 
 // A row length of an odd number of cache lines, so that rows do not compete for cache sets.
 constexpr Index odd_lines(Index words) { return round_up(words, 32) + 16; }

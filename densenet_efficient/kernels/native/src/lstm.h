@@ -122,23 +122,21 @@ Index lstm_forward(const Job& job, const Steps<R>& s, bool keep) {
   const auto scratch = arena.take_private<R>(6 * n);
   if (arena.lacking()) return arena.lacking();
 
-#pragma omp parallel num_threads(job.threads)
-  {
-    weight.fill();
+  Team::run(job.threads, [&](Team& team) {
+    weight.fill(team);
     s.each([&](Index first, Index size) {
       R* projected = s.from_hidden + (keep ? first : 0) * 4 * n;
-      weight.apply(s.hidden, n, size, projected, 4 * n, false);
-#pragma omp for schedule(static)
-      for (Index b = 0; b < size; ++b) {
+      weight.apply(team, s.hidden, n, size, projected, 4 * n, false);
+      team.each_small(size, [&](Index b) {
         const Index at = (first + b) * n;
         R *hidden = s.hidden + b * n, *cell = s.cell + b * n;
         if (keep) std::copy_n(hidden, n, s.hidden_before + at);
         if (keep) std::copy_n(cell, n, s.cell_before + at);
         Cell<R>(s, s.from_input + 4 * at, projected + 4 * b * n, cell, scratch.mine())
             .forward(hidden, cell, s.out + at);
-      }
+      });
     });
-  }
+  });
   return 0;
 }
 
@@ -152,14 +150,12 @@ Index lstm_backward(const Job& job, const Steps<R>& s, void* d_input, void* d_hi
   const auto scratch = arena.take_private<R>(6 * n);
   if (arena.lacking()) return arena.lacking();
 
-#pragma omp parallel num_threads(job.threads)
-  {
-    weight.fill();
+  Team::run(job.threads, [&](Team& team) {
+    weight.fill(team);
     s.each([&](Index first, Index size) {
-#pragma omp for schedule(static)
-      for (Index part = 0; part < job.threads; ++part) {
+      team.each_small(team.size(), [&](Index part) {
         const Gains<R> sums(static_cast<R*>(d_affine) + part * 14 * n, n);
-        const Range rows = share(size, job.threads, part);
+        const Range rows = share(size, team.size(), part);
         for (Index b = rows.begin; b < rows.end; ++b) {
           const Index at = (first + b) * n;
           const Cell<R> cell(s, s.from_input + 4 * at, s.from_hidden + 4 * at, s.cell_before + at,
@@ -168,10 +164,10 @@ Index lstm_backward(const Job& job, const Steps<R>& s, void* d_input, void* d_hi
           cell.to_projections(static_cast<R*>(d_input) + 4 * at,
                               static_cast<R*>(d_hidden) + 4 * at, sums);
         }
-      }
-      weight.apply(static_cast<R*>(d_hidden) + first * 4 * n, 4 * n, size, s.hidden, n, false);
+      });
+      weight.apply(team, static_cast<R*>(d_hidden) + first * 4 * n, 4 * n, size, s.hidden, n, false);
     });
-  }
+  });
   return 0;
 }
 

@@ -33,7 +33,7 @@ FLATTEN void pack(const Matrix& m, Range rows, Range cols, R* to, Index stride) 
 }
 
 // The right-hand side of products, packed once into panels as wide as the micro-kernel. Every
-// thread of a parallel region calls each method, and they share the work.
+// thread of a team calls each method, which is one phase.
 template <class R>
 class Panels {
  public:
@@ -43,20 +43,19 @@ class Panels {
         packed_(arena.take<R>(count_ * b.rows * kWidth)),
         tiles_(arena.take_private<R>(kHeight * kWidth)) {}
 
-  void fill() const {
-#pragma omp for schedule(static)
-    for (Index panel = 0; panel < count_; ++panel)
+  void fill(Team& team) const {
+    team.each_small(count_, [&](Index panel) {
       pack(b_, {0, b_.rows}, columns(panel), packed_ + panel * b_.rows * kWidth, kWidth);
+    });
   }
 
   // c (+)= a * b, for row-major a and c.
-  __attribute__((noinline)) void apply(const R* a, Index a_stride, Index rows, R* c, Index c_stride,
-                                       bool add) const {
-    const Index enough = std::min(ceil_div(omp_get_num_threads(), count_), ceil_div(rows, kRows));
+  __attribute__((noinline)) void apply(Team& team, const R* a, Index a_stride, Index rows, R* c,
+                                       Index c_stride, bool add) const {
+    const Index enough = std::min(ceil_div(team.size(), count_), ceil_div(rows, kRows));
     const Index blocks = std::max(ceil_div(rows, kHeight), enough), depth = b_.rows;
     R* tile = tiles_.mine();
-#pragma omp for schedule(static)
-    for (Index task = 0; task < blocks * count_; ++task) {
+    team.each_small(blocks * count_, [&](Index task) {
       const Range block = share(rows, blocks, task / count_), cols = columns(task % count_);
       const R* panel = packed_ + task % count_ * depth * kWidth;
       for (Index k = 0, run; k < depth; k += run) {
@@ -75,7 +74,7 @@ class Panels {
           lanes.put(out, add ? sum + lanes.get(out) : sum);
         });
       }
-    }
+    });
   }
 
  private:
@@ -101,14 +100,14 @@ Index matmul(const Job& job, const Matrix& a, const Matrix& b, const Matrix& c, 
   R* left = turn ? arena.take<R>(a.rows * stride) : static_cast<R*>(a.data);
   if (arena.lacking()) return arena.lacking();
 
-#pragma omp parallel num_threads(job.threads)
-  {
-#pragma omp for schedule(static) nowait
-    for (Index row = 0; row < (turn ? a.rows : 0); row += kBand)
+  Team::run(job.threads, [&](Team& team) {
+    team.each_small(turn ? ceil_div(a.rows, kBand) : 0, [&](Index band) {
+      const Index row = band * kBand;
       pack(a, {row, std::min(row + kBand, a.rows)}, {0, a.cols}, left + row * stride, stride);
-    panels.fill();
-    panels.apply(left, stride, a.rows, static_cast<R*>(c.data), c.row_stride, add);
-  }
+    });
+    panels.fill(team);
+    panels.apply(team, left, stride, a.rows, static_cast<R*>(c.data), c.row_stride, add);
+  });
   return 0;
 }
 

@@ -131,14 +131,15 @@ struct NormGrads {
 // [parts][channels].
 template <class R>
 void write_norm_grads(const GradSums<R>* partial, Index parts, Index c, const Grid& grid,
-                      const Norm& norm, R scale, const Pending& into, const NormGrads& out) {
+                      const Norm& norm, R scale, const Pending& into, const NormGrads& out,
+                      bool add = false) {
   double s0 = 0, s1 = 0, r = inverse_std<R>(norm, c);
   for (Index part = 0; part < parts; ++part) {
     s0 += sum_lanes<R>(partial[part * into.sums.channels + c].s0);
     s1 += sum_lanes<R>(partial[part * into.sums.channels + c].s1);
   }
-  static_cast<R*>(out.weight)[c] = r * s1;
-  static_cast<R*>(out.bias)[c] = s0;
+  R &weight = static_cast<R*>(out.weight)[c], &bias = static_cast<R*>(out.bias)[c];
+  weight = r * s1 + (add ? weight : 0), bias = s0 + (add ? bias : 0);
   if (!norm.batch) return;
   static_cast<R*>(into.p)[c] += scale * s0 / grid.positions();
   static_cast<R*>(into.q)[c] += scale * r * r * s1 / grid.positions();

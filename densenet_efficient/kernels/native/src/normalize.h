@@ -32,8 +32,9 @@ FLATTEN void unit_row(const UnitRows& task, Index row) {
 
 template <class S>
 Index unit_rows(const Job& job, const UnitRows& task) {
-#pragma omp parallel for num_threads(job.threads)
-  for (Index row = 0; row < task.rows; ++row) unit_row<S>(task, row);
+  Team::run(job.threads, [&](Team& team) {
+    team.each_small(task.rows, [&](Index row) { unit_row<S>(task, row); });
+  });
   return 0;
 }
 

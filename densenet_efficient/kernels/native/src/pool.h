@@ -3,7 +3,7 @@
 
 #include "norm.h"
 
-// ABI. Only a maximum may have padding.
+// ABI. Only a maximum may have padding. Its size is limited, since scratch grows with it.
 struct Window {
   Index maximum, size[3], stride[3], padding[3];
 };
@@ -30,11 +30,10 @@ class Pool {
 
     fill_affine(norm, x.channels, affine);
     act = norm.activation;
-#pragma omp parallel for num_threads(job.threads)
-    for (Index tile = 0; tile < pooled.tiles(); ++tile) {
+    each_tile(job, pooled.tiles(), x.channels, 4, [&](Index tile, Range channels) {
       Links links[kVectors];
       link_tile(tile, links);
-      in_groups({0, x.channels}, [&](Index c, auto group) {
+      in_groups(channels, [&](Index c, auto group) {
         constexpr int N = group();
         fetch<S>(x, links[kVectors - 1].reach, c, N);
         for (int v = 0; v < kVectors; ++v) {
@@ -44,7 +43,7 @@ class Pool {
           UNROLL for (int j = 0; j < N; ++j) store(out.row<S>(tile, c + j) + v * L, result[j]);
         }
       });
-    }
+    });
     return 0;
   }
 
@@ -59,9 +58,8 @@ class Pool {
     act = norm.activation;
     std::fill_n(totals, x.channels, GradSums<R>{});
     // Windows may overlap, so threads share out channels rather than positions.
-    const Index parts = std::min(job.threads, x.channels);
-#pragma omp parallel for num_threads(job.threads)
-    for (Index part = 0; part < parts; ++part) {
+    const Index parts = std::min(job.threads.count, x.channels);
+    in_parallel(job.threads, parts, [&](Index part) {
       const Range channels = share(x.channels, parts, part);
       Index cleared = 0, absorbed = 0;
       auto clear_until = [&](Index end) {
@@ -95,7 +93,7 @@ class Pool {
       absorb_until(tiles);
       for (Index c = channels.begin; c < channels.end; ++c)
         write_norm_grads(totals, 1, c, grid, norm, affine[c].scale, into, out);
-    }
+    });
     return 0;
   }
 

@@ -3,10 +3,6 @@
 
 #include "layout.h"
 
-#ifdef __AVX512BW__
-#include <immintrin.h>
-#endif
-
 #define FLATTEN __attribute__((flatten))
 
 // One vector's worth of a row: `count` values from `at` on. Lanes past the end read as zero.

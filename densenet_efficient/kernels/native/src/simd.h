@@ -8,8 +8,10 @@
 #include <type_traits>
 #include <utility>
 
-#ifdef __AVX512BF16__
+#if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define INLINE inline __attribute__((always_inline))
@@ -41,6 +43,7 @@ using IntOf = std::conditional_t<sizeof(T) == 8, int64_t, int32_t>;
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+constexpr Index floor_div(Index a, Index b) { return a < 0 ? -ceil_div(-a, b) : a / b; }
 
 template <class To, class From>
 INLINE To bits_as(From from) {
@@ -87,11 +90,24 @@ INLINE Vec<T> keep_lanes(Vec<T> v, uint64_t bits) {
 // Lane i of the result is v[from[i]], or zero where from[i] is negative.
 template <class T>
 INLINE Vec<T> pick_lanes(Vec<T> v, Vec<IntOf<T>> from) {
-#ifdef __clang__
   Vec<T> picked;
-  UNROLL for (int i = 0; i < kLanes<T>; ++i) picked[i] = v[from[i] & (kLanes<T> - 1)];
+#if !defined(__clang__)
+  picked = __builtin_shuffle(v, from);
+#else  // clang has no shuffle by a variable, and would go lane by lane
+  if constexpr (sizeof(T) == 4) {
+#if defined(__AVX512F__)
+    picked = _mm512_permutexvar_ps(bits_as<__m512i>(from), v);
+#elif defined(__AVX2__)
+    picked = _mm256_permutevar8x32_ps(v, bits_as<__m256i>(from));
+#elif defined(__aarch64__)
+    const auto bytes = bits_as<uint8x16_t>((from & 3) * 0x04040404 + 0x03020100);
+    picked = bits_as<Vec<T>>(vqtbl1q_u8(bits_as<uint8x16_t>(v), bytes));
 #else
-  Vec<T> picked = __builtin_shuffle(v, from);
+    UNROLL for (int i = 0; i < kLanes<T>; ++i) picked[i] = v[from[i] & (kLanes<T> - 1)];
+#endif
+  } else {
+    UNROLL for (int i = 0; i < kLanes<T>; ++i) picked[i] = v[from[i] & (kLanes<T> - 1)];
+  }
 #endif
   return from < 0 ? Vec<T>{} : picked;
 }
