@@ -1,6 +1,7 @@
 """Makes someone else's dense network efficient in place."""
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import TypeVar
 
@@ -13,14 +14,14 @@ from ..models.blocks import Features
 from ..ops.modules import qualified_name
 from ..ops.snapshot import Snapshot
 from ..routes.choose import Routed, RoutedBlock, label_blocks
+from ..routes.runs import Runs
 from ..routes.unknown import Options, UnknownBlock, efficient_class
-from .discover import discover
+from .discover import Block, discover, is_known
 from .library import ADAPTERS
 from .trial import Example, Outcome, difference, trial
 
 M = TypeVar("M", bound=nn.Module)
-# The modules to convert, each with why it cannot be fused, if it cannot.
-Blocks = Mapping[nn.Module, str | None]
+Blocks = Sequence[Block]
 
 
 def convert(
@@ -41,15 +42,14 @@ def convert(
         raise TypeError(f"convert takes an nn.Module, not {type(model).__name__}")
     if recompute_bottleneck is not None:
         recompute_bottleneck = arguments.flag("recompute_bottleneck", recompute_bottleneck)
-    known = (m for m in model.modules() if isinstance(m, Routed) or _adapter(m))
-    blocks: dict[nn.Module, str | None] = dict.fromkeys(known)
+    blocks = [Block(module) for module in model.modules() if is_known(module)]
     example = None if example_inputs is None else Example.of(example_inputs)
     if example is not None:
         if name := _torch.lacking():
             raise RuntimeError(f"example_inputs needs {name}, which this torch lacks")
         if any(map(nn.parameter.is_lazy, model.parameters())):
             raise ValueError("the model has lazy modules; call it once before converting it")
-        blocks |= discover(model, lambda: example.run(model))
+        blocks += discover(model, lambda: example.run(model))
     if not blocks:
         missing = (
             "no dense block of torchvision, timm or MONAI. For blocks of any other class, "
@@ -64,13 +64,15 @@ def convert(
     return model
 
 
-def _adapter(module: nn.Module) -> Callable[[], type] | None:
-    return ADAPTERS.get(qualified_name(type(module)))
-
-
 def _apply(model: nn.Module, blocks: Blocks, recompute: bool | None) -> None:
-    for block, unfusable in blocks.items():
-        if adapter := _adapter(block):
+    for block, unfusable, span in blocks:
+        if span is not None or hasattr(block, "_dense_runs"):
+            block.__class__ = Features
+            runs = vars(block).get("_dense_runs", Runs([]))
+            spans = [*runs.spans, span] if span else runs.spans
+            again = runs.recompute_bottleneck if recompute is None else recompute
+            vars(block)["_dense_runs"] = Runs(spans, again)
+        elif adapter := ADAPTERS.get(qualified_name(type(block))):
             block.__class__ = adapter()
         elif not isinstance(block, Routed):
             block.__class__ = efficient_class(type(block))
@@ -107,7 +109,7 @@ def _check(model: nn.Module, blocks: Blocks, recompute: bool | None, example: Ex
                 if is_out_of_memory(error):
                     raise
                 return f"it raises {type(error).__name__} ({error})"
-        return difference(actual, expected, None in some.values(), nudged)
+        return difference(actual, expected, any(b.unfusable is None for b in some), nudged)
 
     if differs(blocks, None) is None:
         return
@@ -117,13 +119,9 @@ def _check(model: nn.Module, blocks: Blocks, recompute: bool | None, example: Ex
     nudged = trial(model, example, nudged=True) if repeats else None
     if (found := differs(blocks, nudged)) is None:
         return
-    culprits = (block for block, why in blocks.items() if differs({block: why}, nudged))
-    culprit = next(culprits, None)
-    names = [
-        n or type(m).__name__
-        for n, m in model.named_modules()
-        if m in blocks and culprit in (None, m)
-    ]
+    culprits = (block for block in blocks if differs([block], nudged))
+    blamed = {block.module for block in list(itertools.islice(culprits, 1)) or blocks}
+    names = [n or type(m).__name__ for n, m in model.named_modules() if m in blamed]
     cause = "" if repeats else " The original does not repeat its own results either."
     raise RuntimeError(
         f"converting {', '.join(names)} changes the model's results on example_inputs: {found}. "

@@ -1,10 +1,10 @@
 """Finds the dense connectivity in a model by watching it run on an example."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from .. import _torch
 from .._trees import tensors_in
+from ..models.blocks import Features
 from ..ops.context import OwnMode, needs_plain
 from ..ops.modules import has_hooks_within, qualified_name
 from ..ops.snapshot import Snapshot
@@ -44,8 +45,16 @@ class _Cat:
     read: bool = False  # by something other than another concatenation
 
 
-def discover(model: nn.Module, run: Callable[[], object]) -> dict[nn.Module, str | None]:
-    """The modules to convert, each with why it is not a copy of the stock block, if it is not."""
+class Block(NamedTuple):
+    """What to convert: a module, or with a `span` some of a Sequential's children."""
+
+    module: nn.Module
+    unfusable: str | None = None  # why it is not a copy of the stock block
+    span: tuple[str, str] | None = None
+
+
+def discover(model: nn.Module, run: Callable[[], object]) -> list[Block]:
+    """The blocks of classes that the package does not know."""
     watcher = _Watcher(_Call(model, None))
     with Snapshot([model], list(model.parameters())), ExitStack() as hooks:
         for module in model.modules():
@@ -58,34 +67,57 @@ def discover(model: nn.Module, run: Callable[[], object]) -> dict[nn.Module, str
             run()
 
     reasons: dict[nn.Module, str | None] = {}
-    opaque = set(_copies(watcher.root.children, reasons))
-    found = {call.module: None for call in opaque if not _is_known(call.module)}
-    scopes = set(_scopes([cat for cat in watcher.cats], opaque))
-    outermost = (
-        call for call in scopes if not scopes & set(itertools.islice(call.lineage(), 1, None))
-    )
+    stock = dict(_stock_blocks(watcher.root.children, reasons))
+    scopes = set(_scopes(watcher.cats, set(stock)))
+    outermost = (call for call in scopes if len(scopes.intersection(call.lineage())) == 1)
     unread = "it takes more than one tensor of features"
-    return {call.module: reasons.get(call.module) or unread for call in outermost} | found
+    blocks = {
+        call.module: Block(call.module, reasons.get(call.module) or unread) for call in outermost
+    }
+    # A Sequential that saves recipes calls its children itself.
+    copies = (block for block in stock.values() if block and block.module not in blocks)
+    return [*blocks.values(), *dict.fromkeys(copies)]
 
 
-def _is_known(module: nn.Module) -> bool:
-    return isinstance(module, Routed) or qualified_name(type(module)) in ADAPTERS
+def is_known(module: nn.Module) -> bool:
+    converted = isinstance(module, Routed) or hasattr(module, "_dense_runs")
+    return converted or qualified_name(type(module)) in ADAPTERS
 
 
-def _copies(calls: list[_Call], reasons: dict[nn.Module, str | None]) -> Iterator[_Call]:
-    """The outermost calls of blocks that are known already, or amount to stock layers."""
+def _stock_blocks(
+    calls: list[_Call], reasons: dict[nn.Module, str | None]
+) -> Iterator[tuple[_Call, Block | None]]:
+    """The outermost calls that amount to stock layers. One of a known class gives None."""
     for call in calls:
         module = call.module
-        if call.cats and call.input is not None and not _is_known(module) and module not in reasons:
+        if is_known(module):
+            yield call, None
+            continue
+        if call.cats and call.input is not None and module not in reasons:
             reasons[module] = _why_not_stock(module, call.input)
-        if _is_known(module) or reasons.get(module, "") is None:
-            yield call
+        if reasons.get(module, "") is None:
+            yield call, Block(module)
         elif call.cats:
-            yield from _copies(call.children, reasons)
+            inner = dict(_stock_blocks(call.children, reasons))
+            yield from inner.items()
+            yield from _runs(call, inner) if type(module) in (nn.Sequential, Features) else ()
+
+
+def _runs(call: _Call, taken: Container[_Call]) -> Iterator[tuple[_Call, Block]]:
+    """A Sequential's rows of children that concatenate, where they amount to stock layers."""
+    named = zip(_torch.children(call.module), call.children)
+    for joins, row in itertools.groupby(named, lambda one: one[1].cats > 0 and one[1] not in taken):
+        names, calls = zip(*row)
+        if joins and len(calls) > 1 and calls[0].input is not None:
+            layers = nn.Sequential(*(child.module for child in calls))
+            if _why_not_stock(layers, calls[0].input) is None:
+                yield from (
+                    (child, Block(call.module, span=(names[0], names[-1]))) for child in calls
+                )
 
 
 def _why_not_stock(module: nn.Module, x: Tensor) -> str | None:
-    if any(map(_is_known, module.modules())) or needs_plain(x):
+    if any(map(is_known, module.modules())) or needs_plain(x):
         return "it is not made of stock layers"
     if has_hooks_within(module.children()):
         return "a module in it had a hook when it was converted"
@@ -139,11 +171,11 @@ class _Watcher(OwnMode):
             return out
         if func is torch.ops.aten.cat.default and _is_dense(out):
             self.cats.append(_Cat(self.call, [self._value(x) for x in given if x.numel()]))
-            self._place(out)[0][self._place(out)[1]] = self.cats[-1]
+            self._set(out, self.cats[-1])
             for call in self.call.lineage():
                 call.cats += 1
         elif _torch.schema(func).name == "aten::_to_copy" and _is_dense(out):  # as by autocast
-            self._place(out)[0][self._place(out)[1]] = self._value(given[0])
+            self._set(out, self._value(given[0]))
         else:
             for x in given:
                 for value in self.values.get(x.untyped_storage(), {}).values():
@@ -151,12 +183,12 @@ class _Watcher(OwnMode):
                         value.read = True
         return out
 
-    def _place(self, x: Tensor) -> tuple[dict[object, int | _Cat], object]:
-        return self.values.setdefault(x.untyped_storage(), {}), (x.storage_offset(), x.numel())
+    def _set(self, x: Tensor, value: int | _Cat) -> None:
+        self.values.setdefault(x.untyped_storage(), {})[x.storage_offset(), x.numel()] = value
 
     def _value(self, x: Tensor) -> int | _Cat:
-        values, key = self._place(x)
-        return values.setdefault(key, next(self.numbers))
+        values = self.values.setdefault(x.untyped_storage(), {})
+        return values.setdefault((x.storage_offset(), x.numel()), next(self.numbers))
 
 
 def _is_dense(x: Tensor) -> bool:

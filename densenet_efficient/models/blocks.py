@@ -63,6 +63,8 @@ class DenseBlock(RoutedBlock, nn.ModuleDict):
 class Features(nn.Sequential):
     """A Sequential that can run a block and its transition as one."""
 
+    __jit_ignored_attributes__ = ("_dense_runs",)
+
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
             return run_sequence(self, input)

@@ -106,6 +106,8 @@ class _Recorder(OwnMode):
         self.sources: WeakKeyDictionary[UntypedStorage, WeakValueDictionary[object, Source]]
         self.sources = WeakKeyDictionary()
         self.needed: list[Source] = []
+        # Saved as usual, and at which version. The plain network refuses a write to those too.
+        self.guarded: WeakKeyDictionary[UntypedStorage, int] = WeakKeyDictionary()
         # What is as large as a concatenation and comes from one, yet has no recipe.
         self.lost: WeakKeyDictionary[UntypedStorage, str] = WeakKeyDictionary()
         self.kept: dict[str, set[int]] = {}
@@ -119,7 +121,11 @@ class _Recorder(OwnMode):
             return func(*args, **kwargs)
         target = self._view(args[0]) if operator.writes and args else None
         for place, name in operator.writes:
-            self._before_write(args[place] if place < len(args) else kwargs.get(name), keep=target)
+            written = args[place] if place < len(args) else kwargs.get(name)
+            self._before_write(written, keep=target)
+            if isinstance(written, (list, tuple)):
+                # The `_foreach` kernels count their own writes, but not beneath a dispatch mode.
+                torch.autograd.graph.increment_version(written)
         result = func(*args, **kwargs)
         out = result[0] if isinstance(result, tuple) and result else result
         if (storage := _storage(out)) is None:
@@ -156,7 +162,9 @@ class _Recorder(OwnMode):
         with _torch.without_subclasses(), torch.no_grad():
             originals = [source.release() for source in self.needed]
             for source, original in zip(self.needed, originals):
-                source.settle(original is not None and original() is not None, self.outer)
+                guarded = self.guarded.get(source.values.untyped_storage()) == source.version
+                reachable = original is not None and original() is not None
+                source.settle(reachable and not guarded, self.outer)
         self.needed = []
         return next((name for name, sizes in self.kept.items() if len(sizes) > 2), None)
 
@@ -169,6 +177,8 @@ class _Recorder(OwnMode):
             self.kept.setdefault(self.lost[storage], set()).add(x.numel())
         if self.outer is not None:
             return functools.partial(self.outer[1], self.outer[0](x))
+        if storage is not None:
+            self.guarded[storage] = _torch.version(x)
         # An output that held itself would never be freed.
         return functools.partial(_checked, x if x.is_leaf else x.detach(), _torch.version(x))
 

@@ -40,12 +40,13 @@ class Plan(NamedTuple):
 
 
 # While `explain` runs: each block called, with its route, its backend and the reason.
-choices: Setting[list[tuple[nn.Module, str, str, str]]] = Setting()
+choices: Setting[list[tuple["Routed", str, str, str]]] = Setting()
 
 
 class Routed(nn.Module):
     """A module with dense connectivity, which chooses a route on every call."""
 
+    __jit_ignored_attributes__ = ("_dense_label",)
     _dense_label: fallback.Label = ("a dense block", fallback.Warned())
 
     def _forward_plain(self, init_features: Tensor) -> Tensor:
@@ -92,6 +93,8 @@ def label_blocks(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if isinstance(module, Routed):
             module._dense_label = name or type(module).__name__, warned
+        if (runs := vars(module).get("_dense_runs")) is not None:
+            runs.label = name or type(module).__name__, warned
 
 
 def run_sequence(sequence: nn.Sequential, x: Tensor) -> Tensor:
@@ -99,7 +102,8 @@ def run_sequence(sequence: nn.Sequential, x: Tensor) -> Tensor:
     if is_patched(nn.Sequential):
         return nn.Sequential.forward(sequence, x)
     with as_first_forced(sequence):
-        rest = list(sequence)
+        runs = getattr(sequence, "_dense_runs", None)
+        rest = list(sequence) if runs is None else runs.grouped(sequence, x)
         while rest:
             child, used = rest[0], 1
             if not _may_skip_calls(x, rest[:5]):

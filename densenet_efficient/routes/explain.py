@@ -33,8 +33,10 @@ def explain(model: nn.Module, x: object = ..., *args: object, **kwargs: object) 
     It runs one forward pass, so hooks fire. Buffers and random state are put back afterwards.
     """
     args = args if x is ... else (x, *args)
-    log: list[tuple[nn.Module, str, str, str]] = []
+    log: list[tuple[choose.Routed, str, str, str]] = []
     with Snapshot([model]), torch.no_grad(), choose.choices.set(log):
         model(*args, **kwargs)
     names = {module: name or type(module).__name__ for name, module in model.named_modules()}
-    return Explanation(BlockChoice(names.get(block, "?"), *rest) for block, *rest in log)
+    return Explanation(
+        BlockChoice(names.get(block, block._dense_label[0]), *rest) for block, *rest in log
+    )

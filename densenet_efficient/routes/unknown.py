@@ -20,9 +20,9 @@ from .read import Reader
 from .sketch import sketch
 from .subclasses import bare, is_python_subclass
 
-_COMPILING = Fallback(
+COMPILING = Fallback(
     "torch.compile cannot follow how a block of an unknown class is made efficient",
-    "Leave the model uncompiled, or wrap this block's forward in torch.compiler.disable",
+    "Leave this part of the model uncompiled",
 )
 
 _classes: dict[type, type["UnknownBlock"]] = {}
@@ -46,7 +46,7 @@ class UnknownBlock(Routed):
 
     def _plan(self, x: Tensor, following: Sequence[nn.Module]) -> Plan:
         if torch.compiler.is_compiling():
-            return Plan("plain", "torch", _COMPILING.reason, self._forward_plain, 0, _COMPILING)
+            return Plan("plain", "torch", COMPILING.reason, self._forward_plain, 0, COMPILING)
         reason = FORCED if forced_route.value == "layerwise" else self._dense_options.unfusable
         if reason is None and has_hooks_within(self.children()):
             reason = "a module in it has a hook"
@@ -105,7 +105,7 @@ def _call(block: UnknownBlock, args: tuple[object, ...], kwargs: dict[str, objec
         return block._forward_plain(*args, **kwargs)
     with as_first_forced(block):
         plain = (
-            transformed() or observed() or (_COMPILING if torch.compiler.is_compiling() else None)
+            transformed() or observed() or (COMPILING if torch.compiler.is_compiling() else None)
         )
         plan = block._recipes_plan("it takes more than one tensor of features")
         if plain is not None:

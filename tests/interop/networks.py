@@ -94,6 +94,11 @@ class Conditioned(Residual):
         return {"image": super().forward(x if shift is None else x + shift) * gain, "gain": gain}
 
 
+def flat():
+    first, second = nested(), nested(new_first=True)
+    return nn.Sequential(first[0], *first[1], *first[2:], *second[1])
+
+
 def group_normed():
     model = nested()
     for layer in model[1]:
@@ -105,6 +110,7 @@ def group_normed():
 NETWORKS = {
     "nested": (lambda: nested(rate=0.2), "fused"),
     "new first": (lambda: nested(new_first=True, rate=0.2), "fused"),
+    "flat": (flat, "fused"),
     "lists": (Lists, "fused"),
     "residual": (lambda: nn.Sequential(Residual(), Residual()), "recipes"),
     "post-norm": (PostNorm, "recipes"),

@@ -5,8 +5,11 @@ import contextlib
 import copy
 import gc
 import itertools
+import os
 import pickle
 import random
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -75,7 +78,7 @@ def test_copies_pickles_exports_and_traces(name):
         same(torch.fx.symbolic_trace(nn.Sequential(ours))(x), theirs(x))
 
 
-@pytest.mark.parametrize("name", ["nested", "residual"])
+@pytest.mark.parametrize("name", ["nested", "flat", "residual"])
 def test_compiled_it_is_exact_and_says_what_it_loses(name):
     torch.compiler.reset()
     ours, theirs, x = pair(name)
@@ -114,6 +117,10 @@ def test_autograd(name, use):
     for model in models:
         torch.manual_seed(3)
         use(model, leaf := x.clone().requires_grad_())
+        for parameter in model.parameters():  # torch gives zeros or None, by the operators' order
+            parameter.grad = (
+                torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            )
         results.append(state(model, input_grad=leaf.grad))
     same(*results, 1e-8)
 
@@ -126,8 +133,8 @@ def test_autocast(name):
     )
     assert ours["out"].dtype == theirs["out"].dtype
     for key in ("out", "input_grad"):
-        assert (
-            relative_error(ours[key], theirs[key].double()) <= (NETWORKS[name][1] == "fused") * 0.15
+        assert relative_error(ours[key], theirs[key].double()) <= (
+            0 if name in ("residual", "post-norm") else 0.15
         )
 
 
@@ -272,7 +279,8 @@ def test_what_only_looks_like_the_stock_block_is_not_fused(kind, when):
     *models, x = pair(original)
     Switched.odd = True
     same(*(step(model, x) | {"kept": getattr(model[1][1], "kept", None)} for model in models))
-    assert routes(models[0], x) == ["recipes"]
+    with use_route("fused"), pytest.raises(RuntimeError, match="forces the fused route, but"):
+        models[0](x)
 
 
 def test_hooks_parametrizations_and_subclasses():
@@ -362,3 +370,34 @@ def test_a_difference_is_named_and_changes_nothing(fault):
     ):
         convert(model, example_inputs=(images(size=SIZE).float(),))
     assert before == [(type(m), set(vars(m))) for m in model.modules()] and model.picky.count == 0
+
+
+DISTRIBUTED = """
+import copy, sys, torch, torch.distributed as dist
+from tests.interop.test_any_network import NETWORKS, pair, same, step
+
+rank = int(sys.argv[1])
+dist.init_process_group("gloo", init_method=sys.argv[2], rank=rank, world_size=2)
+for name in NETWORKS:
+    torch.manual_seed(0)
+    *models, x = pair(name)
+    wrapped = [torch.nn.parallel.DistributedDataParallel(model) for model in models]
+    for _ in range(2):
+        same(*(step(model, x + rank) for model in wrapped))
+print("agrees", flush=True)
+dist.barrier()
+"""
+
+
+def test_distributed_data_parallel(tmp_path, pytestconfig):
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    options = {"env": {**os.environ, "GLOO_SOCKET_IFNAME": loopback}, "stdout": subprocess.PIPE}
+    commands = (
+        [sys.executable, "-c", DISTRIBUTED, rank, (tmp_path / "f").as_uri()] for rank in "01"
+    )
+    workers = [subprocess.Popen(c, cwd=pytestconfig.rootpath, **options) for c in commands]
+    try:
+        assert [b"agrees" in worker.communicate(timeout=240)[0] for worker in workers] == [True] * 2
+    finally:
+        for worker in workers:
+            worker.kill()

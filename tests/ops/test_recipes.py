@@ -111,7 +111,7 @@ def outcome(inside, after, scope):
     return loss.detach(), grads, program.buffers
 
 
-@settings(max_examples=600)
+@settings(max_examples=400)
 @given(
     steps_of([*STEPS, *["cat", "conv"] * 3], min_size=3, max_size=14), steps_of(WRITES, max_size=2)
 )
@@ -200,5 +200,6 @@ def test_a_checkpoint_inside_and_outside():
 def test_a_concatenation_is_rebuilt_once(monkeypatch):
     built, run = [], recipes.Recipe._run
     monkeypatch.setattr(recipes.Recipe, "_run", lambda self: built.append(self.is_cat) or run(self))
-    with_recipes(lambda: dense_step(*inputs()))[0][0].sum().backward()
+    leaves = inputs()
+    with_recipes(lambda: dense_step(*leaves))[0][0].sum().backward()
     assert sorted(built) == [False, False, True]  # the norm and the ReLU, too

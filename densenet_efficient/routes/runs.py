@@ -1,0 +1,55 @@
+"""Dense layers that lie in a row among a Sequential's other children, with no block around them."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch
+from ..ops.context import needs_plain
+from . import fallback
+from .choose import call_block
+from .unknown import COMPILING, Options, UnknownBlock
+
+
+class _Run(UnknownBlock, nn.Sequential):
+    """The block that the layers lack. It lasts for one call, and no global hook sees it."""
+
+    _dense_base = nn.Sequential
+
+    def forward(self, input: Tensor) -> Tensor:
+        return call_block(self, input)
+
+    def __call__(self, input: Tensor) -> Tensor:
+        return self.forward(input)
+
+    _dense_forward = forward
+
+
+@dataclass
+class Runs:
+    """Kept by the Sequential as `_dense_runs`. Pickled models name this class."""
+
+    spans: list[tuple[str, str]]  # the names of each run's first and last child
+    recompute_bottleneck: bool = False
+    label: fallback.Label = _Run._dense_label
+
+    def grouped(self, sequence: nn.Sequential, x: Tensor) -> list[nn.Module]:
+        """Its children, with a block in place of each run."""
+        children = dict(_torch.children(sequence))
+        plain = needs_plain(x)
+        if plain is not None and plain.cure is None:  # a tracer wants the modules that it knows
+            return list(children.values())
+        if torch.compiler.is_compiling():
+            fallback.warn_of(COMPILING, self.label, sequence, [x])
+            return list(children.values())
+        for first, last in self.spans:
+            names = list(children)
+            if first in children and last in names[names.index(first) :]:
+                inside = names[names.index(first) : names.index(last) + 1]
+                run = _Run(OrderedDict((name, children[name]) for name in inside))
+                run._dense_options = Options(None, self.recompute_bottleneck)
+                run._dense_label = f"{self.label[0]}.{first} to {last}", self.label[1]
+                children = {k: m for k, m in children.items() if k not in inside[1:]} | {first: run}
+        return list(children.values())
