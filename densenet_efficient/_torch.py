@@ -8,7 +8,7 @@ import functools
 import importlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,12 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as _module
 from torch.nn.utils import parametrize
 
+if TYPE_CHECKING:
+    from torch._ops import OpOverload as Operator
+else:
+    Operator = object
+
+Hooks = tuple[Callable[[Tensor], object], Callable[..., Tensor]]  # pack and unpack
 F = TypeVar("F", bound=Callable[..., object])
 
 PROBED: dict[str, bool] = {}  # each name, and whether this torch has it
@@ -103,7 +109,7 @@ def function_mode_active() -> bool:
     return any(type(mode) is not _DeviceContext for mode in _function_modes())
 
 
-def saved_tensor_hooks() -> tuple[Callable[[Tensor], object], Callable[[Any], Tensor]] | None:
+def saved_tensor_hooks() -> Hooks | None:
     """The pack and unpack hooks that a tensor saved now would go through."""
     return _top_hooks(False)
 
@@ -148,7 +154,7 @@ def has_gradient_hooks(x: Tensor) -> bool:
     return bool(x._backward_hooks)
 
 
-def schema(operator: Any) -> torch.FunctionSchema:
+def schema(operator: Operator) -> torch.FunctionSchema:
     return operator._schema
 
 

@@ -7,7 +7,13 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [
     pytest.param(code, id=f"{name}-{number}")
-    for name in ("README.md", "docs/usage.md", "docs/function.md", "docs/weights.md")
+    for name in (
+        "README.md",
+        "docs/usage.md",
+        "docs/function.md",
+        "docs/weights.md",
+        "docs/convert.md",
+    )
     for number, code in enumerate(
         re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(encoding="utf-8"), re.DOTALL)
     )

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor, UntypedStorage, nn
 from .. import _torch
 from .._trees import tensors_in
 from ..models.blocks import Features
-from ..ops.context import OwnMode, needs_plain
+from ..ops.context import Args, Kwargs, OwnMode, needs_plain
 from ..ops.modules import has_hooks_within, qualified_name
 from ..ops.snapshot import Snapshot
 from ..routes.choose import Routed
@@ -162,10 +162,8 @@ class _Watcher(OwnMode):
         if self.call.module is module and self.call.parent is not None:
             self.call = self.call.parent
 
-    def __torch_dispatch__(
-        self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> object:
-        out = func(*args, **(kwargs or {}))
+    def run(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
+        out = func(*args, **kwargs)
         given = [x for x in tensors_in((args, kwargs)) if _is_dense(x) and x.is_floating_point()]
         if not given or func.is_view:
             return out

@@ -1,7 +1,5 @@
 """MONAI's dense block, and how to read its layers."""
 
-from typing import Any
-
 from torch import Tensor, nn
 
 from .. import _torch
@@ -13,12 +11,13 @@ from .library import block_adapter
 _CHILDREN = ["norm1", "relu1", "conv1", "norm2", "relu2", "conv2"]
 
 
-def _read_layer(layer: Any) -> list[Unit] | None:
-    children = _torch.children(layer.layers)
+def _read_layer(layer: nn.Module) -> list[Unit] | None:
+    chain = _torch.children(layer)["layers"]
+    children = _torch.children(chain)
     usual = list(children) in (_CHILDREN, [*_CHILDREN, "dropout"])
-    if not (usual and is_stock(layer.layers, (nn.Sequential,))):
+    if not (usual and is_stock(chain, (nn.Sequential,))):
         return None
-    return numbered_units(layer.layers, [None, children.get("dropout")])
+    return numbered_units(chain, [None, children.get("dropout")])
 
 
 def _forward_plain(self: nn.Sequential, init_features: Tensor) -> Tensor:

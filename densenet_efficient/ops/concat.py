@@ -119,12 +119,12 @@ class _Options(NamedTuple):
     training: bool
     eps: float
     reuse_grad: bool
-    conv: tuple[Any, ...] | None  # torch.convolution's arguments after the bias
+    conv: context.Args | None  # torch.convolution's arguments after the bias
 
 
 def _absorbed(
     consumer: nn.Module, inputs: Sequence[Tensor]
-) -> tuple[tuple[Any, ...], Tensor, Tensor | None] | None:
+) -> tuple[context.Args, Tensor, Tensor | None] | None:
     """A stock convolution's arguments, weight and bias: its backward needs no second forward."""
     if not is_stock(consumer, CONVS):
         return None

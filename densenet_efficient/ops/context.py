@@ -1,5 +1,6 @@
 """What torch is doing around a call, and whether a fast path is exact under it."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,6 +12,9 @@ from .. import _torch
 ORDINARY_TENSORS = (Tensor, nn.Parameter)
 # An autograd Function's `ctx`, which takes any attribute.
 FunctionContext: TypeAlias = Any
+# The arguments of a call whose function is known only when it is made.
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
 
 
 class Fallback(NamedTuple):
@@ -22,6 +26,14 @@ class Fallback(NamedTuple):
 
 class OwnMode(_torch.TorchDispatchMode):
     """A dispatch mode of this package's."""
+
+    def __torch_dispatch__(
+        self, func: _torch.Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        return self.run(func, args, kwargs or {})
+
+    def run(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
+        raise NotImplementedError
 
 
 def needs_plain(x: object) -> Fallback | None:

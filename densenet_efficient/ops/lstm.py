@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from ..kernels.interface import dense
 from ..kernels.lstm import Recurrence, Trace, advance, split_affine
 from ..kernels.selection import BACKENDS, layer_backend, layer_kernels
 from .context import (
+    Args,
     FunctionContext,
     needs_plain,
     needs_plain_backward,
@@ -219,7 +219,7 @@ _backward_op.register_fake(
 )
 
 
-def _setup_op(ctx: FunctionContext, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+def _setup_op(ctx: FunctionContext, inputs: Args, output: Sequence[Tensor]) -> None:
     tensors, sizes, reverse, eps, _ = inputs
     ctx.settings = reverse, eps
     ctx.save_for_backward(sizes, *tensors, *output[3:])

@@ -12,8 +12,6 @@ from .. import _torch
 from .context import no_autocast
 from .versions import Version
 
-Hooks = tuple[Callable[[Tensor], object], Callable[[Any], Tensor]]
-
 # A layer's backward asks for its activation twice and then for its concatenation, so rebuilt
 # tensors are kept. One goes with the last graph node that saved it, or when four newer ones exist.
 _KEPT = 4
@@ -29,7 +27,7 @@ class Source:
         self.version = _torch.version(x)
         self.needed = False
         self._guard: Version | None = None
-        self._packed: tuple[Callable[[Any], Tensor], object] | None = None
+        self._packed: tuple[Callable[..., Tensor], object] | None = None
         self._unpacked_in = -1
 
     def copy(self) -> None:
@@ -48,7 +46,7 @@ class Source:
         self._guard = Version(origin, self.version)
         return weakref.ref(_torch.base_of(origin))
 
-    def settle(self, reachable: bool, outer: Hooks | None) -> None:
+    def settle(self, reachable: bool, outer: _torch.Hooks | None) -> None:
         if reachable and self._guard is not None and self._guard.holds():
             self.values, self._guard = self.values.clone(), None
         if outer is not None:
@@ -68,7 +66,7 @@ class Recipe:
 
     def __init__(
         self,
-        operator: Callable[..., Any],
+        operator: _torch.Operator,
         args: Sequence[object],
         kwargs: dict[str, object],
         out: Tensor,

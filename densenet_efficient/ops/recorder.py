@@ -11,7 +11,7 @@ import enum
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
@@ -19,7 +19,7 @@ from torch import Tensor, UntypedStorage
 
 from .. import _torch
 from .._trees import tensors_in
-from .context import OwnMode
+from .context import Args, Kwargs, OwnMode
 from .recipes import Part, Recipe, Source, View
 from .versions import Version, changed_in_place
 
@@ -55,7 +55,7 @@ class _Operator(NamedTuple):
 
 
 @functools.cache
-def _classify(func: Any) -> _Operator:
+def _classify(func: _torch.Operator) -> _Operator:
     schema = _torch.schema(func)
     space, _, name = schema.name.partition("::")
     writes = tuple(
@@ -112,10 +112,7 @@ class _Recorder(OwnMode):
         self.lost: WeakKeyDictionary[UntypedStorage, str] = WeakKeyDictionary()
         self.kept: dict[str, set[int]] = {}
 
-    def __torch_dispatch__(
-        self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> object:
-        kwargs = kwargs or {}
+    def run(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
         operator = _classify(func)
         if operator.kind is _Kind.VIEW or (self.paused and not operator.writes):
             return func(*args, **kwargs)
@@ -212,10 +209,10 @@ class _Recorder(OwnMode):
 
     def _recipe(
         self,
-        func: Any,
+        func: _torch.Operator,
         operator: _Operator,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
+        args: Args,
+        kwargs: Kwargs,
         out: Tensor,
     ) -> Recipe | None:
         if operator.kind is _Kind.OTHER or any(True for _ in tensors_in(kwargs)):

@@ -13,7 +13,9 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from .. import _torch
 
-Modules = Sequence[Callable[..., Tensor]]  # a stateless function may take a module's place
+Modules = Sequence[
+    nn.Module | Callable[..., Tensor]
+]  # a stateless function may take a module's place
 Accessors = tuple[Callable[[], Any], Callable[..., object]]
 
 

@@ -1,7 +1,6 @@
 """The layer-wise route: real modules are called, and only concatenations are recomputed."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +14,7 @@ from ..ops.modules import has_hooks_within
 from ..ops.prefix import Prefix
 from ..ops.replay import Modules, replayed, updates_a_weight
 from ..ops.storage import SharedStorage
-from .records import BatchNorm, Unit
+from .records import BatchNorm, Dropout, Unit
 from .registry import is_known_layer, read_layer, read_norm_act
 
 
@@ -103,7 +102,7 @@ def _run_units(
     units: list[Unit], features: list[Tensor], storage: SharedStorage, recompute: bool
 ) -> Tensor:
     first, *rest = units
-    tail: list[Any] = [first.dropout, *(m for unit in rest for m in unit)]
+    tail: list[Dropout | nn.Module | None] = [first.dropout, *(m for unit in rest for m in unit)]
     if recompute and rest and not has_hooks_within(rest[0].head()):
         # The last dropout stays outside: random numbers cannot be redrawn in a batched backward.
         inside, tail = [*first.head(), *tail[:-1]], tail[-1:]

@@ -18,13 +18,13 @@ NormParts = tuple[BatchNorm, list[nn.Module]]  # with the modules that the norm 
 
 
 class NormKind(NamedTuple):
-    read: Callable[[Any], NormParts]
+    read: Callable[..., NormParts]
     dimensions: int  # of its input
 
 
-LAYERS: dict[str, Callable[[Any], list[Unit] | None]] = {}
+LAYERS: dict[str, Callable[..., list[Unit] | None]] = {}
 NORMS: dict[str, NormKind] = {}
-ACTIVATIONS: dict[str, Callable[[Any], Activation | None]] = {}
+ACTIVATIONS: dict[str, Callable[..., Activation | None]] = {}
 CHAINS = {"densenet_efficient.models.layers.Transition"}  # Sequentials with a forward of their own
 
 

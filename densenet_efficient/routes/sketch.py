@@ -7,7 +7,7 @@ rate, are always current. Work on other tensors, such as a parametrization's, is
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +16,7 @@ from torch import Tensor
 from .. import _torch
 from .._trees import tensors_in
 from ..kernels.activations import KINDS, Activation, activation
-from ..ops.context import autocast_dtype
+from ..ops.context import Args, Kwargs, autocast_dtype
 from ..ops.layout import per_axis
 from .read import Reader
 from .records import BatchNorm, Conv, Layers, Order, Step
@@ -46,7 +46,11 @@ class _Blank(Tensor):
 
     @classmethod
     def __torch_function__(
-        cls, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: Args = (),
+        kwargs: Kwargs | None = None,
     ) -> object:
         with _torch.without_subclasses():
             if func in _QUESTIONS:
@@ -94,7 +98,7 @@ class _Sketch:
         self.blanks.append(weakref.ref(blank))
         return blank
 
-    def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+    def call(self, func: object, args: Args, kwargs: Kwargs) -> object:
         name = getattr(func, "__name__", "?")
         if func == Tensor.requires_grad.__get__:  # type: ignore[attr-defined]
             return self.modes[0] and (self.x.requires_grad or args[0].value != _Value((0,)))
@@ -182,14 +186,16 @@ class _Sketch:
         x.value = value
         return x
 
-    def _pieces(self, x: Any) -> tuple[int, ...]:
+    def _pieces(self, x: object) -> tuple[int, ...]:
         """A layer's output becomes a piece when it is first concatenated."""
         self._require(isinstance(x, _Blank), "it concatenates something else than its features")
+        assert isinstance(x, _Blank)
         pieces, steps, norm, _ = x.value
         self._require(norm is None, _ORDER)
         if steps:
             complete = sorted(pieces) == list(range(len(self.widths)))
             self._require(complete, "a layer does not read each earlier feature once")
+            assert steps[-1].conv is not None
             first = steps[0]._replace(order=self._order(pieces))
             self.layers[f"layer {len(self.widths)}"] = [first, *steps[1:]]
             x.value = _Value((len(self.widths),))

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._trees import map_tensors, tensors_in
-from ..ops.context import ORDINARY_TENSORS, OwnMode
+from ..ops.context import ORDINARY_TENSORS, Args, Kwargs, OwnMode
 
 _aten = torch.ops.aten
 
@@ -84,10 +84,7 @@ class _Listing(OwnMode):
             return object()  # equal to nothing
         return number, x.shape, x.stride(), x.storage_offset(), x.requires_grad
 
-    def __torch_dispatch__(
-        self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> object:
-        kwargs = kwargs or {}
+    def run(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
         given = list(tensors_in((args, kwargs)))
         numbers = [n for x in given if (n := self.numbers.get(x.untyped_storage())) is not None]
         random = torch.Tag.nondeterministic_seeded in func.tags

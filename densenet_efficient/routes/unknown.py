@@ -3,7 +3,7 @@ otherwise run unchanged with recipes saved in place of their concatenations."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -41,7 +41,7 @@ class UnknownBlock(Routed):
     _dense_base: type[nn.Module]
     _dense_options = Options("it is a part of a block")
 
-    def _forward_plain(self, *args: object, **kwargs: object) -> Any:
+    def _forward_plain(self, *args: object, **kwargs: object) -> Tensor:
         return self._dense_base.forward(self, *args, **kwargs)
 
     def _plan(self, x: Tensor, following: Sequence[nn.Module]) -> Plan:
@@ -78,7 +78,7 @@ class UnknownBlock(Routed):
         return dressed or "its input's class changes the arithmetic"
 
     def _recipes_plan(self, reason: str) -> Plan:
-        def run(*args: object, **kwargs: object) -> Any:
+        def run(*args: object, **kwargs: object) -> Tensor:
             if not torch.is_grad_enabled():
                 return self._forward_plain(*args, **kwargs)
             out, operator = with_recipes(lambda: self._forward_plain(*args, **kwargs))
@@ -91,6 +91,12 @@ class UnknownBlock(Routed):
             return out
 
         return Plan("recipes", "torch", reason, run)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        raise RuntimeError(
+            f"TorchScript cannot compile a converted {type(self).__name__}. Load its state dict "
+            "into the unconverted model and script that, or use torch.export"
+        )
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return new_block, (self._dense_base,), self.__getstate__()
