@@ -38,6 +38,8 @@ def without(name):
         de.concat_bn_relu([x.clone().requires_grad_()], None, None, training=True).sum().backward()
         with de.kernels.stock.as_on_accelerator.set(True):
             copy.deepcopy(model)(x).sum().backward()
+        with de.use_backend("torch"), de.kernels.stock.as_on_accelerator.set(True):
+            copy.deepcopy(model)(x)
         route = de.explain(model, x)[0].route
     with de.use_route("plain"):
         plain(x).square().sum().backward()

@@ -13,9 +13,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from .. import _torch
 
-Modules = Sequence[
-    nn.Module | Callable[..., Tensor]
-]  # a stateless function may take a module's place
+Modules = Sequence[Callable[..., Tensor]]  # a stateless function may take a module's place
 Accessors = tuple[Callable[[], Any], Callable[..., object]]
 
 

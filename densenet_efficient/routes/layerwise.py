@@ -106,7 +106,7 @@ def _run_units(
     if recompute and rest and not has_hooks_within(rest[0].head()):
         # The last dropout stays outside: random numbers cannot be redrawn in a batched backward.
         inside, tail = [*first.head(), *tail[:-1]], tail[-1:]
-        new = replayed(_in_turn, [module for module in inside if module is not None], features)
+        new = replayed(_in_turn, [m for m in inside if m is not None], features)  # type: ignore[misc]
     else:
         new = _read_features(first, features, storage)
     for module in tail:

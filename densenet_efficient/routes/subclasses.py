@@ -8,6 +8,7 @@ bare tensor, and its output takes the type and attributes that the plain call en
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,8 @@ from .._trees import map_tensors, tensors_in
 from ..ops.context import ORDINARY_TENSORS, Args, Kwargs, OwnMode
 
 _aten = torch.ops.aten
+# The last list made on a bare tensor. While the subclass's agrees with it, it is not made again.
+_expected: WeakKeyDictionary[nn.Module, list[object]] = WeakKeyDictionary()
 
 
 def is_python_subclass(x: object) -> bool:
@@ -40,12 +43,14 @@ def rewrapper(
     torch.set_autocast_cache_enabled(False)  # or it would keep our empty weights
     try:
         with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda nothing: nothing):
-            (expected, _), (actual, like) = (_Listing.of(plain, t, state) for t in (bare(x), x))
+            actual, like = _Listing.of(plain, x, state)
+            if actual != _expected.get(modules[0]):
+                _expected[modules[0]] = _Listing.of(plain, bare(x), state)[0]
     except Exception:  # it read a value, or the plain route is about to raise this itself
         return None
     finally:
         torch.set_autocast_cache_enabled(cached)
-    if actual != expected:
+    if actual != _expected[modules[0]]:
         return None
 
     def rewrap(out: Tensor) -> Tensor:
