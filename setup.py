@@ -35,6 +35,7 @@ if MACHINE in ("x86_64", "amd64"):
 EXTRAS = {
     "onnx": ["onnx", "onnxscript"],
     "peers": ["timm", "monai"],
+    "runtimes": ["onnx", "onnxscript", "onnxruntime", "openvino"],
     "safetensors": ["safetensors"],
     "svhn": ["scipy"],
     "tensorboard": ["tensorboard"],
@@ -83,7 +84,7 @@ class BuildKernels(build_ext):
 
     def build_extension(self, ext: Extension) -> None:
         library = Path(self.get_ext_fullpath(ext.name))
-        newest = max(path.stat().st_mtime for path in (*SOURCES.iterdir(), Path(__file__)))
+        newest = max(path.stat().st_mtime for path in (*SOURCES.rglob("*"), Path(__file__)))
         if not self.force and library.exists() and library.stat().st_mtime > newest:
             return
         # Windows' linkers write more files beside the library.
@@ -137,7 +138,7 @@ setup(
         Extension(
             f"densenet_efficient.kernels.native.lib_{name}",
             sources=[(SOURCES / "kernels.cpp").as_posix()],
-            depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
+            depends=sorted(path.as_posix() for path in SOURCES.rglob("*.h")),
             extra_compile_args=flags,
             language="c++",
             optional=True,

@@ -3,6 +3,7 @@
 from . import nn as nn
 from .benchmark.memory import measure_memory
 from .errors import MemoryFallbackWarning
+from .frozen.freeze import freeze
 from .interop.builders import densenet121, densenet161, densenet169, densenet201, densenet264
 from .interop.convert import convert
 from .interop.weights import load_weights
@@ -29,6 +30,7 @@ __all__ = [
     "densenet201",
     "densenet264",
     "explain",
+    "freeze",
     "load_weights",
     "measure_memory",
     "use_backend",

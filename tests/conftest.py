@@ -19,6 +19,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # tests reach no outside host
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     # OpenMP's threads spin while they wait, so workers that share cores would crawl.
     os.environ["OMP_NUM_THREADS"] = "1"

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import importlib
+from unittest import mock
 
 import pytest
 import torch
@@ -32,6 +33,12 @@ def torch_threads(count):
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def pretending(count):
+    """Work is cut for that many threads, and done by those that torch really has."""
+    real = abi.threads
+    return mock.patch.object(abi, "threads", lambda _=None: real(count))
 
 
 def library(name):

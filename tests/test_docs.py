@@ -13,6 +13,7 @@ EXAMPLES = [
         "docs/function.md",
         "docs/weights.md",
         "docs/convert.md",
+        "docs/inference.md",
     )
     for number, code in enumerate(
         re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(encoding="utf-8"), re.DOTALL)

@@ -49,6 +49,7 @@ def test_the_public_surface():
             "concat_bn_relu",
         ),
         *("explain", "use_backend", "use_route", "measure_memory", "convert", "load_weights"),
+        "freeze",
         *(f"densenet{depth}" for depth in (121, 161, 169, 201, 264)),
     }
 

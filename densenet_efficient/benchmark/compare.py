@@ -17,6 +17,7 @@ import torch
 
 from ..errors import RunError
 from . import contenders, layers, system
+from .runtimes import RUNTIMES
 from .worker import OUT_OF_MEMORY
 from .workload import Json, Workload
 
@@ -34,7 +35,7 @@ def compare_networks(workload: Workload, names: Sequence[str], settings: Setting
     absent = {name: why for name in names if (why := contenders.unavailable(name, workload))}
     flops = workload.flops()  # also refuses an input that is too small, before any process starts
     rows = _compare(job, names, absent, frozenset(), workload.precision, settings)
-    peers = [row for row in rows if row["name"] in contenders.PEERS]
+    peers = [row for row in rows if row["name"] in (*contenders.PEERS, *RUNTIMES)]
     title, described = workload.describe(), dataclasses.asdict(workload)
     return {"title": title, "workload": described, "flops": flops, "rows": _ranked(rows, peers)}
 

@@ -9,19 +9,29 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._device import autocast
+from ..frozen.freeze import freeze
 from ..kernels.selection import use_backend
 from ..models.densenet import DenseNet
+from . import runtimes
+from .runtimes import RUNTIMES
 from .workload import Workload
 
 OURS = ("efficient", "efficient-recompute", "efficient-torch")
 PEERS = ("torchvision", "torchvision-checkpoint", "timm", "timm-checkpoint", "monai", "plain")
 COMPILED = "torchvision-compile"
-NAMES = (*OURS, *PEERS, COMPILED)
+FROZEN = "efficient-frozen"
+NAMES = (*OURS, *PEERS, COMPILED, FROZEN, *RUNTIMES)
 
 
 def unavailable(name: str, workload: Workload) -> str | None:
     """Why this contender cannot run this workload, if it cannot."""
     library, architecture = name.partition("-")[0], workload.architecture
+    if name in (FROZEN, *RUNTIMES) and workload.training:
+        return "it does not train; add --inference"
+    if name in (FROZEN, *RUNTIMES) and (workload.device, workload.precision) != ("cpu", "float32"):
+        return "it is measured only in float32 on the CPU"
+    if name in RUNTIMES:
+        return runtimes.unavailable(name)
     if library in ("efficient", "plain"):
         return None
     if importlib.util.find_spec(library) is None:
@@ -46,6 +56,11 @@ def default_names(workload: Workload) -> list[str]:
     return names if workload.training else [name for name in names if "-" not in name]
 
 
+def inference_names(workload: Workload) -> list[str]:
+    """A runtime that is not installed gets a row that says so."""
+    return [FROZEN, *default_names(workload)[:2], *RUNTIMES]
+
+
 class Contender:
     """A network with its batch. A call makes a step, returns the loss and leaves no gradient."""
 
@@ -60,6 +75,10 @@ class Contender:
         self.forward: Callable[[Tensor], Tensor] = self.model
         if name == COMPILED:
             self.forward = torch.compile(self.model)
+        elif name == FROZEN:
+            self.forward = freeze(self.model)
+        elif name in RUNTIMES:
+            self.forward = runtimes.load(name, workload)
 
     def __call__(self) -> Tensor:
         workload = self.workload
@@ -84,7 +103,7 @@ def _build(name: str, workload: Workload) -> nn.Module:
     ours = DenseNet(
         **arguments, efficient=library == "efficient", recompute_bottleneck=variant == "recompute"
     )
-    if library in ("efficient", "plain"):
+    if library in ("efficient", "plain", *RUNTIMES):
         return ours
 
     growth, blocks = arguments["growth_rate"], tuple(arguments["block_config"])

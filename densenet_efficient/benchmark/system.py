@@ -70,7 +70,8 @@ def fma_peak() -> float | None:
 
 def describe(device: torch.device, dtype: torch.dtype) -> Json:
     versions = {"python": platform.python_version()}
-    for package in ("densenet-efficient", "torch", "torchvision", "timm", "monai", "triton"):
+    peers = ("torchvision", "timm", "monai", "onnxruntime", "openvino")
+    for package in ("densenet-efficient", "torch", *peers, "triton"):
         with suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
     backend = choose_backend(device, dtype)[0]

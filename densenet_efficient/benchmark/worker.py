@@ -13,6 +13,7 @@ from . import system
 from .contenders import Contender
 from .layers import Timed, layer_cases
 from .memory import measure_memory
+from .runtimes import RUNTIMES
 from .workload import Json, Workload
 
 OUT_OF_MEMORY = {"failure": "out of memory"}
@@ -24,7 +25,8 @@ def memory(job: Json) -> Json:
     device = torch.device(job["device"])
     system.limit_memory(device, job["limit"])
     if "workload" in job:
-        step: Timed = Contender(job["name"], Workload(**job["workload"]), job["channels_last"])
+        last = job["channels_last"] and job["name"] not in RUNTIMES
+        step: Timed = Contender(job["name"], Workload(**job["workload"]), last)
     else:
         step = _layer_steps(job)[job["name"]]
     result: Json = {}
@@ -35,6 +37,8 @@ def memory(job: Json) -> Json:
         result["parameter_bytes"] = sum(p.nbytes for p in step.model.parameters())
         if "loss" in result:
             result["logits"] = step.logits.flatten()[:1000].tolist()
+    if job["name"] in RUNTIMES:  # whose tensors are not torch's
+        return result
     return {**result, "tensor_bytes": measure_memory(step, device)}
 
 
@@ -51,7 +55,8 @@ def timing(job: Json) -> Json:
             options = {"": layers[name]}
         else:
             workload = Workload(**job["workload"])
-            options = {f: Contender(name, workload, f == "channels_last") for f in job["formats"]}
+            formats = [""] if name in RUNTIMES else job["formats"]  # they choose their own
+            options = {f: Contender(name, workload, f == "channels_last") for f in formats}
         seconds = {key: _seconds(step, device, 1) for key, step in options.items()}  # warms up
         if len(options) > 1 or max(seconds.values()) < 10 * SHORTEST_ROUND:
             for _ in range(2):
@@ -62,6 +67,10 @@ def timing(job: Json) -> Json:
         results[name] = {"memory_format": best or None, "seconds": []}
     for _ in range(job["rounds"]):
         for name, step in steps.items():
+            if not RUNTIMES.keys().isdisjoint(steps):
+                # Each has threads of its own, which spin for a while after its last step.
+                time.sleep(SHORTEST_ROUND)
+                step()
             results[name]["seconds"].append(_seconds(step, device, repeats[name]))
     return results
 

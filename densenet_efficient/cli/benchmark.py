@@ -14,6 +14,7 @@ from .._files import write_atomically
 from ..benchmark import contenders, report, system
 from ..benchmark.compare import Settings, compare_layers, compare_networks, tensor_bytes
 from ..benchmark.deepest import most_layers
+from ..benchmark.runtimes import RUNTIMES
 from ..benchmark.workload import Json, Workload, cifar_title
 from ..errors import InputError
 from ..models.presets import IMAGENET, Architecture, architecture, block_config
@@ -45,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag("precision", "the halves run under autocast", choices=precisions, default="float32")
     flag("device", "cpu, cuda or cuda:N; by default CUDA if there is one")
     flag("eval", "time an eval forward with no gradients", action="store_true")
+    flag("inference", "--eval for freeze(), beside onnxruntime and OpenVINO", action="store_true")
     names = ", ".join(contenders.NAMES)
     flag("contenders", f"any of {names}", choices=contenders.NAMES, nargs="+", metavar="NAME")
     flag("rounds", "timed rounds; 0 measures memory only", type=int, default=7)
@@ -65,6 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     device = _check(args)
+    args.eval |= args.inference
     formats = list(FORMATS) if args.memory_format == "best" else [args.memory_format]
     limit = args.memory_limit and int(args.memory_limit * 2**30)
     settings = Settings(args.rounds, formats[: args.spatial_dims], args.allocator, limit)
@@ -85,7 +88,8 @@ def run(args: argparse.Namespace) -> int:
         for result in compare_layers(str(device), args.precision, settings):
             record(result, report.table(result, None))
     for workload in workloads:
-        names = list(dict.fromkeys(args.contenders or contenders.default_names(workload)))
+        usual = contenders.inference_names if args.inference else contenders.default_names
+        names = list(dict.fromkeys(args.contenders or usual(workload)))
         if args.deepest:
             result = _deepest(workload, names, settings, args.deepest)
             record(result, report.deepest_table(result["title"], result["rows"]))
@@ -113,6 +117,9 @@ def _check(args: argparse.Namespace) -> torch.device:
     clashes = ["depth", "no_bottleneck", "deepest"] if args.preset != "bc100" else []
     if args.preset == "layers":
         clashes += ["growth_rate", "batch_size", "image_size", "eval", "contenders", "plot"]
+        clashes += ["inference"]
+    if args.deepest and (args.inference or RUNTIMES.keys() & (args.contenders or ())):
+        raise InputError("--deepest counts torch's tensors, so it cannot take inference runtimes")
     if given := [name for name in clashes if getattr(args, name)]:
         raise InputError(f"--{given[0]} does not apply to --preset {args.preset}")
     if args.deepest and (args.depth or args.plot):

@@ -16,16 +16,10 @@ from densenet_efficient import DenseNet, densenet121
 from densenet_efficient.kernels.interface import Filter, Norm, Pending, Statistics, Window
 from densenet_efficient.kernels.native import abi
 from densenet_efficient.kernels.native.backend import NativeBackend
-from tests.support import images, loss_of, needs_native, same, small, torch_threads
+from tests.support import images, loss_of, needs_native, pretending, same, small, torch_threads
 
 pytestmark = needs_native
 MIB = 2**20
-
-
-def pretending(count):
-    """Work is cut for that many threads, and done by those that torch really has."""
-    real = abi.threads
-    return mock.patch.object(abi, "threads", lambda _=None: real(count))
 
 
 def gradients(model, x):

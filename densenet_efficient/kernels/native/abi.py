@@ -109,6 +109,26 @@ class Steps(Structure):
     )
 
 
+class Slot(Structure):
+    _fields_ = _fields((c_int64, "buffer stride first_channel"))
+
+
+class Stage(Structure):
+    _fields_ = _fields(
+        (c_int64, "kind inputs outputs"),
+        (Axes, "size stride padding dilation"),
+        (Slot, "source target"),
+        (c_void_p, "scale shift weights bias"),
+        (Activation, "before after"),
+    )
+
+
+class Program(Structure):
+    _fields_ = _fields(
+        (POINTER(Stage), "stages"), (c_int64, "count inputs outputs"), (Slot, "first last")
+    )
+
+
 # Each also takes a Job first. Structures go by reference.
 _SIGNATURES: dict[str, tuple[type, ...]] = {
     "de_load": (Strided, View, c_int64),
@@ -119,6 +139,8 @@ _SIGNATURES: dict[str, tuple[type, ...]] = {
     "de_conv_backward": (Norm, Filter, Pending, Pending, c_int64, c_void_p, NormGrads),
     "de_pool": (View, Norm, Window, View),
     "de_pool_backward": (Norm, Window, View, Pending, NormGrads),
+    "de_pack": (Stage, c_void_p, c_void_p),
+    "de_run_frozen": (Program, Strided, Strided),
     "de_prefer_huge_pages": (c_int64, c_int64),
     "de_multiply_add": (c_void_p, c_int64),
     "de_layer_norm_second": (LayerNormSecond,),

@@ -19,7 +19,7 @@ _CHANNELS_LAST = {3: torch.contiguous_format, 4: torch.channels_last, 5: torch.c
 
 
 @functools.lru_cache(maxsize=256)
-def _axes(values: tuple[int, ...], fill: int = 1) -> object:
+def axes_struct(values: tuple[int, ...], fill: int = 1) -> object:
     return abi.Axes(*[fill] * (3 - len(values)), *values)
 
 
@@ -36,13 +36,15 @@ def _view(buffer: Tensor) -> abi.View:
 
 
 @functools.lru_cache(maxsize=256)
-def _activation(activation: Activation) -> abi.Activation:
+def activation_struct(activation: Activation | None) -> abi.Activation:
+    if activation is None:
+        return abi.Activation(-1)
     return abi.Activation(_ACTIVATIONS.index(activation.kind), *activation.numbers())
 
 
 def _norm(norm: Norm) -> abi.Norm:
     addresses = map(_address, (norm.mean, norm.var, norm.weight, norm.bias))
-    return abi.Norm(*addresses, norm.eps, norm.batch, _activation(norm.activation))
+    return abi.Norm(*addresses, norm.eps, norm.batch, activation_struct(norm.activation))
 
 
 def _pending(grad: Pending) -> abi.Pending:
@@ -52,10 +54,10 @@ def _pending(grad: Pending) -> abi.Pending:
 
 def _window(window: Window) -> abi.Window:
     maximum, size, stride, padding = window
-    return abi.Window(maximum, _axes(size), _axes(stride), _axes(padding, 0))
+    return abi.Window(maximum, axes_struct(size), axes_struct(stride), axes_struct(padding, 0))
 
 
-def _merged(x: Tensor) -> tuple[Tensor, abi.Strided]:
+def merged(x: Tensor) -> tuple[Tensor, abi.Strided]:
     """`x` with its spatial axes as one: a view if it is dense, and else perhaps a copy."""
     x = x.flatten(2)
     return x, abi.Strided(_address(x), *x.stride())
@@ -101,11 +103,11 @@ class NativeBackend(Backend):
         x[-1, :, (self.batch * math.prod(self.shape) - 1) % abi.TILE + 1 :] = 0
 
     def load(self, x: Tensor, out: Tensor) -> None:
-        x, strided = _merged(in_memory(x))
+        x, strided = merged(in_memory(x))
         self._call("de_load", strided, _view(out), out.dtype == self.sum_dtype)
 
     def store(self, x: Tensor, out: Tensor) -> None:
-        self._call("de_store", _view(x), _merged(out)[1], x.dtype == self.sum_dtype)
+        self._call("de_store", _view(x), merged(out)[1], x.dtype == self.sum_dtype)
 
     def statistics(self, x: Tensor, out: Statistics) -> None:
         self._call("de_statistics", _view(x), *map(_address, out))
@@ -155,12 +157,17 @@ class NativeBackend(Backend):
         else:
             return self._filter(weight.contiguous(), dilation)
         return weight, abi.Filter(
-            _address(weight), strides[0], strides[1], tap_stride, _axes(shape[2:]), _axes(dilation)
+            _address(weight),
+            strides[0],
+            strides[1],
+            tap_stride,
+            axes_struct(shape[2:]),
+            axes_struct(dilation),
         )
 
     @functools.cached_property
     def _session(self) -> tuple[CDLL, abi.Job]:
-        job = abi.Job(self.batch, _axes(self.shape), abi.DTYPES[self.dtype], abi.threads())
+        job = abi.Job(self.batch, axes_struct(self.shape), abi.DTYPES[self.dtype], abi.threads())
         return abi.library(), job
 
     def _call(self, name: str, *arguments: object) -> None:

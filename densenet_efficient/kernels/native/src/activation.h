@@ -51,9 +51,9 @@ INLINE void normal_of(Vec<R> x, Vec<R>& below, Vec<R>& density) {
   }
 }
 
-// ABI. The kinds are numbered as in ../backend.py.
+// ABI. The kinds are numbered as in ../backend.py. Only a frozen stage may have none.
 struct Activation {
-  enum Kind : Index { kRelu, kLeaky, kClamp, kElu, kSilu, kGelu };
+  enum Kind : Index { kNone = -1, kRelu, kLeaky, kClamp, kElu, kSilu, kGelu };
   Index kind;
   double a, b;
 

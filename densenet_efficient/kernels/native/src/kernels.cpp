@@ -105,7 +105,8 @@ EXPORT de_pool_backward(const Job& job, const Norm& norm, const Window& window, 
   FOR_DTYPE(Pool<S>(job, window, into.values).backward(norm, grad, into, norm_grads));
 }
 
-// The kernels of densenet_efficient.nn, which define their own entry points with the macros above.
+// The kernels of `freeze` and of densenet_efficient.nn, which define their own entry points.
+#include "frozen/program.h"
 #include "layer_norm.h"
 #include "lstm.h"
 #include "normalize.h"

@@ -1,0 +1,136 @@
+"""The modules that a frozen model is made of."""
+
+import copy
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch
+from .._trees import map_tensors, tensors_in
+from ..kernels.interface import in_memory
+from ..kernels.native.frozen import Program
+from ..ops.context import FunctionContext, autocast_dtype, needs_plain
+from ..ops.layout import is_channels_last
+from ..routes.choose import Routed, choices
+from ..routes.subclasses import bare, is_python_subclass
+
+_NO_TRAINING = "a frozen model is for inference only; train the original and freeze it again"
+_NO_SAVING = (
+    "a frozen model's weights are packed for this processor, so it cannot be saved; "
+    "save the original, and freeze it after loading"
+)
+
+
+class _NoBackward(torch.autograd.Function):
+    """Joins outputs to the inputs that want gradients, which must not silently go without."""
+
+    @staticmethod
+    def forward(ctx: FunctionContext, out: list[Tensor], *inputs: Tensor) -> Tensor:
+        return out[0].detach()
+
+    @staticmethod
+    def backward(ctx: FunctionContext, *grads: Tensor) -> NoReturn:
+        raise RuntimeError(_NO_TRAINING)
+
+
+def _run(program: Program, x: Tensor, blocks: Sequence[Routed]) -> Tensor:
+    if torch.compiler.is_compiling():  # there is nothing in it to compile
+        return torch.compiler.disable(_run)(program, x, blocks)
+    values = bare(x) if is_python_subclass(x) else x
+    empty = isinstance(values, Tensor) and values.is_cpu and values.numel() == 0
+    if (plain := needs_plain(values)) and not empty:
+        raise RuntimeError(f"a frozen model cannot run when {plain.reason}; use the original")
+    if autocast_dtype(values) is not None:
+        values = values.to(program.dtype)
+    if not values.is_cpu or values.dtype != program.dtype:
+        raise RuntimeError(
+            f"this model was frozen for {program.dtype} on the CPU, but its input is "
+            f"{values.dtype} on {values.device}; move the original, and then freeze it"
+        )
+    if (log := choices.value) is not None:
+        log.extend((block, "frozen", "native", "its weights are packed") for block in blocks)
+    out = program(in_memory(values.detach()), is_channels_last(values))
+    return _NoBackward.apply([out], x) if x.requires_grad and torch.is_grad_enabled() else out
+
+
+class PackedBlock(Routed):
+    """A dense block whose only weights are the packed ones."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__()
+        self.program = program
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _run(self.program, x, [self])
+
+
+class Run(NamedTuple):
+    """Neighbours in a Sequential that run as one program."""
+
+    program: Program
+    children: list[nn.Module]
+    within: list[nn.Module]  # those and all their descendants
+
+
+class PackedSequence(nn.Sequential):
+    """Every child still works when called alone, as it is in a slice or under a hook."""
+
+    runs: Sequence[Run] = ()
+
+    def forward(self, input: Tensor) -> Tensor:
+        rest = list(self)
+        while rest:
+            run = next(
+                (run for run in self.runs if run.children == rest[: len(run.children)]), None
+            )
+            if (
+                run is None
+                or _torch.has_global_hooks()
+                or any(map(_torch.has_own_hooks, run.within))
+            ):
+                input = rest.pop(0)(input)
+            else:
+                blocks = [child for child in run.children if isinstance(child, PackedBlock)]
+                input, rest = _run(run.program, input, blocks), rest[len(run.children) :]
+        return input
+
+
+class Frozen(nn.Module):
+    """What `freeze` returns. Attributes and methods that it lacks are those of `module`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+        self.eval()
+
+    def forward(self, *args: object, **kwargs: object) -> object:
+        with torch.no_grad():
+            out = self.module(*args, **kwargs)
+        wanting = [x for x in tensors_in((args, kwargs)) if x.requires_grad]
+        if wanting and torch.is_grad_enabled():
+            return map_tensors(lambda x: _NoBackward.apply([x], *wanting), out)
+        return out
+
+    def train(self, mode: bool = True) -> "Frozen":
+        if mode:
+            raise RuntimeError(_NO_TRAINING)
+        return super().train(False)
+
+    def __getattr__(self, name: str) -> Tensor | nn.Module:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module" or name.startswith("_"):
+                raise
+            return getattr(self.module, name)
+
+    def get_extra_state(self) -> NoReturn:
+        raise RuntimeError(_NO_SAVING)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Frozen":
+        return Frozen(copy.deepcopy(self.module, memo))
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise RuntimeError(_NO_SAVING)

@@ -1,0 +1,155 @@
+"""Reads modules in eval mode as the stages that compute the same."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..kernels.activations import Activation
+from ..kernels.interface import same_padding
+from ..kernels.native.frozen import DTYPES, Pointwise, Stage, has_kernel
+from ..ops.context import ORDINARY_TENSORS
+from ..ops.modules import CONVS, has_hooks, is_patched, is_stock, patched_function
+from ..routes.choose import RoutedBlock
+from ..routes.read import Reader
+from ..routes.records import BatchNorm
+from ..routes.registry import read_norm_act
+
+
+class Signature(NamedTuple):
+    """What passes between two modules."""
+
+    channels: int
+    axes: int
+    dtype: torch.dtype
+
+    def reader(self) -> Reader:
+        # Large enough for any pool. The real sizes are checked on each call.
+        one = torch.empty((), dtype=self.dtype, device="cpu")
+        return Reader(one.expand(1, self.channels, *[1024] * self.axes))
+
+
+class Reading(NamedTuple):
+    stages: list[Stage]
+    modules: int  # how many neighbours they stand for
+    takes: Signature
+    gives: Signature
+
+
+def read_block(block: nn.Module) -> Reading | None:
+    if not (isinstance(block, RoutedBlock) and type(block).forward is RoutedBlock.forward):
+        return None
+    library = getattr(type(block), "library_class", None)
+    first = next((m for m in block.modules() if isinstance(m, CONVS)), None)
+    takes = None if first is None else _input_of(first)
+    if takes is None or has_hooks(block) or patched_function([block]):
+        return None
+    if library is not None and is_patched(library):
+        return None
+    layers = takes.reader().layers(block)
+    if isinstance(layers, str) or any(step.dropout is not None for step in layers.steps):
+        return None
+    heads = [_pointwise(step.norm, step.activation) for step in layers.steps]
+    if any(head is None for head in heads):
+        return None
+    stages = []
+    for index, step in enumerate(layers.steps):
+        assert step.conv is not None
+        weight, bias, stride, _, dilation, _ = step.conv
+        size = tuple(weight.shape[2:])
+        stage = Stage(size, stride, same_padding(size, dilation), dilation, weight, bias)
+        if not layers.bottleneck:
+            stages.append(stage._replace(before=heads[index], appends=True))
+        elif index % 2 == 0:
+            stages.append(stage._replace(before=heads[index], after=heads[index + 1], aside=True))
+        else:
+            stages.append(stage._replace(appends=True))
+    return Reading(stages, 1, takes, takes._replace(channels=layers.channels))
+
+
+def read_neighbours(modules: Sequence[nn.Module], given: Signature | None) -> Reading | None:
+    """The stem, transition or last norm that `modules` starts with."""
+    if patched_function(modules[:4]):
+        return None
+    if conv := _read_conv(modules[0]):
+        # A norm after a convolution costs nothing, and a pool would apply it many times.
+        rest = _read_pool(modules[1:], conv.gives) or _read_norm(modules[1:], conv.gives)
+        if rest is None:
+            return conv
+        first, pool, *others = *conv.stages, *rest.stages
+        stages = [first._replace(after=pool.before), pool._replace(before=None), *others]
+        return Reading(stages, 1 + rest.modules, conv.takes, rest.gives)
+    return None if given is None else _read_pool(modules, given) or _read_norm(modules, given)
+
+
+def _read_conv(conv: nn.Module) -> Reading | None:
+    if not (isinstance(conv, CONVS) and is_stock(conv, CONVS)) or isinstance(conv.padding, str):
+        return None
+    takes, weight, bias = _input_of(conv), conv.weight, conv.bias
+    if takes is None or conv.groups != 1 or conv.padding_mode != "zeros":
+        return None
+    if bias is not None and not (_is_ordinary(bias) and bias.shape == weight.shape[:1]):
+        return None
+    stage = Stage(tuple(weight.shape[2:]), conv.stride, conv.padding, conv.dilation, weight, bias)
+    sized = all(isinstance(axes, tuple) and len(axes) == takes.axes for axes in stage[:4])
+    if not sized or min(stage.stride + stage.dilation) < 1 or min(stage.padding) < 0:
+        return None
+    return Reading([stage], 1, takes, takes._replace(channels=len(weight)))
+
+
+def _read_pool(modules: Sequence[nn.Module], given: Signature) -> Reading | None:
+    pooling = given.reader().pooling(modules, given.channels)
+    before = pooling and _pointwise(pooling.step.norm, pooling.step.activation)
+    if pooling is None or before is None:
+        return None
+    maximum, size, stride, padding = pooling.window
+    pool = Stage(size, stride, padding, (1,) * given.axes, maximum=maximum, before=before)
+    if pooling.conv is None:
+        return Reading([pool], pooling.modules, given, given)
+    conv = _read_conv(pooling.conv)  # an average commutes with it, and goes first to save work
+    if conv is None or conv.takes != given:
+        return None
+    return Reading([pool, *conv.stages], pooling.modules, given, conv.gives)
+
+
+def _read_norm(modules: Sequence[nn.Module], given: Signature) -> Reading | None:
+    """A norm with the activation that follows it, with one of its own, or with none."""
+    if not modules:
+        return None
+    dimensions, ones = given.axes + 2, (1,) * given.axes
+    if len(modules) > 1 and (parts := read_norm_act(modules[0], modules[1], dimensions)):
+        count, before = 2, _pointwise(*parts)
+    elif parts := read_norm_act(modules[0], None, dimensions):
+        count, before = 1, _pointwise(*parts)
+    elif parts := read_norm_act(modules[0], nn.ReLU(), dimensions):
+        count, before = 1, _pointwise(parts[0], None)
+    else:
+        return None
+    if before is None or len(before.scale) != given.channels:
+        return None
+    stage = Stage(ones, ones, (0,) * given.axes, ones, before=before)
+    return Reading([stage], count, given, given)
+
+
+def _pointwise(norm: BatchNorm, activation: Activation | None) -> Pointwise | None:
+    mean, var = norm.running_mean, norm.running_var
+    if norm.uses_batch or mean is None or var is None or not has_kernel(activation):
+        return None
+    vectors = [v for v in (mean, var, norm.weight, norm.bias) if v is not None]
+    if not all(_is_ordinary(v) and v.shape == (mean.numel(),) for v in vectors):
+        return None
+    scale = (var.double() + norm.eps).rsqrt() * (1 if norm.weight is None else norm.weight)
+    return Pointwise(scale, (0 if norm.bias is None else norm.bias) - mean * scale, activation)
+
+
+def _input_of(conv: nn.Module) -> Signature | None:
+    weight = conv.weight
+    if not (isinstance(weight, Tensor) and _is_ordinary(weight) and weight.numel()):
+        return None
+    features = Signature(weight.shape[1], weight.dim() - 2, weight.dtype)
+    return features if weight.dtype in DTYPES and 1 <= features.axes <= 3 else None
+
+
+def _is_ordinary(x: Tensor) -> bool:
+    return type(x) in ORDINARY_TENSORS and x.is_cpu and x.layout == torch.strided

@@ -1,0 +1,243 @@
+import copy
+import pickle
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+import torchvision
+from torch import nn
+from torch.nn.utils import prune
+
+from densenet_efficient import (
+    DenseBlock,
+    DenseNet,
+    convert,
+    densenet121,
+    explain,
+    freeze,
+    measure_memory,
+    use_backend,
+)
+from densenet_efficient.kernels.native import abi
+from tests.support import (
+    images,
+    library,
+    needs_native,
+    plainly,
+    pretending,
+    relative_error,
+    same,
+    scramble,
+    small,
+    torch_threads,
+)
+
+
+@torch.no_grad()
+def plain(model, x):
+    with plainly():
+        return copy.deepcopy(model).eval()(x)
+
+
+def routes(frozen, x):
+    return [choice.route for choice in explain(frozen, x)]
+
+
+def from_timm(**options):
+    return convert(library("timm.models.densenet").DenseNet(4, (2, 2), 5, **options))
+
+
+def from_monai(axes):
+    return convert(library("monai.networks.nets").DenseNet(axes, 3, 5, 8, 4, (2, 2)))
+
+
+MODELS = {
+    "cifar": (lambda: small(drop_rate=0.3), 2),
+    "wide": (lambda: small(growth_rate=12, num_init_features=24, bn_size=4), 2),
+    "imagenet": (lambda: small(small_inputs=False), 2),
+    "plain": (lambda: small(efficient=False), 2),
+    "no bottleneck": (lambda: small(bottleneck=False, num_init_features=16), 2),
+    "dropout in transitions": (lambda: small(drop_rate=0.3, drop_after="conv"), 2),
+    "dilated": (lambda: small(small_inputs=False, output_stride=8, block_config=(1, 1, 2)), 2),
+    "silu": (lambda: small(small_inputs=False, act_layer=nn.SiLU), 2),
+    "1d": (lambda: small(small_inputs=False, spatial_dims=1), 1),
+    "3d": (lambda: small(small_inputs=False, spatial_dims=3, bn_size=4), 3),
+    "a block alone": (lambda: DenseBlock(2, 3), 2),
+    "torchvision": (lambda: torchvision.models.DenseNet(4, (2, 2), 8, num_classes=5), 2),
+    "timm": (lambda: from_timm(stem_type="deep", act_layer="gelu"), 2),
+    "timm, blurred": (lambda: from_timm(aa_layer=library("timm.layers").BlurPool2d), 2),
+    "monai": (lambda: from_monai(3), 3),
+}
+
+
+@needs_native
+@pytest.mark.parametrize("kind", MODELS)
+def test_it_computes_what_eval_does(kind):
+    make, axes = MODELS[kind]
+    model = scramble(make()).double()
+    before = copy.deepcopy(model.state_dict()), [(type(m), m.training) for m in model.modules()]
+    frozen = freeze(model)
+    for batch, shape in ((1, (18, 21, 9)), (5, (33, 16, 12))):
+        x = images(size=(batch, 3, *shape[:axes]))
+        same(frozen(x), plain(model, x))
+    assert set(routes(frozen, x)) == {"frozen"}
+    same(model.state_dict(), before[0], 0)
+    assert [(type(m), m.training) for m in model.modules()] == before[1]
+    assert all(p.requires_grad for p in model.parameters())
+
+
+@needs_native
+@pytest.mark.parametrize("small_inputs", [True, False])
+def test_the_features_are_one_call_with_tasks_for_every_thread(small_inputs):
+    frozen, real = freeze(DenseNet() if small_inputs else densenet121()), abi.call
+    size, batch = (32, 64) if small_inputs else (224, 16)
+    for count, x in ((8, torch.randn(1, 3, size, size)), (32, torch.randn(batch, 3, size, size))):
+        with pretending(count), mock.patch.object(abi, "call", wraps=real) as call:
+            frozen(x)
+        call.assert_called_once()
+        assert count <= call.call_args.args[2].threads.fewest_tasks < sys.maxsize
+
+
+@needs_native
+def test_float32_is_as_accurate_as_torchs():
+    model, x = DenseNet(block_config=(6, 6, 6), small_inputs=False), images(size=(2, 3, 64, 64))
+    exact = plain(copy.deepcopy(scramble(model)).double().features, x)
+    ours, torchs = freeze(model).features(x.float()), plain(model.features, x.float())
+    assert relative_error(ours, exact) <= 2 * relative_error(torchs, exact)
+
+
+@needs_native
+def test_memory_is_below_evals_and_does_not_grow_with_threads():
+    model = DenseNet(16, (2, 2), num_init_features=32, spatial_dims=3).eval()
+    frozen, x = freeze(model), torch.randn(2, 3, 8, 80, 80)
+    with pretending(2), torch.no_grad():
+        few = measure_memory(lambda: frozen(x))
+        assert few < measure_memory(lambda: model(x))
+    with pretending(64):
+        assert measure_memory(lambda: frozen(x)) <= few + 62 * 2**20
+
+
+def test_it_owns_its_weights():
+    model, x = small(), images()
+    frozen, expected = freeze(model), plain(model, x)
+    for tensor in model.state_dict().values():
+        tensor.data.zero_()
+    del model
+    for again in (frozen, copy.deepcopy(frozen), freeze(frozen)):
+        same(again(x), expected)
+
+
+def test_it_refuses_to_train():
+    frozen, x = freeze(small()), images()
+    assert not frozen.eval().training and not frozen(x).requires_grad
+    for module in (frozen, nn.Sequential(frozen)):
+        with pytest.raises(RuntimeError, match="inference only"):
+            module.train()
+    with pytest.raises(RuntimeError, match="does not require grad"):
+        frozen(x).sum().backward()
+    with pytest.raises(RuntimeError, match="inference only"):
+        (frozen(x.requires_grad_()).sum() + x.sum()).backward()
+
+
+@needs_native
+def test_its_parts_refuse_a_backward_pass_too():
+    with pytest.raises(RuntimeError, match="inference only"):
+        freeze(small()).forward_features(images().requires_grad_()).sum().backward()
+
+
+def test_it_refuses_to_be_saved():
+    for save in (pickle.dumps, nn.Module.state_dict):
+        with pytest.raises(RuntimeError, match="save the original"):
+            save(freeze(small()))
+
+
+@needs_native
+def test_bad_input_is_named():
+    frozen = freeze(small(block_config=(1, 1, 1)))
+    with pytest.raises(ValueError, match="3 channels"):
+        frozen(images(size=(1, 4, 8, 8)))
+    with pytest.raises(ValueError, match="too small"):
+        frozen(images(size=(1, 3, 3, 8)))
+    with pytest.raises(RuntimeError, match=r"frozen for torch\.float64.*float32"):
+        frozen(images().float())
+    with pytest.raises(RuntimeError, match="use the original"):
+        torch.vmap(frozen)(images()[None])
+    with pytest.raises(TypeError, match=r"nn\.Module"):
+        freeze({})
+    assert frozen(images(size=(0, 3, 8, 8))).shape == (0, 5)
+
+
+def test_any_strides_and_the_inputs_format():
+    model = small()
+    frozen, x = freeze(model), images(size=(4, 3, 20, 30))
+    last = x.contiguous(memory_format=torch.channels_last)
+    for view in (x[::2, :, 1::2, 3:], x.mT, x[:1, :1].expand(2, 3, -1, -1), last, last[..., 2:]):
+        same(frozen(view), plain(model, view))
+    assert frozen.features(x).is_contiguous()
+    assert frozen.features(last).is_contiguous(memory_format=torch.channels_last)
+
+
+def test_from_several_threads():
+    model = small(small_inputs=False)
+    frozen, inputs = freeze(model), [images(size=(1 + i % 3, 3, 20 + i, 24)) for i in range(12)]
+    with torch_threads(2), ThreadPoolExecutor(4) as pool:
+        same(list(pool.map(frozen, inputs)), [plain(model, x) for x in inputs])
+
+
+def test_the_models_other_methods_and_later_hooks():
+    model, x = small(small_inputs=False).eval(), images()
+    frozen, seen = freeze(model), []
+    same(frozen.forward_intermediates(x), model.forward_intermediates(x))
+    for features in (frozen.features, model.features):
+        features.transition1.conv.register_forward_hook(lambda _, x, out: seen.append(out))
+    same(frozen(x), model(x))
+    same(*seen)
+    assert frozen.num_classes == 5
+
+
+def hooked(block):
+    block.denselayer1.conv1.register_forward_hook(lambda _, x, out: out * 2)
+
+
+def with_batch_statistics(block):
+    block.denselayer2.norm2 = nn.BatchNorm2d(8, track_running_stats=False).double()
+
+
+def with_group_norm(block):
+    block.denselayer2.norm2 = nn.GroupNorm(2, 8).double()
+
+
+def pruned(block):
+    prune.l1_unstructured(block.denselayer1.conv1, "weight", 0.5)
+
+
+@needs_native
+@pytest.mark.parametrize("edit", [hooked, with_batch_statistics, with_group_norm, pruned])
+def test_what_it_cannot_pack_runs_as_modules(edit):
+    model, x = small().eval(), images()
+    edit(model.features.denseblock1)
+    frozen = freeze(model)
+    with plainly():
+        expected = model(x)
+    same(frozen(x), expected)
+    assert [route == "frozen" for route in routes(frozen, x)] == [False, True]
+
+
+def test_other_types_backends_and_models():
+    model, x = small().bfloat16().eval(), images().bfloat16()
+    same(freeze(model)(x), model(x), 0)
+    with use_backend("torch"):
+        frozen = freeze(small())
+    assert routes(frozen, images()) == ["fused"] * 2
+    linear = nn.Linear(26, 2).double()
+    same(freeze(linear)(x.double()), linear(x.double()), 0)
+
+
+def test_under_autocast_inference_mode_and_the_compiler():
+    model, x = small().float(), images().float()
+    with torch.autocast("cpu"), torch.inference_mode():
+        frozen = freeze(model)
+        assert relative_error(frozen(x), plain(model, x).double()) < 0.05
+    same(torch.compile(frozen, backend="eager")(x), plain(model, x), 1e-5)
