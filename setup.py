@@ -33,6 +33,8 @@ if MACHINE in ("x86_64", "amd64"):
     BUILDS |= {"avx2": AVX2, "avx512": AVX512, "avx512bf16": [*AVX512, "-mavx512bf16"]}
 
 EXTRAS = {
+    "dicom": ["pydicom>=3"],
+    "excel": ["openpyxl"],
     "onnx": ["onnx", "onnxscript"],
     "peers": ["timm", "monai"],
     "runtimes": ["onnx", "onnxscript", "onnxruntime", "openvino"],
@@ -125,11 +127,12 @@ setup(
         "torchvision>=0.26",
         "pyyaml>=6",
         "numpy",
-        "pillow>=10.1",
+        "pillow>=11",
         "filelock",
         "psutil",
         "tqdm",
         "matplotlib",
+        "scikit-learn",
     ],
     extras_require=EXTRAS,
     entry_points={"console_scripts": ["densenet-efficient = densenet_efficient.cli:main"]},

@@ -1,6 +1,7 @@
 """A DenseNet with the plain network's numbers, memory linear in depth, and more speed."""
 
 from . import nn as nn
+from .benchmark.largest import largest_batch
 from .benchmark.memory import measure_memory
 from .errors import MemoryFallbackWarning
 from .frozen.freeze import freeze
@@ -31,6 +32,7 @@ __all__ = [
     "densenet264",
     "explain",
     "freeze",
+    "largest_batch",
     "load_weights",
     "measure_memory",
     "use_backend",

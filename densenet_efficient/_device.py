@@ -1,18 +1,26 @@
 """The device that a command runs on."""
 
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
 
 import psutil
 import torch
+from torch import Tensor
 
 from .errors import InputError
 
 
 def pick_device(name: str | None, local_rank: int | None = None) -> torch.device:
     """The one named, or else the best present. `local_rank` numbers torchrun's processes."""
+    if name is None:
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        # The processes of a run talk over NCCL or gloo, which know no other accelerator.
+        usable = accelerator and (local_rank is None or accelerator.type == "cuda")
+        name = accelerator.type if accelerator and usable else "cpu"
     try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        device = torch.device(name)
         if local_rank is not None and device.type == "cuda":
             if device.index is not None:
                 raise InputError(f"--device {name}: under torchrun use cuda, for one GPU a process")
@@ -25,6 +33,37 @@ def pick_device(name: str | None, local_rank: int | None = None) -> torch.device
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)
     return device
+
+
+def upload(values: Tensor, device: torch.device) -> Tensor:
+    """To CUDA the host does not wait for the copy, which takes pinned memory."""
+    if device.type == "cuda" and values.is_cpu:
+        return values.pin_memory().to(device, non_blocking=True)
+    return values.to(device)
+
+
+@contextmanager
+def tuned_convolutions(deterministic: bool) -> Iterator[None]:
+    """cuDNN times its algorithms and takes the fastest, unless runs must repeat exactly."""
+    cudnn = torch.backends.cudnn
+    before = cudnn.benchmark, cudnn.deterministic
+    cudnn.benchmark, cudnn.deterministic = not deterministic, deterministic
+    try:
+        yield
+    finally:
+        cudnn.benchmark, cudnn.deterministic = before
+
+
+def memory_of(device: torch.device) -> tuple[int, int]:
+    """The bytes that are free, and all that there are."""
+    if device.type in ("cuda", "xpu"):
+        return torch.get_device_module(device).mem_get_info(device)
+    host = psutil.virtual_memory()
+    free, total = host.available, host.total
+    for file in ("memory.max", "memory/memory.limit_in_bytes"):  # a container's limit
+        with suppress(OSError, ValueError):
+            total = min(total, int(Path("/sys/fs/cgroup", file).read_text()))
+    return min(free, total - psutil.Process().memory_info().rss), total
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:

@@ -11,7 +11,12 @@ from .errors import RunError
 
 # Where runs go by default, and the files by which the folder reader knows to skip one.
 RUNS = Path("runs")
-SPEC, CURVES, LOCK = "model.json", "curves.png", ".lock"
+SPEC, LOCK = "model.json", ".lock"
+PICTURES = CURVES, CONFUSION, ROC = "curves.png", "confusion.png", "roc.png"
+
+
+class NotPermittedError(RunError):
+    """The file is read-only or, on Windows, open in another program."""
 
 
 def write_atomically(path: Path, content: bytes | str, keep_as: Path | None = None) -> None:
@@ -28,7 +33,8 @@ def write_atomically(path: Path, content: bytes | str, keep_as: Path | None = No
     except OSError as error:
         with contextlib.suppress(OSError):
             partial.unlink()
-        raise RunError(
+        kind = NotPermittedError if isinstance(error, PermissionError) else RunError
+        raise kind(
             f"cannot write {path}: {error.strerror}. What was saved before is intact"
         ) from None
     # Makes the rename survive a power cut. Windows and some network file systems refuse it.

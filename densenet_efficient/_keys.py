@@ -3,6 +3,8 @@
 A parser raises a ValueError whose message is what would have been valid.
 """
 
+import csv
+import io
 import math
 import os
 import re
@@ -19,8 +21,19 @@ Parser = Callable[[str], T]
 _NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
 
 
-def key(default: T, parser: Parser[object], doc: str) -> T:
-    return field(default=default, metadata={"parse": parser, "doc": doc})
+def key(default: T, parser: Parser[object], doc: str, auto: bool = False) -> T:
+    """A key can be `auto`, which is None, if that is its default or `auto` says so."""
+    metadata = {"parse": parser, "doc": doc, "auto": auto or default is None}
+    return field(default=default, metadata=metadata)
+
+
+def as_text(value: object) -> str:
+    """As it would follow its flag."""
+    if not isinstance(value, (list, tuple)):
+        return str(value)
+    line = io.StringIO()
+    csv.writer(line, lineterminator="").writerow(value)
+    return line.getvalue()
 
 
 def parse(entry: Field[Any], text: str, where: str) -> object:
@@ -39,8 +52,8 @@ class Checked:
 
     def __post_init__(self) -> None:
         for entry in fields(self):
-            if (value := getattr(self, entry.name)) is not None or entry.default is not None:
-                object.__setattr__(self, entry.name, parse(entry, str(value), entry.name))
+            if (value := getattr(self, entry.name)) is not None or not entry.metadata["auto"]:
+                object.__setattr__(self, entry.name, parse(entry, as_text(value), entry.name))
 
 
 def boolean(text: str) -> bool:
@@ -51,7 +64,7 @@ def boolean(text: str) -> bool:
     raise ValueError("true or false (or yes or no)")
 
 
-def integer(low: int, high: int = 10**9) -> Parser:
+def integer(low: int, high: int = 10**9) -> Parser[int]:
     def parse(text: str) -> int:
         # 64.0 and 1e3 are whole numbers; 5.000 may be a thousands separator, so it is refused.
         if _NUMBER.fullmatch(text) and not re.search(r"\.\d{3}$", text):
@@ -82,12 +95,15 @@ def number(
     return parse
 
 
-def per_channel(item: Parser[float]) -> Parser:
+def _parts(text: str) -> list[str]:
+    return text.strip("[]()").replace(",", " ").split()
+
+
+def per_channel(item: Parser[float]) -> Parser[tuple[float, ...]]:
     def parse(text: str) -> tuple[float, ...]:
-        parts = text.strip("[]()").replace(",", " ").split()
-        if len(parts) not in (1, 3):
+        if len(_parts(text)) not in (1, 3):
             raise ValueError("one number for each channel, such as [0.5, 0.5, 0.5]")
-        values = tuple(item(part) for part in parts)
+        values = tuple(map(item, _parts(text)))
         if max(values) > 1:
             raise ValueError("on a scale of 0 to 1 (divide pixel values by 255)")
         return values
@@ -95,7 +111,46 @@ def per_channel(item: Parser[float]) -> Parser:
     return parse
 
 
-def choice(*names: str, **aliases: str) -> Parser:
+def interval(text: str) -> tuple[float, ...]:
+    ends = tuple(map(number(-3e38, 3e38), _parts(text)))
+    if len(ends) != 2 or ends[0] >= ends[1]:
+        raise ValueError("the lowest value and the highest, such as 0,4095")
+    return ends
+
+
+def blocks(text: str) -> tuple[int, ...]:
+    if not 1 <= len(_parts(text)) <= 12:
+        raise ValueError("the layers of 1 to 12 blocks, such as 6,12,24,16")
+    return tuple(map(integer(1, 5000), _parts(text)))
+
+
+def name(text: str) -> str:
+    if not text:
+        raise ValueError("a column's name")
+    return text
+
+
+def names(text: str) -> tuple[str, ...]:
+    found = next(csv.reader([" ".join(text.splitlines())], skipinitialspace=True), [])
+    if not found or not all(map(str.strip, found)):
+        raise ValueError("columns' names, joined with commas")
+    return tuple(map(str.strip, found))
+
+
+def channels(text: str) -> int:
+    if text not in ("1", "3"):
+        raise ValueError("1 or 3")
+    return int(text)
+
+
+def gibibytes(text: str) -> float:
+    found = re.fullmatch(r"(.*?) ?(?:([gmt])(?:i?b)?)?", text.lower(), re.DOTALL)
+    if not (found and _NUMBER.fullmatch(found[1]) and 0 < float(found[1]) < 1e9):
+        raise ValueError("a size above 0 in GiB, such as 8, or with a unit, such as 512MiB")
+    return float(found[1]) * {"m": 1 / 1024, "t": 1024}.get(found[2], 1)
+
+
+def choice(*names: str, **aliases: str) -> Parser[str]:
     """One of `names`, whatever its case and punctuation: CIFAR-10 is cifar10."""
 
     def fold(text: str) -> str:

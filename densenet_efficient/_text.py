@@ -2,13 +2,21 @@
 
 import csv
 import io
+import json
 import os
 import re
 import sys
+import time
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 
+from tqdm import tqdm
+
+T = TypeVar("T")
 Cell = str | int | float | None
+
+QUIET_SECONDS = 2.0  # work that takes longer shows its progress
 
 _FORMULA = re.compile(r"\s*[=+\-@'\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
@@ -20,6 +28,33 @@ _CONVERTED = re.compile(  # what a spreadsheet would turn into a number, date or
 _UNCHANGED = re.compile(
     r"(?=.{1,11}$)(0|-?[1-9]\d*%?|-?(?!0\.0000)(0|[1-9]\d*)\.\d*[1-9]|TRUE|FALSE)", re.ASCII
 )
+
+
+def decode(raw: bytes) -> str:
+    """UTF-8, 16 or 32. Other bytes become U+FFFD, which readers refuse where it matters."""
+    return raw.decode(json.detect_encoding(raw), errors="replace")
+
+
+def some(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+
+
+def gib(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+
+
+def with_progress(items: Iterable[T], title: str, total: int | None = None) -> Iterator[T]:
+    """Counts files: with a bar on a terminal, and in a log with a line now and then."""
+    if sys.stderr.isatty():
+        yield from tqdm(items, title, total, leave=False, unit=" files", delay=QUIET_SECONDS)
+        return
+    due = time.monotonic() + QUIET_SECONDS
+    for count, item in enumerate(items, 1):
+        if time.monotonic() >= due:
+            due = time.monotonic() + 5 * QUIET_SECONDS
+            of = f" of {total:,}" if total else ""
+            print(f"{title}: {count:,}{of} files", file=sys.stderr, flush=True)
+        yield item
 
 
 def printable(text: str) -> str:
@@ -56,11 +91,17 @@ def to_csv(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> str:
     writer = csv.writer(buffer, lineterminator="\n")
     # Where the list separator is a semicolon, an unquoted one would start a new cell.
     quoting = csv.writer(buffer, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(header)
+    header = [_as_text(name) for name in header]
+    (quoting if any(";" in name for name in header) else writer).writerow(header)
     for row in rows:
         cells = [_as_text(cell) if isinstance(cell, str) else cell for cell in row]
         (quoting if any(isinstance(cell, str) for cell in row) else writer).writerow(cells)
     return buffer.getvalue()
+
+
+def csv_bytes(text: str) -> bytes:
+    """Without the mark, Excel reads accents in a legacy code page."""
+    return text.encode("ascii" if text.isascii() else "utf-8-sig")
 
 
 def _as_text(name: str) -> str:

@@ -48,7 +48,15 @@ def test_the_public_surface():
             "MemoryFallbackWarning",
             "concat_bn_relu",
         ),
-        *("explain", "use_backend", "use_route", "measure_memory", "convert", "load_weights"),
+        *(
+            "explain",
+            "use_backend",
+            "use_route",
+            "measure_memory",
+            "largest_batch",
+            "convert",
+            "load_weights",
+        ),
         "freeze",
         *(f"densenet{depth}" for depth in (121, 161, 169, 201, 264)),
     }

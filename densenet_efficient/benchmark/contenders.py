@@ -12,6 +12,7 @@ from .._device import autocast
 from ..frozen.freeze import freeze
 from ..kernels.selection import use_backend
 from ..models.densenet import DenseNet
+from ..models.presets import Architecture
 from . import runtimes
 from .runtimes import RUNTIMES
 from .workload import Workload
@@ -66,7 +67,7 @@ class Contender:
 
     def __init__(self, name: str, workload: Workload, channels_last: bool) -> None:
         self.name, self.workload = name, workload
-        self.model = _build(name, workload).to(workload.device).train(workload.training)
+        self.model = build(name, workload.architecture).to(workload.device).train(workload.training)
         self.images, self.labels = workload.batch()
         layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(self.images.dim())
         if channels_last and layout is not None:
@@ -96,9 +97,8 @@ class Contender:
         return loss.detach()
 
 
-def _build(name: str, workload: Workload) -> nn.Module:
+def build(name: str, arguments: Architecture) -> nn.Module:
     library, _, variant = name.partition("-")
-    arguments = workload.architecture
     torch.manual_seed(0)
     ours = DenseNet(
         **arguments, efficient=library == "efficient", recompute_bottleneck=variant == "recompute"
@@ -120,8 +120,8 @@ def _build(name: str, workload: Workload) -> nn.Module:
         from monai.networks.nets.densenet import DenseNet as Monai
 
         peer = Monai(arguments["spatial_dims"], 3, classes, stem, growth, blocks)
+    peer.features.conv0 = ours.features.conv0
     if arguments["small_inputs"]:
-        peer.features.conv0 = ours.features.conv0
         for child in ("norm0", "relu0", "pool0"):
             if hasattr(peer.features, child):
                 delattr(peer.features, child)

@@ -18,7 +18,7 @@ from ..benchmark.runtimes import RUNTIMES
 from ..benchmark.workload import Json, Workload, cifar_title
 from ..errors import InputError
 from ..models.presets import IMAGENET, Architecture, architecture, block_config
-from .train import spellings
+from .keys import spellings
 
 FORMATS = ("channels_last", "contiguous")
 PLOT_FORMATS = (".png", ".svg", ".pdf")
@@ -121,7 +121,8 @@ def _check(args: argparse.Namespace) -> torch.device:
     if args.deepest and (args.inference or RUNTIMES.keys() & (args.contenders or ())):
         raise InputError("--deepest counts torch's tensors, so it cannot take inference runtimes")
     if given := [name for name in clashes if getattr(args, name)]:
-        raise InputError(f"--{given[0]} does not apply to --preset {args.preset}")
+        hint = "; `densenet-efficient plan` covers it" if given[0] == "deepest" else ""
+        raise InputError(f"--{given[0]} does not apply to --preset {args.preset}{hint}")
     if args.deepest and (args.depth or args.plot):
         raise InputError("--deepest chooses the depths itself, and draws no plot")
 

@@ -10,15 +10,17 @@ from collections.abc import Sequence
 from PIL import Image
 
 from .._text import printable, warn
+from ..data.workers import is_worker_death
 from ..errors import InputError, RunError, is_out_of_memory, suggest
-from . import benchmark, evaluate, export, predict, train
+from . import benchmark, evaluate, export, plan, predict, train
 
 # Each module has add_arguments(parser) and run(args) -> exit status.
 COMMANDS = {
     "train": (train, "train a DenseNet"),
-    "evaluate": (evaluate, "error, top-5 error and a table by class for a trained run"),
-    "predict": (predict, "labels and probabilities for image files"),
+    "evaluate": (evaluate, "score trained runs, and draw a confusion matrix or ROC curves"),
+    "predict": (predict, "labels, probabilities and heat maps for image files"),
     "export": (export, "write a trained run as ONNX or a torch.export program"),
+    "plan": (plan, "the largest batch and the deepest network within a memory budget"),
     "benchmark": (benchmark, "measure memory and time beside other DenseNets"),
 }
 
@@ -42,7 +44,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(
             choices.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         )
-    args, unknown = parser.parse_known_args(argv)
+    # argparse would take the -1000,400 of `--window -1000,400` for a flag.
+    words = list(sys.argv[1:] if argv is None else argv)
+    if "--window" in words[:-1] and not words[at := words.index("--window") + 1].startswith("--"):
+        words[at - 1 : at + 1] = [f"--window={words[at]}"]
+    args, unknown = parser.parse_known_args(words)
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot spell
     try:
@@ -71,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (RunError, OSError) as error:
         return _fail(str(error), 1)
     except (RuntimeError, MemoryError) as error:
-        if str(error).startswith("DataLoader worker"):
+        if is_worker_death(error):
             return _fail(_WORKER_DIED, 1)
         if not is_out_of_memory(error):
             raise

@@ -34,9 +34,11 @@ def run(args: argparse.Namespace) -> int:
     check_output("--output", output, trained.folder, f".{kind}")
     spec = trained.spec
     write_atomically(output, _FORMATS[kind](trained.model, spec))
+    window = " (black is {:g} and white {:g})".format(*spec.window) if spec.window else ""
     print(
-        f"wrote {printable(str(output))}: float32 images from 0 to 1, "
+        f"wrote {printable(str(output))}: float32 images from 0 to 1{window}, "
         f"N x {len(spec.mean)} x {spec.image_size} x {spec.image_size}, "
         f"to logits, N x {len(spec.classes)}"
+        + ("; the sigmoid of each is a finding's probability" if spec.multi_label else "")
     )
     return 0

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from .._device import pick_device
 from .._files import write_atomically
+from .._text import csv_bytes
 from ..errors import InputError
 from ..inference.run_files import RunFiles
 from ..inference.trained import TrainedModel
@@ -13,9 +14,8 @@ from ..training.config import parse_value
 
 
 def add_run_arguments(parser: argparse.ArgumentParser, rows: str) -> None:
-    parser.add_argument("run", type=Path, help="a run's folder")
     parser.add_argument("--batch_size", "--batch-size", default="64", metavar="N")
-    parser.add_argument("--device", default="auto", help="cpu, cuda, ...; auto is cuda if present")
+    parser.add_argument("--device", default="auto", help="cpu, cuda, ...; auto is the best present")
     parser.add_argument(
         "--csv",
         nargs="?",
@@ -25,11 +25,11 @@ def add_run_arguments(parser: argparse.ArgumentParser, rows: str) -> None:
     )
 
 
-def open_run(args: argparse.Namespace) -> tuple[TrainedModel, int]:
+def open_run(path: Path, args: argparse.Namespace) -> tuple[TrainedModel, int]:
     """The model and the batch size."""
     batch_size = parse_value("batch_size", args.batch_size, "--batch_size")
     device = pick_device(parse_value("device", args.device, "--device"))
-    trained = TrainedModel.open(args.run, device)
+    trained = TrainedModel.open(path, device)
     if args.csv not in (None, "-"):
         check_output("--csv", Path(args.csv), trained.folder, ".csv")
     return trained, batch_size
@@ -39,9 +39,8 @@ def check_output(flag: str, path: Path, folder: RunFiles, suffix: str) -> None:
     """Before the work is done. A slip such as `--csv a.jpg b.jpg` must not destroy a file."""
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"{flag} {path} must name a file in a folder that exists")
-    if path.exists() and (
-        path.suffix.lower() != suffix or any(map(path.samefile, folder.existing()))
-    ):
+    kept = set(folder.existing()) - {folder.confusion, folder.roc}
+    if path.exists() and (path.suffix.lower() != suffix or any(map(path.samefile, kept))):
         raise InputError(f"{flag} {path} would replace another kind of file; choose a new name")
 
 
@@ -49,5 +48,4 @@ def write_csv(target: str, text: str) -> None:
     if target == "-":
         sys.stdout.write(text)
     else:
-        # Without the mark, Excel reads accents in a legacy code page.
-        write_atomically(Path(target), text if text.isascii() else "\ufeff" + text)
+        write_atomically(Path(target), csv_bytes(text))

@@ -1,45 +1,83 @@
-"""`densenet-efficient predict`: labels and probabilities for image files."""
+"""`densenet-efficient predict`: labels, probabilities and heat maps for image files."""
 
 import argparse
+import itertools
 import os
+import re
+from pathlib import Path
 
-from .._text import table, to_csv, warn
-from ..data.images import EXTENSIONS, is_image_name, walk
+from .._files import write_atomically
+from .._text import Cell, table, to_csv, warn, with_progress
+from ..data.listing import EXTENSIONS, Lister
 from ..errors import InputError, RunError
+from ..inference.pictures import heat_map, heat_map_ground
 from .options import add_run_arguments, open_run, write_csv
 
-_HEADER = ("file", "rank", "label", "probability")
+_SUFFIX = ".heatmap.png"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_run_arguments(parser, "the predictions")
+    parser.add_argument("run", type=Path, help="a run's folder")
     parser.add_argument("images", nargs="+", help="image files, or folders to search")
-    parser.add_argument("--top", type=int, default=1, metavar="K", help="labels for each image")
+    add_run_arguments(parser, "the predictions")
+    parser.add_argument(
+        "--top", type=int, metavar="K", help="labels for each image (default: 1, or all findings)"
+    )
+    parser.add_argument(
+        "--heatmaps", type=Path, metavar="DIR", help="draw where each of those labels was seen"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.top < 1:
+    if args.top is not None and args.top < 1:
         raise InputError(f"--top is {args.top}; it must be at least 1")
-    trained, batch_size = open_run(args)
+    trained, batch_size = open_run(args.run, args)
     paths = [path for name in args.images for path in _image_files(name)]
-    classes = trained.spec.classes
-    rows, unreadable = [], 0
+    spec = trained.spec
+    top = min(args.top or (len(spec.classes) if spec.multi_label else 1), len(spec.classes))
+    if args.heatmaps:
+        try:
+            args.heatmaps.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(
+                f"--heatmaps {args.heatmaps} must be a folder: {error.strerror}"
+            ) from None
+
+    rows: list[list[Cell]] = []
+    unreadable, taken = 0, set[str]()
     for path, outcome in trained.predict(paths, batch_size):
         if isinstance(outcome, InputError):
             warn(str(outcome))
             unreadable += 1
             continue
-        best = outcome.topk(min(args.top, len(classes)))
+        best = outcome.probabilities.topk(top)
+        ground = heat_map_ground(path, spec.reader) if args.heatmaps else None
         for rank, (label, p) in enumerate(zip(best.indices.tolist(), best.values.tolist()), 1):
-            rows.append((path, rank, classes[label], float(f"{p:.6g}")))
+            rows.append([path, rank, spec.classes[label], float(f"{p:.6g}")])
+            if ground is not None:
+                target = args.heatmaps / _free_name(Path(path).stem, spec.classes[label], taken)
+                write_atomically(target, heat_map(ground, trained.activation_map(outcome, label)))
+                rows[-1].append(str(target))
+    header = ("file", "rank", "label", "probability", "heatmap")[: 5 if args.heatmaps else 4]
     if args.csv:
-        write_csv(args.csv, to_csv(_HEADER, rows))
+        write_csv(args.csv, to_csv(header, rows))
     else:
-        cells = ((path, str(rank), label, f"{p:.4f}") for path, rank, label, p in rows)
-        print(table(_HEADER, cells, "<><>"))
+        cells = ([f"{x:.4f}" if isinstance(x, float) else str(x) for x in row] for row in rows)
+        print(table(header, cells, "<><><"))
     if unreadable:
         raise RunError(f"{unreadable} of {len(paths)} images could not be read")
     return 0
+
+
+def _free_name(stem: str, label: str, taken: set[str]) -> str:
+    """One that any file system takes. Images of one name in several folders get numbers."""
+    stem, label = (
+        re.sub(r"[^\w-]+", "_", x).encode()[:100].decode(errors="ignore") for x in (stem, label)
+    )
+    names = (f"{stem}{f'-{n}' if n > 1 else ''}-{label}{_SUFFIX}" for n in itertools.count(1))
+    name = next(name for name in names if name.casefold() not in taken)
+    taken.add(name.casefold())
+    return name
 
 
 def _image_files(name: str) -> list[str]:
@@ -47,9 +85,15 @@ def _image_files(name: str) -> list[str]:
         return [name]
     if not os.path.isdir(name):
         raise InputError(f"{name} is not a file or a folder")
-    files = list(walk(name))
-    if not (images := list(filter(is_image_name, files))):
+    lister = Lister()
+    found: dict[bool, list[str]] = {True: [], False: []}
+    for path in with_progress(lister.walk(name), "listing"):
+        if not path.endswith(_SUFFIX):
+            found[lister.is_image(path)].append(path)
+    for message in lister.warnings():
+        warn(message)
+    if not found[True]:
         raise InputError(f"{name} holds no images ({' '.join(EXTENSIONS)})")
-    if others := [path for path in files if not is_image_name(path)]:
+    if others := found[False]:
         warn(f"skipped {len(others)} files without an image's extension, such as {others[0]}")
-    return images
+    return found[True]

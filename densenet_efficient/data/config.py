@@ -5,7 +5,11 @@ from dataclasses import dataclass
 from .. import _keys as v
 from .._keys import key
 
-DATASETS = ("cifar10", "cifar100", "svhn", "svhn-extra", "fashion-mnist", "folder", "generated")
+DATASETS = (
+    *("cifar10", "cifar100", "svhn", "svhn-extra", "fashion-mnist"),
+    *("folder", "table", "generated"),
+)
+FITS = ("crop", "pad", "stretch")
 MAX_IMAGE_SIZE = 8192
 
 
@@ -14,14 +18,38 @@ class DataConfig(v.Checked):
     dataset: str | None = key(
         None, v.choice(*DATASETS), f"{', '.join(DATASETS)}; auto is what data holds, or cifar10"
     )
-    data: str | None = key(None, v.path, "folder or archive with the data; auto is ./data")
+    data: str | None = key(None, v.path, "folder, archive or label table; auto is ./data")
+    download: bool = key(False, v.boolean, "allow a download into a new or unrelated data folder")
+    image_column: str | None = key(None, v.name, "the table's column of image files")
+    label_columns: tuple[str, ...] | None = key(
+        None, v.names, "its column of classes or of a|b lists, or its columns of findings"
+    )
+    split_column: str | None = key(None, v.name, "its column of train, val and test")
+    group_column: str | None = key(None, v.name, "its column of patients, each kept in one split")
     image_size: int | None = key(
         None, v.integer(1, MAX_IMAGE_SIZE), "side of the input; auto is the data's, up to 224"
     )
+    fit: str = key("crop", v.choice(*FITS), "crop, pad or stretch an image file to a square")
+    in_channels: int | None = key(
+        None, v.channels, "1 for a grey network or 3; auto is 3, or 1 for Fashion-MNIST"
+    )
+    window: tuple[float, ...] | None = key(
+        None, v.interval, "LOW,HIGH: black and white in images deeper than 8 bits; auto measures"
+    )
+    legacy_reading: bool = key(False, v.boolean, "take folders as named, and images at 8 bits")
     valid_size: int | None = key(
         None, v.integer(0), "training images held out; auto is a tenth, up to 5000"
     )
-    augment: bool = key(True, v.boolean, "flip and crop the training images at random")
+    augment: bool = key(True, v.boolean, "change the training images at random")
+    augmentation: str = key(
+        "standard",
+        v.choice("standard", "gentle"),
+        "standard crops; gentle turns, shrinks and shifts a little, and keeps the edges",
+    )
+    flip: bool | None = key(
+        None, v.boolean, "mirror at random; auto is on for standard augmentation, but for SVHN"
+    )
+    flip_vertical: bool = key(False, v.boolean, "also turn upside down at random")
     mean: tuple[float, ...] | None = key(
         None, v.per_channel(v.number(0)), "channel means on a scale of 0 to 1; auto measures them"
     )
@@ -32,3 +60,9 @@ class DataConfig(v.Checked):
         None, v.integer(0, 1024), "processes that stream image files; auto is up to 8"
     )
     seed: int = key(0, v.integer(0, 2**63 - 1), "decides weights, split, order and augmentation")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("mean", "std"):  # so that a config with ImageNet's serves a grey network
+            if self.in_channels == 1 and len(values := getattr(self, name) or ()) == 3:
+                object.__setattr__(self, name, (round(sum(values) / 3, 6),))

@@ -5,8 +5,6 @@ import tempfile
 from pathlib import Path
 from urllib.request import urlopen
 
-from torchvision import datasets
-from torchvision.datasets.utils import check_integrity
 from tqdm import tqdm
 
 from .._text import say
@@ -16,7 +14,7 @@ STALL_SECONDS = 30.0
 
 
 def download(dataset: str, folder: Path) -> None:
-    for url, name, md5 in _resources(dataset):
+    for url, name, md5 in resources(dataset):
         if (folder / name).exists():
             continue
         say(f"downloading {url} to {folder}")
@@ -35,8 +33,10 @@ def download(dataset: str, folder: Path) -> None:
             ) from None
 
 
-def _resources(dataset: str) -> list[tuple[str, str, str]]:
+def resources(dataset: str) -> list[tuple[str, str, str]]:
     """Address, file name and MD5. The file that marks a copy as present comes last."""
+    from torchvision import datasets  # slow to import
+
     if dataset == "fashion-mnist":
         mirror = datasets.FashionMNIST.mirrors[0]
         return [(mirror + name, name, md5) for name, md5 in datasets.FashionMNIST.resources[::-1]]
@@ -49,6 +49,8 @@ def _resources(dataset: str) -> list[tuple[str, str, str]]:
 
 
 def _fetch(url: str, target: Path, md5: str) -> None:
+    from torchvision.datasets.utils import check_integrity
+
     with urlopen(url, timeout=STALL_SECONDS) as response, target.open("wb") as file:
         size = int(response.headers.get("Content-Length", 0))
         with tqdm.wrapattr(response, "read", total=size, leave=False, disable=None) as counted:

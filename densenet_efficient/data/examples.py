@@ -1,4 +1,7 @@
-"""Labelled images: decoded in memory, or still in their files."""
+"""Labelled images: decoded in memory, or still in their files.
+
+Labels are integers: N classes, or N x findings with 1, 0 and UNKNOWN.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,11 +12,13 @@ from torch import Tensor
 
 from ..errors import InputError
 
+UNKNOWN = -1
+
 
 @dataclass(frozen=True)
 class Pixels:
-    images: Tensor  # uint8, N x H x W x C
-    labels: Tensor  # int64, N
+    images: Tensor  # N x H x W x C from 0 to 255: uint8, or float32 for deep images
+    labels: Tensor
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -46,6 +51,8 @@ class Source:
     test: Examples | None = None
     valid: Examples | None = None
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    groups: dict[str, str] = field(default_factory=dict)  # such as the patient, by path
 
 
 def checked_labels(labels: object, count: int, valid: range, where: object) -> np.ndarray:

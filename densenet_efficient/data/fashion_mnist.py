@@ -7,7 +7,6 @@ import zlib
 from pathlib import Path
 
 import numpy as np
-from torchvision.datasets import FashionMNIST
 
 from ..errors import InputError
 from .examples import Pixels, Source, checked_labels, first_with, join
@@ -21,6 +20,8 @@ def find(path: Path) -> Path | None:
 
 
 def read(path: Path) -> Source:
+    from torchvision.datasets import FashionMNIST  # slow to import
+
     return Source(list(FashionMNIST.classes), _read_split(path, "train"), _read_split(path, "t10k"))
 
 

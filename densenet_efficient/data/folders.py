@@ -1,46 +1,46 @@
-"""Image files in one folder per class, with or without train and test folders above them."""
+"""Image files in one folder for each class, with or without splits."""
 
 import os
-import re
-import statistics
 import unicodedata
-from contextlib import suppress
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import torch
-from tqdm.contrib.concurrent import thread_map
 
-from .._files import CURVES, LOCK, RUNS, SPEC
+from .._files import LOCK, PICTURES, RUNS, SPEC
+from .._text import decode, some, with_progress
 from ..errors import InputError
-from .examples import Files, Pixels, Source
-from .images import EXTENSIONS, is_image_name, read_image, shorter_side, visible_entries, walk
+from .examples import Files, Source
+from .layouts import Layout
+from .listing import EXTENSIONS, Lister
 
-_SPLITS = {
-    "train": ("train", "training"),
-    "valid": ("val", "valid", "validation"),
-    "test": ("test", "testing"),
-}
-_SPLIT_WORD = re.compile(r"train(ing)?|test(ing)?|val(id(ation)?)?")
-_BROKEN_SHOWN = 20
+Listed = dict[str, dict[str, list[str]]]  # paths by split and class
 
 
 class NoImagesError(InputError):
     pass
 
 
-def read_folders(root: Path) -> Source:
-    """List the files without opening them. Without split folders, all are for training."""
+def read_folders(root: Path, legacy: bool = False, known: Collection[str] = ()) -> Source:
+    """List the files without decoding them. `known` has names that are certainly classes."""
     if not root.is_dir():
-        raise NoImagesError(f"--data {root} must be a folder, or one of CIFAR's tar archives")
+        raise NoImagesError(
+            f"--data {root} must be a folder, a table of labels or one of CIFAR's tar archives"
+        )
+    lister = Lister(legacy)
     notes: list[str] = []
-    listed = {split: _list(path, notes) for split, path in _split_folders(root, notes).items()}
-    listed = {split: classes for split, classes in listed.items() if any(classes.values())}
+    listed = _list(root, lister, Layout(lister, known, notes), notes)
     if not listed:
         raise NoImagesError(
             f"--data {root} holds no data set. Expected CIFAR's batch files or archive, SVHN's "
             f"or Fashion-MNIST's files, or images as CLASS/x.jpg or train/CLASS/x.jpg "
-            f"({' '.join(EXTENSIONS)}). To download a data set there, name it with --dataset"
+            f"({' '.join(EXTENSIONS)}). For labels in a table, name the table itself. To "
+            "download a data set there, add --dataset NAME --download"
+            + "".join(f"\n{warning}" for warning in lister.warnings())
         )
+    if not legacy:
+        _match_letter_case(listed, notes)
+        _check_held_out(listed, notes)
     if "test" not in listed and "valid" in listed:
         listed["test"] = listed.pop("valid")
 
@@ -49,110 +49,110 @@ def read_folders(root: Path) -> Source:
     if all(name.isdecimal() for name in names):
         names.sort(key=int)
     splits = {}
-    for split, classes in listed.items():
+    for split in filter(listed.__contains__, ("train", "valid", "test")):
+        classes = listed[split]
         paths = [path for name in names for path in classes.get(name, ())]
         labels = [label for label, name in enumerate(names) for _ in classes.get(name, ())]
         splits[split] = Files(paths, torch.tensor(labels))
         if absent := [name for name in names if not classes.get(name)]:
-            notes.append(f"no {split} images of {_some(absent)}")
-    return Source(names, splits.get("train"), splits.get("test"), splits.get("valid"), notes)
+            notes.append(f"no {split} images of {some(absent)}")
+    train, test, valid = map(splits.get, ("train", "test", "valid"))
+    return Source(names, train, test, valid, notes, lister.warnings())
 
 
-def typical_size(files: Files) -> int:
-    """The median shorter side of a sample."""
-    sides = []
-    for path in files.paths[:: max(1, len(files) // 200)]:
-        with suppress(InputError):  # `decode` names all the broken ones together
-            sides.append(shorter_side(path))
-    return statistics.median_low(sides or [32])
+def _list(root: Path, lister: Lister, layout: Layout, notes: list[str]) -> Listed:
+    listed: Listed = {}
+    skipped: list[str] = []
+    folders = None
+    if not lister.legacy:
+        root = layout.unwrapped(root)
+        folders = layout.classes_above_splits(root)
+    if folders is None:
+        folders = {}
+        for split, top in layout.split_folders(root).items():
+            if not lister.legacy and (annotated := _annotated(top, lister, notes)):
+                listed[split] = annotated
+                continue
+            folders[split] = [(path.name, path) for path in lister.subfolders(top)]
+            loose = (entry.path for entry in lister.entries(top) if not entry.is_dir())
+            skipped += filter(lister.is_image, loose)
+
+    def walk() -> Iterator[None]:
+        for split, classes in folders.items():
+            for name, folder in classes:
+                images: list[str] = []
+                others: list[str] = []
+                for path in lister.walk(folder):
+                    (images if lister.is_image(path) else others).append(path)
+                    yield
+                if not _holds_only_runs(folder, images):
+                    # macOS stores an accent as a separate character, and other systems do not.
+                    name = unicodedata.normalize("NFC", name)
+                    listed.setdefault(split, {}).setdefault(name, []).extend(images)
+                    skipped.extend(others)
+
+    for _ in with_progress(walk(), "listing"):
+        pass
+    if skipped:
+        notes.append(f"skipped, as not an image in a class folder: {some(skipped)}")
+    return {split: classes for split, classes in listed.items() if any(classes.values())}
 
 
-def decode(files: Files, size: int, channels: int, keep: bool) -> Pixels | Files:
-    """Read every file, so that a broken one is found now and not hours into a run."""
-    images = torch.empty(len(files) if keep else 0, size, size, channels, dtype=torch.uint8)
-    array = images.numpy()
-    broken: list[str] = []
-
-    def read(start: int) -> None:
-        for index, path in enumerate(files.paths[start : start + 64], start):
-            try:
-                image = read_image(path, size if keep else 1, channels)
-            except InputError as error:
-                broken.append(str(error))
-            else:
-                if keep:
-                    array[index] = image
-
-    threads = min(os.cpu_count() or 1, 16)
-    thread_map(read, range(0, len(files), 64), max_workers=threads, disable=True)
-    if broken:
-        raise InputError(
-            f"cannot read {len(broken)} of {len(files)} images; repair or remove them:\n  "
-            + "\n  ".join(sorted(broken)[:_BROKEN_SHOWN])
-            + ("\n  ..." if len(broken) > _BROKEN_SHOWN else "")
-        )
-    return Pixels(images, files.labels) if keep else files
-
-
-def _split_folders(root: Path, notes: list[str]) -> dict[str, Path]:
-    children = {e.name.lower(): Path(e.path) for e in visible_entries(root) if e.is_dir()}
-    found = {
-        split: children[name]
-        for split, names in _SPLITS.items()
-        for name in names
-        if name in children
-    }
-    # Beside "bus" and "car", a folder of images named "train" is a class.
-    if any(map(_subfolders, found.values())) or len(found) == len(children) > 0:
-        if others := [path.name for path in children.values() if path not in found.values()]:
-            used = " and ".join(path.name for path in found.values())
-            notes.append(f"skipped, as folders beside {used}: {_some(others)}")
-        return found
-    _refuse_renamed_splits(children)
-    return {"train": root}
-
-
-def _subfolders(folder: Path) -> set[str]:
-    return {entry.name for entry in visible_entries(folder) if entry.is_dir()}
-
-
-def _refuse_renamed_splits(children: dict[str, Path]) -> None:
-    """Read as two classes, seg_train/cat and seg_test/cat would train without complaint."""
-    seen: dict[str, Path] = {}
-    for name, path in children.items():
-        twin = seen.setdefault(_SPLIT_WORD.sub("/", name), path)
-        if twin != path and _subfolders(twin) & _subfolders(path):
+def _annotated(folder: Path, lister: Lister, notes: list[str]) -> dict[str, list[str]] | None:
+    """Tiny ImageNet keeps its validation images in one folder, and their classes in a file."""
+    table = folder / f"{folder.name}_annotations.txt"
+    if not table.is_file() or [x.name for x in lister.subfolders(folder)] != ["images"]:
+        return None
+    unused = {os.path.basename(path): path for path in lister.walk(folder / "images")}
+    classes: dict[str, list[str]] = {}
+    for row, line in enumerate(decode(table.read_bytes()).splitlines(), 1):
+        if not (cells := line.split("\t" if "\t" in line else None)):
+            continue
+        if len(cells) < 2 or cells[0] not in unused:
             raise InputError(
-                f"{twin} and {path} look like splits, not classes; name such folders train, val "
-                "and test, or point --data at one of them"
+                f"{table}, row {row}: expected a file of {folder / 'images'} that no other row "
+                f"names, and its class; found {line[:80]!r}"
             )
+        classes.setdefault(cells[1].strip(), []).append(unused.pop(cells[0]))
+    notes.append(f"the classes of {folder} are those in {table.name}")
+    if unused:
+        notes.append(f"skipped, as not in {table.name}: {some(list(unused.values()))}")
+    return {name: sorted(paths) for name, paths in classes.items()}
+
+
+def _match_letter_case(listed: Listed, notes: list[str]) -> None:
+    spellings: dict[str, str] = {}
+    for split in sorted(listed, key=lambda split: split != "train"):
+        matched: dict[str, list[str]] = {}
+        for name, paths in listed[split].items():
+            usual = spellings.setdefault(name.strip().casefold(), name)
+            if usual in matched:
+                raise InputError(
+                    f"the {split} classes {usual!r} and {name!r} differ only in letter case or "
+                    "spaces. Merge the folders or, if they are two classes, add --legacy_reading"
+                )
+            if usual != name:
+                notes.append(f"{split} class {name} is read as {usual}")
+            matched[usual] = paths
+        listed[split] = matched
+
+
+def _check_held_out(listed: Listed, notes: list[str]) -> None:
+    train = listed.get("train", {})
+    for split, classes in list(listed.items()):
+        if not train or train.keys() & classes.keys():
+            continue
+        if len(classes) > 1:
+            raise InputError(
+                f"the {split} classes ({some(list(classes))}) are none of the training classes "
+                f"({some(list(train))}); give their folders the same names"
+            )
+        notes.append(f"skipped, as unlabelled: the {split} images in folder {min(classes)}")
+        del listed[split]
 
 
 def _holds_only_runs(folder: Path, images: list[str]) -> bool:
     """Under `--data .` the trainer's own output lies beside the classes."""
-    if any(os.path.basename(path) != CURVES for path in images):
+    if any(os.path.basename(path) not in PICTURES for path in images):
         return False
     return folder.name == RUNS.name or any(folder.rglob(LOCK)) or any(folder.rglob(SPEC))
-
-
-def _list(folder: Path, notes: list[str]) -> dict[str, list[str]]:
-    classes: dict[str, list[str]] = {}
-    skipped: list[str] = []
-    for entry in visible_entries(folder):
-        if entry.is_dir():
-            files = list(walk(entry.path))
-            images = list(filter(is_image_name, files))
-            if _holds_only_runs(Path(entry.path), images):
-                continue
-            # macOS stores an accent as a separate character, and other systems do not.
-            classes.setdefault(unicodedata.normalize("NFC", entry.name), []).extend(images)
-            skipped += (path for path in files if not is_image_name(path))
-        elif is_image_name(entry.name):
-            skipped.append(entry.path)
-    if skipped:
-        notes.append(f"skipped, as not an image in a class folder: {_some(skipped)}")
-    return classes
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -1,113 +1,110 @@
-"""Finding image files and decoding them, whatever their mode, to square uint8 arrays."""
+"""From an image file to the square array that the network is fed."""
 
 import math
-import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 
-from ..errors import InputError
+from .decoding import WHOLE_PIXELS, Decoded, open_picture
 
-MAX_PIXELS = 150_000_000
-EXTENSIONS = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif"),
-    *(".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm", ".pnm"),
-)
-# Pillow goes by content, not extension, and some of its other readers start programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-_CLUTTER = ("__macosx", "@eadir", "thumbs.db", "desktop.ini", "__pycache__")
+Box = tuple[float, float, float, float]
 
 
-def visible_entries(folder: str | Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        kept = [e for e in entries if not e.name.startswith(".") and e.name.lower() not in _CLUTTER]
-    return sorted(kept, key=lambda entry: entry.name)
+@dataclass(frozen=True)
+class ImageReader:
+    size: int
+    channels: int = 3
+    fit: str = "crop"
+    # Black and white in a deep image. Without it, such an image is cut down to 8 bits.
+    window: Sequence[float] | None = None
+    whole_up_to: int = WHOLE_PIXELS  # larger images are scaled a strip at a time
 
+    def read(self, path: str, draws: Sequence[float] | None = None) -> np.ndarray:
+        """Size x size x channels from 0 to 255: float32 with a window, and otherwise uint8.
 
-def walk(folder: str | Path, parents: tuple[str, ...] = ()) -> Iterator[str]:
-    """Visible files at any depth, in order. Links are followed, but not in a circle."""
-    real = os.path.realpath(folder)
-    if real in parents:
-        return
-    for entry in visible_entries(folder):
-        if entry.is_dir():
-            yield from walk(entry.path, (*parents, real))
+        With `draws` (see `Augmentation`) it shows a random region, perhaps mirrored.
+        """
+        with open_picture(path, self.draft) as picture:
+            return self.square(picture.load(), draws)
+
+    @property
+    def draft(self) -> int:
+        """JPEG decodes faster at a smaller scale, and this side still leaves enough to crop."""
+        return 4 * self.size
+
+    def square(self, image: Decoded, draws: Sequence[float] | None = None) -> np.ndarray:
+        width = height = size = self.size
+        box: Box = (0, 0, image.width, image.height)
+        if draws or self.fit == "crop":
+            box = _region(image.width, image.height, draws)
+        elif self.fit == "pad":
+            scale = size / max(image.width, image.height)
+            width, height = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+        if image.width * image.height <= self.whole_up_to and not self.window:
+            scaled = _resize(np.concatenate([*self._levels(image)]), (width, height), box)
         else:
-            yield entry.path
+            scaled = _resize_strips(self._levels(image), width, height, box)
+        out = np.zeros((size, size, self.channels), np.float32 if self.window else np.uint8)
+        top, left = (size - height) // 2, (size - width) // 2
+        out[top : top + height, left : left + width] = scaled
+        return out[:, ::-1] if draws and draws[0] < 0.5 else out
+
+    def _levels(self, image: Decoded) -> Iterator[np.ndarray]:
+        white = 0
+        for strip in image.strips():
+            if strip.dtype != np.uint8 and self.window:
+                low, high = self.window
+                strip = (np.nan_to_num(strip, nan=low).clip(low, high) - low) * (255 / (high - low))
+            elif strip.dtype != np.uint8:
+                strip = _by_type(strip, white := white or _white(image))
+            if strip.shape[2] > self.channels:
+                strip = to_grey(strip)
+            yield strip
 
 
-def is_image_name(path: str) -> bool:
-    return path.lower().endswith(EXTENSIONS)
+def _white(image: Decoded) -> int:
+    if not image.floating:
+        return 65535
+    return 1 if max(np.nan_to_num(strip).max() for strip in image.strips()) <= 1 else 255
 
 
-def shorter_side(path: str) -> int:
-    with _opened(path) as image:
-        return min(image.size)
+def _by_type(values: np.ndarray, white: int) -> np.ndarray:
+    """8 bits by the range of the file's type, which leaves a 12-bit image nearly black."""
+    if values.shape[2] == 3:
+        return (values // 256).astype(np.uint8)
+    return (np.nan_to_num(values) * (255 / white)).round().clip(0, 255).astype(np.uint8)
 
 
-def read_image(
-    path: str, size: int, channels: int = 3, draws: Sequence[float] | None = None
-) -> np.ndarray:
-    """The upright image's central square, as size x size x channels.
+def to_grey(values: np.ndarray) -> np.ndarray:
+    """Of rows x width x 3."""
+    if values.dtype == np.uint8:
+        return np.array(Image.fromarray(values).convert("L"))[..., None]
+    return (values * np.array([0.299, 0.587, 0.114], np.float32)).sum(2, keepdims=True)
 
-    With `draws` (see `draw_augmentation`) it is a random region instead, perhaps mirrored.
-    """
-    with _opened(path) as opened:
-        opened.draft(None, (4 * size, 4 * size))  # JPEG decodes faster at a smaller scale
-        image = _to_rgb(_upright(opened))
-    if channels == 1:
-        image = image.convert("L")
-    width, height = image.size
-    flip, top, left, area, aspect = draws or (1.0, 0.5, 0.5, 1.0, 0.5)
+
+def _region(width: int, height: int, draws: Sequence[float] | None) -> Box:
+    """The central square, or 8% to 100% of the area with sides from 3:4 to 4:3."""
+    _, top, left, area, aspect, *_ = draws or (1.0, 0.5, 0.5, 1.0, 0.5)
     box_width = box_height = float(min(width, height))
-    if draws:  # 8% to 100% of the area, with sides from 3:4 to 4:3
+    if draws:
         pixels, ratio = (0.08 + 0.92 * area) * width * height, (4 / 3) ** (2 * aspect - 1)
         box_width = min(math.sqrt(pixels * ratio), width)
         box_height = min(math.sqrt(pixels / ratio), height)
     x, y = left * (width - box_width), top * (height - box_height)
-    box = (x, y, min(x + box_width, width), min(y + box_height, height))
-    image = image.resize((size, size), Image.Resampling.BILINEAR, box)
-    return np.array(ImageOps.mirror(image) if flip < 0.5 else image).reshape(size, size, channels)
+    return x, y, min(x + box_width, width), min(y + box_height, height)
 
 
-@contextmanager
-def _opened(path: str) -> Iterator[Image.Image]:
-    try:
-        if not os.path.isfile(path):  # opening a pipe would wait for ever
-            raise OSError("not a file")
-        # Given a name, Pillow maps the file, and then garbles a TIFF with an EXIF rotation.
-        with open(path, "rb") as file, Image.open(file, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            yield image
-    except Image.DecompressionBombError:
-        raise InputError(f"{path}: over the limit of {MAX_PIXELS:,} pixels") from None
-    except UnidentifiedImageError:
-        raise InputError(
-            f"{path}: not an image of a known format ({', '.join(_FORMATS)})"
-        ) from None
-    except MemoryError:
-        raise
-    except Exception as error:  # Pillow's decoders raise many kinds
-        raise InputError(f"{path}: broken image ({error})") from None
+def _resize(values: np.ndarray, size: tuple[int, int], box: Box) -> np.ndarray:
+    is_rgb = values.shape[2] == 3 and values.dtype == np.uint8
+    planes = [values] if is_rgb else np.moveaxis(values, 2, 0)  # Pillow has no float colour
+    scaled = (Image.fromarray(x).resize(size, Image.Resampling.BILINEAR, box) for x in planes)
+    return np.dstack([np.asarray(x) for x in scaled])
 
 
-def _upright(image: Image.Image) -> Image.Image:
-    image.load()  # a TIFF turns itself here, and drops the tag
-    image.getexif()
-    image.info.pop("exif", None)  # or Pillow writes the tags back, and fails on any of an odd type
-    return ImageOps.exif_transpose(image)
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode == "F" or image.mode.startswith("I"):
-        # Pillow's own conversion clips these at 255, which turns a 16-bit image white.
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
-        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+def _resize_strips(strips: Iterable[np.ndarray], width: int, height: int, box: Box) -> np.ndarray:
+    """Across and then down. Pillow may take the other order, which rounds 8 bits differently."""
+    left, top, right, bottom = box
+    narrow = [_resize(x, (width, len(x)), (left, 0, right, len(x))) for x in strips]
+    return _resize(np.concatenate(narrow), (width, height), (0, top, width, bottom))

@@ -1,20 +1,25 @@
 """Telling which data set a path holds, and reading it."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
 import torch
 
+from .._text import some
 from ..errors import InputError
 from . import fashion_mnist
 from .cifar import CIFAR10, CIFAR10_CLASSES, CIFAR100
-from .download import download
-from .examples import Examples, Source
+from .config import DataConfig
+from .download import download, resources
+from .examples import UNKNOWN, Examples, Source
 from .folders import NoImagesError, read_folders
 from .generated import generate
-from .images import visible_entries
+from .listing import visible_entries
+from .sheet import TABLE_EXTENSIONS
 from .svhn import SVHN, SVHN_EXTRA
+from .table import is_no_finding, read_table
 
 DEFAULT_FOLDER = "data"
 
@@ -33,52 +38,92 @@ _READERS: dict[str, _Reader] = {
 }
 
 
-def open_source(dataset: str | None, data: str | None) -> tuple[str, Source]:
-    """The data set's name and contents. A named one that is absent is downloaded."""
-    if dataset == "generated":
-        if data is not None:
-            raise InputError(
-                f"dataset is generated, which reads no files, yet --data is {data}; "
-                "add --dataset auto to train on those"
-            )
-        return dataset, generate()
-    if dataset == "folder" and data is None:
-        raise InputError("dataset is folder, so --data must name the folder of images")
+def open_source(config: DataConfig, known: Collection[str] = ()) -> tuple[str, Source]:
+    """The data set's name and contents. `known` has names that are certainly classes."""
+    dataset, data = config.dataset, config.data
+    if dataset == "generated" and data is not None:
+        raise InputError(
+            f"dataset is generated, which reads no files, yet --data is {data}; "
+            "add --dataset auto to train on those"
+        )
+    if dataset in ("folder", "table") and data is None:
+        raise InputError(f"dataset is {dataset}, so --data must name the {dataset}")
     path = Path(data or DEFAULT_FOLDER)
     if dataset is None:
-        dataset = "cifar10" if data is None else _recognise(path)
+        dataset = "cifar10" if data is None else _recognise(path, config.download)
+    if dataset == "table":
+        return dataset, read_table(path, config)
+    for name in ("image_column", "label_columns", "split_column", "group_column"):
+        if getattr(config, name):
+            raise InputError(f"{name} is set, so --data must name a table, such as labels.csv")
+    if dataset == "generated":
+        return dataset, generate()
     if dataset == "folder":
-        return dataset, read_folders(path)
+        return dataset, read_folders(path, config.legacy_reading, known)
 
     reader = _READERS[dataset]
     if (found := reader.find(path)) is None:
         if path.is_file():
             raise InputError(f"--data {path} does not hold {dataset}; name its folder or archive")
-        if data is not None and (source := _as_class_folders(dataset, path)):
+        if data is not None and (source := _as_class_folders(dataset, path, config.legacy_reading)):
             return dataset, source
+        if not (config.download or _is_meant_for_downloads(dataset, path)):
+            problem = f"does not hold {dataset}" if path.exists() else "does not exist"
+            raise InputError(
+                f"--data {path} {problem}. Name a copy you have, or add --download to fetch "
+                f"{dataset} into it"
+            )
         download(dataset, path)
         found = reader.find(path) or path
     return dataset, reader.read(found)
 
 
-def relabel(examples: Examples, names: list[str], classes: list[str]) -> Examples:
-    """Turn labels that index `names` into ones that index `classes`."""
-    index = {name: label for label, name in enumerate(classes)}
-    used = [names[label] for label in examples.labels.unique().tolist()]
-    if unknown := [name for name in used if name not in index]:
+def relabel(
+    examples: Examples, names: list[str], classes: list[str], multi_label: bool = False
+) -> Examples:
+    """Turn labels that stand for `names` into ones that stand for `classes`."""
+    index = {name.casefold(): label for label, name in enumerate(classes)}
+    index |= {name: label for label, name in enumerate(classes)}
+    places = torch.tensor([index.get(name, index.get(name.casefold(), -1)) for name in names])
+    labels = examples.labels
+    if labels.dim() == 2 and not multi_label:
+        raise InputError("the data has findings, and the model gives one class an image")
+    used = range(len(names)) if labels.dim() == 2 else labels.unique().tolist()
+    unknown = [names[label] for label in used if places[label] < 0]
+    if unknown := [name for name in unknown if not (multi_label and is_no_finding(name))]:
         raise InputError(
-            f"the data has classes that the model lacks: {', '.join(unknown[:10])}. "
-            f"Its classes are {', '.join(classes[:20])}{', ...' if len(classes) > 20 else ''}"
+            f"the data has classes that the model lacks: {some(unknown, 10)}. "
+            f"Its classes are {some(classes, 20)}"
         )
-    labels = torch.tensor([index.get(name, -1) for name in names])[examples.labels]
-    return replace(examples, labels=labels)
+    if not multi_label:
+        return replace(examples, labels=places[labels])
+    if labels.dim() == 1:  # lists that happen to have one finding each
+        return replace(examples, labels=(places[labels, None] == torch.arange(len(classes))).char())
+    findings = labels.new_full((len(labels), len(classes)), UNKNOWN)
+    findings[:, places[places >= 0]] = labels[:, places >= 0]
+    return replace(examples, labels=findings)
 
 
-def _recognise(path: Path) -> str:
+def _is_meant_for_downloads(dataset: str, path: Path) -> bool:
+    """Any other folder may be a slip of the hand."""
+    if path.resolve() == Path(DEFAULT_FOLDER).resolve():
+        return True
+    if not path.is_dir():
+        return False
+    names = {entry.name for entry in visible_entries(path)}
+    begun = names & {name for _, name, _ in resources(dataset)}
+    return not names or bool(begun) or any(reader.find(path) for reader in _READERS.values())
+
+
+def _recognise(path: Path, may_download: bool) -> str:
+    if path.is_file() and path.suffix.lower() in TABLE_EXTENSIONS:
+        return "table"
     if not path.exists():
+        if may_download:
+            return "cifar10"
         raise InputError(
-            f"--data {path} does not exist. Name a copy you have, or add --dataset cifar10 "
-            "(or another) to download one there"
+            f"--data {path} does not exist. Name a copy you have, or add --download to fetch "
+            "CIFAR-10, or another --dataset, into it"
         )
     found = [
         name for name, reader in _READERS.items() if name != "svhn-extra" and reader.find(path)
@@ -90,10 +135,10 @@ def _recognise(path: Path) -> str:
     return found[0] if found else "folder"
 
 
-def _as_class_folders(dataset: str, path: Path) -> Source | None:
+def _as_class_folders(dataset: str, path: Path, legacy: bool) -> Source | None:
     """A named data set kept as image files, or None if there are none at `path`."""
     try:
-        source = read_folders(path)
+        source = read_folders(path, legacy)
     except NoImagesError:
         return None
     if dataset == "cifar10" and set(source.classes) <= set(CIFAR10_CLASSES):
@@ -101,7 +146,7 @@ def _as_class_folders(dataset: str, path: Path) -> Source | None:
             split and relabel(split, source.classes, CIFAR10_CLASSES)
             for split in (source.train, source.test, source.valid)
         )
-        return Source(CIFAR10_CLASSES, train, test, valid, source.notes)
+        return replace(source, classes=CIFAR10_CLASSES, train=train, test=test, valid=valid)
     expected = 100 if dataset == "cifar100" else 10
     if len(source.classes) != expected:
         raise InputError(

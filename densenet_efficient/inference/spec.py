@@ -1,26 +1,47 @@
 """What it takes to rebuild a trained network and feed it: the contents of `model.json`."""
 
+import json
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
-from ..data.config import MAX_IMAGE_SIZE
+from ..data.config import FITS, MAX_IMAGE_SIZE
 from ..data.feed import Feed
+from ..data.images import ImageReader
+from ..errors import InputError
 from ..models.densenet import DenseNet
 from ..models.presets import Architecture
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """The defaults are what a file without those keys means."""
+
     architecture: Architecture
     classes: list[str]
     image_size: int
     mean: list[float]
     std: list[float]
+    multi_label: bool = False  # each output is a finding with a sigmoid of its own
+    fit: str = "crop"
+    window: list[float] | None = None
 
-    def check(self) -> None:
-        """For one read from a file. DenseNet checks the architecture itself."""
+    @classmethod
+    def read(cls, path: Path) -> "ModelSpec":
+        try:
+            spec = cls(**json.loads(path.read_bytes()))
+            spec._check()
+            with torch.device("meta"):
+                spec.build()  # DenseNet checks the architecture itself
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            raise InputError(
+                f"{path} is damaged ({error}); train --resume writes it again"
+            ) from None
+        return spec
+
+    def _check(self) -> None:
         channels = self.architecture["in_channels"]
         if [type(name) for name in self.classes] != [str] * self.architecture["num_classes"]:
             raise ValueError("classes must have one name for each output")
@@ -29,11 +50,20 @@ class ModelSpec:
         finite = all(map(math.isfinite, (*self.mean, *self.std)))
         if not (finite and len(self.mean) == len(self.std) == channels and min(self.std) > 0):
             raise ValueError("mean and std must have one number a channel, and std be above 0")
+        if self.fit not in FITS or not isinstance(self.multi_label, bool):
+            raise ValueError(f"fit must be one of {', '.join(FITS)}, and multi_label true or false")
+        low, high = (0, 1) if self.window is None else self.window
+        if not -math.inf < low < high < math.inf:
+            raise ValueError("window must have the lowest value and the highest")
 
     def build(self, efficient: bool = True, recompute_bottleneck: bool = False) -> DenseNet:
         return DenseNet(
             **self.architecture, efficient=efficient, recompute_bottleneck=recompute_bottleneck
         )
 
-    def feed(self, device: torch.device, workers: int | None = None) -> Feed:
-        return Feed(self.image_size, self.mean, self.std, device, workers)
+    @property
+    def reader(self) -> ImageReader:
+        return ImageReader(self.image_size, len(self.mean), self.fit, self.window)
+
+    def feed(self, device: torch.device, workers: int) -> Feed:
+        return Feed(self.reader, self.mean, self.std, device, workers)

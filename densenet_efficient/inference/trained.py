@@ -1,33 +1,41 @@
 """A run's folder as a model to use: scoring a data set and classifying files."""
 
-import json
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._text import warn
+from .._text import some, warn
 from ..data.config import DataConfig
-from ..data.examples import Examples, Pixels
-from ..data.images import read_image, visible_entries
-from ..data.prepare import TITLES, load_data
+from ..data.examples import Examples, Files, Pixels
+from ..data.listing import visible_entries
+from ..data.prepare import TITLES, load_data, with_channels
 from ..data.sources import open_source, relabel
+from ..data.survey import read_headers
+from ..data.workers import worker_count
 from ..errors import InputError
 from ..interop.weights import load_weights
+from ..models.densenet import DenseNet
 from .metrics import Scores, score
 from .run_files import RunFiles
 from .spec import ModelSpec
+
+
+class Prediction(NamedTuple):
+    probabilities: Tensor
+    features: Tensor  # the last feature map
 
 
 @dataclass(frozen=True)
 class TrainedModel:
     folder: RunFiles
     spec: ModelSpec
-    model: nn.Module
+    model: DenseNet
     device: torch.device
 
     @classmethod
@@ -40,14 +48,8 @@ class TrainedModel:
             )
         if not folder.model.is_file():
             raise InputError(f"{folder.model} is missing; it appears after the first epoch")
-        try:
-            spec = ModelSpec(**json.loads(folder.spec.read_bytes()))
-            spec.check()
-            model = spec.build(efficient)
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
-            raise InputError(
-                f"{folder.spec} is damaged ({error}); train --resume writes it again"
-            ) from None
+        spec = ModelSpec.read(folder.spec)
+        model = spec.build(efficient)
         try:
             load_weights(model, folder.model)
         except ValueError:
@@ -66,45 +68,76 @@ class TrainedModel:
             raise InputError(f"the run's data is no longer in {data}; name it with --data")
         if dataset is None and data and Path(data).is_dir() and not visible_entries(data):
             raise InputError(f"--data {data} is empty; name a folder that holds images")
-        name, source = open_source(dataset, data)
+        name, source = open_source(config, known=self.spec.classes)
         examples: Examples | None
         if source.test:
             split, examples = "test", source.test
+        elif source.valid and not fingerprint:
+            split, examples = "validation", source.valid
         elif fingerprint:
-            split, examples = "validation", _validation_split(config, fingerprint())
+            split, examples = "validation", source.valid or _validation_split(config, fingerprint())
         else:
             split, examples = "all", source.train
         if examples is None:
             raise InputError("this run has no test or validation images; name some with --data")
-        channels = len(self.spec.mean)
-        if isinstance(examples, Pixels) and examples.images.shape[3] != channels:
-            raise InputError(f"{name} does not have the {channels} channels that the model takes")
+        if not fingerprint:  # training has said this of its own data
+            for message in (
+                *source.warnings,
+                *(x for x in source.notes if x.startswith("skipped")),
+            ):
+                warn(message)
+        if isinstance(examples, Pixels):
+            examples = with_channels(examples, len(self.spec.mean))
         what = f"{split} images, {TITLES[name]}" + (f" in {data}" if data else "")
-        return what, relabel(examples, source.classes, self.spec.classes)
+        return what, relabel(examples, source.classes, self.spec.classes, self.spec.multi_label)
 
     def evaluate(self, examples: Examples, batch_size: int) -> Scores:
         pieces = list(torch.arange(len(examples)).split(batch_size))
-        with closing(self.spec.feed(self.device).batches(examples, pieces)) as batches:
-            return score(self.model, batches, len(self.spec.classes))
+        workers = 0
+        if isinstance(examples, Files):
+            headers = read_headers(examples.paths)
+            self._check_depth([path for path, header in headers.items() if header.deep])
+            if len(pieces) > 2:
+                workers = worker_count(None, max((x.cost for x in headers.values()), default=0))
+        with closing(self.spec.feed(self.device, workers)) as feed:
+            return Scores.join(score(self.model, feed.batches(examples, pieces)))
 
     @torch.no_grad()
     def predict(
         self, paths: list[str], batch_size: int
-    ) -> Iterator[tuple[str, Tensor | InputError]]:
-        """Each file's class probabilities, or why it could not be read."""
-        feed = self.spec.feed(self.device)
+    ) -> Iterator[tuple[str, Prediction | InputError]]:
+        """Each file's prediction, or why it could not be read."""
+        self._check_depth([path for path, header in read_headers(paths).items() if header.deep])
+        feed = self.spec.feed(self.device, 0)
         for start in range(0, len(paths), batch_size):
             readable, images = [], []
             for path in paths[start : start + batch_size]:
                 try:
-                    images.append(read_image(path, self.spec.image_size, len(self.spec.mean)))
+                    images.append(self.spec.reader.read(path))
                 except InputError as error:
                     yield path, error
                 else:
                     readable.append(path)
             if images:
-                logits = self.model(feed.inputs(torch.from_numpy(np.stack(images))))
-                yield from zip(readable, logits.softmax(1).cpu())
+                maps = self.model.forward_features(feed.inputs(torch.from_numpy(np.stack(images))))
+                logits = self.model.forward_head(maps)
+                chances = logits.sigmoid() if self.spec.multi_label else logits.softmax(1)
+                yield from zip(readable, map(Prediction, chances.cpu(), maps))
+
+    @torch.no_grad()
+    def activation_map(self, prediction: Prediction, label: int) -> Tensor:
+        """What each position adds to that output's logit (Zhou and colleagues, CVPR 2016)."""
+        weights = self.model.classifier.get_parameter("weight")
+        # What raises all logits alike changes no softmax.
+        weight = weights[label] - (0 if self.spec.multi_label else weights.mean(0))
+        return torch.einsum("c,chw->hw", weight, prediction.features).cpu()
+
+    def _check_depth(self, deep: list[str]) -> None:
+        if deep and not self.spec.window:
+            warn(
+                "this model was trained at 8 bits, so deeper images are cut down by the range of "
+                f"their type, which can leave them black: {some(deep)}"
+            )
 
 
 def _validation_split(config: DataConfig, trained_on: str | None) -> Examples | None:

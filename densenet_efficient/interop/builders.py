@@ -116,10 +116,10 @@ def _download(url: str, progress: bool) -> Path:
 
 def _load(model: DenseNet, weights: Weights, has_own_classes: bool) -> None:
     try:
-        weights.load_into(model, adapt=_adapt)
+        weights.load_into(model, adapt=adapt_filters)
         return
     except MismatchError:
-        trunk = weights.choose(model.state_dict(), head=False, key=None, adapt=_adapt)
+        trunk = weights.choose(model.state_dict(), head=False, key=None, adapt=adapt_filters)
     if not has_own_classes:  # a trained head is dropped only on request
         head = trunk.candidate.tensors.get("classifier.weight")
         if head is None or head.shape[1:] != (model.num_features,):
@@ -128,10 +128,10 @@ def _load(model: DenseNet, weights: Weights, has_own_classes: bool) -> None:
                 "new one, or num_classes=0 for none"
             )
         model.reset_classifier(len(head))
-    weights.load_into(model, head=not has_own_classes, adapt=_adapt)
+    weights.load_into(model, head=not has_own_classes, adapt=adapt_filters)
 
 
-def _adapt(name: str, given: Tensor, own: Tensor) -> Tensor:
+def adapt_filters(name: str, given: Tensor, own: Tensor) -> Tensor:
     """Filters for other input channels, or for volumes, that answer as the given ones did."""
     is_comparable = (
         given.dim() > 2

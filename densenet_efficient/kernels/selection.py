@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 import torch
 
 from .._setting import Setting
+from ..errors import InputError
 from .interface import Backend, LayerKernels
 from .native.backend import NativeBackend, announced_missing
 from .torch_backend import TorchBackend
@@ -35,7 +36,7 @@ def use_backend(name: str) -> AbstractContextManager[None]:
 
 def _require(name: str, source: str) -> None:
     if name not in BACKENDS:
-        raise ValueError(f"{source}: unknown backend {name!r}; choose from {', '.join(BACKENDS)}")
+        raise InputError(f"{source}: unknown backend {name!r}; choose from {', '.join(BACKENDS)}")
     if reason := BACKENDS[name].missing():
         raise RuntimeError(f"{source}: the {name} backend is missing: {reason}")
 

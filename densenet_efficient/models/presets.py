@@ -57,3 +57,10 @@ def block_config(depth: int, bottleneck: bool) -> tuple[int, ...]:
         f"depth {depth} is impossible: {'with' if bottleneck else 'without'} bottleneck layers, "
         f"three blocks have depth {stride}n+4. Nearest valid: {' and '.join(map(str, nearest))}"
     )
+
+
+def depth_of(blocks: Sequence[int], bottleneck: bool) -> int:
+    for name, named in IMAGENET.items():  # DenseNet-264 has 265 layers
+        if bottleneck and named["block_config"] == list(blocks):
+            return int(name.removeprefix("densenet"))
+    return sum(blocks) * (2 if bottleneck else 1) + len(blocks) + 1

@@ -11,7 +11,9 @@ from ..errors import InputError
 from ..interop.tensor_files import read_tensor_file
 from .config import Settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# How the runs of that format were made, where it is not the default.
+FORMAT_1_CONFIG: Settings = {"legacy_reading": True}
 
 Row = dict[str, float | None]
 
@@ -28,7 +30,8 @@ class Progress:
     step: int = 0  # steps finished in the next one
     loss_sum: float = 0.0
     wrong: int = 0
-    seen: int = 0
+    seen: int = 0  # images
+    known: int = 0  # labels: one an image, or its known findings
     train_seconds: float = 0.0
     peak_memory_mib: float = 0.0
     rows: list[Row] = field(default_factory=list)
@@ -45,6 +48,8 @@ class Checkpoint:
     best_model: dict[str, Tensor]
     momentum: dict[str, Tensor]  # by parameter name
     scaler: dict[str, float]
+    adam: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # by parameter name
+    ema: dict[str, Tensor] = field(default_factory=dict)
 
     def to_bytes(self) -> bytes:
         state = {"format_version": FORMAT_VERSION, **vars(self), "progress": vars(self.progress)}
@@ -60,7 +65,12 @@ def read_checkpoint(path: Path) -> Checkpoint:
             f"{FORMAT_VERSION}; upgrade densenet_efficient"
         )
     try:
-        return Checkpoint(**{**state, "progress": Progress(**state["progress"])})
+        checkpoint = Checkpoint(**{**state, "progress": Progress(**state["progress"])})
+        if version == 1:
+            checkpoint.progress.known = checkpoint.progress.seen
+            checkpoint.config = {**FORMAT_1_CONFIG, **checkpoint.config}
+            checkpoint.config["in_channels"] = len(checkpoint.config["mean"])
+        return checkpoint
     except (KeyError, TypeError):
         raise DamagedFileError(f"{path} is not a training checkpoint") from None
 

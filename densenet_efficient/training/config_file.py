@@ -1,17 +1,20 @@
 """Finding, reading and writing YAML configs."""
 
-import json
 import re
 from dataclasses import asdict
 from pathlib import Path
 
 import yaml
 
+from .._keys import as_text
+from .._text import decode
 from ..errors import InputError, suggest
 from .config import KEYS, Config, Settings, parse_value
 
 MAX_BYTES = 64 * 1024
 MAX_NESTING = 16
+_LISTS = ("mean", "std", "window", "block_config", "label_columns")
+_UNSAVED = ("save", "model")  # `model` has become depth, growth_rate and the rest
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -59,7 +62,7 @@ def read_config(path: Path) -> Settings:
             raise InputError(f"{where}: {name} is already set on line {lines[name]}; keep one")
         lines[name] = line
         text = _text(value, name, where)
-        if not text and KEYS[name].default is None:
+        if not text and KEYS[name].default is None and name != "lr":  # that one was forgotten
             text = "auto"
         settings[name] = parse_value(name, text, f"{where}: {name}")
     return settings
@@ -67,7 +70,7 @@ def read_config(path: Path) -> Settings:
 
 def dump_config(config: Config) -> str:
     """YAML that reproduces a run. It omits `save`, so the copy gets a folder of its own."""
-    settings = {name: value for name, value in asdict(config).items() if name != "save"}
+    settings = {name: value for name, value in asdict(config).items() if name not in _UNSAVED}
     # Escaped, a path's odd spaces survive the clean-up in `_decode`.
     readable = all(str(value).isprintable() for value in settings.values())
     return yaml.safe_dump(
@@ -77,7 +80,7 @@ def dump_config(config: Config) -> str:
 
 def _decode(raw: bytes) -> str:
     # A legacy code page is harmless in a comment; `_text` refuses what it leaves in a value.
-    text = raw.decode(json.detect_encoding(raw), errors="replace")
+    text = decode(raw)
     text = re.sub(r"^```\w*", "", text.lstrip("\ufeff"), flags=re.MULTILINE)  # pasted Markdown
     # Editors and web pages leave these behind, and YAML does not take them for spaces.
     return text.translate({0xFEFF: "", 0x200B: "", 0x1A: "", 0xA0: " ", 0x09: " "})
@@ -108,11 +111,13 @@ def _compose(text: str, path: Path) -> yaml.Node | None:
 
 
 def _text(node: yaml.Node, name: str, where: str) -> str:
-    is_list = isinstance(node, yaml.SequenceNode) and name in ("mean", "std")
-    items = node.value[:4] if is_list else [node]
+    is_list = isinstance(node, yaml.SequenceNode) and name in _LISTS
+    items = node.value if is_list else [node]
     if not all(isinstance(item, yaml.ScalarNode) for item in items):
         raise InputError(f"{where}: {name} must be a plain value, not a nested list or mapping")
-    text = " ".join(item.value for item in items)
+    if is_list and sum(len(item.value) for item in items) > MAX_BYTES:  # through aliases
+        raise InputError(f"{where}: {name} is too long")
+    text = as_text([item.value for item in items]) if is_list else node.value
     if "\ufffd" in text:
         raise InputError(f"{where}: {name} is in an unknown encoding; save the file as UTF-8")
     if len(text) > 1 and text[0] in "\u2018\u201c" and text[-1] in "\u2019\u201d":

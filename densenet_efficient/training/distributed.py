@@ -47,7 +47,7 @@ class Group:
         outcome: T | Exception
         try:
             outcome = action()
-        except (ValueError, OSError, RunError) as error:
+        except (InputError, OSError, RunError) as error:
             outcome = error
         outcomes: list[Any] = [None] * self.size
         dist.all_gather_object(outcomes, outcome)

@@ -1,5 +1,6 @@
 """From settings to a finished run. Everything is checked before the folder is touched."""
 
+import math
 import signal
 from contextlib import ExitStack
 from dataclasses import asdict, replace
@@ -8,25 +9,34 @@ from pathlib import Path
 import torch
 
 from .._device import pick_device
-from .._text import say, warn
-from ..data.feed import SMALL_IMAGE
+from .._text import warn
+from ..data.augment import SMALL_IMAGE
 from ..data.prepare import Data, load_data
 from ..errors import InputError, require
 from ..inference.spec import ModelSpec
+from ..models.densenet import DenseNet
+from .budget import BatchSearch, check_step_fits, check_weights_fit, fewest_pieces
 from .checkpoint import Checkpoint
-from .config import Config, Settings
+from .config import Config, Settings, overlay
 from .distributed import Group, process_group
+from .learner import Learner
 from .loop import Trainer
-from .network import routes_taken, start_from_weights
+from .network import (
+    blank_images,
+    fewest_in_a_piece,
+    namesake_warning,
+    routes_taken,
+    settings_of_weights,
+    start_from_weights,
+)
+from .objective import Objective
 from .resume import check_same_data, resume_notes, resumed_settings
 from .run_folder import RunFolder, claim
 from .signals import deferred_stop
-from .summary import closing_line, summarise
+from .summary import conclude, summarise
 
 
-def train(
-    settings: Settings, name: str = "run", resume: bool = False, overwrite: bool = False
-) -> int:
+def train(settings: Settings, search: BatchSearch, name: str, resume: bool, overwrite: bool) -> int:
     """Run with `settings` over the defaults, or over a resumed run's config.
 
     `name` prefixes an automatic folder. Returns the exit status: 0, or 128 plus the number of
@@ -43,7 +53,7 @@ def train(
         folder, checkpoint = group.on_main(open_folder)
         if resume and checkpoint is None and group.is_main:
             warn(f"{folder.path} has no checkpoint to resume; starting from the first epoch")
-        trainer = _prepare(settings, folder, checkpoint, group)
+        trainer = _prepare(settings, folder, checkpoint, group, search)
 
         def begin() -> None:
             # First, so that whatever else is in the folder, there is something to resume.
@@ -60,18 +70,23 @@ def train(
             group.on_main(begin)
             finished = trainer.fit(stop)
         if group.is_main:
-            say(closing_line(trainer, finished))
+            conclude(trainer, finished)
         return 0 if finished else 128 + (stop.signal_number or signal.SIGTERM)
 
 
 def _prepare(
-    settings: Settings, folder: RunFolder, checkpoint: Checkpoint | None, group: Group
+    settings: Settings,
+    folder: RunFolder,
+    checkpoint: Checkpoint | None,
+    group: Group,
+    search: BatchSearch,
 ) -> Trainer:
     if checkpoint:
         settings = resumed_settings(checkpoint, settings, folder)
+    elif weights := settings.get("weights"):
+        settings = overlay(group.on_main(lambda: settings_of_weights(Path(weights))), settings)
     config = Config(**{**settings, "save": str(folder.path)})
-    pieces = group.size * config.accumulation_steps
-    if config.batch_size < pieces:
+    if config.batch_size < (pieces := group.size * config.pieces):
         raise InputError(
             f"batch_size is {config.batch_size}; it must be at least {pieces}, the number of "
             "processes times accumulation_steps"
@@ -80,34 +95,74 @@ def _prepare(
         require("--tensorboard", "tensorboard")
     rank = group.local_rank if group.size > 1 else None
     device = group.gather(lambda: pick_device(config.device, rank))[group.rank]
+    group.gather(lambda: check_weights_fit(config, device))
 
     config, data = _load_everywhere(config, group)
     if len(data.train) < pieces:
         raise InputError(f"{len(data.train)} training images cannot be cut into {pieces} pieces")
     if checkpoint:
         check_same_data(checkpoint, config, data)
-
     if config.small_inputs is None:
-        config = replace(config, small_inputs=(config.image_size or 0) <= SMALL_IMAGE)
-    assert config.image_size and config.mean and config.std
-    arguments = config.architecture(len(data.classes), len(config.mean))
-    spec = ModelSpec(arguments, data.classes, config.image_size, [*config.mean], [*config.std])
+        config = replace(config, small_inputs=data.reader.size <= SMALL_IMAGE)
+    batch = min(config.batch_size, len(data.train))
+    group.gather(lambda: check_step_fits(config, device, math.ceil(batch / group.size)))
+
+    spec, data, notes = _spec(config, data), data.to(device), list(data.notes)
     torch.manual_seed(config.seed)
     model = spec.build(config.efficient, config.recompute_bottleneck)
-    notes = list(data.notes)
     if config.weights and not checkpoint:
         notes.append(group.on_main(lambda: start_from_weights(model, config)))  # DDP copies them
         config = replace(config, weights=str(Path(config.weights).resolve()))
     # The layout of the batches, and so of torch's weight gradients, which DDP wants to match.
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    routes = routes_taken(model, config, device, min(config.batch_size, len(data.train)) // pieces)
-    trainer = Trainer(config, spec, model, data.to(device), folder, group)
+    config = _with_pieces(config, model, batch, group, search)
+
+    routes = routes_taken(model, config, device)
+    objective = Objective(config, data.train.labels, len(data.classes), device)
+    trainer = Trainer(config, spec, Learner(config, model, objective, group), data, folder, group)
     if checkpoint:
         trainer.restore(checkpoint)
         notes += resume_notes(config, checkpoint)
     if group.is_main:
         summarise(trainer, routes, notes)
+        for message in (*data.warnings, *namesake_warning(config, settings)):
+            warn(message)
     return trainer
+
+
+def _spec(config: Config, data: Data) -> ModelSpec:
+    assert config.mean and config.std
+    reader = data.reader
+    return ModelSpec(
+        config.architecture(len(data.classes), reader.channels),
+        data.classes,
+        reader.size,
+        list(config.mean),
+        list(config.std),
+        data.multi_label,
+        reader.fit,
+        list(reader.window) if reader.window else None,
+    )
+
+
+def _with_pieces(
+    config: Config, model: DenseNet, batch: int, group: Group, search: BatchSearch
+) -> Config:
+    """Settle `accumulation_steps`, and check that batch norm can work on pieces that small."""
+    device = next(model.parameters()).device
+    fewest = fewest_in_a_piece(model, config, device)
+    if config.accumulation_steps is None:
+        example, share = blank_images(config, device, 1), math.ceil(batch / group.size)
+        found = group.gather(
+            lambda: fewest_pieces(model, example, config, share, group.size, search)
+        )
+        config = replace(config, accumulation_steps=min(max(found), batch // group.size))
+    if batch // (group.size * config.pieces) < fewest:
+        raise InputError(
+            f"image_size {config.image_size} shrinks to one pixel, so batch norm needs two images "
+            "in each piece; batch_size must be at least twice processes times accumulation_steps"
+        )
+    return config
 
 
 def _load_everywhere(config: Config, group: Group) -> tuple[Config, Data]:

@@ -3,15 +3,38 @@
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._device import autocast
 from ..errors import InputError
+from ..inference.spec import ModelSpec
+from ..interop.builders import adapt_filters
 from ..interop.weights import MismatchError, Weights
 from ..models.densenet import DenseNet
+from ..models.presets import IMAGENET
 from ..routes.explain import explain
-from .config import Config
+from .config import Config, Settings, network_settings
 from .run_folder import RunFolder
+
+
+def settings_of_weights(path: Path) -> Settings:
+    """The architecture of the run that `--weights` names, if it names one."""
+    run = RunFolder(path.parent if path.name == "model.pt" else path)
+    if not run.spec.is_file():
+        return {}
+    network = ModelSpec.read(run.spec).architecture
+    return {**network_settings(network), "in_channels": network["in_channels"]}
+
+
+def namesake_warning(config: Config, settings: Settings) -> list[str]:
+    """`--depth 121` takes DenseNet-121's blocks, but keeps the growth rate of CIFAR's networks."""
+    named = IMAGENET.get(name := f"densenet{config.depth}")
+    if not named or "growth_rate" in settings or list(config.blocks) != named["block_config"]:
+        return []
+    return [
+        f"this network has DenseNet-{config.depth}'s blocks with growth_rate {config.growth_rate}, "
+        f"and so far fewer parameters. The real one has {named['growth_rate']}: --model {name}"
+    ]
 
 
 def start_from_weights(model: nn.Module, config: Config) -> str:
@@ -23,34 +46,41 @@ def start_from_weights(model: nn.Module, config: Config) -> str:
         raise InputError(f"--weights: {path} does not exist; name a weights file or a run's folder")
     weights = Weights(path)
     try:
-        weights.load_into(model)
+        weights.load_into(model, adapt=adapt_filters)
     except MismatchError:
         try:
-            weights.load_into(model, head=False)
+            weights.load_into(model, head=False, adapt=adapt_filters)
         except MismatchError as error:
             raise InputError(
-                f"--weights {path} cannot be loaded into {config.model_name}; depth, growth_rate, "
-                f"bottleneck and small_inputs must match it. {error}"
+                f"--weights {path} cannot be loaded into {config.model_name}; give the --model, or "
+                f"the depth, growth_rate, bottleneck and small_inputs, that match it. {error}"
             ) from None
         return f"weights from {path}, with a new classifier"
     return f"weights from {path}"
 
 
-def routes_taken(model: DenseNet, config: Config, device: torch.device, piece: int) -> str:
-    """The routes and backends that training will take. Also proves that the images fit."""
-    assert config.image_size and config.mean
-    size = config.image_size
-    images = torch.zeros(2, size, size, len(config.mean), device=device).permute(0, 3, 1, 2)
+def fewest_in_a_piece(model: DenseNet, config: Config, device: torch.device) -> int:
+    """Batch norm needs two images if they shrink to one pixel. Also proves that they fit."""
     try:
         with torch.no_grad():
-            last = model.eval().forward_features(images[:1])
+            last = model.eval().forward_features(blank_images(config, device, 1))
+    except InputError:
+        raise
     except ValueError as error:
-        raise InputError(f"image_size {size} does not suit the model: {error}") from None
-    if piece < 2 and last.shape[-1] == 1:
         raise InputError(
-            f"image_size {size} shrinks to one pixel, so batch norm needs two images in each "
-            "piece; batch_size must be at least twice processes times accumulation_steps"
-        )
+            f"image_size {config.image_size} does not suit the model: {error}"
+        ) from None
+    return 2 if last.shape[-1] == 1 else 1
+
+
+def routes_taken(model: DenseNet, config: Config, device: torch.device) -> str:
+    """The routes and backends that training will take."""
     with autocast(device, config.precision):
-        blocks = explain(model.train(), images)
+        blocks = explain(model.train(), blank_images(config, device, 2))
     return ", ".join(dict.fromkeys(f"{block.backend} ({block.route} route)" for block in blocks))
+
+
+def blank_images(config: Config, device: torch.device, count: int) -> Tensor:
+    assert config.image_size and config.in_channels
+    size = (count, config.image_size, config.image_size, config.in_channels)
+    return torch.zeros(size, device=device).permute(0, 3, 1, 2)

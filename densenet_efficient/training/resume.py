@@ -5,32 +5,44 @@ from dataclasses import asdict
 from ..data.prepare import Data
 from ..errors import InputError
 from .checkpoint import Checkpoint
-from .config import KEYS, Config, Settings
+from .config import KEYS, Config, Settings, overlay
 from .run_folder import RunFolder
 
 # These decide the network, its inputs, or which images the checkpoint's position stands for.
 FIXED_ON_RESUME = (
-    *("depth", "growth_rate", "bottleneck", "small_inputs"),
-    *("image_size", "mean", "std", "valid_size", "batch_size", "seed"),
+    *("depth", "block_config", "growth_rate", "bottleneck", "small_inputs", "optimizer"),
+    *("image_size", "fit", "in_channels", "window", "legacy_reading", "mean", "std"),
+    *("valid_size", "batch_size", "seed"),
 )
+# For these, auto means what it came to when the run began.
+_SETTLED = (*FIXED_ON_RESUME, "accumulation_steps", "lr")
 
 
 def resumed_settings(checkpoint: Checkpoint, given: Settings, folder: RunFolder) -> Settings:
     saved = {k: v for k, v in checkpoint.config.items() if k in KEYS}
-    # For these, auto means what it came to when the run began.
-    given = {k: v for k, v in given.items() if v is not None or k not in FIXED_ON_RESUME}
+    given = {k: v for k, v in given.items() if v is not None or k not in _SETTLED}
     given.pop("weights", None)  # the saved config goes on naming what the run began with
-    changed = [key for key in FIXED_ON_RESUME if key in given and given[key] != saved[key]]
-    if clashes := [f"{key} {saved[key]}, not {given[key]}" for key in changed]:
+    settings = overlay(saved, given)
+    old, new = (
+        {**asdict(config), "block_config": config.blocks}
+        for config in (Config(**saved), Config(**settings))
+    )
+    changed = [key for key in FIXED_ON_RESUME if key in given and old[key] != new[key]]
+    if not changed and old["block_config"] != new["block_config"]:
+        changed = ["block_config"]
+    if clashes := [f"{key} {old[key]}, not {new[key]}" for key in changed]:
         raise InputError(
             f"cannot resume {folder.path}: it was trained with {'; '.join(clashes)}. Leave that "
             "as it was, or start a new run with another --save"
         )
-    return {**saved, **given}
+    return settings
 
 
 def check_same_data(checkpoint: Checkpoint, config: Config, data: Data) -> None:
-    same_outputs = len(checkpoint.spec["classes"]) == len(data.classes)
+    classes = checkpoint.spec["classes"]
+    # A class may be renamed, but not take another's place.
+    moved = any(new != old and new in classes for old, new in zip(classes, data.classes))
+    same_outputs = len(classes) == len(data.classes) and not moved
     if checkpoint.data_fingerprint != data.fingerprint or not same_outputs:
         raise InputError(
             f"cannot resume {config.save}: the images or labels in {config.data or data.name} "

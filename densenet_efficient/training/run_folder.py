@@ -15,9 +15,9 @@ from .._text import warn
 from ..errors import InputError
 from ..inference.run_files import RunFiles
 from ..inference.spec import ModelSpec
-from .checkpoint import Checkpoint, DamagedFileError, read_checkpoint
+from .checkpoint import FORMAT_1_CONFIG, Checkpoint, DamagedFileError, read_checkpoint
 from .config import Config
-from .config_file import dump_config
+from .config_file import dump_config, read_config
 
 
 class RunFolder(RunFiles):
@@ -37,6 +37,11 @@ class RunFolder(RunFiles):
     def write_checkpoint(self, checkpoint: Checkpoint, rotate: bool = True) -> None:
         keep_as = self.previous if rotate else None
         write_atomically(self.checkpoint, checkpoint.to_bytes(), keep_as)
+
+    def read_config(self) -> Config:
+        settings = read_config(self.config)
+        is_old = "legacy_reading" not in settings
+        return Config(**{**settings, **(FORMAT_1_CONFIG if is_old else {})})
 
     def data_fingerprint(self) -> str | None:
         """Of the images that the run was trained on, if a checkpoint is left to tell."""

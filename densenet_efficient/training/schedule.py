@@ -20,12 +20,13 @@ def epoch_batches(config: Config, count: int, epoch: int, processes: int) -> lis
     """
     order = torch.randperm(count, generator=generator(config.seed, "order", epoch))
     batches = list(order.split(config.batch_size))
-    smallest = min(config.batch_size, 2 * processes * config.accumulation_steps)
+    smallest = min(config.batch_size, 2 * processes * config.pieces)
     return batches[:-1] if len(batches) > 1 and len(batches[-1]) < smallest else batches
 
 
 def learning_rate(config: Config, epoch: int, step: int, steps_per_epoch: int) -> float:
     """The rate of a step. Epochs and steps count from 0."""
+    assert config.lr
     done = epoch * steps_per_epoch + step
     warmup = round(config.warmup_epochs * steps_per_epoch)
     if done < warmup:

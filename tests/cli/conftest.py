@@ -47,7 +47,7 @@ class Run:
         assert self.metrics() == other.metrics()
         exactly = {"rtol": 0, "atol": 0}
         torch.testing.assert_close(self.load("model.pt"), other.load("model.pt"), **exactly)
-        for part in ("model", "momentum"):
+        for part in ("model", "momentum", "adam", "ema"):
             torch.testing.assert_close(self.load()[part], other.load()[part], **exactly)
 
 
@@ -112,7 +112,7 @@ def tiny(images):
 def spawn():
     """Start the command line in a real process, after running `prelude` there."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["densenet_efficient.cli", "matplotlib.figure"])
+    context.set_forkserver_preload(["densenet_efficient.cli", "matplotlib.figure", "torch._dynamo"])
 
     def start(args, prelude=""):
         code = (

@@ -119,3 +119,20 @@ def test_what_the_main_process_refuses_ends_all(tiny, launch):
     assert launch(2, [*tiny, "--save", "a"]) == [2, 2]
     err = Path("stderr.txt").read_text()
     assert "already holds a run" in err and "Traceback" not in err
+
+
+def test_todays_recipes_resume_exactly_in_two_processes(tiny, images, launch, cli, at_step, run_at):
+    rows = [
+        f"{path},{int('red' in path.parts)},{'' if n % 5 == 0 else int('blue' in path.parts)}"
+        for n, path in enumerate(sorted(images.glob("train/*/*.png")))
+    ]
+    Path("t.csv").write_text("\n".join(["file,red,blue", *rows]))
+    cli(*tiny, "--n_epochs", 1, "--save", "first")
+    flags = "--data t.csv --weights first --freeze_epochs 1 --ema 0.9 --optimizer adamw --mixup 1"
+    recipe = [*tiny, *flags.split(), "--n_epochs", 2, "--accumulation_steps", "auto"]
+    assert launch(2, [*recipe, "--save", "whole"]) == [0, 0]
+    assert launch(2, [*recipe, "--save", "a"], at_step(7, "signal.raise_signal(15)")) == [143] * 2
+    assert launch(2, ["train", "--resume", "--save", "a"]) == [0, 0]
+    run_at("a").assert_identical(run_at("whole"))
+    best = run_at("a").rows()[run_at("a").load()["progress"]["best_epoch"] - 1]
+    assert f"loss         {float(best['valid_loss']):.4f}" in cli("evaluate", "a").out

@@ -54,7 +54,7 @@ def test_cifar10_is_downloaded_once(server, cli):
 
 
 def test_a_named_data_set_is_downloaded_to_a_new_folder(server, cli):
-    cli(*SMALL, "--dataset", "CIFAR-10", "--data", "new/place")
+    cli(*SMALL, "--dataset", "CIFAR-10", "--data", "new/place", "--download")
     assert os.listdir("new/place") == [server.name]
 
 
@@ -75,3 +75,12 @@ def test_a_server_that_never_answers(cli, monkeypatch):
         outcome = cli("train", status=2)
     assert "timed out" in outcome.err
     assert_gave_advice_and_left_nothing(outcome)
+
+
+@pytest.mark.parametrize("flags", [("--dataset", "cifar10"), ("--config", "cifar10-quick")])
+def test_a_mistyped_folder_is_never_downloaded_into(server, cli, flags):
+    Path("notes").mkdir()
+    Path("notes/a.txt").touch()
+    for name in ("dtaa", "notes"):
+        assert "add --download" in cli(*SMALL, *flags, "--data", name, status=2).err
+    assert not Path("dtaa").exists() and os.listdir("notes") == ["a.txt"]

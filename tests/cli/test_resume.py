@@ -152,8 +152,8 @@ def test_without_a_usable_checkpoint_resume_touches_nothing(finished, recipe, cl
 
 
 def test_a_newer_format_is_refused_rather_than_skipped(finished, cli):
-    torch.save({**finished.load(), "format_version": 2}, "a/checkpoint.pt")
-    assert "format 2" in cli("train", "--resume", "--save", "a", status=2).err
+    torch.save({**finished.load(), "format_version": 3}, "a/checkpoint.pt")
+    assert "format 3" in cli("train", "--resume", "--save", "a", status=2).err
 
 
 @pytest.mark.parametrize(
@@ -219,7 +219,7 @@ def test_a_run_inside_its_data_is_not_a_class(tiny, cli, write_images, save):
 def test_divergence_that_only_the_test_set_shows(recipe, cli, run_at, monkeypatch):
     def overflowing(*args):
         scores = score(*args)
-        scores.sums[1] = torch.inf
+        scores[0].losses[0] = torch.inf
         return scores
 
     score = loop.score
@@ -230,10 +230,10 @@ def test_divergence_that_only_the_test_set_shows(recipe, cli, run_at, monkeypatc
 
 def test_a_killed_worker_gets_a_message(recipe, spawn, finish):
     prelude = (
-        "from densenet_efficient.data import feed, prepare\n"
+        "from densenet_efficient.data import images, prepare\n"
         "prepare.MAX_RESIDENT_BYTES = 0\n"
         "torch.multiprocessing.set_start_method('fork', force=True)\n"
-        "feed.read_image = lambda *_: os.kill(os.getpid(), signal.SIGKILL)"
+        "images.ImageReader.read = lambda *_: os.kill(os.getpid(), signal.SIGKILL)"
     )
     assert finish(spawn([*recipe, "--workers", 1], prelude)) == 1
     err = Path("stderr.txt").read_text()

@@ -149,10 +149,11 @@ def test_compile_trains_like_eager(cli, tiny, run_at, monkeypatch):
 def test_validation_picks_the_model_and_the_test_set_does_not(cli, tiny, run_at, monkeypatch):
     errors, snapshots = iter([0.5, 0.1, 0.2, 0.9, 0.4, 0.0]), []  # validation, test, in turn
 
-    def scripted(model, batches, num_classes):
+    def scripted(model, batches):
         snapshots.append({name: value.clone() for name, value in model.state_dict().items()})
-        count = sum(len(labels) for _, labels in batches)
-        return Scores(torch.tensor([[count], [1], [next(errors) * count], [0]]).double())
+        labels = torch.cat([labels for _, labels in batches])
+        wrong = torch.arange(len(labels)) < next(errors) * len(labels)
+        return [Scores.of(F.one_hot((labels + wrong) % 3, 3), labels)]
 
     monkeypatch.setattr(loop, "score", scripted)
     out = cli(*tiny, "--n_epochs", 3, "--save", "a").out

@@ -4,15 +4,17 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
+from densenet_efficient.data.augment import Augmentation, flip_and_crop
 from densenet_efficient.data.examples import Files, Pixels
-from densenet_efficient.data.feed import Feed, draw_augmentation, flip_and_crop
+from densenet_efficient.data.feed import Feed
+from densenet_efficient.data.images import ImageReader
 from densenet_efficient.errors import InputError
 
 MEAN, STD = [0.5, 0.4, 0.3], [0.2, 0.25, 0.3]
 
 
 def feed(size, workers=0):
-    return Feed(size, MEAN, STD, torch.device("cpu"), workers)
+    return Feed(ImageReader(size), MEAN, STD, torch.device("cpu"), workers)
 
 
 def seeded():
@@ -21,7 +23,7 @@ def seeded():
 
 def test_normalise_then_flip_pad_and_crop():
     images = torch.randint(256, (40, 32, 32, 3), dtype=torch.uint8, generator=seeded())
-    draws = draw_augmentation(40, seeded(), flip=True)
+    draws = Augmentation.draw(40, seeded(), flip=True).draws
     plain = ((images / 255 - torch.tensor(MEAN)) / torch.tensor(STD)).permute(0, 3, 1, 2)
     torch.testing.assert_close(feed(32).inputs(images), plain)
     batch = feed(32).inputs(images, draws)
@@ -35,7 +37,9 @@ def test_normalise_then_flip_pad_and_crop():
 @pytest.mark.parametrize(("flip", "outcomes"), [(True, 162), (False, 81)])
 def test_every_shift_occurs(flip, outcomes):
     image = torch.arange(1.0, 28 * 28 + 1).view(1, 28, 28, 1)
-    crops = flip_and_crop(image.expand(2000, -1, -1, -1), draw_augmentation(2000, seeded(), flip))
+    crops = flip_and_crop(
+        image.expand(2000, -1, -1, -1), Augmentation.draw(2000, seeded(), flip).draws
+    )
     assert len({tuple(row) for row in crops[:, 14, 13:15, 0].tolist()}) == outcomes
 
 
@@ -52,7 +56,7 @@ def stored(tmp_path):
 def test_streamed_batches_equal_resident_ones(stored):
     pieces, draws = (
         [torch.tensor([4, 1, 3]), torch.tensor([0])],
-        draw_augmentation(6, seeded(), True),
+        Augmentation.draw(6, seeded(), True),
     )
     before = torch.get_rng_state()
     resident, streamed = (list(feed(16, 1).batches(kind, pieces, draws)) for kind in stored)
@@ -62,7 +66,7 @@ def test_streamed_batches_equal_resident_ones(stored):
 
 
 def test_large_images_are_cropped_only_for_training(stored):
-    pieces, draws = [torch.arange(6)], draw_augmentation(6, seeded(), True)
+    pieces, draws = [torch.arange(6)], Augmentation.draw(6, seeded(), True)
     (resident, _), (streamed, _) = (next(feed(80).batches(kind, pieces)) for kind in stored)
     torch.testing.assert_close(resident, streamed, atol=0.03, rtol=0)
     augmented, _ = next(feed(80).batches(stored[1], pieces, draws))

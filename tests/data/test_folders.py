@@ -10,9 +10,13 @@ from PIL import Image, ImageOps
 from densenet_efficient.data import prepare
 from densenet_efficient.data.config import DataConfig
 from densenet_efficient.data.examples import Files, Pixels
-from densenet_efficient.data.images import read_image
+from densenet_efficient.data.images import ImageReader
 from densenet_efficient.data.prepare import load_data
 from densenet_efficient.errors import InputError
+
+
+def read_image(path, size, channels=3):
+    return ImageReader(size, channels).read(path)
 
 
 def write(root, *names, size=(8, 8)):
@@ -147,7 +151,7 @@ def test_all_broken_images_are_named_before_training(tmp_path, size):
     (tmp_path / "test/a/empty.png").write_bytes(b"")
     Image.effect_noise((64, 64), 50).save(cut := tmp_path / "test/a/cut.jpg")
     cut.write_bytes(cut.read_bytes()[:-900])
-    with pytest.raises(InputError, match=r"(?s)2 of 3 images.*cut\.jpg.*empty\.png"):
+    with pytest.raises(InputError, match=r"(?s)2 of 5 images.*cut\.jpg.*empty\.png"):
         load(tmp_path, image_size=size)
 
 
@@ -168,8 +172,12 @@ def test_too_many_pixels_are_refused_from_the_header(tmp_path, side):
     ("files", "settings", "message"),
     [
         (["1.png"], {}, "holds no data set"),
-        (["seg_train/a/1.png", "seg_test/a/1.png"], {}, "look like splits"),
-        (["training_set/a/1.png", "test_set/a/1.png"], {"dataset": "cifar10"}, "look like splits"),
+        (["train_images/1.png", "test_images/1.png"], {}, "look like splits"),
+        (["seg_train/a/1.png", "seg_test/b/1.png"], {"dataset": "cifar10"}, "look like splits"),
+        (["train/a/1.png", "val/a/1.png", "validation/a/1.png"], {}, "both look like the valid"),
+        (["a/train/1.png", "a/test/1.png", "b/1.png"], {}, "Give every class the same splits"),
+        (["cat/1.png", "Cat/1.png", "dog/1.png"], {}, "differ only in letter case"),
+        (["train/a/1.png", "test/x/1.png", "test/y/1.png"], {}, "none of the training classes"),
         (["a/1.png"], {}, "has one class"),
         (["test/a/1.png", "test/b/1.png"], {}, "no images under train/CLASS/"),
         (["a/1.png", "b/1.png"], {"dataset": "cifar10"}, "2 class folders and cifar10 has 10"),

@@ -11,7 +11,7 @@ from densenet_efficient import DenseNet
 from densenet_efficient.errors import InputError
 from densenet_efficient.models.presets import block_config
 from densenet_efficient.training import config_file
-from densenet_efficient.training.config import KEYS, Config
+from densenet_efficient.training.config import KEYS, Config, overlay
 from densenet_efficient.training.config_file import dump_config, find_config, read_config
 
 CLEAN = "# café\ndata: my données\nlr: 0.1\ndepth: 40\naugment: false\nmean: [0.5, 0.4, 0.3]\n"
@@ -142,6 +142,8 @@ def test_an_impossible_depth_names_the_nearest(depth, bottleneck, nearest):
         ("bc-190-k40", 25.6),
         ("cifar10-quick", 0.2),
         ("finetune-121", 7.0),
+        ("imagenet", 7.0),
+        ("chest-xray", 7.0),
     ],
 )
 def test_shipped_configs_have_the_papers_sizes(name, millions):
@@ -173,3 +175,21 @@ def test_an_installed_package_finds_its_own_configs(tmp_path, monkeypatch):
 def test_every_key_is_documented():
     page = (Path(__file__).parents[2] / "docs" / "configs.md").read_text(encoding="utf-8")
     assert [key for key in KEYS if f"| `{key}` |" not in page] == []
+
+
+def test_each_way_to_name_a_network_replaces_the_others():
+    real = Config(model="densenet161")
+    assert (real.blocks, real.growth_rate, real.small_inputs) == ((6, 12, 36, 24), 48, False)
+    named, custom = overlay({}, {"model": "densenet121"}), {"block_config": (2, 3)}
+    assert Config(**overlay(named, custom)).model_name == "DenseNet-BC-13 (k=32)"
+    assert Config(**overlay(custom, {"depth": 40})).blocks == (6, 6, 6)
+    assert Config(**overlay({"growth_rate": 4, **custom}, {"model": "densenet161"})) == real
+    for clash in ({"model": "densenet121", "depth": 40}, {"depth": 40, **custom}):
+        with pytest.raises(InputError, match="give"):
+            overlay({}, clash)
+
+
+def test_lists_read_back(read):
+    config = Config(label_columns=["a, b", 'c "d"'], window=(-1e3, 400), block_config=[2, 3])
+    assert config.label_columns == ("a, b", 'c "d"')
+    assert Config(**overlay({}, read(dump_config(config)))) == config

@@ -1,0 +1,12 @@
+# DenseNet-121 on ImageNet with the paper's recipe: add --data DIR, with train/ and val/ in it.
+# It has not been run in full. The rate falls at 50% and 75% of the epochs, where the paper's falls
+# after 30 and 60.
+model: densenet121
+image_size: 224
+mean: [0.485, 0.456, 0.406]
+std: [0.229, 0.224, 0.225]
+valid_size: 0
+n_epochs: 90
+batch_size: 256
+accumulation_steps: auto
+lr: 0.1

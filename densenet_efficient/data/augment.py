@@ -1,0 +1,67 @@
+"""Random changes to training images, made a whole batch at a time."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+SMALL_IMAGE = 64  # up to this side, images get the CIFAR stem and the CIFAR augmentation
+_DEGREES, _SHRINK = 7.0, 0.1
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """An epoch's random numbers, so that no image's depend on its batch or its worker."""
+
+    # Six uniform ones an image: mirror (if below a half), top, left, area, aspect or angle, and
+    # upside down (likewise).
+    draws: Tensor
+    gentle: bool = False
+    flip_vertical: bool = False
+
+    @classmethod
+    def draw(
+        cls,
+        count: int,
+        source: torch.Generator,
+        flip: bool,
+        gentle: bool = False,
+        flip_vertical: bool = False,
+    ) -> "Augmentation":
+        draws = torch.cat([torch.rand(count, n, generator=source) for n in (5, 1)], 1)
+        if not flip:
+            draws[:, 0] = 1
+        return cls(draws, gentle, flip_vertical)
+
+
+def flip_and_crop(images: Tensor, draws: Tensor) -> Tensor:
+    """Mirror, pad with zeros by an eighth of the side, and crop: one gather over N x H x W x C."""
+    count, side, _, channels = images.shape
+    pad = max(1, round(side / 8))
+    padded_side = side + 2 * pad
+    top, left = (draws[:, 1:3, None] * (2 * pad + 1)).long().unbind(1)
+    steps = torch.arange(side, device=images.device)
+    rows, columns = top + steps, left + steps
+    columns = torch.where(draws[:, :1] < 0.5, padded_side - 1 - columns, columns)
+    rows = rows + padded_side * torch.arange(count, device=images.device)[:, None]
+    positions = rows[:, :, None] * padded_side + columns[:, None, :]
+    pixels = F.pad(images, (0, 0, pad, pad, pad, pad)).reshape(-1, channels)
+    return pixels.index_select(0, positions.view(-1)).view(images.shape)
+
+
+def turn_and_shift(images: Tensor, draws: Tensor) -> Tensor:
+    """Mirror, turn a little, and shrink and shift within the frame: of N x C x H x W."""
+    flip, top, left, area, angle = draws[:, :5].unbind(1)
+    angle = (2 * angle - 1) * math.radians(_DEGREES)
+    cos, sin = angle.cos(), angle.sin()
+    # Far enough out for the turned corners, and then some more, which the shift may use.
+    slack = _SHRINK * area
+    zoom, mirror = (cos + sin.abs()) * (1 + slack), torch.where(flip < 0.5, -1, 1)
+    across = [mirror * zoom * cos, -mirror * zoom * sin, slack * (2 * left - 1)]
+    down = [zoom * sin, zoom * cos, slack * (2 * top - 1)]
+    theta = torch.stack([*across, *down], 1).view(-1, 2, 3)
+    grid = F.affine_grid(theta, list(images.shape), align_corners=False)
+    turned = F.grid_sample(images, grid, align_corners=False)
+    return turned.contiguous(memory_format=torch.channels_last)

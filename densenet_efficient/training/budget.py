@@ -1,0 +1,127 @@
+"""Whether a run fits in memory, and in how many pieces its batch does."""
+
+import math
+from dataclasses import replace
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from .._device import autocast, memory_of
+from .._keys import as_text, integer_variable
+from .._text import gib
+from ..errors import InputError
+from ..models.footprint import parameter_count, values_an_image
+from .config import Config
+
+# Of free memory. The rest is for the allocator's waste, the libraries and the images in flight.
+_USABLE = 0.8
+
+
+class BatchSearch(Protocol):
+    """`largest_batch`, which belongs to the benchmark."""
+
+    def __call__(
+        self, model: nn.Module, example: Tensor, budget_bytes: int, *, limit: int
+    ) -> int: ...
+
+
+def check_weights_fit(config: Config, device: torch.device) -> None:
+    """By arithmetic alone, so that it is quick however large the network."""
+    (there_is, source), needed = _capacity(config, device), _weight_bytes(config, device)
+    if needed <= there_is:
+        return
+    depth = "block_config" if config.block_config else "depth"
+    usual = Config()
+    shallow = replace(config, block_config=None, depth=usual.depth)
+    narrow = replace(config, growth_rate=min(config.growth_rate, usual.growth_rate))
+    flag = depth if _parameters(shallow) < _parameters(narrow) else "growth_rate"
+    raise InputError(
+        f"--{flag} {as_text(getattr(config, flag))} gives {config.model_name} "
+        f"{_parameters(config):,} parameters. Training them takes {gib(needed)} whatever the "
+        f"batch, and {source} {gib(there_is)}. Lower --{flag}"
+    )
+
+
+def check_step_fits(config: Config, device: torch.device, images: int) -> None:
+    """`images` is a process's share of a batch. Only what clearly cannot fit is refused."""
+    there_is, source = _capacity(config, device)
+    piece = math.ceil(images / config.accumulation_steps) if config.accumulation_steps else 1
+    weights, image = 4 * _parameters(config) * (1 + state_copies(config)), _image_bytes(config)
+    if weights + 0.85 * piece * image <= there_is:
+        return
+    flags, cure = f"--batch_size {config.batch_size} at ", "Add --accumulation_steps auto"
+    if weights + image > there_is:
+        flags, cure, piece = "", "Lower --image_size or --depth", 1
+    if not config.recompute_bottleneck:
+        cure += ", or try " + ("--recompute_bottleneck" if config.efficient else "--efficient")
+    raise InputError(
+        f"{flags}--image_size {config.image_size} takes about {gib(weights + piece * image)} in "
+        f"{config.model_name}, {piece} at a time, and {source} {gib(there_is)}. {cure}"
+    )
+
+
+def fewest_pieces(
+    model: nn.Module,
+    example: Tensor,
+    config: Config,
+    images: int,
+    processes: int,
+    search: BatchSearch,
+) -> int:
+    """For a process's `images`, by measuring steps of a few."""
+    device, weights = example.device, 4 * _parameters(config)
+    if config.memory_budget:
+        budget = int(config.memory_budget * 2**30)
+    else:  # the weights are there already, and count towards a budget
+        budget = int(_USABLE * memory_of(device)[0] / _sharers(device)) + weights
+    # DDP has a copy of the gradients, and those of earlier pieces wait through the later ones.
+    room = budget - weights * (state_copies(config) + (processes > 1))
+    if device.type not in ("cpu", "cuda"):  # nothing measures these, so allow for a poor estimate
+        piece = (room - 2 * weights) // (2 * _image_bytes(config))
+    else:
+        with autocast(device, config.precision):
+            piece = search(model, example, max(room, 1), limit=images)
+            if piece < images:
+                piece = search(model, example, max(room - weights, 1), limit=images)
+    if piece < 1:
+        raise InputError(
+            f"--image_size {config.image_size}: {config.model_name} takes about "
+            f"{gib(budget - room + 2 * weights + _image_bytes(config))} for one image, and the "
+            f"budget is {gib(budget)}. Lower --image_size or --depth, or try --recompute_bottleneck"
+        )
+    return math.ceil(images / piece)
+
+
+def _capacity(config: Config, device: torch.device) -> tuple[int, str]:
+    if config.memory_budget:
+        return int(config.memory_budget * 2**30), "--memory_budget is"
+    return memory_of(device)[1] // _sharers(device), f"the memory of {device} is"
+
+
+def _sharers(device: torch.device) -> int:
+    return max(1, integer_variable("LOCAL_WORLD_SIZE", 1)) if device.type == "cpu" else 1
+
+
+def _parameters(config: Config) -> int:
+    return parameter_count(config.architecture(2, config.in_channels or 3))
+
+
+def state_copies(config: Config) -> int:
+    """Tensors of the weights' size that the optimizer and the moving average keep."""
+    return (2 if config.optimizer == "adamw" else bool(config.momentum)) + bool(config.ema)
+
+
+def _weight_bytes(config: Config, device: torch.device) -> int:
+    copies = 2 + state_copies(config)  # with the gradients or, between steps, the best epoch's
+    if device.type == "cpu" and not config.memory_budget:
+        copies *= 2  # a checkpoint is put together in memory
+    return 4 * _parameters(config) * copies
+
+
+def _image_bytes(config: Config) -> int:
+    assert config.image_size and config.in_channels
+    variant = "recompute_bottleneck" if config.recompute_bottleneck else "default"
+    network = config.architecture(2, config.in_channels)
+    values = values_an_image(network, config.image_size, variant if config.efficient else "plain")
+    return values * getattr(torch, config.precision).itemsize

@@ -1,0 +1,148 @@
+"""A network with all that changes it: optimizer, loss scaler and moving average."""
+
+import copy
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import get_ema_multi_avg_fn
+
+from .._device import autocast
+from ..data.seeds import derive_seed
+from ..models.densenet import DenseNet
+from .checkpoint import Checkpoint
+from .config import Config
+from .distributed import Group
+from .objective import Objective
+
+# On these devices one kernel updates all parameters, and takes the loss scale without a wait.
+FUSED_ON = ("cuda",)
+
+
+class Learner:
+    def __init__(self, config: Config, model: DenseNet, objective: Objective, group: Group) -> None:
+        self.config, self.model, self.objective, self.group = config, model, objective, group
+        self.device = next(model.parameters()).device
+        self.optimizer = _optimizer(config, model, self.device.type in FUSED_ON)
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=config.precision == "float16")
+        self.frozen: bool | None = None
+        self.parallel: nn.Module
+        self.forward: Callable[[Tensor], Tensor]
+        self.begin_epoch(0)  # DDP gives every process the first one's weights
+        self.average = copy.deepcopy(model).requires_grad_(False) if config.ema else None
+
+    @property
+    def result(self) -> nn.Module:
+        """The network that is scored and saved."""
+        return self.model if self.average is None else self.average
+
+    def begin_epoch(self, epoch: int) -> None:
+        if (frozen := epoch < self.config.freeze_epochs) != self.frozen:
+            self.frozen = frozen
+            self.model.features.requires_grad_(not frozen)
+            # DDP settles which parameters it exchanges when it is made.
+            self.parallel = self.group.wrap(self.model, self.device)
+            self.forward = torch.compile(self.parallel) if self.config.compile else self.parallel
+        self.parallel.train()
+        self.model.features.train(not frozen)
+
+    def step(
+        self,
+        pieces: Sequence[tuple[Tensor, Tensor]],
+        known: int,
+        rate: float,
+        position: tuple[int, int],
+        updates: int,
+    ) -> Tensor:
+        """One update from a global batch with `known` labels, after `updates` earlier ones.
+
+        Returns this process's loss sum, misses and known labels. It reads nothing back from the
+        device, so the host can run ahead.
+        """
+        config, group = self.config, self.group
+        if config.drop_rate:
+            torch.manual_seed(derive_seed(config.seed, "dropout", *position, group.rank))
+        totals = torch.zeros(3, device=self.device)
+        for index, piece in enumerate(pieces):
+            seed = derive_seed(config.seed, "mix", *position, group.rank * len(pieces) + index)
+            images, targets = self.objective.targets(*piece, seed)
+            with self._exchange(index == len(pieces) - 1):
+                with autocast(self.device, config.precision):
+                    logits = self.forward(images).float()
+                loss, counts = self.objective(logits, targets)
+                # DDP averages over processes. This weighs all labels alike in uneven pieces.
+                self.scaler.scale(loss * (group.size / max(known, 1))).backward()
+            totals += torch.cat([loss.detach()[None], counts])
+        if config.clip_grad_norm:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.model.parameters(), config.clip_grad_norm)
+        self.optimizer.param_groups[0]["lr"] = rate
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        if self.average is not None:
+            # The decay starts low, or the initial weights would linger for thousands of steps.
+            _move_average(self.average, self.model, min(config.ema, (1 + updates) / (10 + updates)))
+        return totals
+
+    def optimizer_state(self) -> tuple[dict[str, Tensor], dict[str, dict[str, Tensor]]]:
+        """SGD's buffers and AdamW's, by parameter name."""
+        state = {
+            name: {key: value.cpu() for key, value in own.items() if value is not None}
+            for name, parameter in self.model.named_parameters()
+            if (own := self.optimizer.state.get(parameter))
+        }
+        if self.config.optimizer == "adamw":
+            return {}, state
+        return {name: own["momentum_buffer"] for name, own in state.items() if own}, {}
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.model.load_state_dict(checkpoint.model)
+        if self.average is not None:
+            self.average.load_state_dict(checkpoint.ema or checkpoint.model)
+        saved = checkpoint.adam or {
+            k: {"momentum_buffer": x} for k, x in checkpoint.momentum.items()
+        }
+        whole = self.optimizer.state_dict()
+        for index, (name, parameter) in enumerate(self.model.named_parameters()):
+            if name in saved:  # in the parameter's layout; `step` is a scalar
+                whole["state"][index] = {
+                    key: torch.empty_like(parameter).copy_(value) if value.dim() else value
+                    for key, value in saved[name].items()
+                }
+        self.optimizer.load_state_dict(whole)
+        if checkpoint.scaler:
+            self.scaler.load_state_dict(checkpoint.scaler)
+
+    def _exchange(self, now: bool) -> AbstractContextManager[object]:
+        if now or not isinstance(self.parallel, DistributedDataParallel):
+            return nullcontext()
+        return self.parallel.no_sync()
+
+
+def _optimizer(config: Config, model: nn.Module, fused: bool) -> torch.optim.Optimizer:
+    assert config.lr
+    rate, momentum, decay = config.lr, config.momentum, config.weight_decay
+    if config.optimizer == "adamw":
+        return torch.optim.AdamW(
+            model.parameters(), rate, (momentum, 0.999), weight_decay=decay, fused=fused or None
+        )
+    optimizer = torch.optim.SGD(
+        model.parameters(), rate, momentum, 0, decay, momentum > 0, fused=fused or None
+    )
+    # The fused one needs buffers for all parameters or for none, and leaves them unwritten if
+    # the loss scaler skips the first step. Starting from zeros is the same arithmetic.
+    for parameter in model.parameters() if fused and momentum else ():
+        optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer
+
+
+def _move_average(average: nn.Module, model: nn.Module, decay: float) -> None:
+    """Running statistics are averaged too. AveragedModel would read its counter off the device."""
+    old, new = (
+        [x for x in (*module.parameters(), *module.buffers()) if x.is_floating_point()]
+        for module in (average, model)
+    )
+    get_ema_multi_avg_fn(decay)(old, new, None)

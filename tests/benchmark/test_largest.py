@@ -1,0 +1,133 @@
+import copy
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from densenet_efficient import DenseNet, largest_batch, measure_memory
+from densenet_efficient.benchmark import contenders, largest
+from densenet_efficient.cli import main
+from densenet_efficient.models.footprint import parameter_count, values_an_image
+from densenet_efficient.training.config import Config
+
+MIB = 2**20
+
+
+def step_bytes(model, shape, count, optimizer=None):
+    def step():
+        images = torch.zeros(count, *shape)
+        if images.dim() == 4:
+            images = images.contiguous(memory_format=torch.channels_last)
+        F.cross_entropy(model(images), torch.zeros(count, dtype=torch.long)).backward()
+        if optimizer:
+            optimizer.step()
+        model.zero_grad()
+
+    held = [*model.parameters(), *model.buffers()]
+    if optimizer:
+        step()
+        held += [x for state in optimizer.state.values() for x in state.values()]
+    return measure_memory(step, "cpu") + sum(x.nbytes for x in held)
+
+
+def perceptron():
+    return nn.Sequential(nn.Linear(256, 1024), nn.BatchNorm1d(1024), nn.ReLU(), nn.Linear(1024, 9))
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "mib", "adam"),
+    [
+        (lambda: DenseNet(block_config=(3, 3)), (3, 16, 16), 40, False),
+        (lambda: DenseNet(block_config=(3, 3), efficient=False), (3, 16, 16), 60, True),
+        (perceptron, (256,), 30, False),
+        (perceptron, (256,), 8, True),  # mostly weights and state
+        (perceptron, (256,), 3.5, False),
+    ],
+)
+def test_the_step_takes_90_to_100_percent(make, shape, mib, adam):
+    model = make().to(memory_format=torch.channels_last)
+    optimizer = torch.optim.AdamW(model.parameters()) if adam else None
+    example = torch.zeros(2, *shape[1:], shape[0]).movedim(-1, 1)
+    count = largest_batch(model, example, mib * MIB, optimizer=optimizer)
+    assert optimizer is None or not optimizer.state
+    assert 0.9 <= step_bytes(model, shape, count, optimizer) / (mib * MIB) <= 1
+
+
+def test_the_budget_is_not_allocated(monkeypatch):
+    peaks = []
+    monkeypatch.setattr(
+        largest, "measure_memory", lambda *a: peaks.append(measure_memory(*a)) or peaks[-1]
+    )
+    model, example = perceptron(), torch.zeros(1, 256)
+    small = largest_batch(model, example, 40 * MIB)
+    assert max(peaks) < 20 * MIB
+    monkeypatch.setattr(largest, "_ENOUGH_BYTES", 16 * MIB)
+    assert largest_batch(model, example, 2**40) / small == pytest.approx(2**40 / 39 / MIB, rel=0.05)
+    assert max(peaks) < 40 * MIB
+    assert largest_batch(model, example, 2**40, limit=7) == 7
+    assert largest_batch(model, example, MIB) == 0
+
+
+def test_the_model_is_left_as_it_was():
+    model = DenseNet(block_config=(2, 2), drop_rate=0.2)
+    model.features.transition1.eval()
+    example = torch.randn(2, 3, 8, 8)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9)
+    model(example).sum().backward()
+    optimizer.step()
+
+    def state():
+        tensors = model.state_dict(), [p.grad for p in model.parameters()], torch.get_rng_state()
+        return copy.deepcopy(
+            (tensors, [m.training for m in model.modules()], optimizer.state_dict()["state"])
+        )
+
+    before = state()
+    with torch.no_grad():
+        assert largest_batch(model, example, 4 * MIB, optimizer=optimizer) > 2
+    with pytest.raises(ZeroDivisionError):
+        largest_batch(model, example, 4 * MIB, loss=lambda _: 1 / 0)
+    torch.testing.assert_close(state(), before, atol=0, rtol=0)
+
+
+def test_several_inputs_and_outputs():
+    class Pair(nn.Bilinear):
+        def forward(self, a, b):
+            return {"out": [super().forward(a, b)], "index": a.long()}
+
+    example = torch.zeros(3, 4), torch.zeros(3, 5)
+    counts = [largest_batch(Pair(4, 5, 6), example, size * MIB) for size in (1, 2)]
+    assert counts[1] == pytest.approx(2 * counts[0], rel=0.02)
+    with pytest.raises(ValueError, match="budget_bytes"):
+        largest_batch(Pair(4, 5, 6), example, "1GB")
+
+
+@pytest.mark.parametrize(
+    "settings", [{"depth": 22}, {"depth": 13, "bottleneck": False}, {"model": "densenet121"}]
+)
+def test_the_formula_counts_every_parameter(settings):
+    network = Config(**settings).architecture(7, 1)
+    with torch.device("meta"):
+        assert parameter_count(network) == sum(p.numel() for p in DenseNet(**network).parameters())
+    plain, default = (values_an_image(network, 64, name) for name in ("plain", "default"))
+    assert plain > default > 64 * 64
+
+
+def test_what_plan_prints_fits(capsys):
+    flags = "--block_config 2,4,6,4 --growth_rate 8 --no-small_inputs --image_size 64 --momentum 0"
+    command = ["plan", *flags.split(), "--batch_size", "24", "--budget", "48MiB", "--device", "cpu"]
+    assert main(command) == 0
+    rows = re.findall(r"^(\w+) +(\d+) +(\d+) +([\d,]+)$", capsys.readouterr().out, re.M)
+    assert [row[0] for row in rows] == ["plain", "checkpointed", "default", "recompute_bottleneck"]
+    names = ("plain", "torchvision-checkpoint", "efficient", "efficient-recompute")
+
+    def share(name, blocks, count):
+        network = Config(block_config=blocks, growth_rate=8, small_inputs=False).architecture(10, 3)
+        model = contenders.build(name, network).to(memory_format=torch.channels_last)
+        return step_bytes(model, (3, 64, 64), count) / (48 * MIB)
+
+    for name, (_, batch, _, blocks) in zip(names, rows):
+        assert 0.9 <= share(name, "2,4,6,4", int(batch)) <= 1, name
+        assert 0.75 <= share(name, blocks, 24) <= 1, name

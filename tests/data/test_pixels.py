@@ -1,0 +1,177 @@
+import struct
+import threading
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from densenet_efficient.data import decoding, prepare
+from densenet_efficient.data.augment import Augmentation
+from densenet_efficient.data.config import DataConfig
+from densenet_efficient.data.examples import Pixels
+from densenet_efficient.data.feed import Feed
+from densenet_efficient.data.images import ImageReader
+from densenet_efficient.data.workers import worker_count
+from densenet_efficient.errors import InputError, RunError
+
+RAMP = np.arange(1024).reshape(32, 32)
+CPU = torch.device("cpu")
+
+
+def write_dicom(path, values, **tags):
+    pydicom = pytest.importorskip("pydicom")
+    data = pydicom.Dataset()
+    data.set_pixel_data(values, tags.pop("kind", "MONOCHROME2"), tags.pop("bits", 16))
+    data.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
+    data.update(tags)
+    data.save_as(path, enforce_file_format=True)
+
+
+def write_colour_png(path, values):
+    def chunk(kind, body):
+        return (
+            struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+        )
+
+    header = struct.pack(">IIBBBBB", 32, 32, 16, {2: 4, 3: 2}[values.shape[2]], 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
+    chunks = chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + chunks)
+
+
+def write_tiff(path, values):
+    """Pillow writes neither signed 16 bits nor 16-bit colour."""
+    body, samples = values.tobytes(), values.size // 1024
+    tags = {256: 32, 257: 32, 258: 16, 262: 1 + (samples > 1), 273: 8, 277: samples}
+    tags |= {279: len(body), 339: 1 + (values.dtype.kind == "i")}
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    directory = struct.pack("<H", len(tags)) + entries + bytes(4)
+    path.write_bytes(b"II*\0" + struct.pack("<I", 8 + len(body)) + body + directory)
+
+
+def save(path, values):
+    Image.fromarray(values).save(path)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize(
+    ("suffix", "write", "window"),
+    [
+        (".png", lambda p: save(p, (RAMP * 4).astype("uint16")), (0, 4092)),
+        (".tif", lambda p: save(p, (RAMP / 1023 * 1.001).astype("float32")), (0, 1.001)),
+        (".tif", lambda p: write_tiff(p, (RAMP - 1000).astype("<i2")), (-1000, 23)),
+        (".tif", lambda p: write_tiff(p, np.dstack([RAMP] * 3).astype("<u2")), (0, 1023)),
+        (".png", lambda p: write_colour_png(p, np.dstack([RAMP] * 3)), (0, 1023)),
+        (".png", lambda p: write_colour_png(p, np.dstack([RAMP, RAMP * 0 + 65535])), (0, 1023)),
+        (
+            "",
+            lambda p: write_dicom(p, RAMP.astype("int16"), RescaleSlope=2, RescaleIntercept=-1024),
+            (-1024, 1022),
+        ),
+        (
+            ".dcm",
+            lambda p: write_dicom(p, (4095 - RAMP).astype("uint16"), kind="MONOCHROME1", bits=12),
+            (0, 1023),
+        ),
+    ],
+)
+def test_every_level_reaches_the_network(tmp_path, monkeypatch, suffix, write, window, streamed):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        write(tmp_path / name / f"scan{suffix}")
+    if streamed:
+        monkeypatch.setattr(prepare, "MAX_RESIDENT_BYTES", 0)
+    config, data = prepare.load_data(DataConfig(data=tmp_path, in_channels=1))
+    assert config.window == pytest.approx(window)
+    feed = Feed(data.reader, config.mean, config.std, CPU, 0)
+    for _ in range(2):  # feeding must not change the images that are held
+        ((inputs, _),) = feed.batches(data.train, [torch.tensor([0])])
+        assert inputs.shape == (1, 1, 32, 32) and len(inputs.unique()) == 1024
+        np.testing.assert_allclose(inputs[0, 0], (RAMP - RAMP.mean()) / RAMP.std(), atol=1e-4)
+
+
+def test_one_window_from_the_training_split_serves_all(tmp_path):
+    for name, value in {"train/a": 100, "train/b": 300, "test/a": 200, "test/b": 4000}.items():
+        (tmp_path / name).mkdir(parents=True)
+        save(tmp_path / name / "x.png", np.full((4, 4), value, "uint16"))
+    config, data = prepare.load_data(DataConfig(data=tmp_path))
+    assert config.window == (100, 300)
+    assert data.test.images[:, 0, 0, 0].tolist() == pytest.approx([127.5, 255])
+    _, data = prepare.load_data(DataConfig(data=tmp_path, window="-200,4900"))
+    assert data.test.images[:, 0, 0, 0].tolist() == pytest.approx([20, 210])
+
+
+def test_a_dicom_series_in_one_file_is_refused(tmp_path):
+    write_dicom(tmp_path / "a.dcm", np.zeros((3, 4, 4), "uint16"))
+    with pytest.raises(InputError, match=r"a\.dcm: it has 3 frames"):
+        ImageReader(4).read(str(tmp_path / "a.dcm"))
+
+
+@pytest.mark.parametrize(
+    ("fit", "expected"),
+    [
+        ("crop", [[100] * 4] * 4),
+        ("stretch", [[202, 105, 100, 100]] * 4),
+        ("pad", [[0] * 4, *[[202, 105, 100, 100]] * 2, [0] * 4]),
+    ],
+)
+def test_pad_and_stretch_keep_the_edges(tmp_path, fit, expected):
+    pixels = np.full((200, 400), 100, "uint8")
+    pixels[:, :75] = 250
+    save(tmp_path / "a.png", pixels)
+    found = ImageReader(4, 1, fit).read(str(tmp_path / "a.png"))[..., 0]
+    np.testing.assert_allclose(found, expected, atol=1)
+
+
+@pytest.mark.parametrize(("flip", "vertical"), [(False, False), (True, False), (True, True)])
+def test_gentle_augmentation_keeps_a_corner_in_view(flip, vertical):
+    images = torch.zeros(200, 32, 32, 1, dtype=torch.uint8)
+    images[:, :3, :3] = 255
+    augment = Augmentation.draw(200, torch.Generator().manual_seed(0), flip, True, vertical)
+    feed = Feed(ImageReader(32, 1), [0.0], [1.0], CPU, 0)
+    ((inputs, _),) = feed.batches(Pixels(images, torch.zeros(200)), [torch.arange(200)], augment)
+    assert inputs.sum((1, 2, 3)).min() > 4.5  # of 9, shrunk by up to a third
+    places = {divmod(int(image.argmax()), 32) for image in inputs}
+    assert len(places) > 8
+    corners = {(row > 15, column > 15) for row, column in places}
+    assert corners == {(down, across) for down in (0, vertical) for across in (0, flip)}
+
+
+def test_a_large_image_is_scaled_in_strips(tmp_path, monkeypatch):
+    save(
+        tmp_path / "a.png", np.random.default_rng(0).integers(256, size=(90, 70, 4), dtype="uint8")
+    )
+    whole = ImageReader(16).read(str(tmp_path / "a.png"))
+    heights, convert = [], decoding._eight_bits
+    monkeypatch.setattr(decoding, "_STRIP_PIXELS", 700)
+    monkeypatch.setattr(decoding, "_eight_bits", lambda x: heights.append(x.height) or convert(x))
+    found = ImageReader(16, whole_up_to=0).read(str(tmp_path / "a.png"))
+    assert heights == [10] * 9 and np.abs(found.astype(int) - whole).max() <= 1
+
+
+def test_decoding_keeps_to_its_budget(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "BUDGET_BYTES", 1000)
+    save(tmp_path / "a.png", np.zeros((20, 20, 3), "uint8"))
+    with pytest.raises(InputError, match=r"a\.png: decoding its 20x20 pixels takes"):
+        ImageReader(4).read(str(tmp_path / "a.png"))
+    assert worker_count(None, 600) == 1 and worker_count(4, 600) == 4
+
+    budget, entered = decoding.Budget(), threading.Event()
+
+    def second():
+        with budget.hold(600):
+            entered.set()
+
+    with budget.hold(600):
+        threading.Thread(target=second).start()
+        assert not entered.wait(0.05)
+    assert entered.wait(60)
+
+
+def test_running_out_of_memory_in_a_decoder_names_the_file(tmp_path, monkeypatch):
+    save(tmp_path / "a.png", np.zeros((4, 4), "uint8"))
+    monkeypatch.setattr(decoding, "_upright", lambda _: np.empty(2**60, "uint8"))
+    with pytest.raises(RunError, match=r"out of memory while decoding .*a\.png"):
+        ImageReader(4).read(str(tmp_path / "a.png"))

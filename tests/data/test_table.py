@@ -1,0 +1,157 @@
+import re
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from densenet_efficient.data.config import DataConfig
+from densenet_efficient.data.prepare import load_data
+from densenet_efficient.data.table import read_table
+from densenet_efficient.errors import InputError
+
+CLEAN = "file,Œdema,Mass\nscans/0.png,1,0\nscans/1.png,,1\nscans/2.png,0,-1\n"
+LABELS = [[1, 0], [-1, 1], [0, -1]]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("study")
+    for folder in ("scans", "a", "b"):
+        (root / folder).mkdir()
+    for index in range(40):
+        Image.new("L", (4, 4), index).save(root / f"scans/{index}.png")
+    for folder in "ab":
+        Image.new("L", (4, 4)).save(root / folder / "twin.png")
+    return root
+
+
+@pytest.fixture
+def read(root):
+    def read(content, **flags):
+        path = root / "labels.csv"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_table(path, DataConfig(**flags))
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(CLEAN.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16")),
+        *(CLEAN.replace(",", mark) for mark in (";", "\t", " , ", "|")),
+        *(CLEAN.replace("\n", end) for end in ("\r\n", "\r", ",,\n,,,,\n\n")),
+        "sep=;\n" + CLEAN.replace(",", ";").replace(";1", ";1,0"),
+        "Study of 2024, final\nexported,today,by me\n\n" + CLEAN,
+        CLEAN.replace(",1", ",1.0").replace(",0", ",0.0E+00").replace(",,", ",NaN,"),
+        CLEAN.replace(",1", ",TRUE").replace(",0", ",No"),
+        CLEAN.replace("scans/", "scans\\"),
+        CLEAN.replace("scans/", "C:\\study\\scans\\"),
+        CLEAN.replace("scans/", "").replace("png", "PNG"),
+        CLEAN.replace("scans/", "").replace(".png", "").replace("file", "image_id"),
+        "".join(f"{n or ''},{line}\n" for n, line in enumerate(CLEAN.splitlines())),
+        "".join(line + ",café\n" for line in CLEAN.splitlines())
+        .encode()
+        .replace(b"\xc3\xa9", b"\xe9"),
+    ],
+)
+def test_a_table_as_spreadsheets_save_it(read, root, content):
+    source = read(content)
+    assert source.classes == ["Œdema", "Mass"] and source.train.labels.tolist() == LABELS
+    assert source.train.paths == [str(root / "scans" / f"{index}.png") for index in range(3)]
+
+
+def test_an_excel_workbook(root):
+    book = pytest.importorskip("openpyxl").Workbook()
+    rows = (["0.png", 1, False], ["1.png", None, 1.0], ["2.png", 0, -1])
+    for row in (["A title"], [], ["file", "Œdema", "Mass"], *rows):
+        book.active.append(row)
+    book.save(root / "labels.xlsx")
+    assert read_table(root / "labels.xlsx", DataConfig()).train.labels.tolist() == LABELS
+
+
+def test_a_column_of_classes_keeps_its_order(read):
+    source = read("path,age,Label\n0.png,1,dog\n1.png,0,cat\n2.png,1,Dog \n")
+    assert (source.classes, source.train.labels.tolist()) == (["dog", "cat"], [0, 1, 0])
+    assert {"read Dog as dog", "columns not used: age"} <= set(source.notes)
+
+
+def test_a_column_of_lists(read):
+    source = read("Image Index,Finding Labels\n0.png,Mass|Edema\n1.png,No Finding\n2.png,Edema\n")
+    assert source.classes == ["Mass", "Edema"]
+    assert source.train.labels.tolist() == [[1, 1], [0, 0], [0, 1]]
+
+
+@pytest.mark.parametrize(("name", "labels"), [("label", [0, 1]), ("pneumonia", [[1], [0]])])
+def test_one_column_of_ones_and_zeros(read, name, labels):
+    assert read(f"file,{name}\n0.png,1\n1.png,0\n").train.labels.tolist() == labels
+
+
+def test_flags_name_what_cannot_be_inferred(read):
+    content = "scan,mask,kind,a b\n0.png,1.png,x,1\n2.png,3.png,y,0\n"
+    with pytest.raises(InputError, match="--image_column"):
+        read(content)
+    with pytest.raises(InputError, match=r"kind, a b.*--label_columns"):
+        read(content, image_column="scan")
+    assert read(content, image_column="scan", label_columns="kind").classes == ["x", "y"]
+    assert read(content, image_column="scan", label_columns=["A_B"]).classes == ["a b"]
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "message"),
+    [
+        ("Title\n\n" + CLEAN.replace("1.png", "x.png"), {}, "row 5: no file scans/x.png"),
+        (CLEAN.replace("scans/1", "other/1"), {}, "row 3: no file other/1.png"),
+        (CLEAN.replace("scans/1", "twin"), {}, "row 3: twin.png could be"),
+        ("id,label\nx,a\n1,b\n", {}, "row 2: no file x"),
+        (CLEAN.replace("0,-1", "0,maybe"), {}, "row 4: Mass is 'maybe'"),
+        (CLEAN.replace("0,-1", "0,2"), {}, "row 4: Mass is '2'"),
+        (CLEAN.replace("0,-1", "0,1,1"), {}, "row 4: '1' is in a column with no name"),
+        (CLEAN.replace("Œdema", "mass"), {}, "two columns are named"),
+        (CLEAN.replace("Mass\n", "Mass\n-,0/1,0/1\n"), {}, "row 2: no file -"),
+        (CLEAN.replace(",1,0", ',"1,0'), {}, "row 2: not valid CSV"),
+        (CLEAN.encode("cp1252"), {}, "'CSV UTF-8'"),
+        (CLEAN.partition("\n")[2], {}, "must name the columns"),
+        (CLEAN, {"group_column": "mas"}, "--group_column: "),
+        ("file,label\n0.png,a\n1.png,\n", {}, "row 3: label is ''"),
+        ("file,weight\n0.png,70.5\n1.png,70.5\n", {}, "cannot tell which columns"),
+        ("file,label,split\n0.png,a,train\n1.png,b,tset\n", {}, "row 3: split is 'tset'"),
+        (
+            "file,label,split,p\n0.png,a,train,7\n1.png,b,test,7.0\n",
+            {"group_column": "p"},
+            "row 3: p 7.0 is in the test split, and on row 2 in the train split",
+        ),
+        ("", {}, "names no image file"),
+    ],
+)
+def test_a_fault_is_named_with_its_row(read, content, flags, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        read(content, **flags)
+
+
+def numbers(split):
+    return set(split.images[:, 0, 0, 0].tolist())
+
+
+def test_a_split_column_is_honoured(root):
+    names = ["Train", "train", "val", "TEST"]
+    rows = [f"{n}.png,{'ab'[n % 3 > 0]},{names[n % 4]}" for n in range(40)]
+    (root / "split.csv").write_text("\n".join(["file,label,set", *rows]))
+    _, data = load_data(DataConfig(data=root / "split.csv"))
+    assert (numbers(data.valid), numbers(data.test)) == ({*range(2, 40, 4)}, {*range(3, 40, 4)})
+    assert len(data.train) == 20
+
+
+def test_a_group_stays_in_one_split(root):
+    patients = np.random.default_rng(0).integers(12, size=40)
+    rows = [f"{n}.png,{'ab'[n % 2]},p{patients[n]}" for n in range(40)]
+    (root / "groups.csv").write_text("\n".join(["file,label,patient", *rows]))
+    held_out = set()
+    for seed in range(5):
+        flags = {"data": root / "groups.csv", "valid_size": 10, "seed": seed}
+        _, data = load_data(DataConfig(**flags, group_column="patient"))
+        train, valid = ({patients[n] for n in numbers(x)} for x in (data.train, data.valid))
+        assert not train & valid and 7 <= len(data.valid) <= 13 and len(data.train) >= 27
+        held_out.add(frozenset(valid))
+    assert len(held_out) > 2
+    assert '--group_column "patient"' in load_data(DataConfig(**flags))[1].warnings[0]
