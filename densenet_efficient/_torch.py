@@ -114,6 +114,9 @@ def saved_tensor_hooks() -> Hooks | None:
     return _top_hooks(False)
 
 
+functional_kernels = _probe("torch._C", "_nn")  # what torch.nn.functional hands its work to
+
+
 # The backward pass under way.
 
 graph_task = _probe("torch._C", "_current_graph_task_id")  # -1 outside backward
@@ -229,6 +232,12 @@ def tensor_attribute(module: nn.Module, name: str) -> Tensor | None:
     if name in module._parameters:
         return module._parameters[name]
     return module._buffers[name] if name in module._buffers else getattr(module, name)
+
+
+def replace_parameters(module: nn.Module, replace: Callable[[Tensor], nn.Parameter]) -> None:
+    """Its own, with none of the hooks that setting an attribute would fire."""
+    for name, parameter in module._parameters.items():
+        module._parameters[name] = None if parameter is None else replace(parameter)
 
 
 def twin(

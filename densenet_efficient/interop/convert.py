@@ -1,15 +1,17 @@
 """Makes someone else's dense network efficient in place."""
 
 import itertools
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import TypeVar
 
+import torch
 from torch import nn
 
 from .. import _arguments as arguments
 from .. import _torch
-from ..errors import is_out_of_memory
+from ..errors import MemoryFallbackWarning, is_out_of_memory
 from ..models.blocks import Features
 from ..ops.modules import qualified_name
 from ..ops.snapshot import Snapshot
@@ -49,7 +51,8 @@ def convert(
             raise RuntimeError(f"example_inputs needs {name}, which this torch lacks")
         if any(map(nn.parameter.is_lazy, model.parameters())):
             raise ValueError("the model has lazy modules; call it once before converting it")
-        blocks += discover(model, lambda: example.run(model))
+        with torch.inference_mode(False):
+            blocks += discover(model, lambda: example.run(model))
     if not blocks:
         missing = (
             "no dense block of torchvision, timm or MONAI. For blocks of any other class, "
@@ -61,6 +64,14 @@ def convert(
     if example is not None:
         _check(model, blocks, recompute_bottleneck, example)
     _apply(model, blocks, recompute_bottleneck)
+    for name, module in model.named_modules():
+        if is_known(module) and "forward" in vars(module):
+            warnings.warn(
+                f"{name or type(module).__name__} needs memory quadratic in its depth if the "
+                "forward that is set on it calls the unconverted one. Convert before wrapping it",
+                MemoryFallbackWarning,
+                stacklevel=2,
+            )
     return model
 
 
@@ -95,7 +106,11 @@ def _apply(model: nn.Module, blocks: Blocks, recompute: bool | None) -> None:
 
 
 def _check(model: nn.Module, blocks: Blocks, recompute: bool | None, example: Example) -> None:
-    expected = trial(model, example)
+    try:
+        expected = trial(model, example)
+    except Exception:  # a real fault comes again; an input that can have no gradient does not
+        example = example._replace(differentiable=False)
+        expected = trial(model, example)
 
     def differs(some: Blocks, nudged: Outcome | None) -> str | None:
         with ExitStack() as undo:

@@ -13,7 +13,7 @@ from torch import Tensor, UntypedStorage, nn
 from .. import _torch
 from .._trees import tensors_in
 from ..models.blocks import Features
-from ..ops.context import Args, Kwargs, OwnMode, needs_plain
+from ..ops.context import Args, Kwargs, OwnMode, autocast_dtype, needs_plain
 from ..ops.modules import has_hooks_within, qualified_name
 from ..ops.snapshot import Snapshot
 from ..routes.choose import Routed
@@ -22,12 +22,15 @@ from ..routes.sketch import sketch
 from ..routes.subclasses import bare
 from .library import ADAPTERS
 
+_HOOKED = "it has hooks"
+
 
 @dataclass(eq=False)
 class _Call:
     module: nn.Module
     parent: "_Call | None"
     input: Tensor | None = None  # a blank like its argument, if that is one tensor
+    autocast: torch.dtype | None = None
     children: list["_Call"] = field(default_factory=list)
     cats: int = 0  # made by it and by all that it calls
 
@@ -50,7 +53,7 @@ class Block(NamedTuple):
 
     module: nn.Module
     unfusable: str | None = None  # why it is not a copy of the stock block
-    span: tuple[str, str] | None = None
+    span: tuple[str, ...] | None = None
 
 
 def discover(model: nn.Module, run: Callable[[], object]) -> list[Block]:
@@ -74,6 +77,8 @@ def discover(model: nn.Module, run: Callable[[], object]) -> list[Block]:
     blocks = {
         call.module: Block(call.module, reasons.get(call.module) or unread) for call in outermost
     }
+    # Whether a hooked block can be fused shows once its hooks are gone.
+    blocks |= {module: Block(module) for module in blocks if reasons.get(module) == _HOOKED}
     # A Sequential that saves recipes calls its children itself.
     copies = (block for block in stock.values() if block and block.module not in blocks)
     return [*blocks.values(), *dict.fromkeys(copies)]
@@ -94,7 +99,7 @@ def _stock_blocks(
             yield call, None
             continue
         if call.cats and call.input is not None and module not in reasons:
-            reasons[module] = _why_not_stock(module, call.input)
+            reasons[module] = _why_not_stock(module, call)
         if reasons.get(module, "") is None:
             yield call, Block(module)
         elif call.cats:
@@ -110,18 +115,18 @@ def _runs(call: _Call, taken: Container[_Call]) -> Iterator[tuple[_Call, Block]]
         names, calls = zip(*row)
         if joins and len(calls) > 1 and calls[0].input is not None:
             layers = nn.Sequential(*(child.module for child in calls))
-            if _why_not_stock(layers, calls[0].input) is None:
-                yield from (
-                    (child, Block(call.module, span=(names[0], names[-1]))) for child in calls
-                )
+            if _why_not_stock(layers, calls[0]) is None:
+                yield from ((child, Block(call.module, span=names)) for child in calls)
 
 
-def _why_not_stock(module: nn.Module, x: Tensor) -> str | None:
-    if any(map(is_known, module.modules())) or needs_plain(x):
+def _why_not_stock(module: nn.Module, call: _Call) -> str | None:
+    x = call.input
+    if x is None or any(map(is_known, module.modules())) or needs_plain(x):
         return "it is not made of stock layers"
     if has_hooks_within(module.children()):
-        return "a module in it had a hook when it was converted"
-    with Snapshot([module], list(module.parameters())), torch.enable_grad():
+        return _HOOKED
+    autocast = torch.autocast(x.device.type, call.autocast, enabled=call.autocast is not None)
+    with Snapshot([module], list(module.parameters())), torch.enable_grad(), autocast:
         layers = sketch(module.forward, x)
     return layers if isinstance(layers, str) else None
 
@@ -155,6 +160,7 @@ class _Watcher(OwnMode):
         call = _Call(module, self.call)
         if len(args) == 1 and not kwargs and isinstance(args[0], Tensor) and _is_dense(args[0]):
             call.input = bare(args[0]).new_zeros(()).expand(args[0].shape)
+            call.autocast = autocast_dtype(call.input)
         self.call.children.append(call)
         self.call = call
 

@@ -2,12 +2,14 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from .. import _torch
 from .._trees import map_tensors, tensors_in
 from ..errors import MemoryFallbackWarning
 from ..ops.context import autocast_dtype
@@ -22,6 +24,7 @@ _HALF_TOLERANCES = (5e-2, 0.5)  # and TF32's
 class Example(NamedTuple):
     args: tuple[object, ...]
     kwargs: dict[str, object]
+    differentiable: bool = True  # whether to take its feature maps' gradients
 
     @classmethod
     def of(cls, inputs: object) -> "Example":
@@ -54,27 +57,27 @@ def trial(model: nn.Module, example: Example, nudged: bool = False) -> Outcome:
         x = x.detach().clone()
         if nudged:
             x += noise(x) * (x.abs() + 1) * 2 * torch.finfo(x.dtype).eps
-        return x.requires_grad_(x.dim() > 2)  # a feature map, rather than a mask or a time
+        return x.requires_grad_(example.differentiable and x.dim() > 2)
 
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
         Snapshot([model], list(model.parameters())),
         warnings.catch_warnings(),
+        _stand_in_parameters(model),
     ):
         warnings.simplefilter("ignore", MemoryFallbackWarning)
         example = map_tensors(leaf, example)
         source.manual_seed(1)
-        outputs = list(tensors_in(example.run(model)))
+        outputs = _outputs(example.run(model))
         values = {f"output {number}": x.detach().clone() for number, x in enumerate(outputs)}
         values |= {f"buffer {name}": x.detach().clone() for name, x in model.named_buffers()}
         inputs = {f"input {number}": x for number, x in enumerate(tensors_in(example))}
         leaves = {k: x for k, x in (*inputs.items(), *model.named_parameters()) if x.requires_grad}
         wanted = [x for x in outputs if x.requires_grad]
-        grads: tuple[Tensor, ...] = ()
-        if wanted and leaves:
-            weights = [noise(x) for x in wanted]
-            grads = torch.autograd.grad(wanted, [*leaves.values()], weights, materialize_grads=True)
+        if wanted:  # not autograd.grad, which reentrant checkpoints refuse
+            torch.autograd.backward(wanted, [noise(x) for x in wanted])
+        grads = [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves.values()]
     if not outputs:
         raise ValueError("the model returns no tensor on example_inputs, so nothing can be checked")
     reals = [x for x in (*outputs, *leaves.values()) if x.is_floating_point()]
@@ -84,6 +87,30 @@ def trial(model: nn.Module, example: Example, nudged: bool = False) -> Outcome:
     ]
     precision = max(types, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
     return Outcome(values, {f"the gradient of {k}": g for k, g in zip(leaves, grads)}, precision)
+
+
+@contextmanager
+def _stand_in_parameters(model: nn.Module) -> Iterator[None]:
+    """They share the real ones' values, but not their gradients or hooks. A Snapshot undoes it."""
+    real = {parameter: parameter.grad for parameter in model.parameters()}
+    stand_ins: dict[Tensor, nn.Parameter] = {
+        x: nn.Parameter(x.detach(), x.requires_grad) for x in real
+    }
+    for module in model.modules():
+        _torch.replace_parameters(module, stand_ins.__getitem__)
+    try:
+        for parameter in real:
+            parameter.grad = None  # a closure may still reach it
+        yield
+    finally:
+        for parameter, grad in real.items():
+            parameter.grad = grad
+
+
+def _outputs(result: object) -> list[Tensor]:
+    """Also those that an object holds, as a distribution does."""
+    found = list(tensors_in(result)) or list(tensors_in(getattr(result, "__dict__", ())))
+    return [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in found]
 
 
 def difference(

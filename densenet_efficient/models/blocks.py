@@ -72,6 +72,12 @@ class Features(nn.Sequential):
             input = module(input)
         return input
 
+    def __getitem__(self, index: slice | int) -> nn.Module:  # type: ignore[override]
+        part = super().__getitem__(index)
+        if isinstance(index, slice) and "_dense_runs" in vars(self):
+            part._dense_runs = self._dense_runs
+        return part
+
     def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         if any(

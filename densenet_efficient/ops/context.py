@@ -1,5 +1,6 @@
 """What torch is doing around a call, and whether a fast path is exact under it."""
 
+import functools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeAlias
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from .._trees import tensors_in
 
 ORDINARY_TENSORS = (Tensor, nn.Parameter)
 # An autograd Function's `ctx`, which takes any attribute.
@@ -34,6 +36,23 @@ class OwnMode(_torch.TorchDispatchMode):
 
     def run(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
         raise NotImplementedError
+
+
+def written_by(func: _torch.Operator, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    values = (
+        args[place] if place < len(args) else kwargs.get(name) for place, name in writes(func)
+    )
+    return list(tensors_in(list(values)))
+
+
+@functools.cache
+def writes(func: _torch.Operator) -> tuple[tuple[int, str], ...]:
+    """The place and name of each argument that it writes. Batch norm does not declare its own."""
+    return tuple(
+        (place, argument.name)
+        for place, argument in enumerate(_torch.schema(func).arguments)
+        if (argument.alias_info and argument.alias_info.is_write) or "running_" in argument.name
+    )
 
 
 def needs_plain(x: object) -> Fallback | None:

@@ -95,6 +95,11 @@ _FUSED = [
     *((F, name) for name in _ranked("conv", "dropout", "avg_pool", "max_pool")),
     *((torch, name) for name in ("cat", "relu", "relu_", "batch_norm", *_ranked("max_pool"))),
 ]
+_FUSED += [
+    (_torch.functional_kernels, name)
+    for name in (kind + suffix for kind in KINDS for suffix in ("", "_"))
+    if hasattr(_torch.functional_kernels, name)
+]
 _OTHERS = [
     (F, name)
     for name, value in vars(F).items()
@@ -124,7 +129,8 @@ def patched_function(roots: Sequence[nn.Module]) -> str | None:
         if getattr(owner, name, None) is original:
             continue
         patched = original is not None or not _is_torchs_own(owner, name)
-        if compiling or (patched and name.rstrip("_") in _names_used(roots)):
+        # What F's functions call in turn is not among the names that the modules use.
+        if compiling or (patched and (owner is not F or name in _names_used(roots))):
             return f"{owner.__name__}.{name}"
     return None
 

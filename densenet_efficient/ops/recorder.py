@@ -19,7 +19,7 @@ from torch import Tensor, UntypedStorage
 
 from .. import _torch
 from .._trees import tensors_in
-from .context import Args, Kwargs, OwnMode
+from .context import Args, Kwargs, OwnMode, writes, written_by
 from .recipes import Part, Recipe, Source, View
 from .versions import Version, changed_in_place
 
@@ -51,19 +51,13 @@ class _Kind(enum.Enum):
 class _Operator(NamedTuple):
     name: str
     kind: _Kind
-    writes: tuple[tuple[int, str], ...]  # the place and name of each argument that it writes
+    writes: bool
 
 
 @functools.cache
 def _classify(func: _torch.Operator) -> _Operator:
     schema = _torch.schema(func)
     space, _, name = schema.name.partition("::")
-    writes = tuple(
-        (place, argument.name)
-        for place, argument in enumerate(schema.arguments)
-        # Batch norm does not declare its writes.
-        if (argument.alias_info and argument.alias_info.is_write) or "running_" in argument.name
-    )
     has_out = any(argument.is_out for argument in schema.arguments)
     if func.is_view or name == "_unsafe_view":
         kind = _Kind.VIEW
@@ -76,7 +70,7 @@ def _classify(func: _torch.Operator) -> _Operator:
     else:
         cheap = torch.Tag.pointwise in func.tags or name.removesuffix("_") in _CHEAP
         kind = _Kind.CHEAP if cheap else _Kind.OTHER
-    return _Operator(name, kind, writes)
+    return _Operator(name, kind, bool(writes(func)))
 
 
 def _storage(x: object) -> UntypedStorage | None:
@@ -108,20 +102,20 @@ class _Recorder(OwnMode):
         self.needed: list[Source] = []
         # Saved as usual, and at which version. The plain network refuses a write to those too.
         self.guarded: WeakKeyDictionary[UntypedStorage, int] = WeakKeyDictionary()
-        # What is as large as a concatenation and comes from one, yet has no recipe.
+        # What has a concatenation's channels and comes from one, yet has no recipe.
         self.lost: WeakKeyDictionary[UntypedStorage, str] = WeakKeyDictionary()
-        self.kept: dict[str, set[int]] = {}
+        self.kept: dict[str, set[torch.Size]] = {}
 
     def run(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
         operator = _classify(func)
         if operator.kind is _Kind.VIEW or (self.paused and not operator.writes):
             return func(*args, **kwargs)
         target = self._view(args[0]) if operator.writes and args else None
-        for place, name in operator.writes:
-            written = args[place] if place < len(args) else kwargs.get(name)
+        if operator.writes:
+            written = written_by(func, args, kwargs)
             self._before_write(written, keep=target)
-            if isinstance(written, (list, tuple)):
-                # The `_foreach` kernels count their own writes, but not beneath a dispatch mode.
+            if operator.name.startswith(("_foreach", "_fused")):
+                # These count their own writes, but not beneath a dispatch mode.
                 torch.autograd.graph.increment_version(written)
         result = func(*args, **kwargs)
         out = result[0] if isinstance(result, tuple) and result else result
@@ -170,14 +164,17 @@ class _Recorder(OwnMode):
             view.recipe.readers += 1
             view.recipe.need(self.needed)
             return functools.partial(_rebuild, view, Version(x))
-        if (storage := _storage(x)) is not None and storage in self.lost:
-            self.kept.setdefault(self.lost[storage], set()).add(x.numel())
+        self._note_kept(x)
         if self.outer is not None:
             return functools.partial(self.outer[1], self.outer[0](x))
-        if storage is not None:
+        if (storage := _storage(x)) is not None:
             self.guarded[storage] = _torch.version(x)
         # An output that held itself would never be freed.
         return functools.partial(_checked, x if x.is_leaf else x.detach(), _torch.version(x))
+
+    def _note_kept(self, x: Tensor) -> None:
+        if (storage := _storage(x)) is not None and storage in self.lost:
+            self.kept.setdefault(self.lost[storage], set()).add(x.shape)
 
     def _view(self, x: object) -> View | None:
         storage = _storage(x)
@@ -196,8 +193,8 @@ class _Recorder(OwnMode):
             source = readers[key] = Source(x)
         return source
 
-    def _before_write(self, written: object, keep: View | None) -> None:
-        for x in tensors_in(written):
+    def _before_write(self, written: list[Tensor], keep: View | None) -> None:
+        for x in written:
             if x.layout != torch.strided or not _torch.has_storage(x):
                 continue
             storage = x.untyped_storage()
@@ -267,8 +264,11 @@ class _Recorder(OwnMode):
             recipe = view.recipe
             if recipe.is_cat and (recipe.args[1], recipe.dtype) == (axis, out.dtype):
                 return recipe.parts
-            if _classify(recipe.operator).name == "_to_copy" and recipe.depth == 1:
+            if recipe.joins or (
+                _classify(recipe.operator).name == "_to_copy" and recipe.depth == 1
+            ):
                 return [view]
+        self._note_kept(x)
         source = self._source(x)
         if x.untyped_storage().nbytes() > x.numel() * x.element_size():
             source.copy()  # or it would keep alive all that it was cut from
@@ -278,7 +278,7 @@ class _Recorder(OwnMode):
         for x in args[:2]:
             if (
                 isinstance(x, Tensor)
-                and x.shape == out.shape
+                and (x.dim(), x.shape[:2]) == (out.dim(), out.shape[:2])
                 and (storage := _storage(x)) is not None
             ):
                 known = self.recipes.get(storage)

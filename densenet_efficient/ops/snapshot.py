@@ -1,7 +1,9 @@
 """The state that modules have now, kept so that they can run from it again."""
 
 import functools
+import operator
 import random
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -40,6 +42,7 @@ class Snapshot:
 
     Args:
         others: more tensors whose values, and whose devices' random state, are to be kept.
+        buffers: False keeps attributes alone. Another thread may be drawing random numbers.
     """
 
     def __init__(
@@ -52,7 +55,7 @@ class Snapshot:
         # A lazy one's first call is for good: it makes the parameters and changes the class.
         settled = (m for m in modules if not isinstance(m, LazyModuleMixin))
         held = (value for m in settled for value in (vars(m), *vars(m).values()))
-        self._containers = [(c, c.copy()) for c in held if isinstance(c, (dict, list, set))]
+        self._containers = [(c, c.copy()) for c in held if isinstance(c, (dict, list, set, deque))]
         devices = {x.device for root in roots for x in root.parameters()} | {
             x.device for x in others
         }
@@ -60,7 +63,7 @@ class Snapshot:
         accessors += [_device_accessors(d) for d in devices if d.type not in ("cpu", "meta")]
         self._torch = [(read, read()) for read, _ in accessors]
         accessors += _random_accessors(modules)
-        self._random = [(write, read()) for read, write in accessors] if roots else []
+        self._random = [(write, read()) for read, write in accessors] if buffers else []
 
     def torch_drew(self) -> bool:
         """Whether torch has drawn a random number since."""
@@ -113,8 +116,10 @@ class OutsideState:
 
 def _refill(container: Any, before: Any) -> None:
     """Without ever emptying a dictionary, which another thread may be reading."""
-    if isinstance(container, list):
-        container[:] = before
+    if isinstance(container, (list, deque)):
+        if len(container) != len(before) or any(map(operator.is_not, container, before)):
+            container.clear()
+            container.extend(before)
         return
     for key in [key for key in container if key not in before]:
         container.pop(key) if isinstance(container, dict) else container.remove(key)

@@ -14,7 +14,7 @@ class Version:
     def __init__(self, x: Tensor, first: int | None = None) -> None:
         self._size, self._first = tuple(x.shape), _torch.version(x) if first is None else first
         self._counter = x.detach()
-        self._counter.data = x.new_empty(0)
+        self._counter.data = torch.empty(0, dtype=x.dtype, device=x.device)
 
     def holds(self) -> bool:
         return _torch.version(self._counter) == self._first

@@ -196,9 +196,7 @@ def fused_plan(x: Tensor, layers: Layers, pooling: Pooling | None, recompute: bo
 def _pooling_plan(modules: Sequence[nn.Module], x: Tensor) -> Plan | None:
     """For a transition, or the stem's norm, activation and pool, with no block before it."""
     values = bare(x) if is_python_subclass(x) else x
-    pooling = (
-        None if forced_route.value == "layerwise" else Reader(values).pooling(modules, x.shape[1])
-    )
+    pooling = None if forced_route.value == "layerwise" else Reader(values).pooling(modules)
     if pooling is None:
         return None
     plan = fused_plan(values, Layers([], False, x.shape[1]), pooling, False)

@@ -82,10 +82,10 @@ class Reader:
             return "dropout masks follow memory formats that only running the layers reveals"
         return Layers(steps, depths == {2}, channels)
 
-    def pooling(self, modules: Sequence[nn.Module], channels: int) -> Pooling | None:
+    def pooling(self, modules: Sequence[nn.Module], channels: int | None = None) -> Pooling | None:
         """The transition, or the stem's norm, activation and pool, that `modules` starts with.
 
-        A transition is one Sequential, or its modules in a row.
+        A transition is one Sequential, or its modules in a row. It reads `channels`, or else `x`.
         """
         if self.refusal or not modules:
             return None
@@ -104,7 +104,7 @@ class Reader:
         if len(parts) < count or (chain is not None and len(chain) > count):
             return None
         window = self._window(parts[count - 1], maximum=conv is None)
-        if window is None or self._norm_misfit(head[0], channels):
+        if window is None or self._norm_misfit(head[0], channels or self.x.shape[1]):
             return None
         if conv is not None and not (
             is_stock(conv, CONVS[self.dimensions])

@@ -24,6 +24,9 @@ class _Run(UnknownBlock, nn.Sequential):
     def __call__(self, input: Tensor) -> Tensor:
         return self.forward(input)
 
+    def _identity(self) -> nn.Module:
+        return self[0]
+
     _dense_forward = forward
 
 
@@ -31,7 +34,7 @@ class _Run(UnknownBlock, nn.Sequential):
 class Runs:
     """Kept by the Sequential as `_dense_runs`. Pickled models name this class."""
 
-    spans: list[tuple[str, str]]  # the names of each run's first and last child
+    spans: list[tuple[str, ...]]  # the names of each run's children
     recompute_bottleneck: bool = False
     label: fallback.Label = _Run._dense_label
 
@@ -44,12 +47,13 @@ class Runs:
         if torch.compiler.is_compiling():
             fallback.warn_of(COMPILING, self.label, sequence, [x])
             return list(children.values())
-        for first, last in self.spans:
+        for span in self.spans:
+            inside = [name for name in children if name in span]  # a slice has only some
             names = list(children)
-            if first in children and last in names[names.index(first) :]:
-                inside = names[names.index(first) : names.index(last) + 1]
+            if len(inside) > 1 and names[names.index(inside[0]) :][: len(inside)] == inside:
                 run = _Run(OrderedDict((name, children[name]) for name in inside))
                 run._dense_options = Options(None, self.recompute_bottleneck)
-                run._dense_label = f"{self.label[0]}.{first} to {last}", self.label[1]
-                children = {k: m for k, m in children.items() if k not in inside[1:]} | {first: run}
+                run._dense_label = f"{self.label[0]}.{inside[0]} to {inside[-1]}", self.label[1]
+                children = {k: m for k, m in children.items() if k not in inside[1:]}
+                children[inside[0]] = run
         return list(children.values())

@@ -16,8 +16,8 @@ from torch import Tensor
 from .. import _torch
 from .._trees import tensors_in
 from ..kernels.activations import KINDS, Activation, activation
-from ..ops.context import Args, Kwargs, autocast_dtype
-from ..ops.layout import per_axis
+from ..ops.context import ORDINARY_TENSORS, Args, Kwargs, OwnMode, autocast_dtype, written_by
+from ..ops.layout import is_channels_last, per_axis
 from .read import Reader
 from .records import BatchNorm, Conv, Layers, Order, Step
 
@@ -66,9 +66,12 @@ def sketch(forward: Callable[[Tensor], object], x: Tensor) -> Layers | str:
         return reader.refusal
     drawn = _Sketch(x)
     try:
-        order = drawn.output(forward(drawn.blank(x.shape[1], _Value((0,)))))
+        with drawn:
+            order = drawn.output(forward(drawn.blank(x.shape[1], _Value((0,)))))
     except Exception as error:  # a real one comes again when the module really runs
         return drawn.failure or f"it does not run on a blank input ({type(error).__name__})"
+    finally:
+        drawn.undo_replacements()
     if drawn.failure:
         return drawn.failure
     if any(blank() is not None for blank in drawn.blanks) or _torch.version(drawn.element):
@@ -81,9 +84,14 @@ def sketch(forward: Callable[[Tensor], object], x: Tensor) -> Layers | str:
     return layers if isinstance(layers, str) else layers._replace(order=order)
 
 
-class _Sketch:
+class _Sketch(OwnMode):
     def __init__(self, x: Tensor) -> None:
-        self.x, self.element = x, x.new_zeros(())
+        super().__init__()
+        with torch.inference_mode(False):  # or it would have no version
+            self.x, self.element = x, x.new_zeros(())
+        # The weights that layers have read, and the statistics that they are yet to move.
+        self.read: list[tuple[Tensor, Tensor]] = []
+        self.storages: dict[torch.UntypedStorage, bool] = {}
         self.modes = torch.is_grad_enabled(), autocast_dtype(x)
         self.widths = [x.shape[1]]
         self.layers: dict[str, list[Step]] = {}
@@ -97,6 +105,25 @@ class _Sketch:
         blank.sketch, blank.value = self, value
         self.blanks.append(weakref.ref(blank))
         return blank
+
+    def run(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
+        """The layers will run later, so what they read or write must be left alone till then."""
+        if self.storages and not func.is_view:
+            moved = (self.storages.get(x.untyped_storage()) for x in tensors_in((args, kwargs)))
+            written = (x.untyped_storage() for x in written_by(func, args, kwargs))
+            self._require(not any(moved) and self.storages.keys().isdisjoint(written), _TOUCHES)
+        return func(*args, **kwargs)
+
+    def undo_replacements(self) -> None:
+        for x, values in self.read:
+            if x.untyped_storage() is not values.untyped_storage():
+                x.data, self.failure = values, _TOUCHES
+
+    def _reads(self, *tensors: Tensor | None, moves: bool = False) -> None:
+        for x in tensors:
+            if x is not None and type(x) in ORDINARY_TENSORS:
+                self.read.append((x, x.data))
+                self.storages[x.untyped_storage()] = moves
 
     def call(self, func: object, args: Args, kwargs: Kwargs) -> object:
         name = getattr(func, "__name__", "?")
@@ -117,8 +144,8 @@ class _Sketch:
         self._require(len(self.layers) > 1, "it has fewer than two dense layers")
         return self._order(pieces)
 
-    def cat(self, tensors: Sequence[_Blank], dim: int = 0) -> _Blank:
-        self._require(dim % self.x.dim() == 1, "it concatenates on another axis")
+    def cat(self, tensors: Sequence[_Blank], dim: int = 0, *, axis: int = 0) -> _Blank:
+        self._require((dim or axis) % self.x.dim() == 1, "it concatenates on another axis")
         pieces = tuple(piece for x in tensors for piece in self._pieces(x))
         return self.blank(sum(self.widths[piece] for piece in pieces), _Value(pieces))
 
@@ -137,8 +164,36 @@ class _Sketch:
         self._require(input.value.norm is None and (training or has_statistics), _ORDER)
         vectors = weight, bias, running_mean, running_var
         norm = BatchNorm(*vectors, eps, training, training and has_statistics, float(momentum))
+        self._reads(weight, bias)
+        self._reads(running_mean, running_var, moves=norm.tracks)
         self.norms += 1
         return self.blank(input.shape[1], input.value._replace(norm=norm))
+
+    def scale(self, x: _Blank, factor: Tensor) -> _Blank:
+        """A frozen norm is written as `x * scale + bias`."""
+        weight = self._per_channel(factor, x)
+        mean, var = torch.zeros_like(weight).detach(), torch.ones_like(weight).detach()
+        return self.batch_norm(x, mean, var, weight, eps=0.0)
+
+    def shift(self, x: _Blank, term: Tensor) -> _Blank:
+        norm, bias = x.value.norm, self._per_channel(term, x)
+        self._require(norm is not None and norm.bias is None and x.value.act is None, _ORDER)
+        assert norm is not None
+        self._reads(bias)
+        return self.blank(x.shape[1], x.value._replace(norm=norm._replace(bias=bias)))
+
+    def _per_channel(self, vector: Tensor, x: Tensor) -> Tensor:
+        size = (x.shape[1], *[1] * (x.dim() - 2))
+        self._require(
+            type(vector) in ORDINARY_TENSORS and vector.shape in (size, (1, *size)), _ORDER
+        )
+        # A wider type would promote the features, unless autocast narrows them again.
+        self._require(vector.dtype == x.dtype or self.modes[1] is not None, _ORDER)
+        return vector.reshape(-1)
+
+    def contiguous(self, x: _Blank) -> _Blank:
+        self._require(not is_channels_last(self.x), "it changes the memory format")
+        return x
 
     def activate(self, x: _Blank, act: Activation | None, in_place: bool) -> _Blank:
         self._require(act is not None and x.value.norm is not None and x.value.act is None, _ORDER)
@@ -157,6 +212,7 @@ class _Sketch:
         (pieces, steps, norm, act), axes = input.value, self.x.dim() - 2
         self._require(act is not None and len(steps) < 2, _ORDER)
         assert norm is not None and act is not None
+        self._reads(weight, bias)
         padding = padding if isinstance(padding, str) else per_axis(padding, axes)
         conv = Conv(weight, bias, per_axis(stride, axes), padding, per_axis(dilation, axes), groups)
         return self.blank(weight.shape[0], _Value(pieces, (*steps, Step(norm, act, conv))))
@@ -212,6 +268,7 @@ class _Sketch:
             raise _NotStock
 
 
+_TOUCHES = "it changes a weight, or reads a statistic, after a layer has used it"
 _ORDER = "its layers are not one or two of batch norm, activation, convolution and dropout"
 
 
@@ -230,9 +287,12 @@ def _activation_call(
 
 
 _CALLS: dict[object, Callable[..., _Blank]] = {
-    **dict.fromkeys([torch.cat, torch.concat], _Sketch.cat),
+    **dict.fromkeys([torch.cat, torch.concat, torch.concatenate], _Sketch.cat),
     **dict.fromkeys([torch.conv1d, torch.conv2d, torch.conv3d], _Sketch.conv),
     F.batch_norm: _Sketch.batch_norm,
+    Tensor.mul: _Sketch.scale,
+    Tensor.add: _Sketch.shift,
+    Tensor.contiguous: _Sketch.contiguous,
     **{
         function: functools.partial(_Sketch.dropout, function=function)
         for function in (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)

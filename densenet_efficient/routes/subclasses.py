@@ -95,7 +95,10 @@ class _Listing(OwnMode):
         random = torch.Tag.nondeterministic_seeded in func.tags
         if func is _aten.alias.default or not (numbers or random):
             return func(*args, **kwargs)  # the metadata's own tensors
-        self.calls.append((func, map_tensors(self.describe, (args, kwargs))))
+        # Gradients are off inside an autograd Function, which may have another backward.
+        self.calls.append(
+            (func, torch.is_grad_enabled(), map_tensors(self.describe, (args, kwargs)))
+        )
         reads_state = torch.Tag.data_dependent_output in func.tags and max(numbers) < self.input
         if func.is_view or reads_state:
             return func(*args, **kwargs)

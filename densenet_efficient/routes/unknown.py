@@ -4,12 +4,14 @@ otherwise run unchanged with recipes saved in place of their concatenations."""
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from .._trees import tensors_in
-from ..ops.context import Fallback, transformed
+from ..ops.context import Fallback, autocast_dtype, transformed
+from ..ops.layout import is_channels_last
 from ..ops.modules import has_hooks_within
 from ..ops.recorder import with_recipes
 from ..ops.snapshot import Snapshot
@@ -26,6 +28,8 @@ COMPILING = Fallback(
 )
 
 _classes: dict[type, type["UnknownBlock"]] = {}
+_failures: WeakKeyDictionary[nn.Module, dict[object, str]] = WeakKeyDictionary()
+_MOST_FAILURES = 32
 
 
 class Options(NamedTuple):
@@ -50,14 +54,24 @@ class UnknownBlock(Routed):
         reason = FORCED if forced_route.value == "layerwise" else self._dense_options.unfusable
         if reason is None and has_hooks_within(self.children()):
             reason = "a module in it has a hook"
-        if reason is None:
-            before = Snapshot([self])
-            plan = self._fused_plan(x, following, before)
-            if not isinstance(plan, str):
-                return plan
-            before.restore()
-            reason = plan
-        return self._recipes_plan(reason)
+        if reason is not None:
+            return self._recipes_plan(reason)
+        # A failed attempt is undone by rewinding random state, so it is not made on every call.
+        failures = _failures.get(self._identity(), {})
+        if failures and (known := failures.get(_circumstances(self, x))) is not None:
+            return self._recipes_plan(known)
+        if len(failures) >= _MOST_FAILURES:
+            return self._recipes_plan("it has too often not been made of stock layers")
+        before = Snapshot([self])
+        plan = self._fused_plan(x, following, before)
+        if not isinstance(plan, str):
+            return plan
+        before.restore()
+        _failures.setdefault(self._identity(), {})[_circumstances(self, x)] = plan
+        return self._recipes_plan(plan)
+
+    def _identity(self) -> nn.Module:
+        return self
 
     def _fused_plan(
         self, x: Tensor, following: Sequence[nn.Module], before: Snapshot
@@ -100,6 +114,15 @@ class UnknownBlock(Routed):
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return new_block, (self._dense_base,), self.__getstate__()
+
+
+def _circumstances(block: nn.Module, x: Tensor) -> object:
+    """What a forward is likely to branch on. A miss only leaves the block unfused."""
+    modules = list(block.modules())
+    values = (value for module in modules for value in vars(module).values())
+    settings = (v if isinstance(v, (int, float, str)) else id(v) * callable(v) for v in values)
+    given = type(x), x.dtype, x.requires_grad, is_channels_last(x), autocast_dtype(x)
+    return *given, torch.is_grad_enabled(), *map(type, modules), *settings
 
 
 def _call(block: UnknownBlock, args: tuple[object, ...], kwargs: dict[str, object]) -> object:

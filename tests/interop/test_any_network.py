@@ -22,7 +22,8 @@ from torch.utils.checkpoint import checkpoint
 
 from densenet_efficient import MemoryFallbackWarning, convert, explain, measure_memory, use_route
 from tests.interop.networks import NETWORKS, Conditioned, Grow, PostNorm, Residual, build, nested
-from tests.support import images, loss_of, relative_error, routes, same, state, step
+from tests.models.test_variants import frozen_norm
+from tests.support import images, library, loss_of, relative_error, routes, same, state, step
 
 every_network = pytest.mark.parametrize("name", NETWORKS)
 SIZE = (2, 3, 8, 10)
@@ -257,7 +258,26 @@ def measures_twice(layer, x):
     return Grow.forward(layer, x)
 
 
+def clips(layer, x):
+    out = Grow.forward(layer, x)
+    layer.squeeze.weight.data.clamp_(-0.1, 0.1)
+    return out
+
+
+def replaces(layer, x):
+    out = Grow.forward(layer, x)
+    layer.squeeze.weight.data = layer.squeeze.weight.data / 2
+    return out
+
+
+def reads_statistics(layer, x):
+    out = Grow.forward(layer, x)
+    layer.kept = layer.a.running_mean.clone()
+    return out
+
+
 LOOK_ALIKES = {
+    **{f.__name__: f for f in (clips, replaces, reads_statistics)},
     "its own Function": lambda layer, x: Grow.forward(layer, Reversed.apply(x, False)),
     "its own Function, in place": lambda layer, x: Reversed.apply(Grow.forward(layer, x), True),
     "detaches": lambda layer, x: Grow.forward(layer, x.detach()),
@@ -322,10 +342,13 @@ def test_an_example_of_zeros():
     ]
 
 
-def test_what_cannot_be_rebuilt_is_said():
+@pytest.mark.parametrize(
+    "change", [F.dropout, lambda x: F.avg_pool2d(F.interpolate(x, scale_factor=2), 2)]
+)
+def test_what_cannot_be_rebuilt_is_said(change):
     class Drops(Residual):
         def read(self, joined):
-            return F.dropout(joined, 0.1)
+            return change(joined)
 
     ours, theirs, x = pair(Drops())
     with pytest.warns(MemoryFallbackWarning, match="Drops needs .* cannot be rebuilt"):
@@ -370,6 +393,107 @@ def test_a_difference_is_named_and_changes_nothing(fault):
     ):
         convert(model, example_inputs=(images(size=SIZE).float(),))
     assert before == [(type(m), set(vars(m))) for m in model.modules()] and model.picky.count == 0
+
+
+@every_network
+def test_inference_mode(name):
+    original, x = build(name).eval(), images(size=SIZE)
+    model = copy.deepcopy(original)
+    with torch.inference_mode():
+        same(convert(model, example_inputs=(x.clone(),))(x), original(x))
+
+
+@every_network
+def test_a_monai_tensor(name):
+    x = library("monai.data").MetaTensor(images(size=SIZE))
+    ours, theirs, _ = pair(name, x)
+    same(step(ours, x), step(theirs, x))
+
+
+class Wrapper(nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        self.net, self.call = nested(), call
+
+    def forward(self, x):
+        return self.call(self.net, x)
+
+
+def under_autocast(net, x):
+    with torch.autocast("cpu"):
+        return net(x)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda net, x: checkpoint(net[2:], net[:2](x), use_reentrant=True),
+        lambda net, x: net(x) * x.numpy().max(),
+        lambda net, x: torch.distributions.Normal(net(x), 1.0),
+        lambda net, x: torch.fft.fft2(net(x)),
+        under_autocast,
+    ],
+    ids=["reentrant checkpoint", "numpy", "distribution", "complex", "autocast"],
+)
+def test_models_that_are_awkward_to_check(call):
+    model, x, fired = Wrapper(call), torch.randn(SIZE), []
+    model.net[0].weight.register_hook(fired.append)
+    assert routes(convert(model, example_inputs=(x,)), x) == ["fused"]
+    assert not fired and all(p.grad is None for p in model.parameters())
+
+
+def test_other_spellings_and_frozen_norms():
+    class Spelled(Grow):
+        def forward(self, x):
+            new = self.spread(F.relu6(self.b(self.squeeze(torch.relu(self.a(x.contiguous()))))))
+            return torch.concatenate([x, new], axis=1)
+
+    original = nested()
+    for layer in original[1]:
+        layer.__class__, layer.a = Spelled, frozen_norm(layer.a.num_features)
+    ours, theirs, x = pair(original)
+    same(step(ours, x), step(theirs, x))
+    assert routes(ours, x) == ["fused"]
+
+
+def test_a_block_is_fused_once_its_hook_is_gone():
+    model, x = nested(), torch.randn(SIZE)
+    with model[1][1].a.register_forward_hook(lambda *_: None):
+        assert routes(convert(model, example_inputs=(x,)), x) == ["recipes"]
+    assert routes(model, x) == ["fused"]
+
+
+def test_slices_and_a_head_with_one_axis():
+    original = nn.Sequential(*build("flat"), nn.Flatten(0), nn.Sigmoid(), nn.Identity())
+    ours, theirs, x = pair(original)
+    same(step(ours, x), step(theirs, x))
+    assert routes(ours[:3], x) == ["fused"] and routes(ours[:-1], x) == ["fused"] * 2
+
+
+def test_a_failed_attempt_to_fuse_is_not_repeated():
+    ours, _, x = pair(nested())
+    calls = []
+    ours[1][1].act = lambda x: calls.append(type(x)) or x.sin()
+    for _ in range(3):
+        ours(x)
+    assert len(calls) == 4
+
+
+def test_a_forward_set_before_converting_is_said():
+    model = Residual()
+    model.forward = model.forward
+    with pytest.warns(MemoryFallbackWarning, match="Convert before"):
+        convert(model, example_inputs=(torch.randn(SIZE),))
+
+
+def test_pieces_made_from_a_concatenation_are_rebuilt():
+    class Mirrors(Residual):
+        def read(self, joined):
+            return torch.cat([joined, -joined], 1).relu()
+
+    model = Mirrors(4, 4, 24)
+    model.convs = nn.ModuleList(nn.Conv2d(2 * conv.in_channels, 4, 1) for conv in model.convs)
+    assert share(model, torch.randn(2, 4, 16, 16)) < 0.45
 
 
 DISTRIBUTED = """

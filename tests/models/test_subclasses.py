@@ -51,7 +51,21 @@ CARRIERS = {
     "torchvision": tv_tensors.Image,
     "monai": lambda x: library("monai.data").MetaTensor(x, meta={"patient": "a"}),
 }
+
+
+class Guided(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.relu_()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.clamp_min(0)
+
+
 CHANGES = {
+    "backward": lambda func, args, call: Guided.apply(args[0]) if func is F.relu else call(),
     "activation": lambda func, args, call: call(F.silu) if func is F.relu else call(),
     "result": lambda func, args, call: call() * 1.5 if func is torch.cat else call(),
     "weight": lambda func, args, call: (

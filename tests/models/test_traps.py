@@ -488,6 +488,7 @@ def scaled(function):
 REPLACED = {
     "F.relu": (F, "relu", lambda x, inplace=False: F.softplus(x)),
     "F.relu by another of torch's": (F, "relu", F.silu),
+    "what F.silu calls, for a child": (torch._C._nn, "silu", torch.tanh),
     "torch.relu_": (torch, "relu_", torch.tanh),
     **{
         name: (owner, name, scaled(getattr(owner, name)))
@@ -514,7 +515,7 @@ REPLACED = {
 def test_replaced_code_runs_even_if_it_is_gone_by_backward(name):
     theirs, x = twins(drop_rate=0.2)[1], images()
     if "child" in name:
-        theirs.features.denseblock1.denselayer1.relu1 = nn.Mish()
+        theirs.features.denseblock1.denselayer1.relu1 = nn.SiLU() if "silu" in name else nn.Mish()
     ours, patched = convert(copy.deepcopy(theirs)), lambda: mock.patch.object(*REPLACED[name])
     same(step(ours, x, patched), step(theirs, x, patched))
 
