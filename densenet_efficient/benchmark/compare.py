@@ -52,7 +52,7 @@ def compare_layers(device: str, precision: str, settings: Settings) -> list[Json
 def tensor_bytes(workload: Workload, name: str, settings: Settings) -> int | None:
     """Parameters and a step's peak together, or None if the step ran out of memory."""
     job = {**_network_job(workload, settings), "task": "memory", "name": name}
-    row = _ask({**job, "limit": settings.memory_limit, "tensors_only": True}, {})
+    row = ask_worker({**job, "limit": settings.memory_limit, "tensors_only": True}, {})
     return None if "failure" in row else row["parameter_bytes"] + row["tensor_bytes"]
 
 
@@ -76,7 +76,10 @@ def _compare(
     for name in names:
         asked = {**job, "task": "memory", "name": name, "limit": settings.memory_limit}
         rows.append(
-            {"name": name, **({"failure": absent[name]} if name in absent else _ask(asked, {}))}
+            {
+                "name": name,
+                **({"failure": absent[name]} if name in absent else ask_worker(asked, {})),
+            }
         )
     ran = [row for row in rows if "failure" not in row]
     check_agreement([row for row in ran if row["name"] not in different], precision)
@@ -90,7 +93,7 @@ def _compare(
             "names": [r["name"] for r in ran],
             "rounds": settings.rounds,
         }
-        times = _ask(asked, system.WARM_ALLOCATOR if settings.allocator == "warm" else {})
+        times = ask_worker(asked, system.WARM_ALLOCATOR if settings.allocator == "warm" else {})
         for row in ran:
             if "failure" in times:
                 row["failure"] = "out of memory when timed beside the others"
@@ -122,7 +125,7 @@ def _ranked(rows: list[Json], peers: list[Json]) -> list[Json]:
     return rows
 
 
-def _ask(job: Json, variables: dict[str, str]) -> Json:
+def ask_worker(job: Json, variables: dict[str, str]) -> Json:
     environment = {k: v for k, v in os.environ.items() if k not in system.WARM_ALLOCATOR}
     # The worker must import this very package, which may be a checkout that is not installed.
     paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]

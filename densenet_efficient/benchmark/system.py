@@ -6,6 +6,7 @@ import platform
 import re
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -53,6 +54,15 @@ def limit_memory(device: torch.device, limit: int | None) -> None:
         _, hard = resource.getrlimit(resource.RLIMIT_DATA)
         soft = used + min(limit or free, free * 9 // 10)
         resource.setrlimit(resource.RLIMIT_DATA, (soft if hard < 0 else min(soft, hard), hard))
+
+
+def step_seconds(step: Callable[[], object], device: torch.device, repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return (time.perf_counter() - start) / repeats
 
 
 def fma_peak() -> float | None:

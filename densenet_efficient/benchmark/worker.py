@@ -10,10 +10,12 @@ import torch
 
 from ..errors import is_out_of_memory
 from . import system
+from .check import examine
 from .contenders import Contender
 from .layers import Timed, layer_cases
 from .memory import measure_memory
 from .runtimes import RUNTIMES
+from .system import step_seconds
 from .workload import Json, Workload
 
 OUT_OF_MEMORY = {"failure": "out of memory"}
@@ -57,11 +59,11 @@ def timing(job: Json) -> Json:
             workload = Workload(**job["workload"])
             formats = [""] if name in RUNTIMES else job["formats"]  # they choose their own
             options = {f: Contender(name, workload, f == "channels_last") for f in formats}
-        seconds = {key: _seconds(step, device, 1) for key, step in options.items()}  # warms up
+        seconds = {key: step_seconds(step, device, 1) for key, step in options.items()}  # warms up
         if len(options) > 1 or max(seconds.values()) < 10 * SHORTEST_ROUND:
             for _ in range(2):
                 for key, step in options.items():
-                    seconds[key] = min(seconds[key], _seconds(step, device, 1))
+                    seconds[key] = min(seconds[key], step_seconds(step, device, 1))
         best = min(seconds, key=seconds.__getitem__)
         steps[name], repeats[name] = options[best], math.ceil(SHORTEST_ROUND / seconds[best])
         results[name] = {"memory_format": best or None, "seconds": []}
@@ -71,7 +73,7 @@ def timing(job: Json) -> Json:
                 # Each has threads of its own, which spin for a while after its last step.
                 time.sleep(SHORTEST_ROUND)
                 step()
-            results[name]["seconds"].append(_seconds(step, device, repeats[name]))
+            results[name]["seconds"].append(step_seconds(step, device, repeats[name]))
     return results
 
 
@@ -79,19 +81,10 @@ def _layer_steps(job: Json) -> dict[str, Timed]:
     return layer_cases(torch.device(job["device"]), getattr(torch, job["precision"]))[job["case"]]
 
 
-def _seconds(step: Timed, device: torch.device, repeats: int) -> float:
-    start = time.perf_counter()
-    for _ in range(repeats):
-        step()
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return (time.perf_counter() - start) / repeats
-
-
 def main() -> None:
     job = json.load(sys.stdin)
     try:
-        result = {"memory": memory, "timing": timing}[job["task"]](job)
+        result = {"memory": memory, "timing": timing, "check": examine}[job["task"]](job)
     except (RuntimeError, MemoryError) as error:
         # oneDNN reports a failed allocation in these words.
         if not is_out_of_memory(error) and "could not create a" not in str(error):

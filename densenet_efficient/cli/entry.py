@@ -12,7 +12,7 @@ from PIL import Image
 from .._text import printable, warn
 from ..data.workers import is_worker_death
 from ..errors import InputError, RunError, is_out_of_memory, suggest
-from . import benchmark, evaluate, export, plan, predict, train
+from . import benchmark, check, evaluate, export, plan, predict, train
 
 # Each module has add_arguments(parser) and run(args) -> exit status.
 COMMANDS = {
@@ -22,6 +22,7 @@ COMMANDS = {
     "export": (export, "write a trained run as ONNX or a torch.export program"),
     "plan": (plan, "the largest batch and the deepest network within a memory budget"),
     "benchmark": (benchmark, "measure memory and time beside other DenseNets"),
+    "check": (check, "test each backend's results, memory and speed on this machine"),
 }
 
 _MEMORY_ADVICE = {

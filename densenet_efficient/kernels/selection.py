@@ -11,13 +11,14 @@ from ..errors import InputError
 from .interface import Backend, LayerKernels
 from .native.backend import NativeBackend, announced_missing
 from .torch_backend import TorchBackend
+from .triton import standing
 from .triton.backend import TritonBackend
 
 VARIABLE = "DENSENET_EFFICIENT_BACKEND"
 BACKENDS: dict[str, type[Backend]] = {
     "native": NativeBackend,
     "torch": TorchBackend,
-    "triton": TritonBackend,  # never chosen unless forced: it has not yet run on a GPU
+    "triton": TritonBackend,
 }
 
 forced_backend: Setting[str] = Setting()
@@ -45,9 +46,7 @@ def choose_backend(
     device: torch.device, dtype: torch.dtype, activations: Iterable[str] = (), layers: bool = False
 ) -> tuple[str, str]:
     """The backend's name, and why it was chosen. `layers` asks for `densenet_efficient.nn`."""
-    name, source = forced_backend.value, "use_backend"
-    if name is None:
-        name, source = os.environ.get(VARIABLE), VARIABLE
+    name, source = _forced()
     if name:
         _require(name, source)
         if layers and BACKENDS[name].layers is None:
@@ -55,9 +54,41 @@ def choose_backend(
         if reason := _refusal(BACKENDS[name], device, dtype, activations):
             raise RuntimeError(f"{source} forces the {name} backend, but {reason}")
         return name, f"{source} forces {name}"
+    if not layers and triton_is_default(device, dtype, activations):
+        if failure := standing.failure():
+            return "torch", f"not triton: {failure}"
+        return "triton", f"{standing.COMMAND} found triton exact and faster here"
+    if not layers and device.type != "cpu":
+        return "torch", f"not triton: {_why_not_triton(device, dtype, activations)}"
     if reason := _refusal(NativeBackend, device, dtype, activations) or announced_missing():
         return "torch", f"not native: {reason}"
     return "native", "native is the fastest backend here"
+
+
+def _forced() -> tuple[str | None, str]:
+    """The backend that is forced, and by what."""
+    if forced_backend.value is not None:
+        return forced_backend.value, "use_backend"
+    return os.environ.get(VARIABLE), VARIABLE
+
+
+def triton_is_default(device: torch.device, dtype: torch.dtype, activations: Iterable[str]) -> bool:
+    """Whether nothing is forced and Triton has earned this call, even if it has failed since."""
+    if (
+        _forced()[0]
+        or TritonBackend.missing()
+        or _refusal(TritonBackend, device, dtype, activations)
+    ):
+        return False
+    return bool(standing.is_earned(device, dtype))
+
+
+def _why_not_triton(device: torch.device, dtype: torch.dtype, activations: Iterable[str]) -> str:
+    if reason := _refusal(TritonBackend, device, dtype, activations) or TritonBackend.missing():
+        return reason
+    if standing.is_earned(device, dtype) is None:
+        return f"it is unproven here, and {standing.COMMAND} makes it the default if it is faster"
+    return f"it was not both exact and faster in {dtype} when checked here"
 
 
 def _refusal(

@@ -14,7 +14,7 @@ from .._setting import Setting
 from . import batch_norm
 from .activations import RELU, Activation
 from .interface import Filter, Norm, Statistics, Window, sum_dtype
-from .torch_backend import apply_window, channels_last, window_backward
+from .torch_backend import apply_window, channels_last, filter_backward, window_backward
 
 # Overrides `runs_on`, so that a CPU can test and count the very code that an accelerator runs.
 as_on_accelerator: Setting[bool] = Setting()
@@ -98,10 +98,8 @@ class Maps:
     def conv_backward(
         self, grad: Tensor, x: Tensor, conv: Filter, weight_grad: bool
     ) -> tuple[Tensor, Tensor | None]:
-        operands = _operand(self.view(grad)), _operand(self.view(x)), conv.weight, None
-        incoming, filters, _ = torch.ops.aten.convolution_backward.default(
-            *operands, *conv.arguments, [True, weight_grad, False]
-        )
+        operands = _operand(self.view(grad)), _operand(self.view(x))
+        incoming, filters = filter_backward(*operands, conv, weight_grad)
         return self.matrix(incoming), filters if weight_grad else None
 
     def pool(self, x: Tensor, activation: Activation, window: Window) -> Tensor:

@@ -31,6 +31,25 @@ def apply_window(x: Tensor, window: Window) -> Tensor:
     return pool(x, window.size, window.stride, window.padding)
 
 
+def filter_backward(
+    grad: Tensor, x: Tensor, conv: Filter, weight_grad: bool
+) -> tuple[Tensor, Tensor]:
+    """The gradients of a convolution's input and, if asked, its weight."""
+    backward = torch.ops.aten.convolution_backward.default
+    settings = None, *conv.arguments, [True, weight_grad, False]
+    # oneDNN's weight gradient is garbage for channels-last bfloat16 volumes of depth 2.
+    if (
+        x.dim() == 5
+        and x.is_cpu
+        and x.dtype == torch.bfloat16
+        and x.shape[2] <= 2 * conv.dilation[0]
+    ):
+        operands = (t.clone(memory_format=torch.contiguous_format) for t in (grad, x, conv.weight))
+        incoming, filters, _ = backward(*operands, *settings)
+        return channels_last(incoming), filters
+    return backward(grad, x, conv.weight, *settings)[:2]
+
+
 class TorchBackend(Backend):
     """Its buffers are ordinary channels-last tensors."""
 
@@ -71,17 +90,11 @@ class TorchBackend(Backend):
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         self.finish(grad)
         total = torch.zeros_like(conv.weight, dtype=sum_dtype(self.dtype)) if weight_grad else None
-        weight = channels_last(conv.weight.to(self.dtype))
+        narrow = conv._replace(weight=channels_last(conv.weight.to(self.dtype)))
         backward = batch_norm.NormBackward(norm)
         for images, x, activation in self._activations(into.values, norm):
-            incoming, part, _ = torch.ops.aten.convolution_backward(
-                channels_last(grad.sums[images].to(self.dtype)),
-                activation,
-                weight,
-                None,
-                *conv.arguments,
-                [True, weight_grad, False],
-            )
+            outgoing = channels_last(grad.sums[images].to(self.dtype))
+            incoming, part = filter_backward(outgoing, activation, narrow, weight_grad)
             backward.absorb(incoming, x, activation, into.sums[images], add)
             if total is not None:
                 total += part

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..kernels import stock
 from ..kernels.interface import Filter
+from ..kernels.selection import triton_is_default
 from ..kernels.torch_backend import apply_window
 from .block_operator import run_backward, run_forward, start_pass
 from .block_spec import BlockSpec, StepTensors, group_tensors
@@ -17,7 +18,9 @@ from .rebuild import plain_backward, plain_norm
 
 def fused_block(spec: BlockSpec, x: Tensor, steps: Sequence[StepTensors]) -> Sequence[Tensor]:
     """The block's output, and the means and variances of its channels as `lay_out` places them."""
-    if spec.backend == "torch" and stock.runs_on(x):
+    if triton_is_default(x.device, x.dtype, {step.activation.kind for step in spec.steps}):
+        spec = spec._replace(backend="triton", gives_way=True)
+    elif spec.backend == "torch" and stock.runs_on(x):
         spec = spec._replace(stock=True)
     tensors = [tensor for step in steps for tensor in step]
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *tensors)):

@@ -3,18 +3,22 @@
 They have no derivative of their own. `block_function` binds them to autograd in either case.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from ..kernels.interface import sum_dtype
+from ..kernels.triton import standing
+from ..kernels.triton.launch import LaunchError
 from .block import BlockPass
 from .block_spec import BlockSpec, StepTensors, from_text, group_tensors, to_text
 from .block_stock import StockPass
 from .context import no_autocast
 from .layout import empty_in_format
 
+T = TypeVar("T")
 Tensors = Sequence[Tensor | None]  # each step's `StepTensors`, end to end
 
 
@@ -44,9 +48,22 @@ def run_backward(
     return iter(_backward(spec, *arguments))
 
 
+def _giving_way(spec: BlockSpec, run: Callable[[BlockSpec], T]) -> T:
+    """A pass is pure, so one that Triton could not finish can start again."""
+    if not spec.gives_way:
+        return run(spec)
+    if standing.failure() is None:
+        try:
+            return run(spec)
+        except LaunchError as error:
+            standing.give_up(str(error))
+    return run(spec._replace(backend="torch", stock=True))
+
+
 def _forward(spec: BlockSpec, x: Tensor, tensors: Tensors, save: bool) -> list[Tensor]:
+    steps = group_tensors(tensors)
     with no_autocast(x):
-        return start_pass(spec, x.shape, x, group_tensors(tensors)).forward(x, save)
+        return _giving_way(spec, lambda spec: start_pass(spec, x.shape, x, steps).forward(x, save))
 
 
 def _backward(
@@ -59,9 +76,12 @@ def _backward(
 ) -> list[Tensor]:
     """The gradients of the input, which has this size, and of each of `tensors` that is needed."""
     wanted = group_tensors([tensor if need else None for tensor, need in zip(tensors, needed)])
+
+    def run(spec: BlockSpec) -> tuple[Tensor, list[StepTensors]]:
+        return start_pass(spec, size, grad, group_tensors(tensors)).backward(grad, saved, wanted)
+
     with no_autocast(grad):
-        block = start_pass(spec, size, grad, group_tensors(tensors))
-        first, steps = block.backward(grad, saved, wanted)
+        first, steps = _giving_way(spec, run)
     rest = (tensor for step in steps for tensor in step)
     return [first, *(g for g, need in zip(rest, needed) if need and g is not None)]
 

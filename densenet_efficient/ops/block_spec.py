@@ -49,6 +49,8 @@ class BlockSpec(NamedTuple):
     backend: str
     channels_last: bool  # the input's memory format, which the output and the gradient follow
     stock: bool = False  # whether `block_stock.py` runs it, rather than the backend's primitives
+    # Triton has it by default only. Should it fail, `block_stock.py` goes on from the same buffers.
+    gives_way: bool = False
     peers: Peers | None = None  # the processes that share every norm's statistics
 
 

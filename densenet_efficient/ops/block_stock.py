@@ -35,9 +35,8 @@ class StockPass(BlockPass):
         super().__init__(spec, size, like, tensors)
         self.maps = stock.Maps(self.batch, self.shape)
         self.positions = self.maps.positions
-        self.standardised = bool(self.layers) and all(
-            step.batch and step.eps == spec.steps[0].eps for step in spec.steps
-        )
+        alike = all(step.batch and step.eps == spec.steps[0].eps for step in spec.steps)
+        self.standardised = alike and bool(self.layers) and not spec.gives_way
         self.one_kernel = self.standardised and spec.peers is None  # measures and normalises
         # The steps that `kernels/folding.py` runs, with their places in its vectors.
         self.folded: dict[int, tuple[int, int]] = {}

@@ -54,7 +54,8 @@ class TritonBackend(TorchBackend):
         if dtype not in DTYPES:
             return f"it has no kernels for {dtype}"
         if device.type == "cuda":
-            if torch.version.hip or torch.cuda.get_device_properties(device).major < 8:
+            nvidia = torch.cuda.is_available() and not torch.version.hip
+            if not nvidia or torch.cuda.get_device_properties(device).major < 8:
                 return "it needs an NVIDIA GPU of compute capability 8.0 or later"
             return None
         simulated = os.environ.get("TRITON_INTERPRET") == "1" or launch.dry_run.value is not None

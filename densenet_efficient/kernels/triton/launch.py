@@ -3,12 +3,13 @@
 import functools
 import importlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from ..._setting import Setting
+from ...errors import is_out_of_memory
 from .tuning import VECTOR, Tiling
 
 # Each kernel's module. They import Triton, so they are loaded by the first launch.
@@ -23,6 +24,14 @@ KERNELS = {
     "pool_backward": "pooling",
 }
 ASSUMED_MULTIPROCESSORS = 132  # for tensors that are not on a GPU: an H100's
+
+
+class LaunchError(RuntimeError):
+    """A kernel did not start."""
+
+
+class Kernel(Protocol):
+    def __getitem__(self, grid: tuple[int, int]) -> Callable[..., object]: ...
 
 
 class Launch(NamedTuple):
@@ -42,7 +51,7 @@ dry_run: Setting[Callable[[Launch], None]] = Setting()
 
 
 @functools.cache
-def find_kernel(name: str) -> Any:
+def find_kernel(name: str) -> Kernel:
     return getattr(importlib.import_module(f".{KERNELS[name]}", __package__), name)
 
 
@@ -52,7 +61,16 @@ def run(launch: Launch) -> None:
         return
     # Triton launches on the current device, wherever the tensors are.
     with torch.cuda.device_of(launch.arguments[0]):
-        find_kernel(launch.kernel)[launch.grid](*launch.arguments, **launch.constants)
+        try:
+            find_kernel(launch.kernel)[launch.grid](*launch.arguments, **launch.constants)
+        except Exception as error:  # Triton's compiler and its C compiler raise every kind
+            if is_out_of_memory(error):
+                raise
+            cause = f"{type(error).__name__}: {str(error).strip()}".splitlines()
+            summary = cause[0] if len(cause) == 1 else f"{cause[0]} ... {cause[-1].strip()}"
+            raise LaunchError(
+                f"Triton could not build or start {launch.kernel} ({summary})"
+            ) from error
 
 
 @functools.cache
