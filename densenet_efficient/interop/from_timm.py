@@ -24,6 +24,13 @@ NORMS["timm.layers.norm_act.BatchNormAct2d"] = NormKind(
 NORMS["timm.layers.norm_act.FrozenBatchNormAct2d"] = NormKind(
     lambda norm: (batch_norm_of(norm, frozen=True), [norm.drop, norm.act]), 4
 )
+NORMS["timm.layers.norm_act.SyncBatchNormAct"] = NormKind(
+    lambda norm: (
+        batch_norm_of(norm),
+        [getattr(norm, n) for n in ("drop", "act") if hasattr(norm, n)],
+    ),
+    None,
+)
 ACTIVATIONS["timm.layers.activations.GELU"] = lambda _: Activation("gelu", ("none",))
 ACTIVATIONS["timm.layers.activations.GELUTanh"] = lambda _: Activation("gelu", ("tanh",))
 __getattr__ = block_adapter(__name__, "timm.models.densenet.DenseBlock", _Ours._forward_plain)

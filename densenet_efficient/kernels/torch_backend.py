@@ -37,16 +37,15 @@ def filter_backward(
     """The gradients of a convolution's input and, if asked, its weight."""
     backward = torch.ops.aten.convolution_backward.default
     settings = None, *conv.arguments, [True, weight_grad, False]
-    # oneDNN's weight gradient is garbage for channels-last bfloat16 volumes of depth 2.
+    # oneDNN's weight gradient is garbage for bfloat16 volumes of depth 2.
     if (
         x.dim() == 5
         and x.is_cpu
         and x.dtype == torch.bfloat16
         and x.shape[2] <= 2 * conv.dilation[0]
     ):
-        operands = (t.clone(memory_format=torch.contiguous_format) for t in (grad, x, conv.weight))
-        incoming, filters, _ = backward(*operands, *settings)
-        return channels_last(incoming), filters
+        incoming, filters, _ = backward(grad.float(), x.float(), conv.weight.float(), *settings)
+        return incoming.to(x.dtype), filters.to(x.dtype) if weight_grad else filters
     return backward(grad, x, conv.weight, *settings)[:2]
 
 

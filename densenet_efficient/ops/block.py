@@ -49,6 +49,7 @@ class BlockPass:
         backend.load(x, features[:, : self.inputs])
         if measure:
             backend.statistics(features[:, : self.inputs], self.statistics.channels(0, self.inputs))
+            self._share(self.statistics.channels(0, self.inputs))
         saved = [features]
         # Sliced ahead: between two kernels the same Python runs on cold caches.
         writes = [self.places[last].writes for _, last in self.layers]
@@ -85,6 +86,7 @@ class BlockPass:
 
         def conv_backward(step: int, outgoing: Pending, into: Pending, add: bool) -> None:
             conv_bias = None
+            self._share_terms(outgoing)
             if self._has_epilogue(step):
                 # Both need the whole gradient, so nothing may be left pending.
                 backend.finish(outgoing)
@@ -133,6 +135,7 @@ class BlockPass:
         self.spares.clear()
 
         incoming = total.channels(0, self.inputs)
+        self._share_terms(incoming)
         backend.finish(incoming)
         return self._export(backend, incoming.sums), grads
 
@@ -232,6 +235,18 @@ class BlockPass:
             self._drop(step, out)
             if statistics is not None:
                 self.backend.statistics(out, statistics)
+        if statistics is not None:
+            self._share(statistics)
+
+    def _share(self, statistics: Statistics) -> None:
+        if self.spec.peers is not None:
+            self.spec.peers.merge(statistics)
+
+    def _share_terms(self, grad: Pending) -> None:
+        """Once the last reader has added to them, make p and q those of all processes' images."""
+        if self.spec.peers is not None:
+            for own, whole in zip((grad.p, grad.q), self.spec.peers.average(grad.p, grad.q)):
+                own.copy_(whole)
 
     def _drop(self, step: int, buffer: Tensor) -> None:
         keep = self.tensors[step].keep

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .. import _torch
 from ..kernels import stock
 from ..kernels.interface import Filter
 from ..kernels.selection import triton_is_default
@@ -19,8 +20,10 @@ from .rebuild import plain_backward, plain_norm
 def fused_block(spec: BlockSpec, x: Tensor, steps: Sequence[StepTensors]) -> Sequence[Tensor]:
     """The block's output, and the means and variances of its channels as `lay_out` places them."""
     if triton_is_default(x.device, x.dtype, {step.activation.kind for step in spec.steps}):
-        spec = spec._replace(backend="triton", gives_way=True)
-    elif spec.backend == "torch" and stock.runs_on(x):
+        # A pass that has exchanged anything could not start again, were Triton to fail.
+        alone = spec.peers is None
+        spec = spec._replace(backend="triton" if alone else "torch", gives_way=alone)
+    if spec.backend == "torch" and stock.runs_on(x):
         spec = spec._replace(stock=True)
     tensors = [tensor for step in steps for tensor in step]
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *tensors)):
@@ -59,9 +62,14 @@ class _Block(torch.autograd.Function):
     def backward(ctx: FunctionContext, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         anchor, *rest = ctx.saved_tensors
         tensors, saved, needed = rest[: ctx.count], rest[ctx.count :], ctx.needs_input_grad[2:]
-        if not needs_plain_backward(grad):
+        peers = ctx.spec.peers
+        if peers is not None and (torch.is_grad_enabled() or not _torch.has_storage(grad)):
+            raise RuntimeError("SyncBatchNorm's backward pass cannot be differentiated or batched")
+        if peers is not None or not needs_plain_backward(grad):
             size, wanted = list(anchor.shape), list(needed[1:])
             grads = run_backward(ctx.spec, size, grad, tensors, saved, wanted)
+            if peers is not None and peers.idle:
+                grads = map(torch.zeros_like, grads)
             return None, None, *(next(grads) if need else None for need in (True, *wanted))
         with torch.no_grad():
             block = start_pass(ctx.spec, anchor.shape, anchor, group_tensors(tensors))

@@ -240,8 +240,7 @@ class StockPass(BlockPass):
 
     def _measure(self, x: Tensor, out: Statistics) -> None:
         _torch.copy_all(out, stock.statistics(x))
-        if self.spec.peers is not None:
-            self.spec.peers.merge(out)
+        self._share(out)
 
     def _normalise(self, x: Tensor, norm: Norm) -> Tensor:
         """For the one norm that reads `x`, whose statistics are yet to be taken."""

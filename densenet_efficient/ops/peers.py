@@ -4,6 +4,7 @@ Every backend makes the same exchanges in the same order, so the processes need 
 """
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -11,12 +12,19 @@ from torch import Tensor
 
 from ..kernels.interface import Statistics
 
+# Some builds of torch have no distributed package.
+if TYPE_CHECKING or dist.is_available():
+    from torch.distributed import ProcessGroup as Group
+else:
+    Group = object
+
 
 @dataclass(frozen=True, eq=False)
 class Peers:
-    group: "dist.ProcessGroup"
+    group: Group
     positions: int  # the values that a channel has in all processes together
     shares: Tensor  # each process's share of those, as a column
+    idle: bool  # this process has no images, and runs on a blank one whose share is zero
 
     def merge(self, own: Statistics) -> None:
         """Overwrite this process's statistics with those of the whole batch."""
@@ -30,5 +38,7 @@ class Peers:
     def average(self, p: Tensor, q: Tensor) -> Tensor:
         """The whole batch's p and q, as two rows, from those of this process's positions alone."""
         both = torch.stack((p, q)).mul_(self.shares[dist.get_rank(self.group)])
+        if self.idle:
+            both.zero_()  # even if they have overflowed
         dist.all_reduce(both, group=self.group)
         return both

@@ -9,14 +9,15 @@ from torch import Tensor, nn
 from .. import _torch
 from .._setting import Setting
 from .._trees import tensors_in
-from ..kernels.selection import choose_backend
+from ..kernels.selection import choose_backend, triton_is_default
 from ..ops.context import Fallback, needs_plain, operators_observed
 from ..ops.modules import has_hooks, has_hooks_within, is_patched, patched_function
+from ..ops.peers import Group
 from ..ops.snapshot import Snapshot
-from . import fallback
+from . import fallback, together
 from .forcing import as_first_forced, forced_route
 from .fused import run_fused
-from .layerwise import layers_that_run_plain, run_layerwise
+from .layerwise import layers_that_run_plain, run_layerwise, what_runs_again
 from .read import Reader
 from .records import Layers, Pooling
 from .subclasses import bare, is_python_subclass, rewrapper
@@ -26,6 +27,11 @@ _SUBCLASS = Fallback(
     "its input is of a tensor subclass that changes the arithmetic, or that a hook must see",
     "Pass x.as_subclass(torch.Tensor), or remove the hook",
 )
+_UNLIKE = Fallback(
+    "the processes that share its SyncBatchNorms cannot all take the same route",
+    "Give them all the same hooks and settings",
+)
+_SEVERAL_GROUPS = Fallback("its SyncBatchNorms are in several process groups", "Put them in one")
 
 
 class Plan(NamedTuple):
@@ -69,17 +75,19 @@ class RoutedBlock(Routed):
             return call_block(self, init_features)
         return self._forward_plain(init_features)
 
-    def _plan(self, x: Tensor, following: Sequence[nn.Module]) -> Plan:
+    def _plan(self, x: Tensor, following: Sequence[nn.Module], group: Group | None = None) -> Plan:
         if is_python_subclass(x):
-            plan = self._plan(bare(x), following)
+            plan = self._plan(bare(x), following, group)
             dressed = for_subclass(plan, self, following[: plan.neighbours], x)
             return dressed or Plan(
                 "plain", "torch", _SUBCLASS.reason, self._forward_plain, 0, _SUBCLASS
             )
-        reader = Reader(x)
+        reader = Reader(x, group)
         layers = FORCED if forced_route.value == "layerwise" else reader.layers(self)
         if not isinstance(layers, str):
             pooling = reader.pooling(following, layers.channels)
+            if group is not None and pooling and pooling.step.norm.eps != layers.steps[0].norm.eps:
+                pooling = None
             return fused_plan(x, layers, pooling, self.recompute_bottleneck)
         recompute, loses = self.recompute_bottleneck, layers_that_run_plain(self)
         return Plan(
@@ -156,11 +164,61 @@ def run_block(
         if (library := _patched_base(block)) is not None:
             run_plain = library.forward.__get__(block)
             plain = plain or Fallback(f"{library.__name__}.forward has been replaced", "Restore it")
+    if isinstance(block, RoutedBlock) and (groups := together.groups_in(block, x)):
+        # The compiler cannot wait for a vote, so the graph breaks around such a block.
+        run = (
+            torch.compiler.disable(_run_together)
+            if torch.compiler.is_compiling()
+            else _run_together
+        )
+        return run(block, x, following, plain, run_plain, groups)
     if plain is None:
         plan = block._plan(x, following)
     else:
         plan = Plan("plain", "torch", plain.reason, run_plain, 0, plain)
     return follow(plan, block, (x,), {}), plan.neighbours
+
+
+def _run_together(
+    block: RoutedBlock,
+    x: Tensor,
+    following: Sequence[nn.Module],
+    plain: Fallback | None,
+    run_plain: Callable[[Tensor], Tensor],
+    groups: list[Group],
+) -> tuple[Tensor, int]:
+    """`run_block` on the best route that every process can take."""
+    group, given = groups[0], x
+    if len(groups) > 1:
+        plain = _SEVERAL_GROUPS
+    elif len(x) == 0 and block.efficient and _patched_base(block) is None:
+        # A blank image, which counts for nothing, lets this process make the same exchanges.
+        given = torch.cat([x, x.new_zeros(1, *x.shape[1:])])
+        plain = why_plain(given, [block])
+    plan = None if plain else block._plan(given, following, group)
+
+    fuses = plan is not None and plan.route == "fused"
+    peers, paired = together.vote_to_fuse(group, x, fuses, plan.neighbours if plan else 0)
+    if plan is not None and peers is not None:
+        plan = plan if paired else block._plan(given, (), group)
+        if plan.backend == "triton" and triton_is_default(x.device, x.dtype, ()):
+            plan = plan._replace(backend="torch", reason="stock layers; not triton unless forced")
+        plan = plan._replace(reason=f"{plan.reason}; SyncBatchNorm shares only new channels")
+        with together.agreed.set(peers):
+            out = follow(plan, block, (given,), {})
+        return out if given is x else out[:0], plan.neighbours
+
+    if plan is not None:
+        reason = "another process cannot fuse it" if fuses else plan.reason
+        plan = block._plan(x, ())._replace(reason=reason) if given is x else None
+    replays = (
+        plan and plan.route == "layerwise" and what_runs_again(block, block.recompute_bottleneck)
+    )
+    alike = together.all_alike(group, x.device, (replays, forced_route.value == "fused"))
+    if plan is None or not alike:
+        plain = plain or _UNLIKE
+        plan = Plan("plain", "torch", plain.reason, run_plain, 0, plain)
+    return follow(plan, block, (x,), {}), 0
 
 
 def follow(
@@ -217,7 +275,10 @@ def for_subclass(
             x = module(x)
         return x
 
-    with Snapshot(modules if plan.route != "fused" else [], buffers=False):
+    with (
+        Snapshot(modules if plan.route != "fused" else [], buffers=False),
+        together.unshared(modules),
+    ):
         rewrap = rewrapper(plain, others if block is None else [block, *others], x)
     return None if rewrap is None else plan._replace(run=lambda x: rewrap(plan.run(bare(x))))
 

@@ -13,6 +13,7 @@ from ..ops.block_spec import BlockSpec, StepSpec, StepTensors, lay_out
 from ..ops.layout import empty_in_format, is_channels_last
 from ..ops.running import move_towards, unbiased
 from .records import Layers, Order, Pooling, Step
+from .together import agreed
 
 
 def run_fused(
@@ -48,10 +49,13 @@ def run_fused(
 
     window = None if pooling is None else pooling.window
     spec = BlockSpec(tuple(specs), layers.bottleneck, window, recompute, backend, channels_last)
+    peers = agreed.value if steps and steps[0].norm.group is not None else None
+    spec = spec._replace(peers=peers)
     out, moments = fused_block(spec, x, tensors)
     if any(step.norm.tracks for step in steps):
         reads = [place.reads for place in lay_out(spec, x.shape[1])[0]]
-        _track(steps, reads, moments, x.shape[0] * math.prod(x.shape[2:]))
+        count = x.shape[0] * math.prod(x.shape[2:]) if peers is None else peers.positions
+        _track(steps, reads, moments, count)
     if layers.order is not None:
         out = layers.order.arrange(out)
     return out if pooling is None or pooling.conv is None else pooling.conv(out)

@@ -68,6 +68,21 @@ def layers_that_run_plain(block: nn.Module) -> Fallback | None:
     return None
 
 
+def what_runs_again(block: nn.Module, recompute_bottleneck: bool) -> list[int]:
+    """For each layer, how many of its units backward runs again, or -1 for the layer as a whole."""
+    counts = []
+    for layer in _torch.children(block).values():
+        if units := _units_of(layer):
+            counts.append(len(units) if _recomputes(units, recompute_bottleneck) else 1)
+        else:
+            counts.append(-_can_run_again(block, layer))
+    return counts
+
+
+def _recomputes(units: list[Unit], recompute: bool) -> bool:
+    return recompute and len(units) > 1 and not has_hooks_within(units[1].head())
+
+
 def _units_of(layer: nn.Module) -> list[Unit]:
     """Empty if the layer must be called as a whole."""
     units = read_layer(layer)
@@ -103,7 +118,7 @@ def _run_units(
 ) -> Tensor:
     first, *rest = units
     tail: list[Dropout | nn.Module | None] = [first.dropout, *(m for unit in rest for m in unit)]
-    if recompute and rest and not has_hooks_within(rest[0].head()):
+    if _recomputes(units, recompute):
         # The last dropout stays outside: random numbers cannot be redrawn in a batched backward.
         inside, tail = [*first.head(), *tail[:-1]], tail[-1:]
         new = replayed(_in_turn, [m for m in inside if m is not None], features)  # type: ignore[misc]

@@ -16,6 +16,7 @@ from ..kernels.interface import Window, same_padding, takes_filter
 from ..ops.context import ORDINARY_TENSORS, autocast_dtype
 from ..ops.layout import is_channels_last, per_axis
 from ..ops.modules import is_stock
+from ..ops.peers import Group
 from .records import BatchNorm, Conv, Layers, Pooling, Step, Unit
 from .registry import read_chain, read_layer, read_norm_act
 
@@ -29,8 +30,8 @@ DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 class Reader:
     """Reads modules for what the operator needs to run them on `x`. A string says why it cannot."""
 
-    def __init__(self, x: Tensor) -> None:
-        self.x = x
+    def __init__(self, x: Tensor, group: Group | None = None) -> None:
+        self.x, self.group = x, group
         self.dimensions, self.dtype, self.device = x.dim(), x.dtype, x.device
         self.ones = (1,) * (x.dim() - 2)
         self.one_value = math.prod([*x.shape[:1], *x.shape[2:]]) == 1
@@ -78,6 +79,8 @@ class Reader:
                 width = step.conv.weight.shape[0]
             channels += width
         steps = [step for own in layers.values() for step in own]
+        if self.group is not None and len({step.norm.eps for step in steps}) > 1:
+            return "its SyncBatchNorms differ in eps"
         if any(step.dropout is not None for step in steps) and not self._formats_known(steps):
             return "dropout masks follow memory formats that only running the layers reveals"
         return Layers(steps, depths == {2}, channels)
@@ -94,7 +97,9 @@ class Reader:
         # The norm holds its activation, or the next module is that.
         for start in (1, 2):
             if len(parts) > start and (
-                head := read_norm_act(parts[0], parts[1] if start == 2 else None, self.dimensions)
+                head := read_norm_act(
+                    parts[0], parts[1] if start == 2 else None, self.dimensions, self.group
+                )
             ):
                 break
         else:
@@ -129,9 +134,10 @@ class Reader:
         return window if usual and not pool.ceil_mode and window.fits(self.x.shape[2:]) else None
 
     def _step(self, unit: Unit) -> Step | str:
-        parts = read_norm_act(unit.norm, unit.act, self.dimensions)
+        parts = read_norm_act(unit.norm, unit.act, self.dimensions, self.group)
         if parts is None:
-            return "a norm or activation has a hook or is not a stock batch norm or activation"
+            kind = "batch norm" if self.group is None else "SyncBatchNorm in training"
+            return f"a norm or activation has a hook or is not a stock {kind} or activation"
         conv: Any = unit.conv
         if not is_stock(conv, CONVS[self.dimensions]) or conv.padding_mode != "zeros":
             return "a convolution has a hook or is not stock with zero padding"

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..kernels.activations import Activation
 from ..kernels.interface import Window
+from ..ops.peers import Group
 
 
 class Dropout(NamedTuple):
@@ -43,6 +44,7 @@ class BatchNorm(NamedTuple):
     tracks: bool = False  # whether this call moves the running statistics
     momentum: float | None = None  # None averages over `counter` batches
     counter: Tensor | None = None
+    group: Group | None = None  # the processes whose images it takes statistics over, if several
 
     @property
     def uses_batch(self) -> bool:

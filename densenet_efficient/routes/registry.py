@@ -12,14 +12,16 @@ from torch import nn
 from .. import _torch
 from ..kernels.activations import KINDS, Activation, activation
 from ..ops.modules import has_hooks, is_stock, qualified_name
+from ..ops.peers import Group
 from .records import BatchNorm, Dropout, Unit
+from .together import group_of
 
 NormParts = tuple[BatchNorm, list[nn.Module]]  # with the modules that the norm calls after it
 
 
 class NormKind(NamedTuple):
     read: Callable[..., NormParts]
-    dimensions: int  # of its input
+    dimensions: int | None  # of its input, or None for any
 
 
 LAYERS: dict[str, Callable[..., list[Unit] | None]] = {}
@@ -39,17 +41,20 @@ def is_known_layer(layer: nn.Module) -> bool:
 
 
 def read_norm_act(
-    norm: nn.Module, act: nn.Module | None, dimensions: int
+    norm: nn.Module, act: nn.Module | None, dimensions: int, group: Group | None = None
 ) -> tuple[BatchNorm, Activation] | None:
-    """If these are exactly a batch norm and one activation, which the norm may hold."""
+    """If these are exactly a batch norm and one activation, which the norm may hold.
+
+    The norm must share its statistics with `group`, or with nobody if that is None.
+    """
     kind = NORMS.get(qualified_name(type(norm)))
-    if kind is None or kind.dimensions != dimensions or has_hooks(norm):
+    if kind is None or kind.dimensions not in (None, dimensions) or has_hooks(norm):
         return None
     record, held = kind.read(norm)
     acts = [m for m in (*held, act) if m is not None and not is_stock(m, (nn.Identity,))]
     read = ACTIVATIONS.get(qualified_name(type(acts[0]))) if len(acts) == 1 else None
     found = read(acts[0]) if read and not has_hooks(acts[0]) else None
-    return None if found is None else (record, found)
+    return None if found is None or record.group is not group else (record, found)
 
 
 def read_chain(module: nn.Module) -> list[nn.Module] | None:
@@ -81,15 +86,18 @@ def functional_dropout(layer: Any) -> Dropout | None:
 def batch_norm_of(norm: Any, frozen: bool = False) -> BatchNorm:
     names = ("weight", "bias", "running_mean", "running_var")
     weight, bias, mean, var = (_torch.tensor_attribute(norm, name) for name in names)
-    training = not frozen and norm.training
+    training, group = not frozen and norm.training, group_of(norm)
     if not (training and norm.track_running_stats):
-        return BatchNorm(weight, bias, mean, var, norm.eps, training)
+        return BatchNorm(weight, bias, mean, var, norm.eps, training, group=group)
     counter = _torch.tensor_attribute(norm, "num_batches_tracked")
-    return BatchNorm(weight, bias, mean, var, norm.eps, True, True, norm.momentum, counter)
+    return BatchNorm(weight, bias, mean, var, norm.eps, True, True, norm.momentum, counter, group)
 
 
 for _class, _dimensions in ((nn.BatchNorm1d, 3), (nn.BatchNorm2d, 4), (nn.BatchNorm3d, 5)):
     NORMS[qualified_name(_class)] = NormKind(lambda norm: (batch_norm_of(norm), []), _dimensions)
+
+
+NORMS[qualified_name(nn.SyncBatchNorm)] = NormKind(lambda norm: (batch_norm_of(norm), []), None)
 
 
 def _activation_reader(name: str) -> Callable[[nn.Module], Activation | None]:

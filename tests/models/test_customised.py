@@ -105,7 +105,7 @@ OTHERS = {
     "pruned": ("conv1", lambda conv: prune.l1_unstructured(conv, "weight", 0.5)),
     "flat filter": ("conv2", lambda conv: like(conv, kernel_size=(3, 1), padding=(1, 0))),
 }
-FUSED = {"flat filter", "second activation", "frozen norm", "dilated", "biased"}
+FUSED = {"flat filter", "second activation", "frozen norm", "dilated", "biased", "sync norm"}
 
 
 def replace(model, name, make):

@@ -59,9 +59,7 @@ def worker(rank, folder, kind):
         torch.manual_seed(0)
         ours, theirs = map(wrap, twins(device))
         same(train(ours, device), train(theirs, device))
-        assert (
-            routes(ours, images(device)) == ["layerwise" if wrap is synchronised else "fused"] * 2
-        )
+        assert routes(ours, images(device)) == ["fused"] * 2
         print(wrap.__name__, "agrees")
     dist.destroy_process_group()
 

@@ -100,11 +100,11 @@ def test_grad_scaler_skips_overflows_and_then_steps(device):
     assert all(p.isfinite().all() for p in model.parameters())
 
 
-def test_bfloat16_volumes_of_depth_2(narrow_engine):
-    """On channels-last tensors of that depth, torch's CPU convolution returns garbage."""
+def test_bfloat16_volumes_of_depth_2(fused):
+    """At that depth torch's own CPU convolution gives garbage for its weight's gradient."""
     block, x = DenseBlock(1, 4, spatial_dims=3, act_layer=torch.nn.SiLU), torch.randn(2, 4, 2, 3, 8)
-    block, x = block.to(narrow_engine.device), x.to(narrow_engine.device, torch.bfloat16)
+    block, x = block.to(fused.device), x.to(fused.device, torch.bfloat16)
     exact = step(copy.deepcopy(block).double(), x.double(), plainly)
     for _ in range(3):
-        with torch.autocast(narrow_engine.device, torch.bfloat16):
-            assert gradient_error(step(block, x, narrow_engine), exact) < 0.03
+        with torch.autocast(fused.device, torch.bfloat16):
+            assert gradient_error(step(block, x, fused), exact) < 0.03
