@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 from densenet_efficient import use_backend, use_route
 from densenet_efficient.kernels.selection import BACKENDS
 from densenet_efficient.kernels.stock import as_on_accelerator
+from densenet_efficient.kernels.triton import standing
 
 settings.register_profile(
     "seeded",
@@ -91,3 +92,13 @@ def narrow_engine(request):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=CUDA)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def cache(monkeypatch, tmp_path):
+    """No record of `check --save`, and no failure of Triton's, before the test or after it."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(standing, "_failures", [])
+    standing._read.cache_clear()
+    yield
+    standing._read.cache_clear()

@@ -77,7 +77,9 @@ def routes_taken(model: DenseNet, config: Config, device: torch.device) -> str:
     """The routes and backends that training will take."""
     with autocast(device, config.precision):
         blocks = explain(model.train(), blank_images(config, device, 2))
-    return ", ".join(dict.fromkeys(f"{block.backend} ({block.route} route)" for block in blocks))
+    # A fused block's reason starts with what it pairs with, which differs from block to block.
+    said = (f"{b.backend} ({b.route} route): {b.reason.split('; ', 1)[-1]}" for b in blocks)
+    return "; ".join(dict.fromkeys(said))
 
 
 def blank_images(config: Config, device: torch.device, count: int) -> Tensor:

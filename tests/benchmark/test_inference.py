@@ -12,7 +12,7 @@ TINY = ["benchmark", "--depth", "10", "--batch_size", "1", "--image_size", "8", 
 @pytest.fixture(autouse=True)
 def _in_this_process(monkeypatch):
     """A process for each measurement would export the network four times."""
-    monkeypatch.setattr(compare, "_ask", lambda job, _: getattr(worker, job["task"])(job))
+    monkeypatch.setattr(compare, "ask_worker", lambda job, _: getattr(worker, job["task"])(job))
     monkeypatch.setattr(system, "limit_memory", lambda *_: None)
     monkeypatch.setattr(system, "fma_peak", lambda: None)
 

@@ -11,6 +11,7 @@ from .tiles import (
     load_norm,
     load_pending,
     narrow,
+    only_if,
     resolve,
     rows_of,
     tile,
@@ -117,7 +118,9 @@ def norm_relu_backward(
     centre, scale, shift = load_norm(mean, var, gamma, beta, eps, columns, valid)
     unscaled: tl.constexpr = sums.dtype.element_ty != tl.float32
     if unscaled:
-        tl.store(sums_scale + columns, scale, valid & (tl.program_id(1) == 0))
+        tl.store(
+            sums_scale + columns, scale, valid & (tl.full((1,), tl.program_id(1), tl.int32) == 0)
+        )
     s0 = tl.zeros((ROWS, COLUMNS), tl.float32)
     s1 = tl.zeros((ROWS, COLUMNS), tl.float32)
     for index in range(tl.program_id(1), tl.cdiv(positions, ROWS), tl.num_programs(1)):
@@ -128,7 +131,7 @@ def norm_relu_backward(
         values = tl.load(tile(x, x_stride, rows, columns, ALIGN), mask, 0.0)
         incoming = tl.load(grad_tile, mask, 0.0).to(tl.float32)
         if not unscaled:
-            before = tl.load(sums_tile, mask & (add != 0), 0.0)
+            before = tl.load(sums_tile, only_if(add, mask), 0.0)
         activation = activate(values, centre, scale, shift, kind, a, b)
         masked = before_activation(incoming, values, centre, scale, shift, kind, a, b, mask)
         if unscaled:  # the sums must be those of what is stored

@@ -12,6 +12,7 @@ from .tiles import (
     load_norm,
     load_pending,
     narrow,
+    only_if,
     resolve,
     rows_of,
     tile,
@@ -142,7 +143,7 @@ def pointwise_backward(
         mask = exists[:, None] & valid[None, :]
         values = tl.load(tile(x, x_stride, rows, columns, ALIGN), mask, 0.0)
         sums_tile = tile(sums, sums_stride, rows, columns, ALIGN)
-        before = tl.load(sums_tile, mask & (add != 0), 0.0)
+        before = tl.load(sums_tile, only_if(add, mask), 0.0)
 
         # Rows past the end are zeroed in both factors: either might overflow float16.
         grad = resolve(total, results, vectors)

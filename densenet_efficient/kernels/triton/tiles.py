@@ -28,6 +28,12 @@ def kernel(function: Callable[..., None]) -> Any:
 
 
 @triton.jit
+def only_if(flag: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    # Triton 3.9's interpreter makes integers of a scalar comparison when it broadcasts one.
+    return mask & (tl.full((1, 1), flag, tl.int32) != 0)
+
+
+@triton.jit
 def rows_of(index: tl.tensor, positions: tl.tensor, ROWS: tl.constexpr) -> tuple:
     """A tile's rows, in 64 bits so that every offset made of them is too, and which exist."""
     rows = tl.cast(index, tl.int64) * ROWS + tl.arange(0, ROWS)

@@ -21,7 +21,7 @@ def test_importing_the_package_does_not_import_triton(pytestconfig):
     assert subprocess.run([sys.executable, "-c", code], cwd=pytestconfig.rootpath).returncode == 0
 
 
-def test_cuda_defaults_to_the_torch_backend(monkeypatch):
+def test_cuda_defaults_to_the_torch_backend(monkeypatch, cache):
     monkeypatch.delenv(VARIABLE, raising=False)
     assert choose_backend(torch.device("cuda"), torch.bfloat16)[0] == "torch"
 
