@@ -43,7 +43,8 @@ def parse(entry: Field[Any], text: str, where: str) -> object:
         return parser(text)
     except ValueError as error:
         found = repr(text[:80]) if text else "empty"
-        raise InputError(f"{where} is {found}; it must be {error}") from None
+        also = ", or auto" if entry.metadata["auto"] and parser is not path else ""
+        raise InputError(f"{where} is {found}; it must be {error}{also}") from None
 
 
 @dataclass(frozen=True)
