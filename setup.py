@@ -62,12 +62,14 @@ def compiler() -> list[str]:
     """The command. MSVC lacks vector extensions, and MinGW's GCC misaligns AVX on the stack."""
     if named := os.environ.get("CXX"):
         return [word.strip('"') for word in shlex.split(named, posix=os.name != "nt")]
-    native = sysconfig.get_platform().startswith(SYSTEM)
+    native = sys.platform.replace("darwin", "macosx").startswith(SYSTEM)
     if native and SYSTEM != "win" and (found := next(filter(shutil.which, COMPILERS), None)):
         return [found, *(["-arch", MACHINE] if SYSTEM == "macosx" else [])]
     if find_spec("ziglang"):
         # With no target Zig would use every instruction that this processor has.
-        system = {"win": "windows-gnu", "macosx": "macos"}.get(SYSTEM, "linux-gnu")
+        system = {"win": "windows-gnu", "macosx": f"macos.{TARGET.split('-')[1]}"}.get(
+            SYSTEM, "linux-gnu"
+        )
         machine = "aarch64" if ARM else MACHINE.replace("amd64", "x86_64")
         return [sys.executable, "-m", "ziglang", "c++", "-target", f"{machine}-{system}", "-s"]
     return ["clang++"]

@@ -1,10 +1,11 @@
 """A run's folder as a model to use: scoring a data set and classifying files."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from ..data.sources import open_source, relabel
 from ..data.survey import read_headers
 from ..data.workers import worker_count
 from ..errors import InputError
+from ..frozen.freeze import freeze
 from ..interop.weights import load_weights
 from ..models.densenet import DenseNet
 from .metrics import Scores, score
@@ -58,6 +60,11 @@ class TrainedModel:
                 "train --resume writes both again"
             ) from None
         return cls(folder, spec, model.to(device).eval(), device)
+
+    @functools.cached_property
+    def frozen(self) -> DenseNet:
+        """What scores and classifies. It has the model's methods."""
+        return cast(DenseNet, freeze(self.model))
 
     def held_out(
         self, config: DataConfig, fingerprint: Callable[[], str | None] | None
@@ -100,7 +107,7 @@ class TrainedModel:
             if len(pieces) > 2:
                 workers = worker_count(None, max((x.cost for x in headers.values()), default=0))
         with closing(self.spec.feed(self.device, workers)) as feed:
-            return Scores.join(score(self.model, feed.batches(examples, pieces)))
+            return Scores.join(score(self.frozen, feed.batches(examples, pieces)))
 
     @torch.no_grad()
     def predict(
@@ -119,8 +126,8 @@ class TrainedModel:
                 else:
                     readable.append(path)
             if images:
-                maps = self.model.forward_features(feed.inputs(torch.from_numpy(np.stack(images))))
-                logits = self.model.forward_head(maps)
+                maps = self.frozen.forward_features(feed.inputs(torch.from_numpy(np.stack(images))))
+                logits = self.frozen.forward_head(maps)
                 chances = logits.sigmoid() if self.spec.multi_label else logits.softmax(1)
                 yield from zip(readable, map(Prediction, chances.cpu(), maps))
 

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ from PIL import Image
 
 from densenet_efficient import DenseNet
 from densenet_efficient.cli import main
+from densenet_efficient.kernels.native import abi
+from tests.support import needs_native
 
 CLASSES = ["blue", "green", "red"]
 
@@ -45,6 +48,14 @@ def reference(trained, images):
 
 def read_csv(text):
     return list(csv.DictReader(io.StringIO(text)))
+
+
+@needs_native
+def test_evaluate_and_predict_run_frozen(cli, run, reference):
+    for command in (["evaluate", run], ["predict", run, reference[0][0]]):
+        with mock.patch.object(abi, "call", wraps=abi.call) as call:
+            assert main([*map(str, command), "--device", "cpu"]) == 0
+        assert {one.args[1] for one in call.call_args_list} == {"de_run_frozen"}
 
 
 def test_evaluate_needs_only_the_folder(cli, run, reference):

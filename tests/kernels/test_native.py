@@ -175,6 +175,9 @@ EVERYTHING = (True,) * 5
 @example(
     (2, 1, (3, 6, 8)), 3, 101, (3, 3, 3), (True, True, False, True, True), RELU, (1, 1, 1)
 )  # passes
+@example((2, 3, (13, 15)), 70, 13, (3, 3, 3), EVERYTHING, RELU, (1, 1, 1))  # squares, cut at edges
+@example((7, 2, (20, 70)), 33, 32, (3, 3, 3), (True, True, False, True, False), SILU, (1, 1, 1))
+@example((3, 2, (3, 7, 7)), 48, 48, (1, 3, 3), (False,) * 5, RELU, (1, 1, 1))  # squares by slice
 def test_convolution(build, dtype, grid, inputs, outputs, sizes, flags, activation, dilation):
     affine, batch_statistics, add, weight_grad, last = flags
 

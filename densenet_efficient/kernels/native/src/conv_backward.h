@@ -7,6 +7,7 @@
 
 #include "filter.h"
 #include "norm.h"
+#include "squares_backward.h"
 
 template <class S>
 class ConvBackward {
@@ -230,10 +231,14 @@ class ConvBackward {
   Arena::Private<Word> turned;  // [kTile / P][padded rows]
 };
 
-// Every gradient is a sum over the outputs, so a wide convolution can go some outputs at a time.
 template <class S, class R = RealOf<S>>
 Index conv_backward(const Job& job, const Norm& norm, const Filter& filter, const Pending& grad,
                     const Pending& into, bool add, void* filter_grad, const NormGrads& norm_grads) {
+  if constexpr (std::is_same_v<S, R>)
+    if (SquaresBackward<R> squares(job, filter, grad, into, add); squares.suits())
+      return squares.run(norm, static_cast<R*>(filter_grad), norm_grads);
+
+  // Every gradient is a sum over the outputs, so a wide convolution goes some outputs at a time.
   const Index outputs = grad.sums.channels;
   const Index passes = ceil_div(outputs, ConvBackward<S>::most_outputs(job, filter));
   auto run = [&](const Job& job, Index pass) {

@@ -1,4 +1,4 @@
-// The one matrix-product micro-kernel. Every convolution, forward and backward, runs on it.
+// The matrix-product micro-kernel for vectors that run along positions.
 #pragma once
 
 #include <array>

@@ -72,6 +72,24 @@ struct Grid {
   }
 };
 
+// The coordinates of a position, and then of those after it.
+struct Cursor {
+  const Grid& grid;
+  Index image, at[3];
+
+  Cursor(const Grid& grid, Index m)
+      : grid(grid), image(m / grid.volume()),
+        at{m / (grid.size[1] * grid.size[2]) % grid.size[0], m / grid.size[2] % grid.size[1],
+           m % grid.size[2]} {}
+
+  INLINE void advance() {
+    if (++at[2] < grid.size[2]) return;
+    if (at[2] = 0; ++at[1] < grid.size[1]) return;
+    if (at[1] = 0; ++at[0] < grid.size[0]) return;
+    at[0] = 0, ++image;
+  }
+};
+
 // ABI. What every kernel is given.
 struct Job {
   Grid grid;

@@ -127,17 +127,11 @@ struct NormGrads {
   void *weight, *bias;
 };
 
-// Turns a channel's sums into its parameter gradients and its share of p and q. `partial` is
-// [parts][channels].
+// Turns a channel's sums into its parameter gradients, which it may add, and its share of p and q.
 template <class R>
-void write_norm_grads(const GradSums<R>* partial, Index parts, Index c, const Grid& grid,
-                      const Norm& norm, R scale, const Pending& into, const NormGrads& out,
-                      bool add = false) {
-  double s0 = 0, s1 = 0, r = inverse_std<R>(norm, c);
-  for (Index part = 0; part < parts; ++part) {
-    s0 += sum_lanes<R>(partial[part * into.sums.channels + c].s0);
-    s1 += sum_lanes<R>(partial[part * into.sums.channels + c].s1);
-  }
+void write_norm_grads(double s0, double s1, Index c, const Grid& grid, const Norm& norm, R scale,
+                      const Pending& into, const NormGrads& out, bool add) {
+  const double r = inverse_std<R>(norm, c);
   R &weight = static_cast<R*>(out.weight)[c], &bias = static_cast<R*>(out.bias)[c];
   weight = r * s1 + (add ? weight : 0), bias = s0 + (add ? bias : 0);
   if (!norm.batch) return;
@@ -145,15 +139,38 @@ void write_norm_grads(const GradSums<R>* partial, Index parts, Index c, const Gr
   static_cast<R*>(into.q)[c] += scale * r * r * s1 / grid.positions();
 }
 
+// The same from `partial`, which is [parts][channels].
+template <class R>
+void write_norm_grads(const GradSums<R>* partial, Index parts, Index c, const Grid& grid,
+                      const Norm& norm, R scale, const Pending& into, const NormGrads& out,
+                      bool add = false) {
+  double s0 = 0, s1 = 0;
+  for (Index part = 0; part < parts; ++part) {
+    s0 += sum_lanes<R>(partial[part * into.sums.channels + c].s0);
+    s1 += sum_lanes<R>(partial[part * into.sums.channels + c].s1);
+  }
+  write_norm_grads<R>(s0, s1, c, grid, norm, scale, into, out, add);
+}
+
+// Takes a channel's sums and values to the gradient that they stand for.
+template <class R>
+struct Finisher {
+  R mean, p, q;
+
+  Finisher(const Pending& grad, Index c)
+      : mean(static_cast<R*>(grad.mean)[c]), p(static_cast<R*>(grad.p)[c]),
+        q(static_cast<R*>(grad.q)[c]) {}
+  INLINE Vec<R> operator()(Vec<R> sums, Vec<R> values) const { return sums - p - q * (values - mean); }
+};
+
 // Writes one row of the gradient that `grad` stands for.
 template <class S, class R = RealOf<S>>
 INLINE void finish_row(const Pending& grad, Index tile, Index c, uint64_t lanes, R* out) {
-  R mean = static_cast<R*>(grad.mean)[c];
-  R p = static_cast<R*>(grad.p)[c], q = static_cast<R*>(grad.q)[c];
+  const Finisher<R> finished(grad, c);
   const R* sums = grad.sums.row<R>(tile, c);
   const S* values = grad.values.row<S>(tile, c);
   UNROLL for (int i = 0; i < kTile; i += kLanes<R>) {
-    Vec<R> g = load(sums + i) - p - q * (load(values + i) - mean);
+    Vec<R> g = finished(load(sums + i), load(values + i));
     store(out + i, lanes == kAllLanes ? g : keep_lanes<R>(g, lanes >> i));
   }
 }

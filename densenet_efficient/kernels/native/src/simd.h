@@ -14,7 +14,8 @@
 #include <arm_neon.h>
 #endif
 
-#define INLINE inline __attribute__((always_inline))
+#define ALWAYS __attribute__((always_inline))  // for a lambda
+#define INLINE inline ALWAYS
 #define UNROLL _Pragma("GCC unroll 32")
 
 using Index = int64_t;

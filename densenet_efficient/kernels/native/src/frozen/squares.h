@@ -1,8 +1,7 @@
-// Winograd's F(2x2, 3x3) over the last two axes: a square of four outputs from 16 products rather
-// than 36. As in ../winograd.h each output mixes only its own inputs, so accuracy is about that of
-// the direct sum. Taps along the first axis lengthen the sum.
+// A 3x3 convolution by ../squares.h. Taps along a volume's first axis lengthen the sum.
 #pragma once
 
+#include "../squares.h"
 #include "product.h"
 
 namespace frozen {
@@ -60,44 +59,16 @@ class Squares {
   void spread(const Cursor& square, Index tap, Range channels, R* to) const {
     const Index z = square.at[0] + tap * stage.dilation[0] - stage.padding[0];
     const Index top = 2 * square.at[1] - 1, left = 2 * square.at[2] - 1;
-    const Index corner = x.grid.position(square.image, z, top, left) * x.stride;
-    const Index across = x.stride, down = x.grid.size[2] * across;
-    const R* const data = x.data;
-    unsigned columns = 0, inside = 0;
-    UNROLL for (int j = 0; j < 4; ++j) columns |= x.has(2, left + j) << j;
-    UNROLL for (int i = 0; i < 4; ++i) inside |= x.has(0, z) && x.has(1, top + i) ? columns << 4 * i : 0;
-
-    auto each_vector = [&](auto read) {
-      for (Index c = channels.begin; c < channels.end; c += L, to += L) {
-        Vec<R> d[4][4];
-        UNROLL for (int i = 0; i < 4; ++i) {
-          Vec<R> y[4];
-          read(i, c, y);
-          d[i][0] = y[0] - y[2], d[i][1] = y[1] + y[2], d[i][2] = y[2] - y[1], d[i][3] = y[1] - y[3];
-        }
-        UNROLL for (int j = 0; j < 4; ++j) {
-          store(to + j * kPlane, d[0][j] - d[2][j]);
-          store(to + (4 + j) * kPlane, d[1][j] + d[2][j]);
-          store(to + (8 + j) * kPlane, d[2][j] - d[1][j]);
-          store(to + (12 + j) * kPlane, d[1][j] - d[3][j]);
-        }
-      }
-    };
-    auto whole = [&](int i, Index c, Vec<R>* y) {
-      UNROLL for (int j = 0; j < 4; ++j) y[j] = load(data + (corner + i * down + j * across + c));
-    };
-    auto clipped = [&](int i, Index c, Vec<R>* y) {
-      UNROLL for (int j = 0; j < 4; ++j)
-        y[j] = inside >> (4 * i + j) & 1 ? load(data + (corner + i * down + j * across + c)) : Vec<R>{};
-    };
-    if (stage.scale)
-      each_vector([&](int i, Index c, Vec<R>* y) {
-        clipped(i, c, y);
-        prepare<R, 4>(stage, c, y);
-        UNROLL for (int j = 0; j < 4; ++j) y[j] = inside >> (4 * i + j) & 1 ? y[j] : Vec<R>{};
-      });
-    else
-      inside == 0xffff ? each_vector(whole) : each_vector(clipped);
+    const Index* size = x.grid.size;
+    const Patch<R> patch{x.data, x.grid.position(square.image, z, top, left) * x.stride, x.stride,
+                         size[2] * x.stride,
+                         x.has(0, z) ? cells_inside(top, left, size[1], size[2]) : 0};
+    if (!stage.scale) return spread_square(patch, channels, to, kPlane);
+    spread_rows(channels, to, kPlane, [&](int i, Index c, Vec<R>* y) ALWAYS {
+      UNROLL for (int j = 0; j < 4; ++j) y[j] = patch.has(i, j) ? patch.at(i, j, c) : Vec<R>{};
+      prepare<R, 4>(stage, c, y);
+      UNROLL for (int j = 0; j < 4; ++j) y[j] = patch.has(i, j) ? y[j] : Vec<R>{};
+    });
   }
 
   // Turns a row of each plane's sums into the square's outputs.
@@ -107,17 +78,9 @@ class Squares {
     const Index across = out.stride, down = out.grid.size[2] * across;
     const bool wide = out.has(2, left + 1), tall = out.has(1, top + 1);
     for (Index o = outputs.begin; o < outputs.end; o += L, sums += L) {
-      Vec<R> half[4][2], y[4];
-      UNROLL for (int i = 0; i < 4; ++i) {
-        Vec<R> m[4];
-        UNROLL for (int j = 0; j < 4; ++j) m[j] = load(sums + (4 * i + j) * plane_stride);
-        half[i][0] = m[0] + m[1] + m[2], half[i][1] = m[1] - m[2] - m[3];
-      }
-      const Vec<R> bias = load(static_cast<const R*>(stage.bias) + o);
-      UNROLL for (int j = 0; j < 2; ++j) {
-        y[j] = half[0][j] + half[1][j] + half[2][j] + bias;
-        y[2 + j] = half[1][j] - half[2][j] - half[3][j] + bias;
-      }
+      Vec<R> y[4];
+      collect_square<R>(sums, plane_stride, y);
+      UNROLL for (int i = 0; i < 4; ++i) y[i] += load(static_cast<const R*>(stage.bias) + o);
       activate<R, 4>(stage.after, y);
       store(to + o, y[0]);
       if (wide) store(to + across + o, y[1]);
