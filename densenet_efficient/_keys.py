@@ -172,6 +172,10 @@ def path(text: str) -> str:
         raise ValueError(
             "a path without control characters (in YAML, put C:\\temp in 'single' quotes)"
         )
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        raise ValueError("a path that this locale can spell (set PYTHONUTF8=1)") from None
     return os.path.expanduser(text)
 
 

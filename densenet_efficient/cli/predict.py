@@ -4,6 +4,7 @@ import argparse
 import itertools
 import os
 import re
+import sys
 from pathlib import Path
 
 from .._files import write_atomically
@@ -71,9 +72,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _free_name(stem: str, label: str, taken: set[str]) -> str:
     """One that any file system takes. Images of one name in several folders get numbers."""
-    stem, label = (
-        re.sub(r"[^\w-]+", "_", x).encode()[:100].decode(errors="ignore") for x in (stem, label)
-    )
+    encoding = sys.getfilesystemencoding()
+    short = (x.encode(encoding, "replace")[:100].decode(encoding, "ignore") for x in (stem, label))
+    stem, label = (re.sub(r"[^\w-]+", "_", x) for x in short)
     names = (f"{stem}{f'-{n}' if n > 1 else ''}-{label}{_SUFFIX}" for n in itertools.count(1))
     name = next(name for name in names if name.casefold() not in taken)
     taken.add(name.casefold())

@@ -16,7 +16,7 @@ import pytest
 import torch
 from PIL import Image
 
-from densenet_efficient.cli import main
+from densenet_efficient.cli import main, predict
 from densenet_efficient.training import loop
 
 PAGE = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8")
@@ -153,3 +153,8 @@ def test_a_flipped_bit_in_the_weights_is_noticed(cli, run):
     content[content.index(weight.numpy().tobytes())] ^= 1
     (run / "model.pt").write_bytes(content)
     assert "model.pt is damaged" in cli("evaluate", run, status=2).err
+
+
+def test_a_heat_maps_name_suits_the_file_system(monkeypatch):
+    monkeypatch.setattr("sys.getfilesystemencoding", lambda: "ascii")
+    assert predict._free_name("a.b", "../café", set()) == "a_b-_caf_.heatmap.png"

@@ -85,6 +85,7 @@ def test_text_stays_text_and_a_legacy_comment_is_harmless(read):
         ("data: café".encode("cp1252"), "save the file as UTF-8"),
         (r'save: "C:\temp"', "without control characters"),
         (r'save: "\UFFFFFFFF"', "valid characters"),
+        (r'save: "\ud800"', "this locale can spell"),
         ("lr: 'open", "not valid YAML"),
         ("lr: 1\n---\nlr: 2", "2 YAML documents"),
         ("", "sets no keys"),
