@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if "--window" in words[:-1] and not words[at := words.index("--window") + 1].startswith("--"):
         words[at - 1 : at + 1] = [f"--window={words[at]}"]
     args, unknown = parser.parse_known_args(words)
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot spell
     try:
         if unknown and not unknown[0].startswith("-"):

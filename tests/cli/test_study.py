@@ -158,3 +158,13 @@ def test_a_flipped_bit_in_the_weights_is_noticed(cli, run):
 def test_a_heat_maps_name_suits_the_file_system(monkeypatch):
     monkeypatch.setattr("sys.getfilesystemencoding", lambda: "ascii")
     assert predict._free_name("a.b", "../café", set()) == "a_b-_caf_.heatmap.png"
+
+
+def test_an_ascii_locale_escapes_names(tiny, write_images, monkeypatch):
+    write_images(Path("odd"), {"": 6}, colours={"a": 0, "b": 255})
+    rows = (f"{path},{'café' if 'a' in path.parts else 'tea'}" for path in Path("odd").glob("*/*"))
+    Path("t.csv").write_text("\n".join(["file,label", *rows]), encoding="utf-8")
+    out = io.TextIOWrapper(io.BytesIO(), "ascii", "surrogateescape")
+    monkeypatch.setattr("sys.stdout", out)
+    assert main([*tiny, "--data", "t.csv", "--n_epochs", "1"]) == 0
+    assert rb"caf\xe9" in out.buffer.getvalue()
