@@ -13,7 +13,7 @@ from ..kernels.interface import in_memory
 from ..kernels.native.frozen import Program
 from ..ops.context import FunctionContext, autocast_dtype, needs_plain
 from ..ops.layout import is_channels_last
-from ..routes.choose import Routed, choices
+from ..routes.plan import Routed, choices
 from ..routes.subclasses import bare, is_python_subclass
 
 _NO_TRAINING = "a frozen model is for inference only; train the original and freeze it again"

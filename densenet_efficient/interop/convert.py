@@ -15,7 +15,8 @@ from ..errors import MemoryFallbackWarning, is_out_of_memory
 from ..models.blocks import Features
 from ..ops.modules import qualified_name
 from ..ops.snapshot import Snapshot
-from ..routes.choose import Routed, RoutedBlock, label_blocks
+from ..routes.choose import RoutedBlock
+from ..routes.plan import Routed, label_blocks
 from ..routes.runs import Runs
 from ..routes.unknown import Options, UnknownBlock, efficient_class
 from .discover import Block, discover, is_known

@@ -16,8 +16,8 @@ from ..models.blocks import Features
 from ..ops.context import Args, Kwargs, OwnMode, autocast_dtype, needs_plain
 from ..ops.modules import has_hooks_within, qualified_name
 from ..ops.snapshot import Snapshot
-from ..routes.choose import Routed
 from ..routes.forcing import use_route
+from ..routes.plan import Routed
 from ..routes.sketch import sketch
 from ..routes.subclasses import bare
 from .library import ADAPTERS

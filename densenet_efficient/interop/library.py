@@ -22,7 +22,7 @@ def block_adapter(home: str, block: str, plain: Callable[..., Tensor]) -> Callab
     @functools.cache
     def adapter() -> type:
         base = pkgutil.resolve_name(block)
-        members = {"__module__": home, "_forward_plain": plain, "library_class": base}
+        members = {"__module__": home, "_forward_plain": plain, "_library_class": lambda _: base}
         return type("DenseBlock", (RoutedBlock, base), members)
 
     def attribute(name: str) -> type:

@@ -4,7 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import _arguments as arguments
-from ..routes.choose import RoutedBlock, label_blocks, run_sequence
+from ..routes.choose import RoutedBlock
+from ..routes.plan import label_blocks
+from ..routes.sequence import run_sequence
 from .layers import ActLayer, DenseLayer, NormLayer
 
 
@@ -53,7 +55,10 @@ class DenseBlock(RoutedBlock, nn.ModuleDict):
         label_blocks(self)
 
     def _forward_plain(self, init_features: Tensor) -> Tensor:
-        """What the block computes. `RoutedBlock.forward` gives the same in less memory."""
+        """What the block computes. `routes.choose.run_block` gives the same in less memory.
+
+        The inherited `forward` calls that, and so does `Features` when no hook could tell.
+        """
         features = [init_features]
         for layer in self.values():
             features.append(layer(features))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .. import _arguments as arguments
 from .. import _torch
-from ..routes.choose import label_blocks
+from ..routes.plan import label_blocks
 from .blocks import DenseBlock, Features
 from .layers import ActLayer, NormLayer, Transition, make_act, make_conv, make_norm, of_rank
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ..ops.snapshot import Snapshot
-from . import choose
+from .plan import Routed, choices
 
 
 class BlockChoice(NamedTuple):
@@ -33,8 +33,8 @@ def explain(model: nn.Module, x: object = ..., *args: object, **kwargs: object) 
     It runs one forward pass, so hooks fire. Buffers and random state are put back afterwards.
     """
     args = args if x is ... else (x, *args)
-    log: list[tuple[choose.Routed, str, str, str]] = []
-    with Snapshot([model]), torch.no_grad(), choose.choices.set(log):
+    log: list[tuple[Routed, str, str, str]] = []
+    with Snapshot([model]), torch.no_grad(), choices.set(log):
         model(*args, **kwargs)
     names = {module: name or type(module).__name__ for name, module in model.named_modules()}
     return Explanation(

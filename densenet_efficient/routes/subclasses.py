@@ -16,6 +16,10 @@ from torch import Tensor, nn
 from .. import _torch
 from .._trees import map_tensors, tensors_in
 from ..ops.context import ORDINARY_TENSORS, Args, Kwargs, OwnMode
+from ..ops.modules import has_hooks_within
+from ..ops.snapshot import Snapshot
+from . import together
+from .plan import Plan, Routed
 
 _aten = torch.ops.aten
 # The last list made on a bare tensor. While the subclass's agrees with it, it is not made again.
@@ -34,7 +38,29 @@ def bare(x: Tensor) -> Tensor:
         return Tensor.as_subclass(x, Tensor)
 
 
-def rewrapper(
+def for_subclass(
+    plan: Plan, block: Routed | None, others: Sequence[nn.Module], x: Tensor
+) -> Plan | None:
+    """`plan` with a bare tensor going in and a subclass coming out, if that is exact."""
+    modules = [*(() if block is None else block.children()), *others]
+    if plan.route != "fused" and has_hooks_within(modules):
+        return None  # they would fire for the trial runs
+
+    def plain(x: Tensor) -> Tensor:
+        x = x if block is None else block._forward_plain(x)
+        for module in others:
+            x = module(x)
+        return x
+
+    with (
+        Snapshot(modules if plan.route != "fused" else [], buffers=False),
+        together.unshared(modules),
+    ):
+        rewrap = _rewrapper(plain, others if block is None else [block, *others], x)
+    return None if rewrap is None else plan._replace(run=lambda x: rewrap(plan.run(bare(x))))
+
+
+def _rewrapper(
     plain: Callable[[Tensor], Tensor], modules: Sequence[nn.Module], x: Tensor
 ) -> Callable[[Tensor], Tensor] | None:
     """What dresses a bare output as `plain(x)`, or None if the subclass changes the arithmetic."""

@@ -3,7 +3,7 @@ otherwise run unchanged with recipes saved in place of their concatenations."""
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,11 +16,12 @@ from ..ops.modules import has_hooks_within
 from ..ops.recorder import with_recipes
 from ..ops.snapshot import Snapshot
 from . import fallback
-from .choose import FORCED, Plan, Routed, call_block, follow, for_subclass, fused_plan, observed
+from .choose import FORCED, call_block, why_stock_operators
 from .forcing import as_first_forced, forced_route
+from .plan import Plan, Routed, fused_plan, run_plan
 from .read import Reader
 from .sketch import sketch
-from .subclasses import bare, is_python_subclass
+from .subclasses import bare, for_subclass, is_python_subclass
 
 COMPILING = Fallback(
     "torch.compile cannot follow how a block of an unknown class is made efficient",
@@ -43,6 +44,7 @@ class UnknownBlock(Routed):
     """What `efficient_class` puts in front of the user's class."""
 
     _dense_base: type[nn.Module]
+    _dense_forward: ClassVar[object]  # the forward that chooses a route
     _dense_options = Options("it is a part of a block")
 
     def _forward_plain(self, *args: object, **kwargs: object) -> Tensor:
@@ -50,7 +52,7 @@ class UnknownBlock(Routed):
 
     def _plan(self, x: Tensor, following: Sequence[nn.Module]) -> Plan:
         if torch.compiler.is_compiling():
-            return Plan("plain", "torch", COMPILING.reason, self._forward_plain, 0, COMPILING)
+            return Plan.plain(self._forward_plain, COMPILING)
         reason = FORCED if forced_route.value == "layerwise" else self._dense_options.unfusable
         if reason is None and has_hooks_within(self.children()):
             reason = "a module in it has a hook"
@@ -70,6 +72,9 @@ class UnknownBlock(Routed):
         _failures.setdefault(self._identity(), {})[_circumstances(self, x)] = plan
         return self._recipes_plan(plan)
 
+    def _only_routes(self) -> bool:
+        return type(self).forward is type(self)._dense_forward
+
     def _identity(self) -> nn.Module:
         return self
 
@@ -88,8 +93,8 @@ class UnknownBlock(Routed):
         if values is x:
             return plan
         with Snapshot([self], buffers=False):
-            dressed = for_subclass(plan, self, following[: plan.neighbours], x)
-        return dressed or "its input's class changes the arithmetic"
+            rewrapped = for_subclass(plan, self, following[: plan.neighbours], x)
+        return rewrapped or "its input's class changes the arithmetic"
 
     def _recipes_plan(self, reason: str) -> Plan:
         def run(*args: object, **kwargs: object) -> Tensor:
@@ -134,12 +139,14 @@ def _call(block: UnknownBlock, args: tuple[object, ...], kwargs: dict[str, objec
         return block._forward_plain(*args, **kwargs)
     with as_first_forced(block):
         plain = (
-            transformed() or observed() or (COMPILING if torch.compiler.is_compiling() else None)
+            transformed()
+            or why_stock_operators()
+            or (COMPILING if torch.compiler.is_compiling() else None)
         )
         plan = block._recipes_plan("it takes more than one tensor of features")
         if plain is not None:
-            plan = Plan("plain", "torch", plain.reason, block._forward_plain, 0, plain)
-        return follow(plan, block, args, kwargs)
+            plan = Plan.plain(block._forward_plain, plain)
+        return run_plan(plan, block, args, kwargs)
 
 
 def efficient_class(base: type[nn.Module]) -> type[UnknownBlock]:

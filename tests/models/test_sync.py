@@ -26,7 +26,7 @@ from densenet_efficient import (
 )
 from densenet_efficient.kernels.selection import BACKENDS
 from densenet_efficient.kernels.stock import as_on_accelerator
-from densenet_efficient.routes import choose
+from densenet_efficient.routes import plan
 from tests.support import images, matches_plain, plainly, routes, same, scramble, small
 
 
@@ -96,7 +96,7 @@ def agrees(model, sizes=(3, 1), shape=(3, 13, 10), context=contextlib.nullcontex
         t.detach().split(sizes)[dist.get_rank()] for t in (x, weights, out, x.grad)
     )
     forward = wrap(ours) if wrap else ours
-    with context(), choose.choices.set(log):
+    with context(), plan.choices.set(log):
         result = forward(own.requires_grad_())
         taken = [route for _, route, _, _ in log]
         (result * own_weights).sum().backward()

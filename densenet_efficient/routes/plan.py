@@ -1,0 +1,99 @@
+"""How one call of a block will run, and what running it tells `explain` and the user."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from .._setting import Setting
+from .._trees import tensors_in
+from ..kernels.selection import choose_backend
+from ..ops.context import Fallback
+from .fallback import Label, Warned, warn_of, warn_of_higher_orders
+from .forcing import forced_route
+from .fused import run_fused
+from .records import Layers, Pooling
+
+
+class Plan(NamedTuple):
+    """How one call runs."""
+
+    route: str
+    backend: str
+    reason: str
+    run: Callable[..., Tensor]
+    neighbours: int = 0  # how many of the modules that follow the block run as one with it
+    fallback: Fallback | None = None  # why memory is quadratic in depth, if it is
+
+    @classmethod
+    def plain(cls, run: Callable[..., Tensor], why: Fallback) -> "Plan":
+        return cls("plain", "torch", why.reason, run, fallback=why)
+
+
+# While `explain` runs: each block called, with its route, its backend and the reason.
+choices: Setting[list[tuple["Routed", str, str, str]]] = Setting()
+
+
+class Routed(nn.Module):
+    """A module with dense connectivity, which chooses a route on every call.
+
+    A `choose.RoutedBlock` has layers of known classes, and an `unknown.UnknownBlock` does not.
+    """
+
+    __jit_ignored_attributes__ = ("_dense_label",)
+    _dense_label: Label = ("a dense block", Warned())
+
+    def _forward_plain(self, init_features: Tensor) -> Tensor:
+        """The reference: what the block computes, in ordinary operations."""
+        raise NotImplementedError
+
+    def _plan(self, x: Tensor, following: Sequence[nn.Module]) -> Plan:
+        """For an input that nothing sends down the plain route."""
+        raise NotImplementedError
+
+    def _wants_saving(self) -> bool:
+        return True
+
+    def _only_routes(self) -> bool:
+        """Whether calling it would do nothing but choose a route and run that."""
+        raise NotImplementedError
+
+
+def label_blocks(model: nn.Module) -> None:
+    """Tell each block its name, and which others belong to the same model."""
+    warned = Warned()
+    for name, module in model.named_modules():
+        if isinstance(module, Routed):
+            module._dense_label = name or type(module).__name__, warned
+        if (runs := vars(module).get("_dense_runs")) is not None:
+            runs.label = name or type(module).__name__, warned
+
+
+def run_plan(
+    plan: Plan, block: Routed, args: tuple[object, ...], kwargs: dict[str, object]
+) -> Tensor:
+    """Run a plan, and tell `explain` and the user what they should know of it."""
+    forced = forced_route.value
+    if forced == "fused" and plan.route not in ("fused", "plain"):
+        raise RuntimeError(f"use_route forces the fused route, but {plan.reason}")
+    if (log := choices.value) is not None:
+        log.append((block, plan.route, plan.backend, plan.reason))
+    warns = forced is None and block._wants_saving()
+    if warns and plan.fallback is not None:
+        warn_of(plan.fallback, block._dense_label, block, list(tensors_in((args, kwargs))))
+    out = plan.run(*args, **kwargs)
+    if warns and plan.route != "plain":
+        warn_of_higher_orders(out, block._dense_label, batched_too=plan.route == "fused")
+    return out
+
+
+def fused_plan(x: Tensor, layers: Layers, pooling: Pooling | None, recompute: bool) -> Plan:
+    steps = layers.steps if pooling is None else [*layers.steps, pooling.step]
+    backend, why = choose_backend(x.device, x.dtype, {step.activation.kind for step in steps})
+    paired = "" if pooling is None else ", run as one with its transition"
+
+    def run(x: Tensor) -> Tensor:
+        return run_fused(x, layers, pooling, backend, recompute)
+
+    neighbours = 0 if pooling is None else pooling.modules
+    return Plan("fused", backend, f"stock layers{paired}; {why}", run, neighbours)

@@ -1,0 +1,51 @@
+"""Runs the Sequential that holds blocks, so that a block and its transition can run as one."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from .. import _torch
+from ..ops.modules import has_hooks, is_patched
+from .choose import run_block, why_plain
+from .forcing import as_first_forced, forced_route
+from .plan import Plan, Routed, fused_plan
+from .read import Reader
+from .records import Layers
+from .subclasses import bare, for_subclass, is_python_subclass
+
+
+def run_sequence(sequence: nn.Sequential, x: Tensor) -> Tensor:
+    """Run modules in turn, fusing neighbours where no hook could see what passes between them."""
+    if is_patched(nn.Sequential):
+        return nn.Sequential.forward(sequence, x)
+    with as_first_forced(sequence):
+        runs = getattr(sequence, "_dense_runs", None)
+        rest = list(sequence) if runs is None else runs.grouped(sequence, x)
+        while rest:
+            child, used = rest[0], 1
+            if not _may_skip_calls(x, rest[:5]):
+                x = child(x)
+            elif isinstance(child, Routed) and child._only_routes() and not has_hooks(child):
+                x, neighbours = run_block(child, x, rest[1:5], None)
+                used += neighbours
+            elif (plan := _pooling_plan(rest[:4], x)) is not None:
+                x, used = plan.run(x), plan.neighbours
+            else:
+                x = child(x)
+            rest = rest[used:]
+    return x
+
+
+def _pooling_plan(modules: Sequence[nn.Module], x: Tensor) -> Plan | None:
+    """For a transition, or the stem's norm, activation and pool, with no block before it."""
+    values = bare(x) if is_python_subclass(x) else x
+    pooling = None if forced_route.value == "layerwise" else Reader(values).pooling(modules)
+    if pooling is None:
+        return None
+    plan = fused_plan(values, Layers([], False, x.shape[1]), pooling, False)
+    return plan if values is x else for_subclass(plan, None, modules[: plan.neighbours], x)
+
+
+def _may_skip_calls(x: Tensor, modules: Sequence[nn.Module]) -> bool:
+    """Tracers note which module made each operation, and global hooks see every call."""
+    return why_plain(x, modules) is None and not _torch.has_global_hooks()
