@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from itertools import islice
 from pathlib import Path
 
 from .._files import PICTURES
@@ -37,8 +38,7 @@ class Layout:
     def unwrapped(self, root: Path) -> Path:
         """Past the folders that unpacking an archive put around the data."""
         inner = root
-        while len(below := self.lister.subfolders(inner)) == 1:
-            (only,) = below
+        while (only := self._wrapper(inner)) is not None:
             is_split = only.name.lower() in SPLITS
             if is_split or only.name in self.known or not self.lister.subfolders(only):
                 break
@@ -91,6 +91,15 @@ class Layout:
             self.notes += [f"the {k} classes are in {x}" for k, x in inner.items() if x != found[k]]
             found = inner
         return found or {"train": root}
+
+    def _wrapper(self, folder: Path) -> Path | None:
+        """The only subfolder, or else the only one with images if it holds the splits."""
+        below = self.lister.subfolders(folder)
+        if len(below) > 1:
+            below = list(islice(filter(self._holds_data, below), 2))
+            inside = (x.name.lower() for path in below for x in self.lister.subfolders(path))
+            below = below if any(name in SPLITS for name in inside) else []
+        return below[0] if len(below) == 1 else None
 
     def _holds_data(self, folder: Path) -> bool:
         """As opposed to notes, or the trainer's own runs."""

@@ -57,6 +57,12 @@ def test_a_second_copy_beside_the_splits_is_skipped(tmp_path, clean):
     assert_same(load(odd), clean)
 
 
+def test_folders_without_images_beside_the_data_are_no_classes(tmp_path, clean):
+    odd = fill(tmp_path / "odd", "pets/{split}/{label}")
+    (odd / "notes").mkdir()
+    assert_same(load(odd), clean)
+
+
 def test_tiny_imagenet(tmp_path, clean):
     root = fill(tmp_path / "tiny", "{split}/{label}/images", ("train", "val"))
     (root / "val/images").mkdir()
