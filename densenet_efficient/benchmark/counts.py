@@ -17,10 +17,10 @@ from dataclasses import asdict, dataclass
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 from .. import _torch
 from .._device import autocast
+from .._trees import tensors_in
 from ..kernels.selection import BACKENDS, use_backend
 from ..kernels.stock import as_on_accelerator
 from ..kernels.triton.launch import Launch, dry_run
@@ -107,16 +107,8 @@ def _bytes(tree: object) -> int:
     return sum(
         x.element_size()
         * math.prod(n if step else min(n, 1) for n, step in zip(x.shape, x.stride()))
-        for x in _tensors(tree)
+        for x in tensors_in(tree)
     )
-
-
-def _tensors(tree: object) -> Iterator[Tensor]:
-    if isinstance(tree, Tensor):
-        yield tree
-    elif isinstance(tree, (list, tuple)):
-        for branch in tree:
-            yield from _tensors(branch)
 
 
 class Step:

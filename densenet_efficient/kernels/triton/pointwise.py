@@ -28,7 +28,7 @@ def pointwise(
     gamma: tl.tensor,
     beta: tl.tensor,
     eps: tl.float32,
-    kind: tl.int32,
+    kind: tl.constexpr,
     a: tl.float32,
     b: tl.float32,
     weight: tl.tensor,  # [width, inputs], float32
@@ -101,7 +101,7 @@ def pointwise_backward(
     gamma: tl.tensor,
     beta: tl.tensor,
     eps: tl.float32,
-    kind: tl.int32,
+    kind: tl.constexpr,
     a: tl.float32,
     b: tl.float32,
     sums: tl.tensor,  # [positions, width]

@@ -30,7 +30,7 @@ def pool(
     gamma: tl.tensor,
     beta: tl.tensor,
     eps: tl.float32,
-    kind: tl.int32,
+    kind: tl.constexpr,
     a: tl.float32,
     b: tl.float32,
     out: tl.tensor,  # written unless `locates`
@@ -100,7 +100,7 @@ def pool_backward(
     gamma: tl.tensor,
     beta: tl.tensor,
     eps: tl.float32,
-    kind: tl.int32,
+    kind: tl.constexpr,
     a: tl.float32,
     b: tl.float32,
     sums: tl.tensor,

@@ -101,8 +101,18 @@ def normalise(x: tl.tensor, centre: tl.tensor, scale: tl.tensor, shift: tl.tenso
 
 
 @triton.jit
-def curve(y: tl.tensor, kind: tl.tensor, a: tl.tensor, b: tl.tensor) -> tuple:
-    """An activation's value and slope. Kinds are numbered as in backend.py, and keep NaN."""
+def gated(y: tl.tensor, gain: tl.constexpr, cubic: tl.constexpr) -> tuple:
+    """The value and slope of y * sigmoid(gain * (y + cubic * y^3))."""
+    gate = 1 / (1 + tl.exp(tl.minimum(-gain * y * (1 + cubic * y * y), 80.0)))
+    return y * gate, gate * (1 + y * gain * (1 + 3 * cubic * y * y) * (1 - gate))
+
+
+@triton.jit
+def curve(y: tl.tensor, kind: tl.constexpr, a: tl.tensor, b: tl.tensor) -> tuple:
+    """An activation's value and slope. Kinds are numbered as in backend.py, and keep NaN.
+
+    The kind is a constant, so that ReLU's kernels spend no registers on the others.
+    """
     if kind == 0:
         value, slope = tl.where(y <= 0, 0.0, y), tl.where(y <= 0, 0.0, 1.0)
     elif kind == 1:
@@ -114,23 +124,21 @@ def curve(y: tl.tensor, kind: tl.tensor, a: tl.tensor, b: tl.tensor) -> tuple:
     elif kind == 3:
         grown = a * tl.exp(tl.where(y > 0, 0.0, y))
         value, slope = tl.where(y > 0, y, grown - a), tl.where(y > 0, 1.0, grown)
-    elif (kind == 5) & (a == 0):
-        below = 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
-        value, slope = y * below, below + y * tl.exp(-0.5 * y * y) * 0.3989422804014327
-    else:  # SiLU and GELU's tanh form are both y * sigmoid(gain * (y + cubic * y^3))
-        gain, cubic = (
-            tl.where(kind == 4, 1.0, 1.5957691216057308),
-            tl.where(kind == 4, 0.0, 0.044715),
-        )
-        gate = 1 / (1 + tl.exp(tl.minimum(-gain * y * (1 + cubic * y * y), 80.0)))
-        value, slope = y * gate, gate * (1 + y * gain * (1 + 3 * cubic * y * y) * (1 - gate))
+    elif kind == 4:
+        value, slope = gated(y, 1.0, 0.0)
+    else:
+        if a != 0:  # GELU's tanh form
+            value, slope = gated(y, 1.5957691216057308, 0.044715)
+        else:
+            below = 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
+            value, slope = y * below, below + y * tl.exp(-0.5 * y * y) * 0.3989422804014327
     return value, slope
 
 
 @triton.jit
 def activate(
     x: tl.tensor, centre: tl.tensor, scale: tl.tensor, shift: tl.tensor,
-    kind: tl.tensor, a: tl.tensor, b: tl.tensor,
+    kind: tl.constexpr, a: tl.tensor, b: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
     """The activation of `norm(x)`, in the type of `x`."""
     return narrow(curve(normalise(x, centre, scale, shift), kind, a, b)[0], x.dtype)
@@ -139,7 +147,7 @@ def activate(
 @triton.jit
 def before_activation(
     grad: tl.tensor, x: tl.tensor, centre: tl.tensor, scale: tl.tensor, shift: tl.tensor,
-    kind: tl.tensor, a: tl.tensor, b: tl.tensor, mask: tl.tensor,
+    kind: tl.constexpr, a: tl.tensor, b: tl.tensor, mask: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
     slope = curve(normalise(x, centre, scale, shift), kind, a, b)[1]
     return tl.where((slope == 0) | ~mask, 0.0, grad * slope)

@@ -7,12 +7,13 @@ from unittest import mock
 
 import torch
 
+from densenet_efficient.kernels.activations import RELU
 from densenet_efficient.kernels.interface import Filter, Norm, Pending, Statistics, Window
 from densenet_efficient.kernels.triton import launch, tuning
 from densenet_efficient.kernels.triton.backend import TritonBackend
 
 
-def launches(dtype, inputs, outputs):
+def launches(dtype, inputs, outputs, activation=RELU):
     """What each primitive launches, in every mode, for these widths."""
     backend = TritonBackend(2, (4, 4), dtype, torch.device("cpu"))
     pooled = TritonBackend(2, (2, 2), dtype, torch.device("cpu")).empty(inputs, dtype)
@@ -27,7 +28,7 @@ def launches(dtype, inputs, outputs):
         backend.statistics(into.values, Statistics(into.p, into.q))
         backend.finish(into)
         for flag in (False, True):
-            norm = Norm(into.p, into.q, *[into.p if flag else None] * 2, 1e-5, flag)
+            norm = Norm(into.p, into.q, *[into.p if flag else None] * 2, 1e-5, flag, activation)
             window = Window(flag, (2, 2), (2, 2), (0, 0))
             backend.pool(into.values, norm, window, pooled)
             backend.pool_backward(norm, window, pooled, into)

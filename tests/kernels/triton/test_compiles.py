@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 
+from densenet_efficient.kernels.activations import KINDS, Activation
 from densenet_efficient.kernels.triton import launch, tuning
 from densenet_efficient.kernels.triton.backend import DTYPES
 from tests.kernels.triton.ahead_of_time import compile_for, launches, variants
@@ -42,8 +43,17 @@ def test_compiles_and_fits(capability, dtype, kernel):
 
 
 def test_sizes_and_modes_compile_nothing_new():
-    """So the variants above are all that a GPU ever runs."""
+    """So the variants above are all that a GPU ever runs for ReLU."""
     checked = {compile_for(80, call).hash for call in variants(torch.bfloat16)}
     for inputs, outputs in [(1, 1), (16, 16), (48, 3), (20, 96), (64, 300)]:
         calls = launches(torch.bfloat16, inputs, outputs)
         assert {compile_for(80, call).hash for call in calls} <= checked
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "relu"])
+def test_each_other_activation_compiles(kind):
+    """It is a constant of the kernels that read a norm. Those above are ReLU's."""
+    calls = launches(torch.bfloat16, 32, 48, Activation(kind, KINDS[kind].defaults))
+    for name in ("pointwise", "pointwise_backward"):
+        call = next(call for call in calls if call.kernel == name)
+        assert compile_for(90, call).metadata.shared <= SHARED_BYTES
