@@ -29,6 +29,8 @@ if MACHINE == "universal2":  # torch has no such build
     MACHINE = platform.machine()
 ARM = MACHINE in ("aarch64", "arm64")
 BUILDS: dict[str, list[str]] = {"neon" if ARM else "portable": []}
+if ARM and SYSTEM == "linux":
+    BUILDS["neon"] = ["-fno-schedule-insns"]  # or GCC loads too early, and spills the 24 sums
 if MACHINE in ("x86_64", "amd64"):
     BUILDS |= {"avx2": AVX2, "avx512": AVX512, "avx512bf16": [*AVX512, "-mavx512bf16"]}
 
@@ -81,7 +83,6 @@ class BuildKernels(build_ext):
     def finalize_options(self) -> None:
         super().finalize_options()
         self.parallel = self.parallel or os.cpu_count()
-        self.compiler = "unix"  # unused, but Windows' default would look for MSVC
 
     def get_ext_filename(self, fullname: str) -> str:
         return os.path.join(*fullname.split(".")) + (".dll" if SYSTEM == "win" else ".so")

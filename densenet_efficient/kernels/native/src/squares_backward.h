@@ -94,7 +94,7 @@ class SquaresBackward {
     INLINE void fetch() {
       if (next == count) return;
       const char *at = spans[next].at, *end = at + std::min<Index>(lines * 64, spans[next].end - at);
-      for (; at < end; at += 64) __builtin_prefetch(at, 0, 2);
+      for (; at < end; at += 64) __builtin_prefetch(at, 0, 3);
       spans[next].at = end, next += end == spans[next].end;
     }
   };
