@@ -121,7 +121,7 @@ class Sheet:
         """Titles may stand above the header, so it is found from the first row of an image."""
         for index, (_, cells) in enumerate(rows):
             if any(cell.lower().endswith(EXTENSIONS) for cell in cells):
-                return self._above(rows, index, index - 1)
+                return self._above(rows, index, _past_values(rows, index))
             if index == 100:
                 break
         for index, (_, cells) in enumerate(rows[:100]):
@@ -144,6 +144,18 @@ class Sheet:
                 "the columns, at least two, such as file,label"
             )
         return header
+
+
+def _past_values(rows: list[Row], first: int) -> int:
+    """The nearest row above `first` that shares no cell with its columns, as a header does not.
+
+    A row whose file lacks its extension, or has it mistyped, must not be taken for the header.
+    """
+    values = {pair for _, cells in rows[first:][:1000] for pair in enumerate(cells) if pair[1]}
+    index = first - 1
+    while index > 0 and not values.isdisjoint(enumerate(rows[index][1])):
+        index -= 1
+    return index
 
 
 def _read_rows(path: Path) -> list[Row]:

@@ -59,6 +59,8 @@ def read_table(path: Path, config: DataConfig) -> Source:
         for c in unused
         if not group and _GROUPS.fullmatch(fold(c.name)) and len(set(c.cells)) < len(c.cells)
     ]
+    if len(columns) == 1:
+        warnings += _doubtful_names(columns[0], classes)
 
     def part(name: str) -> Files | None:
         rows = [index for index, split in enumerate(splits) if split == name]
@@ -218,6 +220,23 @@ def _labels(sheet: Sheet, columns: list[Column], notes: list[str]) -> tuple[list
     classes, rows = _number([[_whole(cell)] for cell in column.cells], notes)
     notes.append(f"classes from column {column.name}: {some(classes, 12)}")
     return classes, torch.tensor(rows).flatten()
+
+
+def _doubtful_names(column: Column, names: list[str]) -> list[str]:
+    """Each may be a real class, so none is refused."""
+    parts = {name: {x.strip(" []'\"") for x in re.split("[;,]", name)} for name in names}
+    single = {part for own in parts.values() if len(own) == 1 for part in own}
+    kinds = {
+        "If they mean unknown, remove their rows": [x for x in names if _state(x) == UNKNOWN],
+        "If they list several findings, write them as a|b": [
+            name for name, own in parts.items() if len(own) > 1 and own <= single
+        ],
+    }
+    return [
+        f"in column {column.name}, these are learnt as labels of their own: {some(found)}. {advice}"
+        for advice, found in kinds.items()
+        if found
+    ]
 
 
 def _is_lone_finding(column: Column) -> bool:

@@ -76,6 +76,27 @@ def test_a_column_of_classes_keeps_its_order(read):
     assert {"read Dog as dog", "columns not used: age"} <= set(source.notes)
 
 
+def test_a_first_file_without_its_extension_is_not_the_header(read):
+    source = read("Study,2024\nscan,kind\n0,a\n1,b\n2.png,a\n3.png,b\n")
+    assert (source.classes, source.train.labels.tolist()) == (["a", "b"], [0, 1, 0, 1])
+
+
+@pytest.mark.parametrize(
+    ("cells", "warned"),
+    [
+        (["a", "b", "NA"], "NA. If they mean unknown"),
+        (["a", "a|b", "-1"], "-1. If they mean unknown"),
+        (["a", "b", "b; a"], "b; a. If they list"),
+        (["['a']", "['b']", "['a', 'b']"], "['a', 'b']. If they list"),
+        (["tench, Tinca tinca", "tench", "b"], None),
+    ],
+)
+def test_a_doubtful_label_is_named(read, cells, warned):
+    rows = "".join(f'{n}.png,"{cell}"\n' for n, cell in enumerate(cells))
+    warnings = read("file,label\n" + rows).warnings
+    assert [warned in warning for warning in warnings] == ([True] if warned else [])
+
+
 def test_a_column_of_lists(read):
     source = read("Image Index,Finding Labels\n0.png,Mass|Edema\n1.png,No Finding\n2.png,Edema\n")
     assert source.classes == ["Mass", "Edema"]
@@ -103,6 +124,7 @@ def test_flags_name_what_cannot_be_inferred(read):
         ("Title\n\n" + CLEAN.replace("1.png", "x.png"), {}, "row 5: no file scans/x.png"),
         (CLEAN.replace("scans/1", "other/1"), {}, "row 3: no file other/1.png"),
         (CLEAN.replace("scans/1", "twin"), {}, "row 3: twin.png could be"),
+        ("scan,label\n0.pgn,a\n1.png,a\n2.png,b\n", {}, "row 2: no file 0.pgn"),
         ("id,label\nx,a\n1,b\n", {}, "row 2: no file x"),
         (CLEAN.replace("0,-1", "0,maybe"), {}, "row 4: Mass is 'maybe'"),
         (CLEAN.replace("0,-1", "0,2"), {}, "row 4: Mass is '2'"),
