@@ -187,6 +187,14 @@ def _dicom(file: BinaryIO) -> Picture:
     # The file's bytes and the array made of them.
     cost = _check_size(width, height, 2 * header.SamplesPerPixel * -(-header.BitsAllocated // 8))
     grey, palette = kind.startswith("MONOCHROME"), kind == "PALETTE COLOR"
+    modality = header
+    # An enhanced file keeps its rescale in a functional group.
+    for name in ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"):
+        for group in header.get(name) or ():
+            modality = next(iter(group.get("PixelValueTransformationSequence") or ()), modality)
+    for name, neutral in (("RescaleSlope", 1), ("RescaleIntercept", 0)):
+        if modality.get(name) is None:  # absent or empty; pydicom needs both
+            setattr(modality, name, neutral)
 
     def load() -> Decoded:
         stored = pixels.pixel_array(file)
@@ -201,7 +209,7 @@ def _dicom(file: BinaryIO) -> Picture:
             if kind == "MONOCHROME1":  # white is low: mirror the range that can be stored
                 signed = header.get("PixelRepresentation", 1)
                 values = (-1 if signed else 2**header.BitsStored - 1) - values.astype(np.int64)
-            return pixels.apply_modality_lut(values, header).astype(np.float32)[..., None]
+            return pixels.apply_modality_lut(values, modality).astype(np.float32)[..., None]
 
         return Decoded(height, width, rows)
 

@@ -103,6 +103,20 @@ def test_one_window_from_the_training_split_serves_all(tmp_path):
     assert data.test.images[:, 0, 0, 0].tolist() == pytest.approx([20, 210])
 
 
+@pytest.mark.parametrize("slope", [{"RescaleSlope": 1}, {"RescaleSlope": None}, {}])
+@pytest.mark.parametrize("place", ["", "Shared", "PerFrame"])
+def test_a_dicom_rescale_is_found_wherever_it_is_kept(tmp_path, place, slope):
+    tags = {"RescaleIntercept": -1000, **slope}
+    if place:
+        group, rescale = (pytest.importorskip("pydicom").Dataset() for _ in range(2))
+        rescale.update(tags)
+        group.PixelValueTransformationSequence = [rescale]
+        tags = {f"{place}FunctionalGroupsSequence": [group]}
+    write_dicom(tmp_path / "a.dcm", RAMP.astype("uint16"), **tags)
+    with decoding.open_picture(str(tmp_path / "a.dcm")) as picture:
+        np.testing.assert_array_equal(picture.load().rows(0, 32)[..., 0], RAMP - 1000)
+
+
 def test_a_dicom_series_in_one_file_is_refused(tmp_path):
     write_dicom(tmp_path / "a.dcm", np.zeros((3, 4, 4), "uint16"))
     with pytest.raises(InputError, match=r"a\.dcm: it has 3 frames"):
