@@ -111,7 +111,8 @@ def _prepare(
     torch.manual_seed(config.seed)
     model = spec.build(config.efficient, config.recompute_bottleneck)
     if config.weights and not checkpoint:
-        notes.append(group.on_main(lambda: start_from_weights(model, config)))  # DDP copies them
+        # DDP copies them to the other processes.
+        notes.append(group.on_main(lambda: start_from_weights(model, config, spec.classes)))
         config = replace(config, weights=str(Path(config.weights).resolve()))
     # The layout of the batches, and so of torch's weight gradients, which DDP wants to match.
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._device import autocast
 from ..errors import InputError
@@ -37,7 +37,7 @@ def namesake_warning(config: Config, settings: Settings) -> list[str]:
     ]
 
 
-def start_from_weights(model: nn.Module, config: Config) -> str:
+def start_from_weights(model: DenseNet, config: Config, classes: list[str]) -> str:
     assert config.weights
     path = Path(config.weights)
     if path.is_dir():
@@ -56,7 +56,21 @@ def start_from_weights(model: nn.Module, config: Config) -> str:
                 f"the depth, growth_rate, bottleneck and small_inputs, that match it. {error}"
             ) from None
         return f"weights from {path}, with a new classifier"
+    run = RunFolder(path.parent)
+    if path == run.model and run.spec.is_file():
+        order = _outputs_by_name(ModelSpec.read(run.spec).classes, classes)
+        if order != sorted(order):
+            for parameter in model.classifier.parameters():
+                parameter.detach().copy_(parameter.detach()[order])
+            return f"weights from {path}, with the classifier's outputs matched by name"
     return f"weights from {path}"
+
+
+def _outputs_by_name(old: list[str], new: list[str]) -> list[int]:
+    """The old output for each new class: a table's order changes when its rows are sorted."""
+    places = {name: place for place, name in enumerate(old)}
+    spare = iter(sorted(set(range(len(new))) - {places.get(name) for name in new}))
+    return [places[name] if name in places else next(spare) for name in new]
 
 
 def fewest_in_a_piece(model: DenseNet, config: Config, device: torch.device) -> int:

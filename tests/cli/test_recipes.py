@@ -112,6 +112,19 @@ def test_weights_of_a_run_bring_its_architecture(cli, images):
     )
 
 
+def test_weights_of_a_run_follow_their_classes_names(cli, images, run_at):
+    recipe = ["train", "--block_config", 1, "--growth_rate", 2, "--n_epochs", 1]
+    paths = sorted(images.glob("train/*/*.png"))[:6]
+    for name, classes in {"old": "abc", "new": "cxa"}.items():
+        rows = (f"{path},{classes[n % 3]}" for n, path in enumerate(paths))
+        Path(f"{name}.csv").write_text("\n".join(["file,label", *rows]))
+    cli(*recipe, "--data", "old.csv", "--save", "a")
+    cli(*recipe, "--data", "new.csv", "--weights", "a", "--lr", 1e-12, "--save", "b")
+    old, new = (run_at(name).load("model.pt") for name in "ab")
+    for key in ("classifier.weight", "classifier.bias"):
+        torch.testing.assert_close(new[key], old[key][[2, 1, 0]])
+
+
 def test_depth_121_warns_that_it_is_not_densenet_121(cli, images):
     with stop_at(1):
         flags = ["--depth", 121, "--batch_size", 2]
