@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .._files import write_atomically
 from .._text import Cell, printable, table, to_csv, warn
-from ..data.sheet import TABLE_EXTENSIONS
+from ..data.sheet import TABLE_EXTENSIONS, Sheet, fold
 from ..errors import InputError, RunError
 from ..inference.metrics import Scores
 from ..inference.pictures import scores_picture
@@ -23,7 +23,7 @@ _TEXTS = {
     "dataset": "which one, if --data holds several",
     "image_column": "for a table under --data; by default as in training",
     "label_columns": "likewise",
-    "split_column": "its column of train, val and test",
+    "split_column": "its column of train, val and test; as in training if it has that one",
 }
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 
@@ -93,6 +93,11 @@ def _data(
     if Path(given.get("data", "")).suffix.lower() in TABLE_EXTENSIONS and folder.config.exists():
         own = folder.read_config()
         given = {"image_column": own.image_column, "label_columns": own.label_columns, **given}
+        # Another column of splits could pass training images off as the test set.
+        if own.split_column and (path := Path(given["data"])).is_file():
+            names = {fold(column.name) for column in Sheet(path).columns}
+            if fold(own.split_column) in names:
+                given.setdefault("split_column", own.split_column)
     return Config(**given), None
 
 

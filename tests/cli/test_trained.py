@@ -96,6 +96,19 @@ def test_evaluate_refuses_a_validation_split_of_changed_images(cli, tiny, images
     assert "no checkpoint confirms" in cli("evaluate", "a").err
 
 
+def test_evaluate_keeps_the_runs_split_column_if_the_table_has_it(cli, tiny, images):
+    paths = sorted(images.glob("train/*/*.png"))[:8]
+    splits = ["train,test"] * 2 + ["test,train"] * 6
+    rows = [f"{path},{'ab'[n % 2]},{splits[n]}" for n, path in enumerate(paths)]
+    Path("a.csv").write_text("\n".join(["file,label,split,ours", *rows]))
+    Path("b.csv").write_text("\n".join(["file,label,split,theirs", *rows]))
+    recipe = [*tiny, "--valid_size", 0, "--n_epochs", 1]
+    cli(*recipe, "--data", "a.csv", "--split_column", "ours", "--save", "a")
+    for name, count in {"a.csv": 2, "b.csv": 6}.items():
+        rows = read_csv(cli("evaluate", "a", "--data", name, "--csv").out)
+        assert sum(int(row["images"]) for row in rows) == count
+
+
 def test_evaluate_downloads_nothing_into_an_empty_folder(cli, run):
     Path("new").mkdir()
     assert "--data new is empty" in cli("evaluate", run, "--data", "new", status=2).err
