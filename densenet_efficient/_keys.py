@@ -147,7 +147,7 @@ def channels(text: str) -> int:
 def gibibytes(text: str) -> float:
     found = re.fullmatch(r"(.*?) ?(?:([gmt])(?:i?b)?)?", text.lower(), re.DOTALL)
     if not (found and _NUMBER.fullmatch(found[1]) and 0 < float(found[1]) < 1e9):
-        raise ValueError("a size above 0 in GiB, such as 8, or with a unit, such as 512MiB")
+        raise ValueError("a size above 0 in GiB, such as 8, or in MiB, GiB or TiB, such as 512MiB")
     return float(found[1]) * {"m": 1 / 1024, "t": 1024}.get(found[2], 1)
 
 

@@ -47,6 +47,7 @@ class Picture:
     cost: int  # bytes held while it is decoded
     deep: bool  # its values are measurements or have more than 8 bits
     load: Callable[[], Decoded]
+    stack: bool = False  # a TIFF of several pages, of which the first is read
 
 
 class Budget:
@@ -119,6 +120,7 @@ def _ordinary(file: BinaryIO, side: int | None) -> Picture:
     tags = getattr(image, "tag_v2", {})
     # Pillow inverts a TIFF whose zero is white only if it has 8 bits or fewer.
     inverted = image.mode.startswith("I;16") and tags.get(262) == 0
+    signed = image.mode == "L" and tags.get(339) == (2,)  # Pillow hands over the raw bytes
 
     def load() -> Decoded:
         high = _upright(image)
@@ -132,11 +134,12 @@ def _ordinary(file: BinaryIO, side: int | None) -> Picture:
             if grey:
                 values = np.asarray(high.crop(box), np.float32)[..., None]
                 return 65535 - values if inverted else values
-            return _eight_bits(high.crop(box))
+            return _eight_bits(high.crop(box)) ^ 128 if signed else _eight_bits(high.crop(box))
 
         return Decoded(high.height, high.width, rows, high.mode == "F")
 
-    return Picture(shorter, cost, grey or colour, load)
+    stack = image.format == "TIFF" and getattr(image, "is_animated", False)
+    return Picture(shorter, cost, grey or colour, load, stack)
 
 
 def _other_byte(image: ImageFile.ImageFile) -> str | None:

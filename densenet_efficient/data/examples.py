@@ -53,6 +53,7 @@ class Source:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     groups: dict[str, str] = field(default_factory=dict)  # such as the patient, by path
+    lists: bool = False  # the labels list what is present, so any other finding is absent
 
 
 def checked_labels(labels: object, count: int, valid: range, where: object) -> np.ndarray:

@@ -20,7 +20,7 @@ from .examples import Examples, Files, Pixels, Source
 from .images import ImageReader, to_grey
 from .seeds import generator
 from .sources import DEFAULT_FOLDER, open_source
-from .survey import Facts, read_all, repeats, survey, typical_size
+from .survey import Facts, losses, read_all, repeats, survey, typical_size
 
 C = TypeVar("C", bound=DataConfig)
 Splits = dict[str, Examples]  # those of train, valid and test that there are
@@ -100,6 +100,7 @@ def load_data(config: C) -> tuple[C, Data]:
         keep = keep and 4 * len(paths) * size * size * reader.channels <= MAX_RESIDENT_BYTES
     elif config.window:
         warnings.append("window is not used, since the images are read at 8 bits")
+    warnings += losses(facts, reader.window)
     for name, split in splits.items():
         if isinstance(split, Pixels):
             splits[name] = with_channels(split, reader.channels)

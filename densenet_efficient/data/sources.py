@@ -79,7 +79,11 @@ def open_source(config: DataConfig, known: Collection[str] = ()) -> tuple[str, S
 
 
 def relabel(
-    examples: Examples, names: list[str], classes: list[str], multi_label: bool = False
+    examples: Examples,
+    names: list[str],
+    classes: list[str],
+    multi_label: bool = False,
+    lists: bool = False,
 ) -> Examples:
     """Turn labels that stand for `names` into ones that stand for `classes`."""
     index = {name.casefold(): label for label, name in enumerate(classes)}
@@ -99,7 +103,7 @@ def relabel(
         return replace(examples, labels=places[labels])
     if labels.dim() == 1:  # lists that happen to have one finding each
         return replace(examples, labels=(places[labels, None] == torch.arange(len(classes))).char())
-    findings = labels.new_full((len(labels), len(classes)), UNKNOWN)
+    findings = labels.new_full((len(labels), len(classes)), 0 if lists else UNKNOWN)
     findings[:, places[places >= 0]] = labels[:, places >= 0]
     return replace(examples, labels=findings)
 

@@ -34,6 +34,7 @@ class Facts(NamedTuple):
     extremes: tuple[float, float] | None  # of a deep image's finite values
     cost: int
     pixels: np.ndarray | None
+    stack: bool
 
 
 def read_headers(paths: Sequence[str]) -> dict[str, Header]:
@@ -60,7 +61,8 @@ def survey(paths: Sequence[str], reader: ImageReader, keep: bool) -> dict[str, F
             if picture.deep and (finite := strip[np.isfinite(strip)]).size:
                 low, high = min(low, float(finite.min())), max(high, float(finite.max()))
         pixels = reader.square(image) if keep else None
-        return Facts(digest.digest(), (low, high) if picture.deep else None, picture.cost, pixels)
+        extremes = (low, high) if picture.deep else None
+        return Facts(digest.digest(), extremes, picture.cost, pixels, picture.stack)
 
     return dict(zip(paths, _each(paths, reader, facts)))
 
@@ -84,6 +86,19 @@ def repeats(splits: dict[str, Files], facts: dict[str, Facts]) -> list[str]:
     return [
         f"the same image appears {kind}: {some(found, 5)}" for kind, found in kinds.items() if found
     ]
+
+
+def losses(facts: dict[str, Facts], window: Sequence[float] | None) -> list[str]:
+    """Warnings of images of which the network will see little."""
+    least = (window[1] - window[0]) / 12 if window else 0  # 12 bits beside 16 fill a sixteenth
+    spans = ((path, x.extremes[1] - x.extremes[0]) for path, x in facts.items() if x.extremes)
+    kinds = {
+        "only the first page is read of": [path for path, x in facts.items() if x.stack],
+        "the window leaves few grey levels, as when bit depths are mixed, to": [
+            path for path, span in spans if 0 < span < least
+        ],
+    }
+    return [f"{kind} {some(found)}" for kind, found in kinds.items() if found]
 
 
 def _each(

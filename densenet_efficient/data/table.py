@@ -24,6 +24,7 @@ _ABOUT = re.compile(  # they describe an image, and are labels only if a flag sa
     r"id|index|(patient)?(sex|gender|age)|(is)?(fe)?male|k?fold|notes?|comments?|date"
     r"|is(valid|val|test|train)|followup#?|width|height"
 )
+_SPLIT_FLAG = re.compile(r"(is|in)?(train(ing)?|val(id(ation)?)?|test(ing)?)(set)?")
 _STATES = {
     **dict.fromkeys(("true", "yes", "y"), 1),
     **dict.fromkeys(("false", "no", "n"), 0),
@@ -62,12 +63,25 @@ def read_table(path: Path, config: DataConfig) -> Source:
     if len(columns) == 1:
         warnings += _doubtful_names(columns[0], classes)
 
+    warnings += [
+        f"column {c.name} looks like a split, but is "
+        + ("learnt as a finding" if c in columns else "not used")
+        + "; a split column holds the words train, val and test"
+        for c in rest
+        if not split and _SPLIT_FLAG.fullmatch(fold(c.name)) and _is_finding(c, strictly=True)
+    ]
+
     def part(name: str) -> Files | None:
         rows = [index for index, split in enumerate(splits) if split == name]
         return Files(paths, labels).take(torch.tensor(rows)) if rows else None
 
     train, test, valid = map(part, ("train", "test", "valid"))
-    return Source(classes, train, test, valid, notes, warnings, dict(zip(paths, groups)))
+    if train and labels.dim() == 1:
+        seen = set(train.labels.tolist())
+        absent = [name for label, name in enumerate(classes) if label not in seen]
+        notes += [f"no train images of {some(absent)}"] if absent else []
+    lists = len(columns) == 1 and any("|" in cell for cell in columns[0].cells)
+    return Source(classes, train, test, valid, notes, warnings, dict(zip(paths, groups)), lists)
 
 
 def _image_column(sheet: Sheet, name: str | None) -> Column:

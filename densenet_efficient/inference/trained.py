@@ -79,6 +79,8 @@ class TrainedModel:
         examples: Examples | None
         if source.test:
             split, examples = "test", source.test
+            if fingerprint and name == "table":
+                self._warn_if_redrawn(config, fingerprint)
         elif source.valid and not fingerprint:
             split, examples = "validation", source.valid
         elif fingerprint:
@@ -96,7 +98,18 @@ class TrainedModel:
         if isinstance(examples, Pixels):
             examples = with_channels(examples, len(self.spec.mean))
         what = f"{split} images, {TITLES[name]}" + (f" in {data}" if data else "")
-        return what, relabel(examples, source.classes, self.spec.classes, self.spec.multi_label)
+        return what, relabel(
+            examples, source.classes, self.spec.classes, self.spec.multi_label, source.lists
+        )
+
+    def _warn_if_redrawn(self, config: DataConfig, fingerprint: Callable[[], str | None]) -> None:
+        """Checking reads every image, so it is done only for a table saved since training began."""
+        if Path(config.data or "").stat().st_mtime <= self.folder.spec.stat().st_mtime:
+            return
+        if fingerprint() not in (None, load_data(config)[1].fingerprint):
+            warn(
+                f"{config.data} has changed since training; its test rows may have been trained on"
+            )
 
     def evaluate(self, examples: Examples, batch_size: int) -> Scores:
         pieces = list(torch.arange(len(examples)).split(batch_size))

@@ -168,3 +168,17 @@ def test_an_ascii_locale_escapes_names(tiny, write_images, monkeypatch):
     monkeypatch.setattr("sys.stdout", out)
     assert main([*tiny, "--data", "t.csv", "--n_epochs", "1"]) == 0
     assert rb"caf\xe9" in out.buffer.getvalue()
+
+
+def test_a_test_split_that_was_redrawn_is_said(cli, images, tmp_path):
+    def write(turn):
+        paths = enumerate(sorted(images.glob("train/*/*.png")))
+        rows = (f"{p},{p.parent.name},{'test' if n % 4 == turn else 'train'}" for n, p in paths)
+        (tmp_path / "t.csv").write_text("\n".join(["file,label,split", *rows]))
+
+    write(0)
+    cli("train", "--data", "t.csv", "--depth", 10, "--n_epochs", 1, "--save", "run")
+    write(0)
+    assert "changed" not in cli("evaluate", "run").err
+    write(1)
+    assert "may have been trained on" in cli("evaluate", "run").err

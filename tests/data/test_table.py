@@ -5,7 +5,9 @@ import pytest
 from PIL import Image
 
 from densenet_efficient.data.config import DataConfig
+from densenet_efficient.data.images import ImageReader
 from densenet_efficient.data.prepare import load_data
+from densenet_efficient.data.sources import relabel
 from densenet_efficient.data.table import read_table
 from densenet_efficient.errors import InputError
 
@@ -177,3 +179,40 @@ def test_a_group_stays_in_one_split(root):
         held_out.add(frozenset(valid))
     assert len(held_out) > 2
     assert '--group_column "patient"' in load_data(DataConfig(**flags))[1].warnings[0]
+
+
+def test_a_finding_that_no_list_names_is_absent(read):
+    source = read("file,labels\nscans/0.png,Mass|Edema\nscans/1.png,Mass\n")
+    found = relabel(source.train, source.classes, ["Edema", "Hernia", "Mass"], True, source.lists)
+    assert found.labels.tolist() == [[1, 0, 1], [0, 0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("name", "fate"), [("train", "learnt as a finding"), ("is_valid", "not used")]
+)
+def test_a_split_of_ones_and_zeros_is_said(read, name, fate):
+    (warning,) = read(f"file,Mass,Edema,{name}\nscans/0.png,1,0,1\nscans/1.png,0,1,0\n").warnings
+    assert f"{name} looks like a split, but is {fate}" in warning
+
+
+def test_a_class_with_no_training_rows_is_said(read):
+    source = read("file,label,split\nscans/0.png,a,train\nscans/1.png,b,test\n")
+    assert "no train images of b" in source.notes
+
+
+def test_images_that_lose_most_of_themselves_are_named(tmp_path):
+    ramp = np.arange(64).reshape(8, 8)
+    for name, top in (("wide", 65535), ("narrow", 4095)):
+        Image.fromarray((ramp * top // 63).astype(np.uint16)).save(tmp_path / f"{name}.png")
+    page = Image.new("L", (8, 8))
+    page.save(tmp_path / "stack.tif", save_all=True, append_images=[page])
+    (tmp_path / "t.csv").write_text("file,label\nwide.png,a\nnarrow.png,b\nstack.tif,a\n")
+    pages, levels = load_data(DataConfig(data=str(tmp_path / "t.csv")))[1].warnings
+    assert "first page" in pages and pages.endswith("stack.tif")
+    assert "few grey levels" in levels and levels.endswith("narrow.png") and "wide" not in levels
+
+
+def test_a_signed_tiff_of_8_bits_keeps_its_order(tmp_path):
+    values = np.array([[-128, -3], [0, 127]], np.int8)
+    Image.fromarray(values.view(np.uint8)).save(tmp_path / "a.tif", tiffinfo={339: 2})
+    assert ImageReader(2, 1).read(str(tmp_path / "a.tif")).flatten().tolist() == [0, 125, 128, 255]
