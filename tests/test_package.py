@@ -62,6 +62,7 @@ def test_the_public_surface():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiler", [pytest.param(True, marks=needs_native), False])
 def test_a_wheel_from_the_sdist_trains_elsewhere(tmp_path, compiler):
     pytest.importorskip("build")

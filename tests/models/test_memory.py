@@ -29,6 +29,7 @@ def peak(network, contender):
 checkpointed = functools.cache(lambda network: peak(network, "torchvision-checkpoint"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "backend", [pytest.param("native", marks=needs_native), "torch", "torch as on a GPU"]
 )

@@ -11,9 +11,11 @@ from densenet_efficient.kernels.triton import launch, tuning
 from densenet_efficient.kernels.triton.backend import DTYPES
 from tests.kernels.triton.ahead_of_time import compile_for, launches, variants
 
-pytestmark = pytest.mark.skipif(
-    os.environ.get("TRITON_INTERPRET") == "1", reason="the interpreter replaces the compiler"
-)
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(INTERPRETING, reason="the interpreter replaces the compiler"),
+]
 
 # What a program may have on sm_86 and sm_89. sm_80 allows 163 KiB and sm_90 227 KiB.
 SHARED_BYTES = 99 << 10

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["test_primitives.py", "test_network.py", "test_default.py"])
 def test_under_the_interpreter(file, pytestconfig):
     path = Path(__file__).with_name(file)
