@@ -49,4 +49,6 @@ class _Joined(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: FunctionContext, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return grad[:, : ctx.start], grad[:, ctx.start :], None
+        new = grad[:, ctx.start :]
+        # A double backward saves it, and a view would keep every layer's whole gradient alive.
+        return grad[:, : ctx.start], new.clone() if torch.is_grad_enabled() else new, None

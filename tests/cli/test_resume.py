@@ -95,7 +95,7 @@ def test_streaming_resumes_with_any_number_of_workers(
     streamed = [*recipe, "--image_size", 66]
     os.mkfifo("alive")  # as standard output of the trainer and all that it starts
     prelude = (
-        "os.setpgrp(); os.dup2(os.open('alive', os.O_RDWR), 1)\n"
+        "os.setpgrp(); os.dup2(os.open('alive', os.O_RDWR), 1); sys.stdout = open(1, 'w')\n"
         f"import multiprocessing; multiprocessing.set_start_method({method!r}, force=True)\n"
         "multiprocessing.set_forkserver_preload(['densenet_efficient.cli'])\n"
     )

@@ -211,7 +211,7 @@ def test_nan_spreads_as_in_the_plain_network(engine, training):
 
 
 @pytest.mark.parametrize("size", [(1, 3, 1, 2), (2, 3, 4, 4), (2, 1, 6, 1)])
-@pytest.mark.parametrize("channels", itertools.product((1, 2), (1, 2), (0.3, 1.0)), ids=str)
+@pytest.mark.parametrize("channels", [*itertools.product((1, 2), (1, 2), (0.3, 1.0))], ids=str)
 def test_dropout_masks_where_either_format_fits(channels, size):
     (first, growth, compression), formats = channels, (torch.contiguous_format, torch.channels_last)
     options = {"num_init_features": first, "growth_rate": growth, "compression": compression}
