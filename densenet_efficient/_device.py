@@ -35,6 +35,13 @@ def pick_device(name: str | None, local_rank: int | None = None) -> torch.device
     return device
 
 
+def memory_format(device: torch.device, dims: int = 4) -> torch.memory_format:
+    """The layout that the commands give to models and batches of `dims` axes."""
+    # Before torch 2.14, batch norm's backward on MPS crashes or is wrong for channels-last.
+    formats = {} if device.type == "mps" else {4: torch.channels_last, 5: torch.channels_last_3d}
+    return formats.get(dims, torch.contiguous_format)
+
+
 def upload(values: Tensor, device: torch.device) -> Tensor:
     """To CUDA the host does not wait for the copy, which takes pinned memory."""
     if device.type == "cuda" and values.is_cpu:

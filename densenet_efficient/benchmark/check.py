@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from .._device import autocast
+from .._device import autocast, memory_format
 from ..kernels.selection import BACKENDS, use_backend
 from ..kernels.triton.launch import LaunchError
 from ..models.densenet import DenseNet
@@ -116,7 +116,7 @@ def _costs(backend: str, device: torch.device, scale: str) -> Iterator[Json]:
 def _step(
     row: str, model: nn.Module, size: tuple[int, ...], device: torch.device, precision: str
 ) -> Callable[[], None]:
-    layout = torch.contiguous_format if device.type == "mps" else torch.channels_last
+    layout = memory_format(device)
     model.to(device, memory_format=layout)  # type: ignore[call-overload]
     images = torch.randn(size).to(device, memory_format=layout)
     labels = torch.zeros(size[0], dtype=torch.int64, device=device)

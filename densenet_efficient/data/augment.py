@@ -64,4 +64,4 @@ def turn_and_shift(images: Tensor, draws: Tensor) -> Tensor:
     theta = torch.stack([*across, *down], 1).view(-1, 2, 3)
     grid = F.affine_grid(theta, list(images.shape), align_corners=False)
     turned = F.grid_sample(images, grid, align_corners=False)
-    return turned.contiguous(memory_format=torch.channels_last)
+    return turned

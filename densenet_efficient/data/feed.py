@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._device import upload
+from .._device import memory_format, upload
 from .augment import SMALL_IMAGE, Augmentation, flip_and_crop, turn_and_shift
 from .examples import Examples, Pixels
 from .images import ImageReader
@@ -63,10 +63,9 @@ class Feed:
                 if augment.gentle:
                     inputs = turn_and_shift(inputs, draws)
                 if augment.flip_vertical:
-                    upended = torch.where(
-                        draws[:, 5, None, None, None] < 0.5, inputs.flip(2), inputs
-                    )
-                    inputs = upended.contiguous(memory_format=torch.channels_last)
+                    upend = draws[:, 5, None, None, None] < 0.5
+                    inputs = torch.where(upend, inputs.flip(2), inputs)
+            inputs = inputs.contiguous(memory_format=memory_format(self.device))
             yield inputs, upload(examples.labels[piece], self.device)
 
     def close(self) -> None:

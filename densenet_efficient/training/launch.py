@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from .._device import pick_device
+from .._device import memory_format, pick_device
 from .._text import warn
 from ..data.augment import SMALL_IMAGE
 from ..data.prepare import Data, load_data
@@ -115,7 +115,7 @@ def _prepare(
         notes.append(group.on_main(lambda: start_from_weights(model, config, spec.classes)))
         config = replace(config, weights=str(Path(config.weights).resolve()))
     # The layout of the batches, and so of torch's weight gradients, which DDP wants to match.
-    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model.to(device, memory_format=memory_format(device))  # type: ignore[call-overload]
     config = _with_pieces(config, model, batch, group, search)
 
     routes = routes_taken(model, config, device)

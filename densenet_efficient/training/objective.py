@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._device import memory_format
 from ..data.examples import UNKNOWN
 from .config import Config
 
@@ -29,7 +30,7 @@ class Objective:
         with torch.random.fork_rng(devices=[]):  # torchvision draws from the global generator
             torch.default_generator.manual_seed(seed)
             images, labels = self.mixer(images, labels)
-        return images.contiguous(memory_format=torch.channels_last), labels
+        return images.contiguous(memory_format=memory_format(images.device)), labels
 
     def __call__(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """The sum of the losses, and how many labels were missed and how many known."""
