@@ -1,14 +1,14 @@
 """A DenseNet with the plain network's numbers, memory linear in depth, and more speed."""
 
 from . import nn as nn
-from .benchmark.largest import largest_batch
-from .benchmark.memory import measure_memory
 from .errors import MemoryFallbackWarning
 from .frozen.freeze import freeze
 from .interop.builders import densenet121, densenet161, densenet169, densenet201, densenet264
 from .interop.convert import convert
 from .interop.weights import load_weights
 from .kernels.selection import use_backend
+from .memory.largest import largest_batch
+from .memory.measure import measure_memory
 from .models.blocks import DenseBlock
 from .models.densenet import DenseNet
 from .models.layers import Transition

@@ -12,10 +12,10 @@ from torch import nn
 from .._device import autocast, memory_format
 from ..kernels.selection import BACKENDS, use_backend
 from ..kernels.triton.launch import LaunchError
+from ..memory.measure import measure_memory
 from ..models.densenet import DenseNet
 from ..models.presets import Architecture
 from . import agreement
-from .memory import measure_memory
 from .system import step_seconds
 from .twins import NETWORKS, torchvision_twin
 from .workload import Json

@@ -24,10 +24,10 @@ from .._trees import tensors_in
 from ..kernels.selection import BACKENDS, use_backend
 from ..kernels.stock import as_on_accelerator
 from ..kernels.triton.launch import Launch, dry_run
+from ..memory.measure import measure_memory
 from ..models.densenet import DenseNet
 from ..models.presets import Architecture
 from ..routes.forcing import use_route
-from .memory import measure_memory
 from .twins import NETWORKS, torchvision_twin
 
 MIB = 2**20

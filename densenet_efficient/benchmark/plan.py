@@ -7,10 +7,10 @@ import torch
 
 from .._device import autocast, memory_of
 from ..errors import InputError
+from ..memory.largest import measure_steps
 from ..models.footprint import parameter_count, values_an_image
 from ..models.presets import Architecture
 from .contenders import build
-from .largest import measure_steps
 
 _CONTENDERS = {
     "plain": "plain",

@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 
 from ..errors import is_out_of_memory
+from ..memory.measure import measure_memory
 from . import system
 from .check import examine
 from .contenders import Contender
 from .layers import Timed, layer_cases
-from .memory import measure_memory
 from .runtimes import RUNTIMES
 from .system import step_seconds
 from .workload import Json, Workload

@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..benchmark.largest import largest_batch
+from ..memory.largest import largest_batch
 from ..training.config import KEYS, overlay
 from ..training.config_file import find_config, read_config, shipped_configs
 from ..training.launch import train

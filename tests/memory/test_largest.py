@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from densenet_efficient import DenseNet, largest_batch, measure_memory
-from densenet_efficient.benchmark import contenders, largest
+from densenet_efficient.benchmark import contenders
 from densenet_efficient.cli import main
+from densenet_efficient.memory import largest
 from densenet_efficient.models.footprint import parameter_count, values_an_image
 from densenet_efficient.training.config import Config
 

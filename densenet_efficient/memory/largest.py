@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .._device import memory_of
 from ..errors import InputError
-from .memory import measure_memory
+from .measure import measure_memory
 
 Loss = Callable[..., Tensor]
 

@@ -1,0 +1,1 @@
+"""How much memory a call takes, and the largest batch that fits."""
