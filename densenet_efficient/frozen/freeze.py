@@ -1,7 +1,9 @@
 """Copies a model, and replaces what the kernels can run with packed programs."""
 
 import copy
+import warnings
 from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -12,9 +14,17 @@ from ..kernels.native import abi
 from ..kernels.native.frozen import Packed, Program, pack
 from ..kernels.selection import choose_backend
 from ..models.blocks import Features
-from ..ops.modules import is_stock
-from .modules import Frozen, PackedBlock, PackedSequence, Run
-from .stages import Reading, Signature, read_block, read_neighbours
+from ..routes.choose import RoutedBlock
+from ..routes.plan import Routed
+from ..routes.unknown import UnknownBlock
+from .blocks import is_unmodified, read_block, read_layers
+from .modules import Frozen, PackedBlock, PackedForward, PackedSequential, Run, refuse_loading
+from .stages import Reading, Signature, read_neighbours
+
+_NO_BLOCK = (
+    "it has no dense block of a known class. For a copy of the stock block, first call "
+    "convert(model, example_inputs=(x,))"
+)
 
 
 def freeze(model: nn.Module) -> nn.Module:
@@ -24,6 +34,7 @@ def freeze(model: nn.Module) -> nn.Module:
     threads. Dense blocks in float32 or float64 on the CPU, with the stem and transitions beside
     them, get folded and packed weights; the rest stays ordinary modules. `model` is not changed,
     and later changes to it are not seen. The copy raises on `train()` and on a backward pass.
+    It warns, with the reason, if it packs nothing.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"freeze takes an nn.Module, not {type(model).__name__}")
@@ -37,70 +48,131 @@ def freeze(model: nn.Module) -> nn.Module:
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         own = copy.deepcopy(model, memo).requires_grad_(False)
         own.eval()
-        if _has_kernels(own):
+        if (why := _why_no_kernels(own)) is None:
             with suppress(ValueError):  # it has no dense block
                 convert(own)
-            own = _packed(own, {})
+            packer = _Packer()
+            own = packer.visit(own, "module")
+            why = None if packer.has_packed else next(iter(packer.refusals), _NO_BLOCK)
+    if why is not None:
+        warnings.warn(f"freeze packed nothing, so it is no faster than eval(): {why}", stacklevel=2)
+    for module in own.modules():
+        if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
+            module.register_load_state_dict_pre_hook(refuse_loading)
     return Frozen(own)
 
 
-def _has_kernels(model: nn.Module) -> bool:
-    on_cpu = any(parameter.is_cpu for parameter in model.parameters())
-    usable = on_cpu and not _torch.lacking()
-    return usable and choose_backend(torch.device("cpu"), torch.float32)[0] == "native"
+def _why_no_kernels(model: nn.Module) -> str | None:
+    if name := _torch.lacking():
+        return f"this torch has no {name}"
+    if not any(parameter.is_cpu for parameter in model.parameters()):
+        return "the model has no parameters on the CPU"
+    backend, why = choose_backend(torch.device("cpu"), torch.float32)
+    return None if backend == "native" else f"it needs the native backend ({why})"
 
 
-def _packed(module: nn.Module, done: dict[nn.Module, nn.Module]) -> nn.Module:
-    """What stands for `module`. One that is used in two places is packed once."""
-    if module in done:
-        return done[module]
-    if reading := read_block(module):
-        return done.setdefault(module, PackedBlock(_program(_pack(reading), reading.takes)))
-    for name, child in list(_torch.children(module).items()):
-        if child is not None and (packed := _packed(child, done)) is not child:
-            setattr(module, name, packed)
-    chain = isinstance(module, Features) and is_stock(module, (Features,))
-    if chain and (runs := _runs(list(_torch.children(module).values()))):
-        module.__class__ = PackedSequence
-        vars(module)["runs"] = runs
-    return done.setdefault(module, module)
+class _Part(NamedTuple):
+    """One or more neighbours, packed."""
+
+    reading: Reading  # with no stages, which would keep the unpacked weights alive
+    stages: list[Packed]
+    block: Routed | None = None  # what `explain` reports
 
 
-def _runs(children: list[nn.Module]) -> list[Run]:
-    """The longest rows of children that hold a packed block and can run as one program."""
-    runs, start = [], 0
-    while start < len(children):
-        stop, stages, given = start, list[Packed](), None
-        while stop < len(children):
-            child, own = children[stop], None
-            if isinstance(child, PackedBlock):
-                program, own = child.program, child.program.stages
-                takes = Signature(program.inputs, program.axes, program.dtype)
-                reading: Reading | None = Reading(
-                    [], 1, takes, takes._replace(channels=program.outputs)
-                )
-            else:
-                reading = read_neighbours(children[stop:], given)
-            if reading is None or given not in (None, reading.takes):
-                break
-            stages += own or _pack(reading)
-            stop, given = stop + reading.modules, reading.gives
-        row = children[start:stop]
-        if given is not None and any(isinstance(child, PackedBlock) for child in row):
-            within = [module for child in row for module in child.modules()]
-            runs.append(Run(_program(stages, given), row, within))
-        start = max(stop, start + 1)
-    return runs
+class _Packer:
+    def __init__(self) -> None:
+        self.done: dict[nn.Module, nn.Module] = {}
+        self.parts: dict[nn.Module, _Part] = {}  # of the blocks
+        self.refusals: list[str] = []
+        self.has_packed = False
+
+    def visit(self, module: nn.Module, name: str) -> nn.Module:
+        """What stands for `module`. One that is used in two places is packed once."""
+        if module in self.done:
+            return self.done[module]
+        self.has_packed |= isinstance(module, Frozen)
+        is_block = isinstance(module, (RoutedBlock, UnknownBlock))
+        if is_block and (part := self._pack_block(read_block(module), name)):  # type: ignore[arg-type]
+            return self.done.setdefault(module, self._in_place_of(module, part))
+        for key, child in list(_torch.children(module).items()):
+            if child is not None and (packed := self.visit(child, f"{name}.{key}")) is not child:
+                setattr(module, key, packed)
+        if (
+            type(module) is Features
+            and is_unmodified(module)
+            and (runs := self._runs(module, name))
+        ):
+            module.__class__ = PackedSequential  # type: ignore[assignment]
+            vars(module).pop("_dense_runs", None)
+            vars(module)["runs"] = runs
+        return self.done.setdefault(module, module)
+
+    def _pack_block(self, reading: Reading | str, name: str) -> _Part | None:
+        if isinstance(reading, str):
+            self.refusals.append(f"{name.removeprefix('module.')} cannot be packed, as {reading}")
+            return None
+        self.has_packed = True
+        return _pack(reading)
+
+    def _in_place_of(self, block: nn.Module, part: _Part) -> nn.Module:
+        program = _program([part])
+        if isinstance(block, UnknownBlock):
+            own = Run(program, part.reading.order, [block], [block], list(block.modules())[1:])
+            vars(block)["forward"] = PackedForward(own)
+        else:
+            block = PackedBlock(program)
+        self.parts[block] = part._replace(block=block)
+        return block
+
+    def _runs(self, sequence: nn.Module, name: str) -> list[Run]:
+        """The longest rows of children that hold a packed block and can run as one program."""
+        children = list(_torch.children(sequence).values())
+        blocks = {i: self.parts[child] for i, child in enumerate(children) if child in self.parts}
+        blocks |= self._rows_of_layers(sequence, name)
+        runs, start = [], 0
+        while start < len(children):
+            stop, parts = start, list[_Part]()
+            given: Signature | None = None
+            while stop < len(children) and not (parts and parts[-1].reading.order):
+                part = blocks.get(stop)
+                if part is None and (reading := read_neighbours(children[stop:], given)):
+                    part = _pack(reading)
+                if part is None or given not in (None, part.reading.takes):
+                    break
+                parts.append(part)
+                stop, given = stop + part.reading.modules, part.reading.gives
+            if held := [part.block for part in parts if part.block is not None]:
+                row = children[start:stop]
+                skipped = [module for child in row for module in child.modules()]
+                runs.append(Run(_program(parts), parts[-1].reading.order, held, row, skipped))
+            start = max(stop, start + 1)
+        return runs
+
+    def _rows_of_layers(self, sequence: nn.Module, name: str) -> dict[int, _Part]:
+        """Those that `convert` found with no block around them, by where they start."""
+        children, parts = _torch.children(sequence), {}
+        for span in sequence._dense_runs.spans if "_dense_runs" in vars(sequence) else ():  # type: ignore[union-attr]
+            keys = [key for key in children if key in span]  # a slice has only some
+            if not keys:
+                continue
+            start, label = list(children).index(keys[0]), f"{name}.{keys[0]} to {keys[-1]}"
+            layers = list(children.values())[start : start + len(keys)]
+            if part := self._pack_block(read_layers(layers), label):
+                block = PackedBlock(_program([part]))
+                block._dense_label = label, block._dense_label[1]
+                parts[start] = part._replace(block=block)
+        return parts
 
 
-def _pack(reading: Reading) -> list[Packed]:
+def _pack(reading: Reading) -> _Part:
     packed, channels = [], reading.takes.channels
     for stage in reading.stages:
         inputs = channels if stage.weight is None else stage.weight.shape[1]
         packed.append(pack(abi.library(), stage, inputs, reading.takes.dtype))
         channels = packed[-1].struct.outputs
-    return packed
+    return _Part(reading._replace(stages=[]), packed)
 
 
-def _program(stages: list[Packed], signature: Signature) -> Program:
-    return Program(abi.library(), stages, signature.dtype)
+def _program(parts: list[_Part]) -> Program:
+    stages = [stage for part in parts for stage in part.stages]
+    return Program(abi.library(), stages, parts[0].reading.takes.dtype)

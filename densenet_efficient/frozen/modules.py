@@ -1,8 +1,9 @@
 """The modules that a frozen model is made of."""
 
 import copy
-from collections.abc import Sequence
-from typing import NamedTuple, NoReturn
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +15,15 @@ from ..kernels.native.frozen import Program
 from ..ops.context import FunctionContext, autocast_dtype, needs_plain
 from ..ops.layout import is_channels_last
 from ..routes.plan import Routed, choices
+from ..routes.records import Order
 from ..routes.subclasses import bare, is_python_subclass
+
+M = TypeVar("M", bound=nn.Module)
 
 _NO_TRAINING = "a frozen model is for inference only; train the original and freeze it again"
 _NO_SAVING = (
-    "a frozen model's weights are packed for this processor, so it cannot be saved; "
-    "save the original, and freeze it after loading"
+    "a frozen model's weights are packed for this processor, so they cannot be saved or replaced; "
+    "load or save the original, and then freeze it"
 )
 
 
@@ -55,26 +59,60 @@ def _run(program: Program, x: Tensor, blocks: Sequence[Routed]) -> Tensor:
     return _NoBackward.apply([out], x) if x.requires_grad and torch.is_grad_enabled() else out
 
 
-class PackedBlock(Routed):
+class _InferenceOnly(nn.Module):
+    def train(self: M, mode: bool = True) -> M:
+        if mode:
+            raise RuntimeError(_NO_TRAINING)
+        return nn.Module.train(self, False)
+
+
+class PackedBlock(_InferenceOnly, Routed):
     """A dense block whose only weights are the packed ones."""
 
     def __init__(self, program: Program) -> None:
         super().__init__()
-        self.program = program
+        self.program, self.training = program, False
 
     def forward(self, x: Tensor) -> Tensor:
         return _run(self.program, x, [self])
 
+    def get_extra_state(self) -> NoReturn:
+        raise RuntimeError(_NO_SAVING)
 
-class Run(NamedTuple):
-    """Neighbours in a Sequential that run as one program."""
+
+@dataclass(eq=False)
+class Run:
+    """Modules that run in a row as one program, and are kept for the calls that it cannot make."""
 
     program: Program
-    children: list[nn.Module]
-    within: list[nn.Module]  # those and all their descendants
+    order: Order | None  # of the output's channels
+    blocks: list[Routed]
+    modules: list[nn.Module]
+    skipped: list[nn.Module]  # all that the program stands for
+
+    def applies(self) -> bool:
+        watched = _torch.has_global_hooks() or any(map(_torch.has_own_hooks, self.skipped))
+        return not (watched or any(module.training for module in self.skipped))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        out = _run(self.program, x, self.blocks)
+        return out if self.order is None else self.order.arrange(out)
 
 
-class PackedSequence(nn.Sequential):
+@dataclass(eq=False)
+class PackedForward:
+    """The forward of a block of the user's class, whose other attributes a model may need."""
+
+    run: Run
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        if len(args) == 1 and not kwargs and isinstance(args[0], Tensor) and self.run.applies():
+            return self.run(args[0])
+        (block,) = self.run.modules
+        return type(block).forward(block, *args, **kwargs)
+
+
+class PackedSequential(_InferenceOnly, nn.Sequential):
     """Every child still works when called alone, as it is in a slice or under a hook."""
 
     runs: Sequence[Run] = ()
@@ -82,27 +120,28 @@ class PackedSequence(nn.Sequential):
     def forward(self, input: Tensor) -> Tensor:
         rest = list(self)
         while rest:
-            run = next(
-                (run for run in self.runs if run.children == rest[: len(run.children)]), None
-            )
-            if (
-                run is None
-                or _torch.has_global_hooks()
-                or any(map(_torch.has_own_hooks, run.within))
-            ):
-                input = rest.pop(0)(input)
+            run = next((run for run in self.runs if run.modules == rest[: len(run.modules)]), None)
+            if run is not None and run.applies():
+                input, rest = run(input), rest[len(run.modules) :]
             else:
-                blocks = [child for child in run.children if isinstance(child, PackedBlock)]
-                input, rest = _run(run.program, input, blocks), rest[len(run.children) :]
+                input = rest.pop(0)(input)
         return input
 
 
-class Frozen(nn.Module):
+def refuse_loading(module: nn.Module, state: Mapping[str, object], prefix: str, *_: object) -> None:
+    """A hook for every part of a frozen model. A model that holds one may still load the rest."""
+    # A batch norm adds its own counter to a state dict that lacks it.
+    if any(key.startswith(prefix) and not key.endswith("num_batches_tracked") for key in state):
+        raise RuntimeError(_NO_SAVING)
+
+
+class Frozen(_InferenceOnly):
     """What `freeze` returns. Attributes and methods that it lacks are those of `module`."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
+        self.register_load_state_dict_pre_hook(refuse_loading)
         self.eval()
 
     def forward(self, *args: object, **kwargs: object) -> object:
@@ -112,11 +151,6 @@ class Frozen(nn.Module):
         if wanting and torch.is_grad_enabled():
             return map_tensors(lambda x: _NoBackward.apply([x], *wanting), out)
         return out
-
-    def train(self, mode: bool = True) -> "Frozen":
-        if mode:
-            raise RuntimeError(_NO_TRAINING)
-        return super().train(False)
 
     def __getattr__(self, name: str) -> Tensor | nn.Module:
         try:

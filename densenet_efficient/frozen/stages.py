@@ -1,4 +1,4 @@
-"""Reads modules in eval mode as the stages that compute the same."""
+"""Reads the modules beside a block, in eval mode, as the stages that compute the same."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,13 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.activations import Activation
-from ..kernels.interface import same_padding
 from ..kernels.native.frozen import DTYPES, Pointwise, Stage, has_kernel
 from ..ops.context import ORDINARY_TENSORS
-from ..ops.modules import CONVS, has_hooks, is_patched, is_stock, patched_function
-from ..routes.choose import RoutedBlock
+from ..ops.modules import CONVS, is_stock, patched_function
 from ..routes.read import Reader
-from ..routes.records import BatchNorm
+from ..routes.records import BatchNorm, Order
 from ..routes.registry import read_norm_act
 
 
@@ -35,37 +33,7 @@ class Reading(NamedTuple):
     modules: int  # how many neighbours they stand for
     takes: Signature
     gives: Signature
-
-
-def read_block(block: nn.Module) -> Reading | None:
-    if not (isinstance(block, RoutedBlock) and type(block).forward is RoutedBlock.forward):
-        return None
-    library = getattr(type(block), "library_class", None)
-    first = next((m for m in block.modules() if isinstance(m, CONVS)), None)
-    takes = None if first is None else _input_of(first)
-    if takes is None or has_hooks(block) or patched_function([block]):
-        return None
-    if library is not None and is_patched(library):
-        return None
-    layers = takes.reader().layers(block)
-    if isinstance(layers, str) or any(step.dropout is not None for step in layers.steps):
-        return None
-    heads = [_pointwise(step.norm, step.activation) for step in layers.steps]
-    if any(head is None for head in heads):
-        return None
-    stages = []
-    for index, step in enumerate(layers.steps):
-        assert step.conv is not None
-        weight, bias, stride, _, dilation, _ = step.conv
-        size = tuple(weight.shape[2:])
-        stage = Stage(size, stride, same_padding(size, dilation), dilation, weight, bias)
-        if not layers.bottleneck:
-            stages.append(stage._replace(before=heads[index], appends=True))
-        elif index % 2 == 0:
-            stages.append(stage._replace(before=heads[index], after=heads[index + 1], aside=True))
-        else:
-            stages.append(stage._replace(appends=True))
-    return Reading(stages, 1, takes, takes._replace(channels=layers.channels))
+    order: Order | None = None  # in which a block returns what its stages give
 
 
 def read_neighbours(modules: Sequence[nn.Module], given: Signature | None) -> Reading | None:
@@ -86,7 +54,7 @@ def read_neighbours(modules: Sequence[nn.Module], given: Signature | None) -> Re
 def _read_conv(conv: nn.Module) -> Reading | None:
     if not (isinstance(conv, CONVS) and is_stock(conv, CONVS)) or isinstance(conv.padding, str):
         return None
-    takes, weight, bias = _input_of(conv), conv.weight, conv.bias
+    takes, weight, bias = input_of(conv), conv.weight, conv.bias
     if takes is None or conv.groups != 1 or conv.padding_mode != "zeros":
         return None
     if bias is not None and not (_is_ordinary(bias) and bias.shape == weight.shape[:1]):
@@ -100,7 +68,7 @@ def _read_conv(conv: nn.Module) -> Reading | None:
 
 def _read_pool(modules: Sequence[nn.Module], given: Signature) -> Reading | None:
     pooling = given.reader().pooling(modules, given.channels)
-    before = pooling and _pointwise(pooling.step.norm, pooling.step.activation)
+    before = pooling and pointwise(pooling.step.norm, pooling.step.activation)
     if pooling is None or before is None:
         return None
     maximum, size, stride, padding = pooling.window
@@ -119,11 +87,11 @@ def _read_norm(modules: Sequence[nn.Module], given: Signature) -> Reading | None
         return None
     dimensions, ones = given.axes + 2, (1,) * given.axes
     if len(modules) > 1 and (parts := read_norm_act(modules[0], modules[1], dimensions)):
-        count, before = 2, _pointwise(*parts)
+        count, before = 2, pointwise(*parts)
     elif parts := read_norm_act(modules[0], None, dimensions):
-        count, before = 1, _pointwise(*parts)
+        count, before = 1, pointwise(*parts)
     elif parts := read_norm_act(modules[0], nn.ReLU(), dimensions):
-        count, before = 1, _pointwise(parts[0], None)
+        count, before = 1, pointwise(parts[0], None)
     else:
         return None
     if before is None or len(before.scale) != given.channels:
@@ -132,7 +100,7 @@ def _read_norm(modules: Sequence[nn.Module], given: Signature) -> Reading | None
     return Reading([stage], count, given, given)
 
 
-def _pointwise(norm: BatchNorm, activation: Activation | None) -> Pointwise | None:
+def pointwise(norm: BatchNorm, activation: Activation | None) -> Pointwise | None:
     mean, var = norm.running_mean, norm.running_var
     if norm.uses_batch or mean is None or var is None or not has_kernel(activation):
         return None
@@ -143,7 +111,7 @@ def _pointwise(norm: BatchNorm, activation: Activation | None) -> Pointwise | No
     return Pointwise(scale, (0 if norm.bias is None else norm.bias) - mean * scale, activation)
 
 
-def _input_of(conv: nn.Module) -> Signature | None:
+def input_of(conv: nn.Module) -> Signature | None:
     weight = conv.weight
     if not (isinstance(weight, Tensor) and _is_ordinary(weight) and weight.numel()):
         return None

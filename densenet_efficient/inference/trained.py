@@ -1,6 +1,7 @@
 """A run's folder as a model to use: scoring a data set and classifying files."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -64,7 +65,9 @@ class TrainedModel:
     @functools.cached_property
     def frozen(self) -> DenseNet:
         """What scores and classifies. It has the model's methods."""
-        return cast(DenseNet, freeze(self.model))
+        with warnings.catch_warnings():  # as on a GPU, where the user asked for no packing
+            warnings.filterwarnings("ignore", "freeze packed nothing")
+            return cast(DenseNet, freeze(self.model))
 
     def held_out(
         self, config: DataConfig, fingerprint: Callable[[], str | None] | None

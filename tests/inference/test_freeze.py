@@ -1,11 +1,14 @@
+import contextlib
 import copy
 import pickle
+import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 import torchvision
 from torch import nn
 from torch.nn.utils import prune
@@ -21,6 +24,7 @@ from densenet_efficient import (
     use_backend,
 )
 from densenet_efficient.kernels.native import abi
+from tests.interop import networks
 from tests.support import (
     images,
     library,
@@ -33,6 +37,10 @@ from tests.support import (
     small,
     torch_threads,
 )
+
+
+def packing_nothing(reason):
+    return pytest.warns(UserWarning, match=f"freeze packed nothing.*{reason}")
 
 
 @torch.no_grad()
@@ -154,6 +162,33 @@ def test_it_refuses_to_be_saved():
 
 
 @needs_native
+def test_a_part_refuses_to_train_or_to_be_saved_without_its_blocks():
+    with pytest.raises(RuntimeError, match="save the original"):
+        freeze(small()).module.state_dict()
+    with pytest.raises(RuntimeError, match="inference only"):
+        freeze(small()).features.train()
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize(
+    "part", ["", "features", "features.denseblock1", "features.transition1.conv", "classifier"]
+)
+def test_it_refuses_other_weights(part, strict):
+    model, x, state = small(), images(), small().get_submodule(part).state_dict()
+    for frozen in (freeze(model), copy.deepcopy(freeze(model))):
+        for target in (frozen, frozen.module.get_submodule(part)):
+            with pytest.raises(RuntimeError, match="load or save the original"):
+                target.load_state_dict(state, strict=strict)
+        same(frozen(x), plain(model, x))
+
+
+def test_a_model_that_holds_one_loads_its_other_weights():
+    pair, other = nn.ModuleDict({"teacher": freeze(small()), "student": small()}), small()
+    pair.load_state_dict(other.state_dict(prefix="student."), strict=False)
+    same(pair.student.state_dict(), other.state_dict(), 0)
+
+
+@needs_native
 def test_bad_input_is_named():
     frozen = freeze(small(block_config=(1, 1, 1)))
     with pytest.raises(ValueError, match="3 channels"):
@@ -225,14 +260,120 @@ def test_what_it_cannot_pack_runs_as_modules(edit):
     assert [route == "frozen" for route in routes(frozen, x)] == [False, True]
 
 
-def test_other_types_backends_and_models():
+@needs_native
+def test_other_types_backends_and_models_run_unpacked_with_a_warning():
     model, x = small().bfloat16().eval(), images().bfloat16()
-    same(freeze(model)(x), model(x), 0)
-    with use_backend("torch"):
+    with packing_nothing("features.denseblock1 .* float32 or float64"):
+        same(freeze(model)(x), model(x), 0)
+    with use_backend("torch"), packing_nothing("native backend"):
         frozen = freeze(small())
     assert routes(frozen, images()) == ["fused"] * 2
-    linear = nn.Linear(26, 2).double()
-    same(freeze(linear)(x.double()), linear(x.double()), 0)
+    with packing_nothing("no parameters on the CPU"):
+        freeze(small("meta"))
+    with packing_nothing("example_inputs"):
+        same(freeze(model := networks.build("nested"))(x.double()), plain(model, x.double()), 0)
+
+
+@needs_native
+@pytest.mark.parametrize("is_patched_first", [False, True])
+@pytest.mark.parametrize("kind", [torchvision.models.densenet._DenseBlock, nn.Sequential])
+@pytest.mark.filterwarnings("ignore:freeze packed nothing")
+def test_a_patched_class_counts_while_it_is_patched(kind, is_patched_first):
+    model, x = scramble(torchvision.models.DenseNet(4, (2, 2), 8)).double(), images()
+    forward = kind.forward
+    patch = mock.patch.object(kind, "forward", lambda self, x: forward(self, x).tanh())
+    if not is_patched_first:
+        freeze(model)
+    with patch:
+        same(freeze(model)(x), plain(model, x))
+    assert routes(freeze(model), x) == ["frozen"] * 2
+
+
+@needs_native
+def test_lazily_negated_weights_and_inputs():
+    model, x = small(growth_rate=1, bn_size=1), images()
+    for module in model.modules():
+        for name, value in [*module.named_parameters(recurse=False)]:
+            delattr(module, name)
+            module.register_buffer(name, value.detach()._neg_view())
+    model.spare = nn.Parameter(torch.ones(1))
+    frozen = freeze(model)
+    same(frozen(x._neg_view()), plain(model, -x))
+    assert routes(frozen, x) == ["frozen"] * 2
+
+
+def converted(model):
+    return convert(scramble(model).double(), example_inputs=(images(),))
+
+
+@needs_native
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", ["nested", "new first", "flat", "lists"])
+def test_copies_of_the_stock_block_are_packed(kind):
+    model = networks.build(kind)
+    reference, frozen = copy.deepcopy(model), freeze(convert(model, example_inputs=(images(),)))
+    for x in (images(size=(1, 3, 9, 14)), images(size=(5, 3, 12, 7))):
+        same([frozen(x), copy.deepcopy(frozen)(x)], [plain(reference, x)] * 2)
+    same(torch.compile(frozen, backend="eager")(x), plain(reference, x))
+    assert routes(frozen, x) == ["frozen"] * (2 if kind == "flat" else 1)
+    assert "frozen" not in routes(model, x)
+
+
+@needs_native
+def test_a_copy_runs_with_its_neighbours_and_keeps_its_attributes():
+    model, x, seen = converted(networks.nested()).eval(), images(), []
+    frozen, real = freeze(model), abi.call
+    with mock.patch.object(abi, "call", wraps=real) as call:
+        frozen(x)
+    call.assert_called_once()
+    same(frozen.module[1](input=model[0](x)), model[:2](x))
+    for owner in (frozen.module, model):
+        owner[1][2].squeeze.register_forward_hook(lambda _, x, out: seen.append(out))
+    same(frozen(x), model(x))
+    same(*seen)
+
+
+class Quirky(networks.Grow):
+    quirk = None
+
+    def forward(self, x):
+        self.act = F.elu if self.quirk and self.quirk(x) else F.relu
+        return super().forward(x)
+
+
+@needs_native
+@pytest.mark.parametrize(
+    ("quirk", "reason"),
+    [
+        (lambda x: x.shape[2] < 50, "size of its input"),
+        (lambda x: x.size(0) > 1, "size of its input"),
+        (lambda x: len(x) > 1, "size of its input"),
+        (lambda x: torch.rand(()) < 2, "random numbers"),
+        (lambda x: random.random() < 2, "random numbers"),
+        (lambda x: x.size(1) > 4, None),
+    ],
+)
+@pytest.mark.filterwarnings("error:freeze packed nothing")
+def test_a_copy_is_packed_only_if_every_call_would_do_the_same(quirk, reason):
+    model, x = converted(nn.Sequential(nn.Sequential(Quirky(3), Quirky(6)))), images()
+    model[0][1].quirk = quirk
+    before = torch.get_rng_state(), random.getstate()
+    with packing_nothing(reason) if reason else contextlib.nullcontext():
+        frozen = freeze(model)
+    assert torch.equal(torch.get_rng_state(), before[0]) and random.getstate() == before[1]
+    same(frozen(x), plain(model, x))
+
+
+@needs_native
+def test_what_is_no_copy_is_named():
+    for kind, reason in (("residual", "0 cannot be packed"), ("group norm", "group_norm")):
+        with packing_nothing(reason):
+            frozen = freeze(model := converted(networks.build(kind)))
+        same(frozen(x := images()), plain(model, x))
+    model = converted(networks.Lists())
+    model.drop.train = lambda mode: None
+    with packing_nothing("dropout in eval mode|random numbers"):
+        freeze(model)
 
 
 def test_under_autocast_inference_mode_and_the_compiler():

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..activations import Activation
+from ..interface import dense
 from . import abi
 from .backend import NativeBackend, activation_struct, axes_struct, merged
 
@@ -79,7 +80,7 @@ def pack(library: CDLL, stage: Stage, inputs: int, dtype: torch.dtype) -> Packed
             taps = weight.new_tensor(_WINOGRAD_TAPS)
             struct.kind = _WINOGRAD
             weight = torch.einsum("ay,bx,...yxio->ab...io", taps, taps, weight)
-        weight, job = weight.to(dtype).contiguous(), abi.Job(dtype=abi.DTYPES[dtype])
+        weight, job = dense(weight.to(dtype)), abi.Job(dtype=abi.DTYPES[dtype])
         tensors.append(weight.new_empty(library.de_pack(job, struct, None, None)))
         struct.weights = tensors[-1].data_ptr()
         library.de_pack(job, struct, weight.data_ptr(), struct.weights)

@@ -1,0 +1,129 @@
+"""Reads dense blocks in eval mode as the stages that compute the same for every input size."""
+
+import pickle
+import random
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .. import _torch
+from ..kernels.interface import same_padding
+from ..kernels.native.frozen import Stage
+from ..ops.context import ORDINARY_TENSORS, Args, Kwargs
+from ..ops.modules import CONVS, METHODS, has_hooks_within, is_patched, patched_function
+from ..ops.snapshot import Snapshot
+from ..routes.choose import RoutedBlock
+from ..routes.plan import Routed
+from ..routes.records import Layers
+from ..routes.sketch import sketch
+from ..routes.unknown import UnknownBlock
+from .stages import Reading, Signature, input_of, pointwise
+
+_SIZES = {Tensor.shape.__get__, Tensor.size, Tensor.numel, Tensor.__len__}  # type: ignore[attr-defined]
+
+
+def is_unmodified(module: nn.Module) -> bool:
+    """Whether it has no hook, and no method replaced on it, on its class or on a base class."""
+    replaced = vars(module).keys() & METHODS or is_patched(type(module))
+    return not (replaced or _torch.has_own_hooks(module))
+
+
+def read_block(block: RoutedBlock | UnknownBlock) -> Reading | str:
+    """A string says why it cannot be packed."""
+    if not (block._only_routes() and is_unmodified(block)) or patched_function([block]):
+        return "it has a hook, or code that it runs has been replaced"
+    if isinstance(block, RoutedBlock):
+        return _read(block, lambda takes: takes.reader().layers(block))
+    return _read_copy(block, block._forward_plain)
+
+
+def read_layers(layers: Sequence[nn.Module]) -> Reading | str:
+    """Dense layers that lie in a row in a Sequential, with no block around them."""
+    row = nn.Sequential(*layers)
+    reading = _read_copy(row, row.forward)
+    return reading if isinstance(reading, str) else reading._replace(modules=len(layers))
+
+
+def _read_copy(block: nn.Module, forward: Callable[[Tensor], object]) -> Reading | str:
+    """A block of an unknown class is read once, so it must do the same on every call."""
+    if has_hooks_within(block.children()):
+        return "a module in it has a hook"
+    if any(isinstance(m, Routed) for child in block.children() for m in child.modules()):
+        return "it is not made of stock layers"
+
+    def read(takes: Signature) -> Layers | str:
+        blind, before, state = _WithoutSizes(), Snapshot([block]), _other_random_state()
+
+        def blindly(x: Tensor) -> object:
+            with blind:
+                return forward(x)
+
+        with before:
+            layers = sketch(blindly, takes.reader().x)
+            if before.torch_drew() or _other_random_state() != state:
+                return "it draws random numbers in eval mode"
+        return _WithoutSizes.REASON if blind.was_asked else layers
+
+    return _read(block, read)
+
+
+def _other_random_state() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
+
+
+class _WithoutSizes(TorchFunctionMode):
+    """Stops a forward that asks the blank input for any size but its channels."""
+
+    REASON = "what it does may depend on the size of its input"
+    was_asked = False
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
+        if func in _SIZES and type(args[0]) not in ORDINARY_TENSORS and args[1:] != (1,):
+            self.was_asked = True
+            raise RuntimeError(self.REASON)
+        return func(*args, **(kwargs or {}))
+
+
+def _read(block: nn.Module, read: Callable[[Signature], Layers | str]) -> Reading | str:
+    # The first convolution to run need not be the first that was made.
+    inputs = (input_of(conv) for conv in block.modules() if isinstance(conv, CONVS))
+    reasons = []
+    for takes in filter(None, dict.fromkeys(inputs)):
+        if not isinstance(layers := read(takes), str):
+            return _stages(layers, takes)
+        reasons.append(layers)
+    return reasons[0] if reasons else "it has no convolution in float32 or float64 on the CPU"
+
+
+def _stages(layers: Layers, takes: Signature) -> Reading | str:
+    if any(step.dropout is not None for step in layers.steps):
+        return "it has dropout in eval mode"
+    heads = [pointwise(step.norm, step.activation) for step in layers.steps]
+    stages = []
+    for index, (step, head) in enumerate(zip(layers.steps, heads)):
+        if head is None:
+            return "a norm uses the batch's statistics, or an activation has no kernel"
+        assert step.conv is not None
+        weight, bias, stride, _, dilation, _ = step.conv
+        if step.order is not None:  # the kernels keep channels in the order in which they were made
+            places = step.order.arrange(torch.arange(len(head.scale))[None])[0].argsort()
+            weight = weight[:, places]
+            head = head._replace(scale=head.scale[places], shift=head.shift[places])
+        size = tuple(weight.shape[2:])
+        stage = Stage(size, stride, same_padding(size, dilation), dilation, weight, bias)
+        if not layers.bottleneck:
+            stages.append(stage._replace(before=head, appends=True))
+        elif index % 2 == 0:
+            stages.append(stage._replace(before=head, after=heads[index + 1], aside=True))
+        else:
+            stages.append(stage._replace(appends=True))
+    return Reading(stages, 1, takes, takes._replace(channels=layers.channels), layers.order)
