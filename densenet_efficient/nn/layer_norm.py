@@ -1,10 +1,28 @@
-"""Layer norms whose second derivative is cheap."""
+"""Layer norm with torch's own forward and backward, and a closed form for the next derivative."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..ops.layer_norm import layer_norm
+from ..kernels.interface import dense, sum_dtype
+from ..kernels.layer_norm import Second
+from ..kernels.selection import layer_backend, layer_kernels
+from ..ops.context import (
+    ORDINARY_TENSORS,
+    FunctionContext,
+    autocast_dtype,
+    needs_plain,
+    needs_plain_backward,
+    no_autocast,
+)
+from ..ops.rebuild import plain_backward
+
+_first_derivative = torch.ops.aten.native_layer_norm_backward.default
 
 
 class LayerNorm(nn.LayerNorm):
@@ -54,3 +72,143 @@ class LayerNorm2d(nn.LayerNorm):
 
 def _has_shape(x: Tensor) -> bool:
     return isinstance(x, Tensor) and not x.is_nested and not torch.jit.is_tracing()
+
+
+class _Spec(NamedTuple):
+    shape: tuple[int, ...]
+    eps: float
+    channels_first: bool
+    backend: str
+
+
+def layer_norm(
+    x: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    channels_first: bool = False,
+    backend: str | None = None,
+) -> Tensor:
+    """`F.layer_norm`; with `channels_first`, over axis 1 and with a channels-last result."""
+    x = x.movedim(1, -1) if channels_first else x
+    tensors = [t for t in (x, weight, bias) if t is not None]
+    if _for_torch_alone(tensors):
+        out = F.layer_norm(x, list(shape), weight, bias, eps)
+        return out.movedim(-1, 1) if channels_first else out
+
+    if x.device.type != "cpu" and autocast_dtype(x) is not None:  # as autocast treats F.layer_norm
+        x, weight, bias = (t if t is None else t.float() for t in (x, weight, bias))  # type: ignore[assignment]
+    if needs_plain(x):
+        out = _plain(tuple(shape), eps, x, weight, bias)
+    elif torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
+        backend = backend or layer_backend(x)
+        return _LayerNorm.apply(_Spec(tuple(shape), eps, channels_first, backend), x, weight, bias)
+    else:
+        out = F.layer_norm(x, list(shape), weight, bias, eps)
+    return out.movedim(-1, 1) if channels_first else out
+
+
+def _for_torch_alone(tensors: Sequence[Tensor]) -> bool:
+    """Graphs should hold the one operator that their consumers know; odd tensors have their own."""
+    x = tensors[0]
+    return (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or any(type(t) not in ORDINARY_TENSORS for t in tensors)
+        or x.is_nested
+        or x.layout != torch.strided
+        or not x.is_floating_point()
+        or x.numel() == 0
+    )
+
+
+def _standardise(x: Tensor, axes: list[int], eps: float) -> tuple[Tensor, Tensor]:
+    centred = x.to(sum_dtype(x.dtype))
+    centred = centred - centred.mean(axes, keepdim=True)
+    scale = (centred.square().mean(axes, keepdim=True) + eps).rsqrt()
+    return centred * scale, scale
+
+
+def _plain(
+    shape: Sequence[int], eps: float, x: Tensor, weight: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    """From elementary operations, because `F.layer_norm`'s third derivative is wrong."""
+    out, _ = _standardise(x, list(range(-len(shape), 0)), eps)
+    out = out if weight is None else out * weight
+    return (out if bias is None else out + bias).to(x.dtype)
+
+
+def _plain_grads(spec: _Spec, grad: Tensor, x: Tensor, weight: Tensor | None) -> Tensor:
+    """Backward's three results as the rows of one matrix."""
+    width = math.prod(spec.shape)
+    z, scale = _standardise(x.reshape(-1, width), [1], spec.eps)
+    g = grad.reshape(-1, width).to(z.dtype)
+    a = g if weight is None else g * weight.flatten()
+    dx = scale * (a - a.mean(1, keepdim=True) - z * (a * z).mean(1, keepdim=True))
+    return torch.cat([dx, (g * z).sum(0, keepdim=True), g.sum(0, keepdim=True)])
+
+
+class _LayerNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: FunctionContext, spec: _Spec, x: Tensor, weight: Tensor | None, bias: Tensor | None
+    ) -> Tensor:
+        out, mean, scale = torch.native_layer_norm(x, spec.shape, weight, bias, spec.eps)
+        ctx.spec = spec
+        ctx.save_for_backward(x, weight, bias, mean, scale)
+        # Were the result a view, an in-place ReLU after it would copy its gradient.
+        return out.movedim(-1, 1).detach() if spec.channels_first else out
+
+    @staticmethod
+    def backward(ctx: FunctionContext, grad: Tensor) -> tuple[Tensor | None, ...]:
+        spec, needed = ctx.spec, ctx.needs_input_grad[1:]
+        x, weight, bias, mean, scale = ctx.saved_tensors
+        grad = grad.movedim(1, -1) if spec.channels_first else grad
+        with torch.no_grad():
+            transformed = needs_plain_backward(grad)
+        if transformed:
+            plain = functools.partial(_plain, spec.shape, spec.eps)
+            return None, *plain_backward(plain, [x, weight, bias], needed, grad)
+        arguments = grad, x, spec.shape, mean, scale, weight, bias, needed
+        if torch.is_grad_enabled():
+            return None, *_Backward.apply(spec, arguments, grad, x, weight)
+        return None, *_first_derivative(*arguments)
+
+
+class _Backward(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: FunctionContext,
+        spec: _Spec,
+        arguments: tuple[object, ...],
+        grad: Tensor,
+        x: Tensor,
+        weight: Tensor | None,
+    ) -> tuple[Tensor | None, ...]:
+        ctx.spec = spec
+        ctx.save_for_backward(grad, x, weight)
+        ctx.set_materialize_grads(False)
+        return _first_derivative(*arguments)
+
+    @staticmethod
+    def backward(ctx: FunctionContext, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        spec, needed = ctx.spec, ctx.needs_input_grad[2:]
+        grad, x, weight = ctx.saved_tensors
+        width, real = math.prod(spec.shape), sum_dtype(x.dtype)
+        u, v, s = incoming
+        u = torch.zeros_like(x) if u is None else u
+        if any(t is not None and needs_plain_backward(t) for t in (u, v, s)):
+            rows = (x.new_zeros(width) if t is None else t for t in (u, v, s))
+            joined = torch.cat([t.reshape(-1, width).to(real) for t in rows])
+            plain = functools.partial(_plain_grads, spec)
+            return None, None, *plain_backward(plain, [grad, x, weight], needed, joined)
+
+        matrices = [dense(t.to(x.dtype)).view(-1, width) for t in (x, grad, u)]
+        vectors = [t if t is None else dense(t.to(real)).view(width) for t in (weight, v, s)]
+        operands = Second._make(matrices + vectors)
+        kernels = layer_kernels(spec.backend)
+        with no_autocast(x):
+            dx, dg, dw = kernels.second_derivative(operands, spec.eps, needed[1], needed[0])
+        dg, dx = (t if t is None else t.view(x.shape) for t in (dg, dx))
+        return None, None, dg, dx, dw.view(spec.shape) if needed[2] else None

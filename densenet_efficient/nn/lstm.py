@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from .._arguments import is_number, whole
 from ..kernels.interface import sum_dtype
 from ..ops.context import autocast_dtype
-from ..ops.lstm import lstm_layer
+from .lstm_function import lstm_layer
 
 State = tuple[Tensor, Tensor]
 

@@ -1,12 +1,25 @@
-"""Scaling vectors to unit length."""
+"""`F.normalize` with a backward that needs only the output and the norms.
 
+With n the p-norm of x and y = x / max(n, eps), n's own gradient depends on y alone: it is
+d = sign(y) |y|^(p - 1). So dx = (dy - d sum(dy y)) / n, or dy / eps where n <= eps.
+"""
+
+import math
 import numbers
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..ops.normalize import normalize
+from ..kernels.interface import sum_dtype
+from ..kernels.selection import layer_backend, layer_kernels
+from ..ops.context import (
+    FunctionContext,
+    autocast_dtype,
+    needs_plain,
+    needs_plain_backward,
+    operators_observed,
+)
 
 
 class Normalize(nn.Module):
@@ -43,7 +56,7 @@ class Normalize(nn.Module):
                 f"{type(self).__name__} has dim={self.dim}, which an input of size "
                 f"{tuple(x.shape)} lacks{hint}"
             )
-        return normalize(x, self.p, self.dim, self.eps)
+        return _normalize(x, self.p, self.dim, self.eps)
 
     def extra_repr(self) -> str:
         return f"p={self.p}, dim={self.dim}, eps={self.eps}"
@@ -57,3 +70,71 @@ class L2Normalize(Normalize):
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, eps={self.eps}"
+
+
+def _normalize(x: Tensor, p: float, dim: int, eps: float) -> Tensor:
+    stock = torch.compiler.is_compiling() or needs_plain(x) or operators_observed()
+    if stock and not (isinstance(x, Tensor) and x.dtype == torch.float16):
+        return F.normalize(x, p, dim, eps)
+    if x.device.type != "cpu" and autocast_dtype(x) is not None:  # as autocast treats F.normalize
+        x = x.float()
+    # float16 cannot hold eps, and a power of y would magnify the rounding of either short type.
+    source = x if p == 2 and x.dtype == torch.bfloat16 else x.to(sum_dtype(x.dtype))
+    if stock:
+        return F.normalize(source, p, dim, eps).to(x.dtype)
+    rows = p == 2 and source.movedim(dim, -1).is_contiguous()
+    backend = layer_backend(source) if rows else "torch"
+    return _Normalize.apply(source, p, dim, eps, backend)[0].to(x.dtype)
+
+
+class _Normalize(torch.autograd.Function):
+    """The norms are an output too, which lets autograd differentiate backward to any order."""
+
+    @staticmethod
+    def forward(
+        ctx: FunctionContext, x: Tensor, p: float, dim: int, eps: float, backend: str
+    ) -> tuple[Tensor, Tensor]:
+        if unit_rows := layer_kernels(backend).unit_rows:
+            y, norms = unit_rows(x, dim, eps)
+        else:
+            norms = torch.linalg.vector_norm(x, p, dim, keepdim=True)
+            y = x / norms.clamp_min(eps)
+            # Checkpointing may repeat this on the other backend, so both keep the same type.
+            norms = norms.to(sum_dtype(x.dtype))
+        ctx.settings = p, dim, eps, backend
+        ctx.save_for_backward(y, norms)
+        return y, norms
+
+    @staticmethod
+    def backward(ctx: FunctionContext, dy: Tensor, d_norms: Tensor) -> tuple[Tensor | None, ...]:
+        p, dim, eps, backend = ctx.settings
+        kernel = layer_kernels(backend).unit_rows_backward
+        y, norms = ctx.saved_tensors
+        plain = needs_plain_backward(dy) or needs_plain_backward(d_norms)
+        if kernel and not plain:
+            return kernel(y, norms, dy, d_norms, dim, eps), None, None, None, None
+        norms = norms if kernel else norms.to(y.dtype)
+        clamped = norms <= eps
+        divisor = norms.masked_fill(clamped, eps)
+        products = dy * y if plain else torch.mul(dy, y, out=torch.empty_like(y))
+        along = (d_norms * divisor - products.sum(dim, keepdim=True)).to(y.dtype)
+        along = along.masked_fill(clamped, 0)
+        if plain:
+            dx = (dy + _slope(y, clamped, p, dim) * along) / divisor
+        else:
+            dx = torch.addcmul(dy, _slope(y, clamped, p, dim), along, out=products).div_(divisor)
+        return dx, None, None, None, None
+
+
+def _slope(y: Tensor, clamped: Tensor, p: float, dim: int) -> Tensor:
+    """The gradient of the p-norm at a vector of norm 1."""
+    if p == 2:
+        return y
+    if p == 1:
+        return y.sign()
+    if p == math.inf:
+        peaks = y.detach().trunc()  # only a largest entry divides to exactly 1 or -1
+        return peaks.div_(peaks.abs().sum(dim, keepdim=True).clamp_min_(1))
+    # A clamped vector's slope is not used, but it and its derivative must stay finite. So must a
+    # zero entry's derivative, which for p < 2 would spread NaN over its vector through the norm.
+    return y.sign() * y.abs().masked_fill_(clamped | (y == 0), 1).pow(p - 1)

@@ -13,8 +13,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 from torch.utils.checkpoint import checkpoint
 
 from densenet_efficient.kernels.native import abi
-from densenet_efficient.nn import LayerNormLSTM, LayerNormLSTMCell
-from densenet_efficient.ops import lstm as lstm_op
+from densenet_efficient.nn import LayerNormLSTM, LayerNormLSTMCell, lstm_function
 from tests.nn.support import (
     assert_near,
     derivatives,
@@ -55,7 +54,7 @@ def compare(module, x, state, order=1, tolerance=1e-10):
 
 @pytest.fixture
 def short_chunks(monkeypatch):
-    monkeypatch.setattr(lstm_op, "_CHUNK_ROWS", 5)
+    monkeypatch.setattr(lstm_function, "_CHUNK_ROWS", 5)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-11), (torch.float32, 1e-4)])

@@ -1,4 +1,4 @@
-// Rows scaled to Euclidean length 1. ../../../ops/normalize.py gives the gradient's formula.
+// Rows scaled to Euclidean length 1. ../../../nn/normalize.py gives the gradient's formula.
 #pragma once
 
 #include "rows.h"

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..kernels.interface import dense
 from ..kernels.lstm import Recurrence, Trace, advance, split_affine
 from ..kernels.selection import BACKENDS, layer_backend, layer_kernels
-from .context import (
+from ..ops.context import (
     Args,
     FunctionContext,
     needs_plain,
@@ -17,8 +17,8 @@ from .context import (
     no_autocast,
     operators_observed,
 )
+from ..ops.rebuild import plain_backward
 from .layer_norm import layer_norm
-from .rebuild import plain_backward
 
 # Backward takes about this many rows at a time, so the projections' gradients never exist whole.
 _CHUNK_ROWS = 256
