@@ -1,20 +1,20 @@
 """The ImageNet DenseNets, built as torchvision's functions of the same names build them."""
 
-import math
 import os
 import re
+import warnings
 from enum import Enum
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..errors import InputError
 from ..models.densenet import DenseNet
 from ..models.presets import IMAGENET
-from .weights import MismatchError, Weights
+from .weights import Weights
 
 Pretrained = Enum | str | os.PathLike[str] | bool | None
 
@@ -66,7 +66,10 @@ def _build(name: str, weights: Pretrained, progress: bool, kwargs: dict[str, Any
     if weights is None:
         _initialise_as_torchvision(model)
     else:
-        _load(model, Weights(_file(name, weights, progress)), "num_classes" in kwargs)
+        source = Weights(_file(name, weights, progress))
+        _, notes = source.adapt_into(model, resize_head="num_classes" not in kwargs)
+        for note in notes:
+            warnings.warn(note, stacklevel=3)
     return model
 
 
@@ -112,42 +115,3 @@ def _download(url: str, progress: bool) -> Path:
         digest = torch.hub.HASH_REGEX.search(path.name)
         torch.hub.download_url_to_file(url, str(path), digest[1] if digest else None, progress)
     return path
-
-
-def _load(model: DenseNet, weights: Weights, has_own_classes: bool) -> None:
-    try:
-        weights.load_into(model, adapt=adapt_filters)
-        return
-    except MismatchError:
-        trunk = weights.choose(model.state_dict(), head=False, key=None, adapt=adapt_filters)
-    if not has_own_classes:  # a trained head is dropped only on request
-        head = trunk.candidate.tensors.get("classifier.weight")
-        if head is None or head.shape[1:] != (model.num_features,):
-            raise InputError(
-                f"{weights.origin} has no classifier that is one Linear; pass num_classes for a "
-                "new one, or num_classes=0 for none"
-            )
-        model.reset_classifier(len(head))
-    weights.load_into(model, head=not has_own_classes, adapt=adapt_filters)
-
-
-def adapt_filters(name: str, given: Tensor, own: Tensor) -> Tensor:
-    """Filters for other input channels, or for volumes, that answer as the given ones did."""
-    is_comparable = (
-        given.dim() > 2
-        and given.numel() > 0
-        and given.shape[:1] == own.shape[:1]
-        and given.shape[2:] == own.shape[3 if (given.dim(), own.dim()) == (4, 5) else 2 :]
-    )
-    is_stem = name == "features.conv0.weight"
-    if not is_comparable or given.shape == own.shape:
-        return given
-    if is_stem and given.shape[1] != own.shape[1]:
-        # A grey image gives the same answer if the filters' sum over channels stays.
-        given, channels = given.to(own.dtype), own.shape[1]
-        tiled = torch.cat([given] * math.ceil(channels / given.shape[1]), 1)[:, :channels]
-        given = tiled + (given.sum(1, keepdim=True) - tiled.sum(1, keepdim=True)) / channels
-    if given.dim() < own.dim() and given.shape[1] == own.shape[1]:
-        # Likewise for a volume of equal slices, and their sum over depth.
-        given = (given.to(own.dtype) / own.shape[2]).unsqueeze(2).expand(own.shape)
-    return given

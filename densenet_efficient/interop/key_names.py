@@ -18,6 +18,9 @@ _SPELLINGS = [
     )
 ]
 _HEAD = re.compile(r"((?:.*\.)?classifier\.)(?:(.+)\.)?([^.]+)")
+_OF_A_LAYER = re.compile(
+    r"(^|\.)((weight|bias|running_)[^.]*$|(dense(block|layer)|transition|conv|norm|relu|pool)\d)"
+)
 
 _CIFAR_FIRST_LAYER = re.compile(r"(.*\.|)(?:block1\.layer|dense1)\.0\.conv1\.weight")
 _CIFAR_LAYER = re.compile(r"(?:block(\d+)\.layer|dense(\d+))\.(\d{1,6})\.(bn|conv)([12])")
@@ -33,6 +36,19 @@ _FAMILIES: dict[tuple[str, ...], Order] = {
 
 def is_head(name: str) -> bool:
     return _HEAD.fullmatch(name) is not None
+
+
+def head_prefix(name: str) -> str | None:
+    """The start of `name`, up to and with "classifier."."""
+    return head[1] if (head := _HEAD.fullmatch(name)) else None
+
+
+def is_spare_buffer(name: str) -> bool:
+    """Whether a network can do without it, as it can without a table of thresholds.
+
+    A state dict does not say which tensors are buffers, so this goes by the name.
+    """
+    return _OF_A_LAYER.search(name) is None
 
 
 def respell(keys: Iterable[str]) -> dict[str, str]:

@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pickle import UnpicklingError
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -52,13 +53,12 @@ class _Storage:
 
 
 class Skipped:
-    """In place of a class, function or object that was not built. It swallows what it is given."""
+    """In place of a class, function or object that was not built."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    state: object = None  # what the object would have been given, such as a module's attributes
 
     def __call__(self, *_: object) -> "Skipped":
-        return Skipped(self.name)
+        return Skipped()
 
     def __setitem__(self, *_: object) -> None:
         pass
@@ -86,6 +86,8 @@ class TorchUnpickler(RestrictedUnpickler):
                 return _STORAGES[kind[1]]
         builders: dict[str, object] = {
             "collections.OrderedDict": _ordered_dict,
+            "__builtin__.set": _set,
+            "builtins.set": _set,
             "torch.Size": _whole_numbers,
             "torch.nn.parameter.Parameter": _tensor_object,
             "torch.autograd.variable.Variable": _tensor_object,
@@ -104,6 +106,8 @@ class TorchUnpickler(RestrictedUnpickler):
         return builders.get(name.rpartition("._rebuild_")[2]) or self._skip(name)
 
     def restore(self, target: object, state: object) -> None:
+        if isinstance(target, Skipped):
+            target.state = state
         # Before torch 0.4, a tensor or a Parameter was pickled empty and then given its state.
         if isinstance(target, Tensor) and isinstance(state, tuple):
             data = state[0] if isinstance(state[0], (Tensor, Skipped)) else self._tensor(*state)
@@ -119,7 +123,7 @@ class TorchUnpickler(RestrictedUnpickler):
         (length,) = _whole_numbers([length])
         content = self._read_storage(StorageId(key, dtype, length * dtype.itemsize))
         if content is None:
-            return Skipped("a storage")
+            return Skipped()
         if view and isinstance(view[0], tuple):  # before torch 0.4, part of another storage
             start, length = (n * dtype.itemsize for n in _whole_numbers(view[0][1:]))
             content = content.narrow(0, start, length)
@@ -127,7 +131,7 @@ class TorchUnpickler(RestrictedUnpickler):
 
     def _skip(self, name: str) -> Skipped:
         self.skipped.append(name)
-        return Skipped(name)
+        return Skipped()
 
     def _tensor(
         self,
@@ -158,21 +162,11 @@ class TorchUnpickler(RestrictedUnpickler):
             tensor = tensor.conj()
         return tensor.neg() if flags and flags.get("neg") else tensor
 
-    def _tensor_of_dtype(
-        self,
-        storage: _Storage | Skipped,
-        offset: int,
-        size: Sequence[int],
-        stride: Sequence[int],
-        _requires_grad: object,
-        _hooks: object,
-        dtype: torch.dtype | Skipped,
-        flags: dict[str, bool] | None = None,
-    ) -> Tensor | Skipped:
-        """For dtypes too new to have a class of storage."""
-        if isinstance(storage, Skipped) or isinstance(dtype, Skipped):
-            return Skipped("a tensor of an unknown dtype")
-        return self._tensor(_Storage(storage.content, dtype), offset, size, stride, flags=flags)
+    def _tensor_of_dtype(self, storage: _Storage | Skipped, *rest: Any) -> Tensor | Skipped:
+        """For dtypes too new to have a class of storage. The dtype comes before the flags."""
+        if isinstance(storage, Skipped) or isinstance(dtype := rest[5], Skipped):
+            return Skipped()
+        return self._tensor(_Storage(storage.content, dtype), *rest[:5], *rest[6:])
 
 
 def _whole_numbers(values: object) -> tuple[int, ...]:
@@ -189,11 +183,15 @@ def _ordered_dict(items: Sequence[tuple[object, object]] = ()) -> dict[object, o
     return OrderedDict(items)
 
 
+def _set(items: object = ()) -> set[object] | Skipped:
+    return set(items) if isinstance(items, (list, tuple)) else Skipped()
+
+
 def _tensor_object(data: object = None, *_: object) -> Tensor | Skipped:
     """A Parameter or the like is read as the tensor that it holds."""
     if data is None:
         return torch.empty(0, device="cpu")
-    return data if isinstance(data, (Tensor, Skipped)) else Skipped("a tensor made from a list")
+    return data if isinstance(data, (Tensor, Skipped)) else Skipped()
 
 
 def _subclass(

@@ -1,24 +1,27 @@
-"""Loads weights saved by this package or by another DenseNet, all of them or none."""
+"""Loads weights saved by this package or by another DenseNet, and names what it leaves out."""
 
+import math
 import os
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
 
+from .._text import some
 from ..errors import InputError
 from ..models.densenet import DenseNet
 from .channel_order import move_new_channels_last, order_in_statistics
-from .key_names import Order, is_head, respell
-from .state_dicts import Candidate, find_candidates, most_usual
+from .key_names import Order, is_head, is_spare_buffer, respell
+from .state_dicts import Candidate, dicts_of_tensors, find_candidates, most_usual
 from .tensor_files import Contents, read_tensor_file
 
 M = TypeVar("M", bound=nn.Module)
 Source = str | os.PathLike[str] | Mapping[str, object]
-# From a name, the source's tensor and the model's: the tensor to load.
-Adapter = Callable[[str, Tensor, Tensor], Tensor]
 
 _COUNTER = "num_batches_tracked"
 _ELSEWHERE = (
@@ -41,9 +44,10 @@ def load_weights(
 ) -> M:
     """Load a file, a run's folder or a state dict into `model`, and return `model`.
 
-    The weights may be under any key or prefix, and have torchvision's, timm's, MONAI's or the
-    common CIFAR DenseNets' names. Unless every tensor matches it raises ValueError and changes
-    nothing. No code in a file is run.
+    The weights may be under any key or prefix, or in a pickled model, and have torchvision's,
+    timm's, MONAI's or the common CIFAR DenseNets' names. Unless every layer matches it raises
+    ValueError and changes nothing. A warning names any other tensor that is left out, such as a
+    wrapper's own. No code in a file is run.
 
     Args:
         head: False leaves the classifier as it is, whatever the source has.
@@ -53,7 +57,11 @@ def load_weights(
     """
     if new_channels not in (None, "first", "last"):
         raise InputError(f'new_channels must be "first" or "last", not {new_channels!r}')
-    Weights(path_or_state_dict).load_into(model, head=head, key=key, new_channels=new_channels)
+    weights = Weights(path_or_state_dict)
+    fit = weights.choose(model, head=head, key=key)
+    weights.load(fit, model, new_channels)
+    for note in weights.notes(fit, wants_head=any(map(is_head, fit.matched))):
+        warnings.warn(note, stacklevel=2)
     return model
 
 
@@ -62,6 +70,7 @@ class _Fit:
     candidate: Candidate
     matched: dict[str, Tensor]
     problems: dict[str, list[str]]  # by kind
+    spare: list[str]  # what the model has no place for, and can do without
 
 
 class Weights:
@@ -81,28 +90,72 @@ class Weights:
                 )
         self.origin, self.contents = f"'{path}'", read_tensor_file(path)
 
-    def load_into(
-        self,
-        model: nn.Module,
-        *,
-        head: bool = True,
-        key: str | None = None,
-        new_channels: Order | None = None,
-        adapt: Adapter = lambda name, given, own: given,
-    ) -> None:
-        state = model.state_dict()
+    def adapt_into(self, model: DenseNet, resize_head: bool = False) -> tuple[bool, list[str]]:
+        """Load with the filters adapted to the model, and without the head if it does not fit.
+
+        Returns whether the head was loaded, and notes for the user on what was left out. With
+        `resize_head` the model takes the source's number of classes.
+        """
+        wants_head = model.num_classes > 0
+        with suppress(MismatchError):
+            self.load(fit := self.choose(model, adapt=True), model)
+            return True, self.notes(fit, wants_head)
+        fit = self.choose(model, head=False, adapt=True)
+        size = fit.candidate.tensors.get("classifier.weight", torch.empty(0)).shape
+        classes = size[0] if size[1:] == (model.num_features,) else None
+        if resize_head:
+            if classes is None:
+                raise InputError(
+                    f"{self.origin} has no classifier that is one Linear; pass num_classes for a "
+                    "new one, or num_classes=0 for none"
+                )
+            model.reset_classifier(classes)
+            fit = self.choose(model, adapt=True)
+        self.load(fit, model)
+        notes = self.notes(fit, wants_head)
+        # Another number of classes asks for a new head. Any other reason is news to the user.
+        if wants_head and not resize_head and classes in (None, model.num_classes):
+            notes += self._notes_on_head(model)
+        return resize_head, notes
+
+    def load(self, fit: _Fit, model: nn.Module, new_channels: Order | None = None) -> None:
+        state, tensors = model.state_dict(), fit.matched
         keys = {name: key for key, name in respell(state).items()}
-        fit = self.choose({name: state[keys[name]] for name in keys}, head, key, adapt)
-        tensors = fit.matched
         if self._order(fit, model, new_channels) == "first":
             tensors = move_new_channels_last(tensors)
         model.load_state_dict(state | {keys[name]: tensor for name, tensor in tensors.items()})
 
-    def choose(self, own: dict[str, Tensor], head: bool, key: str | None, adapt: Adapter) -> _Fit:
-        """The one state dict that fits a model's `own`, which has torchvision's names."""
+    def notes(self, fit: _Fit, wants_head: bool) -> list[str]:
+        spare = [name for name in fit.spare if wants_head or not is_head(name)]
+        note = f"{self.origin} also holds {_listed(spare)}, which the model has no place for"
+        return [f"{note}. The rest was loaded"] if spare else []
+
+    def _notes_on_head(self, model: DenseNet) -> list[str]:
+        """A head may have any name, and may have been saved as a state dict of its own."""
+        matrices = [
+            f"{'.'.join([*place, key])} {tuple(tensor.shape)}"
+            for place, tensors, _ in dicts_of_tensors(self.contents.value)
+            for key, tensor in tensors.items()
+            if "weight" in key and (tensor.dim() == 2 or is_head(key))
+        ]
+        note = (
+            f"the model's classifier is untrained: {self.origin} holds {_listed(matrices)}, but "
+            f"no classifier that is one Linear({model.num_features}, {model.num_classes}) with a "
+            "bias. To keep that head, give the model one like it and call load_weights"
+        )
+        return [note] if matrices else []
+
+    def choose(
+        self, model: nn.Module, head: bool = True, key: str | None = None, adapt: bool = False
+    ) -> _Fit:
+        """The one state dict that fits the model."""
+        state = model.state_dict()
+        own = {name: state[given] for given, name in respell(state).items()}
         wanted = {name: tensor for name, tensor in own.items() if head or not is_head(name)}
         fits = [_fit(found, wanted, head, adapt) for found in self._candidates(own, key)]
         good = [fit for fit in fits if not fit.problems]
+        # A model that is pickled beside a state dict is there for its architecture.
+        good = [fit for fit in good if not fit.candidate.is_whole_model] or good
         most = max(len(fit.matched) for fit in fits)
         best = good or [fit for fit in fits if len(fit.matched) == most]
         usual = most_usual([fit.candidate for fit in best])
@@ -165,30 +218,59 @@ class Weights:
                 "Only the classifier differs. To keep it, give the model one of its size "
                 "(num_classes); head=False loads the rest without it."
             )
-        elif "missing" in fit.problems and self.contents.skipped:
+        elif "missing" in fit.problems and self._skipped() and not fit.candidate.is_whole_model:
             lines.append(self._skipped().strip())
+        if "missing" in fit.problems and fit.spare:
+            lines.append(f"Beside the DenseNet it holds {_listed(fit.spare)}.")
         return MismatchError("\n".join(lines))
 
     def _skipped(self) -> str:
         names = [name[:200] for name in dict.fromkeys(self.contents.skipped)]
-        return f" Left unbuilt, since that could run code: {_listed(names, 4)}." if names else ""
+        return f" Left unbuilt, since that could run code: {some(names, 4)}." if names else ""
 
 
-def _fit(candidate: Candidate, own: dict[str, Tensor], head: bool, adapt: Adapter) -> _Fit:
+def _fit(candidate: Candidate, own: dict[str, Tensor], head: bool, adapt: bool) -> _Fit:
     given = {name: t for name, t in candidate.tensors.items() if head or not is_head(name)}
-    matched = {name: adapt(name, t, own[name]) for name, t in given.items() if name in own}
+    matched = {name: t for name, t in given.items() if name in own}
+    if adapt:
+        matched = {name: _adapt_filters(name, t, own[name]) for name, t in matched.items()}
+    extra = [name for name in given if name not in own and not name.endswith(_COUNTER)]
     problems = {
         # Files older than torch 0.4.1 have no counters.
         "missing": [name for name in own if name not in given and not name.endswith(_COUNTER)],
-        "not in the model": [n for n in given if n not in own and not n.endswith(_COUNTER)],
+        "not in the model": [name for name in extra if not is_spare_buffer(name)],
         "wrong size": [
             f"{name} is {tuple(tensor.shape)}, not {tuple(own[name].shape)}"
             for name, tensor in matched.items()
             if tensor.shape != own[name].shape
         ],
     }
-    return _Fit(candidate, matched, {kind: names for kind, names in problems.items() if names})
+    problems = {kind: names for kind, names in problems.items() if names}
+    outside = (key for key in candidate.outside if not key.endswith(_COUNTER))
+    return _Fit(candidate, matched, problems, [*filter(is_spare_buffer, extra), *outside])
 
 
-def _listed(items: list[str], most: int = 12) -> str:
-    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if items[most:] else "")
+def _adapt_filters(name: str, given: Tensor, own: Tensor) -> Tensor:
+    """Filters for other input channels, or for volumes, that answer as the given ones did."""
+    is_comparable = (
+        given.dim() > 2
+        and given.numel() > 0
+        and given.shape[:1] == own.shape[:1]
+        and given.shape[2:] == own.shape[3 if (given.dim(), own.dim()) == (4, 5) else 2 :]
+    )
+    is_stem = name == "features.conv0.weight"
+    if not is_comparable or given.shape == own.shape:
+        return given
+    if is_stem and given.shape[1] != own.shape[1]:
+        # A grey image gives the same answer if the filters' sum over channels stays.
+        given, channels = given.to(own.dtype), own.shape[1]
+        tiled = torch.cat([given] * math.ceil(channels / given.shape[1]), 1)[:, :channels]
+        given = tiled + (given.sum(1, keepdim=True) - tiled.sum(1, keepdim=True)) / channels
+    if given.dim() < own.dim() and given.shape[1] == own.shape[1]:
+        # Likewise for a volume of equal slices, and their sum over depth.
+        given = (given.to(own.dtype) / own.shape[2]).unsqueeze(2).expand(own.shape)
+    return given
+
+
+def _listed(items: list[str]) -> str:
+    return some(items, 12)

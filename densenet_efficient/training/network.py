@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from .._device import autocast
+from .._text import warn
 from ..errors import InputError
 from ..inference.spec import ModelSpec
-from ..interop.builders import adapt_filters
 from ..interop.weights import MismatchError, Weights
 from ..models.densenet import DenseNet
 from ..models.presets import IMAGENET
@@ -44,17 +44,16 @@ def start_from_weights(model: DenseNet, config: Config, classes: list[str]) -> s
         path = RunFolder(path).model
     if not path.is_file():
         raise InputError(f"--weights: {path} does not exist; name a weights file or a run's folder")
-    weights = Weights(path)
     try:
-        weights.load_into(model, adapt=adapt_filters)
-    except MismatchError:
-        try:
-            weights.load_into(model, head=False, adapt=adapt_filters)
-        except MismatchError as error:
-            raise InputError(
-                f"--weights {path} cannot be loaded into {config.model_name}; give the --model, or "
-                f"the depth, growth_rate, bottleneck and small_inputs, that match it. {error}"
-            ) from None
+        has_head, notes = Weights(path).adapt_into(model)
+    except MismatchError as error:
+        raise InputError(
+            f"--weights {path} cannot be loaded into {config.model_name}; give the --model, or "
+            f"the depth, growth_rate, bottleneck and small_inputs, that match it. {error}"
+        ) from None
+    for note in notes:
+        warn(note)
+    if not has_head:
         return f"weights from {path}, with a new classifier"
     run = RunFolder(path.parent)
     if path == run.model and run.spec.is_file():

@@ -12,7 +12,7 @@ from torchvision.models import DenseNet121_Weights
 import densenet_efficient
 from densenet_efficient import densenet121, densenet264
 from densenet_efficient.errors import InputError
-from tests.interop.test_weights import monai_nets, old_names
+from tests.interop.test_weights import monai_nets, old_names, prefixed
 from tests.support import routes, same, scramble
 
 
@@ -170,6 +170,7 @@ def test_weights_from_a_path_keep_their_head(file, build, spell):
 
 
 @pytest.mark.parametrize("classes", [0, 3, 14])
+@pytest.mark.filterwarnings("error")
 def test_other_classes_give_a_new_head(file, classes):
     model = densenet121(weights=file[1], num_classes=classes, **THIN)
     assert model.num_classes == classes
@@ -183,8 +184,37 @@ def test_a_head_that_cannot_be_kept_is_dropped_only_on_request(file):
     torch.save(theirs.state_dict(), path)
     with pytest.raises(InputError, match="pass num_classes"):
         densenet121(weights=path, **THIN)
-    model = densenet121(weights=path, num_classes=2, **THIN)
+    with pytest.warns(UserWarning, match=r"untrained.*classifier\.1\.weight \(2, 14\)"):
+        model = densenet121(weights=path, num_classes=2, **THIN)
     same(model.features.state_dict(), theirs.features.state_dict(), 0)
+
+
+@pytest.mark.parametrize(
+    ("arrange", "named"),
+    [
+        (lambda trunk, head: trunk | prefixed("fc.")(head), "fc.weight"),
+        (lambda trunk, head: trunk | {"classifier.weight": head["weight"]}, "classifier.weight"),
+        (lambda trunk, head: {"trunk": trunk, "head": head}, "head.weight"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.* also holds")
+def test_a_head_that_is_left_is_named(file, arrange, named):
+    theirs, path = file
+    torch.save(
+        arrange(theirs.features.state_dict(prefix="base."), theirs.classifier.state_dict()), path
+    )
+    with pytest.warns(UserWarning, match=f"classifier is untrained.*{named}"):
+        densenet121(weights=path, num_classes=14, **THIN)
+
+
+@pytest.mark.parametrize("classes", [{}, {"num_classes": 14}])
+@pytest.mark.filterwarnings("error")
+def test_a_head_beside_the_trunk_is_kept(file, classes):
+    theirs, path = file
+    torch.save(
+        torch.nn.ModuleDict({"base": theirs.features, "classifier": theirs.classifier}), path
+    )
+    same(densenet121(weights=path, **classes, **THIN).state_dict(), theirs.state_dict(), 0)
 
 
 @pytest.mark.parametrize(("before", "after"), [(3, 1), (1, 3), (2, 5), (4, 3)])

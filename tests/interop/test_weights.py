@@ -1,14 +1,18 @@
 import argparse
 import copy
+import os
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from densenet_efficient import load_weights
+from densenet_efficient import convert, load_weights
 from densenet_efficient.errors import InputError
+from tests.interop import networks
+from tests.interop.test_tensor_files import Call
 from tests.support import images, same, scramble, small, twins
 
 
@@ -59,6 +63,7 @@ def monai_nets():
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("where", ["memory", "file", "legacy file"])
+@pytest.mark.filterwarnings("ignore:.* also holds module.scale")
 def test_forms(form, where, tmp_path):
     theirs, model = twins()[1], small(small_inputs=False)
     source = FORMS[form](theirs.state_dict())
@@ -236,7 +241,104 @@ def test_a_flipped_bit_is_noticed(tmp_path):
         load_weights(small(), tmp_path / "model.pt")
 
 
-def test_a_whole_pickled_model_is_named(tmp_path):
-    torch.save(small(), tmp_path / "model.pt")
-    with pytest.raises(InputError, match=r"no state dict.*\.DenseNet.*model\.state_dict\(\)"):
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("protocol", [2, 5])
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda model: model,
+        lambda model: {"epoch": 3, "net": model, "optimizer": torch.optim.SGD(model.parameters())},
+        lambda model: [nn.DataParallel(model)],
+        lambda model: {"model": small(small_inputs=False), "best": model.state_dict()},
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_whole_pickled_model(tmp_path, arrange, protocol, zipped):
+    theirs, path = scramble(twins()[1]), tmp_path / "model.pt"
+    theirs.features.pool0.register_buffer("unsaved", torch.ones(1), persistent=False)
+    theirs.register_buffer("absent", None)
+    theirs.trap = Call(os.mkdir, (str(tmp_path / "made"),))
+    options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": zipped}
+    torch.save(arrange(theirs), path, **options)
+    with mock.patch.object(nn.Module, "__setstate__", side_effect=AssertionError):
+        same(load_weights(small(small_inputs=False), path).state_dict(), theirs.state_dict(), 0)
+    assert not (tmp_path / "made").exists()
+
+
+def test_a_pickled_model_with_tied_or_converted_parts(tmp_path):
+    theirs, model = (
+        convert(networks.build("nested"), example_inputs=(images(),)),
+        networks.build("nested"),
+    )
+    theirs.again, model.again = theirs[0], copy.deepcopy(model[0])
+    torch.save(scramble(theirs), tmp_path / "model.pt")
+    same(load_weights(model, tmp_path / "model.pt").state_dict(), theirs.state_dict(), 0)
+
+
+@pytest.mark.parametrize("is_circular", [False, True])
+def test_a_pickled_model_with_no_end_is_refused(tmp_path, is_circular):
+    model = nn.Sequential()
+    for _ in range(40):
+        model = nn.Sequential(model, model)
+    if is_circular:
+        model[0] = model[1] = model
+    torch.save(model, tmp_path / "model.pt")
+    with pytest.raises(InputError, match="contains itself, or too many"):
         load_weights(small(), tmp_path / "model.pt")
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda net: {"base": net.features, "classifier": net.classifier},
+        lambda net: {
+            "base": nn.ModuleDict({"features": net.features}),
+            "classifier": net.classifier,
+        },
+        lambda net: {
+            "base": net.features,
+            "classifier": nn.Sequential(nn.Dropout(), net.classifier),
+        },
+    ],
+)
+@pytest.mark.parametrize("prefix", ["", "module."])
+@pytest.mark.filterwarnings("error")
+def test_a_head_beside_the_trunk(arrange, prefix):
+    theirs = small()
+    source = prefixed(prefix)(nn.ModuleDict(arrange(theirs)).state_dict())
+    same(load_weights(small(), source).state_dict(), theirs.state_dict(), 0)
+    for model, head in ((small(num_classes=0), True), (small(num_classes=2), False)):
+        load_weights(model, source, head=head)
+        same(model.features.state_dict(), theirs.features.state_dict(), 0)
+
+
+def test_of_two_heads_the_one_that_fits_loads_and_the_other_is_named():
+    theirs = nn.ModuleDict({"base": small(), "classifier": small(num_classes=2).classifier})
+    for classes, used, left in ((5, "base.", ""), (2, "", "base.")):
+        with pytest.warns(UserWarning, match=f"holds {left}classifier.weight, {left}classifier.b"):
+            model = load_weights(small(num_classes=classes), theirs.state_dict())
+        same(model.classifier.weight, theirs.get_parameter(f"{used}classifier.weight"), 0)
+
+
+def test_a_head_that_two_trunks_share_is_not_taken():
+    pair = nn.ModuleDict({"a": small().features, "b": small().features})
+    pair["classifier"] = small().classifier
+    with pytest.raises(InputError, match=r"Beside the DenseNet it holds classifier\.weight"):
+        load_weights(small(), pair.state_dict(), key="a")
+
+
+@pytest.mark.parametrize(
+    ("prefix", "name"), [("", "op_threshs"), ("", "normalize.mean"), ("net.", "neck.weight")]
+)
+def test_what_the_network_does_not_use_is_named_and_skipped(prefix, name):
+    state = small().state_dict()
+    with pytest.warns(UserWarning, match=f"also holds {name}, which") as caught:
+        model = load_weights(small(), prefixed(prefix)(state) | {name: torch.ones(5)})
+    same(model.state_dict(), state, 0)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize("name", ["neck.weight", "neck.running_var", "features.transition1.blur"])
+def test_what_may_be_a_layer_of_the_network_is_not_skipped(name):
+    with pytest.raises(InputError, match=f"not in the model .*{name}"):
+        load_weights(small(), small().state_dict() | {name: torch.ones(5)})
