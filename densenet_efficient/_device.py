@@ -61,16 +61,47 @@ def tuned_convolutions(deterministic: bool) -> Iterator[None]:
         cudnn.benchmark, cudnn.deterministic = before
 
 
+def reports_memory(device: torch.device) -> bool:
+    """Whether this is an accelerator whose allocator keeps statistics. It is not started."""
+    present = torch.accelerator.current_accelerator(check_available=True)
+    if present is None or present.type != device.type:
+        return False
+    try:
+        torch.accelerator.memory_stats(device.index or 0)
+    except RuntimeError:  # as on MPS in older releases of torch
+        return False
+    return True
+
+
+def can_measure(device: torch.device) -> bool:
+    return device.type == "cpu" or reports_memory(device)
+
+
 def memory_of(device: torch.device) -> tuple[int, int]:
-    """The bytes that are free, and all that there are."""
-    if device.type in ("cuda", "xpu"):
-        return torch.get_device_module(device).mem_get_info(device)
+    """The bytes that are free for tensors, and all that there are."""
+    if reports_memory(device):
+        with suppress(NotImplementedError):
+            free, total = torch.accelerator.get_memory_info(device)
+            held = torch.accelerator.memory_reserved(device)
+            # To the driver, the blocks that torch's allocator keeps for reuse are in use.
+            return free + held - torch.accelerator.memory_allocated(device), total
     host = psutil.virtual_memory()
-    free, total = host.available, host.total
-    for file in ("memory.max", "memory/memory.limit_in_bytes"):  # a container's limit
-        with suppress(OSError, ValueError):
-            total = min(total, int(Path("/sys/fs/cgroup", file).read_text()))
-    return min(free, total - psutil.Process().memory_info().rss), total
+    total = min([host.total, *_cgroup_limits()])
+    return min(host.available, total - psutil.Process().memory_info().rss), total
+
+
+def _cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
+    """Those of this process's group and all above it, as containers, Slurm and systemd set."""
+    groups = root / "proc/self/cgroup"
+    for line in groups.read_text().splitlines() if groups.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        name = "memory.limit_in_bytes" if controllers else "memory.max"  # version 1, or 2
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            with suppress(OSError, ValueError):  # not there, or "max"
+                yield int((root / "sys/fs/cgroup" / controllers / folder / name).read_text())
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:
@@ -79,10 +110,10 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[obj
 
 
 def peak_memory(device: torch.device) -> int:
-    """Bytes. On CUDA, tensors' peak since the last call; otherwise the process's resident peak."""
-    if device.type == "cuda":
-        peak = torch.cuda.max_memory_allocated(device)
-        torch.cuda.reset_peak_memory_stats(device)
+    """Bytes: an accelerator's tensors' peak since the last call, or the process's resident peak."""
+    if reports_memory(device):
+        peak = torch.accelerator.max_memory_allocated(device)
+        torch.accelerator.reset_peak_memory_stats(device)
         return peak
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset

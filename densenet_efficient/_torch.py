@@ -157,6 +157,10 @@ def has_gradient_hooks(x: Tensor) -> bool:
     return bool(x._backward_hooks)
 
 
+def has_hooks_after_accumulation(x: Tensor) -> bool:
+    return bool(getattr(x, "_post_accumulate_grad_hooks", None))
+
+
 def schema(operator: Operator) -> torch.FunctionSchema:
     return operator._schema
 
@@ -262,6 +266,13 @@ def twin(
 
 SHAPES_ONLY = "densenet_efficient: shapes only"  # marks, for the profiler, our own meta tensors
 profiler_enabled = _probe("torch.autograd", "_profiler_enabled", essential=False)
+
+
+def profiled_events(profile: Any) -> list[Any]:
+    """The roots of the profiler's tree. Nothing public gives an allocation's address."""
+    if not hasattr(profile.kineto_results, "experimental_event_tree"):
+        raise RuntimeError(f"torch {torch.__version__} does not report the CPU's allocations")
+    return list(profile.kineto_results.experimental_event_tree())
 
 
 def is_compiler_failure(error: BaseException) -> bool:

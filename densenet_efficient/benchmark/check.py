@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from .._device import autocast, memory_format
+from .._device import autocast, can_measure, memory_format
 from ..kernels.selection import BACKENDS, use_backend
 from ..kernels.triton.launch import LaunchError
 from ..memory.measure import measure_memory
@@ -101,7 +101,7 @@ def _costs(backend: str, device: torch.device, scale: str) -> Iterator[Json]:
             for _ in range(1 + ROUNDS[scale]):  # the first warms up
                 for row, step in steps.items():
                     seconds[row].append(step_seconds(step, device, 1))
-            measurable = device.type in ("cpu", "cuda")
+            measurable = can_measure(device)
             yield {
                 "workload": f"{name}, {'x'.join(map(str, size))}",
                 "precision": precision,

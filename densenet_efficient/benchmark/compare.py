@@ -21,6 +21,10 @@ from .runtimes import RUNTIMES
 from .worker import OUT_OF_MEMORY
 from .workload import Json, Workload
 
+# With this process's path, so that it imports this very copy of the package and not a checkout
+# in the current folder.
+_WORKER = f"import sys; sys.path[:] = {{!r}}; from {__package__}.worker import main; main()"
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -127,12 +131,10 @@ def _ranked(rows: list[Json], peers: list[Json]) -> list[Json]:
 
 def ask_worker(job: Json, variables: dict[str, str]) -> Json:
     environment = {k: v for k, v in os.environ.items() if k not in system.WARM_ALLOCATOR}
-    # The worker must import this very package, which may be a checkout that is not installed.
-    paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
-    environment |= {**variables, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    environment |= variables
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder, "answer.json")
-        command = [sys.executable, "-m", f"{__package__}.worker", str(answer)]
+        command = [sys.executable, "-c", _WORKER.format([*map(str, sys.path)]), str(answer)]
         done = subprocess.run(
             command, input=json.dumps(job), text=True, capture_output=True, env=environment
         )

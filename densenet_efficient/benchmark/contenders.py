@@ -39,7 +39,7 @@ def unavailable(name: str, workload: Workload) -> str | None:
         return f"{library} is not installed"
     if not architecture["bottleneck"]:
         return f"{library} has only bottleneck networks"
-    if library != "monai" and architecture["spatial_dims"] != 2:
+    if name not in ("monai", "torchvision-checkpoint") and architecture["spatial_dims"] != 2:
         return f"{library} has only 2D networks"
     try:
         importlib.import_module(library)
@@ -112,6 +112,8 @@ def build(name: str, arguments: Architecture) -> nn.Module:
         from torchvision.models import DenseNet as Torchvision
 
         peer = Torchvision(growth, blocks, stem, 4, 0, classes, variant == "checkpoint")
+        if arguments.get("spatial_dims", 2) != 2:
+            return _with_blocks_of(peer, ours)
     elif library == "timm":
         from timm.models.densenet import DenseNet as Timm
 
@@ -128,3 +130,14 @@ def build(name: str, arguments: Architecture) -> nn.Module:
     # MONAI has other names, but every library keeps its tensors in the same order.
     peer.load_state_dict(dict(zip(peer.state_dict(), ours.state_dict().values(), strict=True)))
     return peer
+
+
+def _with_blocks_of(peer: nn.Module, ours: DenseNet) -> DenseNet:
+    """torchvision's blocks around our norms and convolutions, which may have any dimensions."""
+    for name, block in peer.get_submodule("features").named_children():
+        if name.startswith("denseblock"):
+            for path, module in ours.features.get_submodule(name).named_modules():
+                if "norm" in path or "conv" in path:
+                    block.set_submodule(path, module)
+            ours.features.add_module(name, block)
+    return ours

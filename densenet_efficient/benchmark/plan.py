@@ -1,14 +1,15 @@
-"""What fits in a memory budget: the largest batch of a network, and the deepest like it."""
+"""What fits in a memory budget: a network's largest batch and image, and the deepest like it."""
 
 import bisect
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
-from .._device import autocast, memory_of
+from .._device import autocast, can_measure, memory_format, memory_of
 from ..errors import InputError
 from ..memory.largest import measure_steps
-from ..models.footprint import parameter_count, values_an_image
+from ..models.footprint import parameter_count, smallest_side, values_an_image
 from ..models.presets import Architecture
 from .contenders import build
 
@@ -21,6 +22,7 @@ _CONTENDERS = {
 _LARGEST_PROBE = 2**31  # bytes; a network whose two images take more is only estimated
 _ENOUGH_BYTES = 2**27  # a DenseNet's line is straight from there on
 _MOST_LAYERS = 5000  # in a block
+_LONGEST_SIDE = 2**40
 _AIM = 0.96  # of the budget, for estimates
 
 
@@ -29,52 +31,59 @@ class Fit:
     variant: str
     largest_batch: int
     measured: bool
+    largest_side: int | None
     deepest: list[int] | None  # its blocks, if any network fits
 
 
 @dataclass(frozen=True)
-class Plan:
+class Question:
+    """A training step and a budget. `fit` varies one of its sizes at a time."""
+
     network: Architecture
     image_size: int
-    batch_size: int  # at which the deepest network must fit
+    batch_size: int
     budget: int
     state_copies: int  # tensors of the weights' size that the optimizer keeps
     precision: str
     device: torch.device
 
     def __post_init__(self) -> None:
-        halvings = len(self.network["block_config"]) - 1
-        smallest = 2**halvings if self.network["small_inputs"] else 4 * 2**halvings - 3
-        if self.image_size < smallest:
+        if self.image_size < (smallest := smallest_side(self.network)):
             raise InputError(f"--image_size {self.image_size} is below this network's {smallest}")
 
     def fit(self, variant: str) -> Fit:
         """The formula gives the shape of the cost, and a measured step its scale."""
-        image, fixed = self._image_bytes(self.network, variant), self._fixed_bytes(self.network)
+        network, side = self.network, self.image_size
+        image, fixed = self._image_bytes(network, side, variant), self._fixed_bytes(network)
         batch, scale = int(max(0, _AIM * self.budget - fixed) // image), 1.0
         affordable = min(_LARGEST_PROBE, memory_of(self.device)[0] / 2)
-        measured = self.device.type in ("cpu", "cuda") and fixed + 2 * image <= affordable
+        measured = can_measure(self.device) and fixed + 2 * image <= affordable
         if measured:
             batch, slope = self._measure(variant)
             scale = slope / image if slope else 1.0
 
-        def too_large(layers: int) -> bool:
-            network = self._with_layers(layers)
-            step = self.batch_size * scale * self._image_bytes(network, variant)
+        def too_large(network: Architecture, side: int) -> bool:
+            step = self.batch_size * scale * self._image_bytes(network, side, variant)
             return self._fixed_bytes(network) + step > _AIM * self.budget
 
-        layers = bisect.bisect_left(range(1, _MOST_LAYERS + 1), True, key=too_large)
-        if measured:  # the two answers must agree about this very network
-            own = max(self.network["block_config"])
-            layers = max(layers, own) if batch >= self.batch_size else min(layers, own - 1)
+        def largest(most: int, own: int, exceeds: Callable[[int], bool]) -> int:
+            found = bisect.bisect_left(range(1, most + 1), True, key=exceeds)
+            # The answers must agree about this very step.
+            return max(found, own) if batch >= self.batch_size else min(found, own - 1)
+
+        layers = max(network["block_config"])
+        layers = largest(_MOST_LAYERS, layers, lambda n: too_large(self._with_layers(n), side))
         deepest = self._with_layers(layers)["block_config"] if layers else None
-        return Fit(variant, batch, measured, deepest)
+        longest = largest(_LONGEST_SIDE, side, lambda n: too_large(network, n))
+        fits = longest >= smallest_side(network)
+        return Fit(variant, batch, measured, longest if fits else None, deepest)
 
     def _measure(self, variant: str) -> tuple[int, float | None]:
+        size = (1, self.network["in_channels"], *[self.image_size] * self.network["spatial_dims"])
+        layout = memory_format(self.device, len(size))
         model = build(_CONTENDERS[variant], self.network)
-        model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        size = (1, self.image_size, self.image_size, self.network["in_channels"])
-        example = torch.zeros(size, device=self.device).permute(0, 3, 1, 2)
+        model.to(self.device, memory_format=layout)  # type: ignore[call-overload]
+        example = torch.empty(size, device=self.device, memory_format=layout).zero_()
         room = self.budget - 4 * self.state_copies * parameter_count(self.network)
         with autocast(self.device, self.precision):
             line = measure_steps(model, example, room, enough=_ENOUGH_BYTES)
@@ -90,6 +99,6 @@ class Plan:
         """With the gradients, and the running statistics, which are about 4% of the weights."""
         return int(4 * parameter_count(network) * (2.04 + self.state_copies))
 
-    def _image_bytes(self, network: Architecture, variant: str) -> int:
+    def _image_bytes(self, network: Architecture, side: int, variant: str) -> int:
         itemsize = getattr(torch, self.precision).itemsize
-        return values_an_image(network, self.image_size, variant) * itemsize
+        return values_an_image(network, side, variant) * itemsize

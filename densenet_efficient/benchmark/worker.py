@@ -91,7 +91,3 @@ def main() -> None:
             raise
         result = OUT_OF_MEMORY
     Path(sys.argv[1]).write_text(json.dumps(result))
-
-
-if __name__ == "__main__":
-    main()

@@ -20,7 +20,7 @@ COMMANDS = {
     "evaluate": (evaluate, "score trained runs, and draw a confusion matrix or ROC curves"),
     "predict": (predict, "labels, probabilities and heat maps for image files"),
     "export": (export, "write a trained run as ONNX or a torch.export program"),
-    "plan": (plan, "the largest batch and the deepest network within a memory budget"),
+    "plan": (plan, "the largest batch, image and network within a memory budget"),
     "benchmark": (benchmark, "measure memory and time beside other DenseNets"),
     "check": (check, "test each backend's results, memory and speed on this machine"),
 }

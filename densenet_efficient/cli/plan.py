@@ -6,7 +6,7 @@ from dataclasses import replace
 from .._device import memory_of, pick_device
 from .._keys import as_text
 from .._text import gib, table
-from ..benchmark.plan import Fit, Plan
+from ..benchmark.plan import Fit, Question
 from ..data.augment import SMALL_IMAGE
 from ..errors import InputError
 from ..models.footprint import VARIANTS, parameter_count
@@ -23,8 +23,8 @@ _KEYS = (
 )
 _TEXTS = {
     "memory_budget": "GiB, or with a unit as in 512MiB (default: all that the device has)",
-    "image_size": "side of the input (default: 32 for three blocks, and otherwise 224)",
-    "batch_size": "the batch at which the deepest network must fit (default: 64)",
+    "image_size": "side of the input (default: 32 for three blocks, else 224, or 96 in 3D)",
+    "batch_size": "at which the largest side and depth must fit (default: 64, or 2 in 3D)",
     "device": "where the small steps that are measured run; auto is the best present",
 }
 
@@ -41,42 +41,53 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="default: 10, or 1000 above 64 pixels",
     )
+    parser.add_argument(
+        *spellings("spatial_dims"),
+        type=int,
+        choices=(1, 2, 3),
+        default=2,
+        help="3 for volumes (default: 2)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     base = overlay({}, read_config(find_config(args.config))) if args.config else {}
-    settings = overlay(base, given_keys(args, _KEYS))
+    dims = args.spatial_dims
+    settings = ({"batch_size": 2} if dims == 3 else {}) | overlay(base, given_keys(args, _KEYS))
     config = Config(**{key: value for key, value in settings.items() if key in _KEYS})
-    size = config.image_size or (32 if len(config.blocks) < 4 else 224)
+    size = config.image_size or (32 if len(config.blocks) < 4 else 96 if dims == 3 else 224)
     if config.small_inputs is None:
         config = replace(config, small_inputs=size <= SMALL_IMAGE)
     if args.num_classes is not None and args.num_classes < 1:
         raise InputError(f"--num_classes is {args.num_classes}; it must be at least 1")
     classes = args.num_classes or (10 if size <= SMALL_IMAGE else 1000)
     network = config.architecture(classes, config.in_channels or 3)
+    network["spatial_dims"] = dims
     device = pick_device(config.device)
     budget = int(config.memory_budget * 2**30) if config.memory_budget else memory_of(device)[1]
-    plan = Plan(
+    question = Question(
         network, size, config.batch_size, budget, state_copies(config), config.precision, device
     )
 
     print(f"model    {config.model_name}, {parameter_count(network):,} parameters")
-    print(f"step     {size}x{size}, {config.precision}, {config.optimizer}, on {device}")
+    shape = "x".join(map(str, [config.batch_size, network["in_channels"], *[size] * dims]))
+    print(f"step     {shape}, {config.precision}, {config.optimizer}, on {device}")
     print(
         f"budget   {gib(budget)} of tensors: weights, gradients, optimizer, batch, activations\n",
         flush=True,
     )
     # Without bottlenecks there are none to recompute, and torchvision has no such network.
     variants = VARIANTS if config.bottleneck else ("plain", "default")
-    fits = [plan.fit(variant) for variant in variants]
+    fits = [question.fit(variant) for variant in variants]
     header = (
         "variant",
         "largest batch",
+        f"largest side at batch {config.batch_size}",
         f"deepest at batch {config.batch_size}",
         "its block_config",
     )
-    print(table(header, (_row(fit, config.bottleneck) for fit in fits), "<>><"))
-    print("\nBatches extend measured steps; depths are estimates scaled by those.")
+    print(table(header, (_row(fit, config.bottleneck) for fit in fits), "<>>><"))
+    print("\nBatches extend measured steps; sides and depths are estimates scaled by those.")
     if not all(fit.measured for fit in fits):
         print("~ is an estimate alone, since no step of that network was run here.")
     return 0
@@ -84,6 +95,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _row(fit: Fit, bottleneck: bool) -> tuple[str, ...]:
     batch = ("" if fit.measured else "~") + str(fit.largest_batch) if fit.largest_batch else "none"
+    start = fit.variant, batch, str(fit.largest_side or "none")
     if fit.deepest is None:
-        return fit.variant, batch, "none", ""
-    return fit.variant, batch, str(depth_of(fit.deepest, bottleneck)), as_text(fit.deepest)
+        return *start, "none", ""
+    return *start, str(depth_of(fit.deepest, bottleneck)), as_text(fit.deepest)

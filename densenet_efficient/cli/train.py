@@ -2,7 +2,6 @@
 
 import argparse
 
-from ..memory.largest import largest_batch
 from ..training.config import KEYS, overlay
 from ..training.config_file import find_config, read_config, shipped_configs
 from ..training.launch import train
@@ -29,4 +28,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     path = find_config(args.config) if args.config is not None else None
     settings = overlay(overlay({}, read_config(path)) if path else {}, given_keys(args))
-    return train(settings, largest_batch, path.stem if path else "run", args.resume, args.overwrite)
+    return train(settings, path.stem if path else "run", args.resume, args.overwrite)

@@ -1,19 +1,21 @@
 """The largest batch that fits in a budget, from measured steps of a few images."""
 
-import copy
 import math
 import numbers
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
+from .. import _torch
 from .._device import memory_of
+from .._trees import tensors_in
 from ..errors import InputError
+from ..ops.snapshot import Snapshot
 from .measure import measure_memory
+from .optimizer import optimizer_bytes
 
 Loss = Callable[..., Tensor]
 
@@ -21,6 +23,7 @@ _MARGIN = 0.025  # of the budget, left for the line's error
 # Probes end at this share of the budget or at these bytes, where what does not grow with the batch
 # no longer bends the line.
 _PROBE_SHARE, _ENOUGH_BYTES = 0.4, 2**29
+_MOST_ELEMENTS = 2**31 - 1  # past this, batch norm's backward on a GPU takes a very slow kernel
 
 
 def largest_batch(
@@ -37,7 +40,8 @@ def largest_batch(
     A step is the model's weights and buffers, the batch, and all tensors of forward and backward,
     as `measure_memory` counts them. It runs a few small steps in training mode, under any autocast
     around the call, and extends their line. Modes, buffers, gradients and random state are put
-    back afterwards; hooks fire.
+    back afterwards; hooks fire. On an accelerator, a model with batch norm also keeps every tensor
+    below 2**31 elements, where that gets very slow.
 
     Args:
         example: a batch of any size on the model's device, or one for each argument of the model.
@@ -48,7 +52,15 @@ def largest_batch(
     """
     if not isinstance(budget_bytes, numbers.Real) or not 0 < budget_bytes < math.inf:
         raise InputError(f"budget_bytes must be a number above 0, not {budget_bytes!r}")
-    return measure_steps(model, example, budget_bytes, optimizer, loss, limit).largest_batch
+    try:
+        return measure_steps(model, example, budget_bytes, optimizer, loss, limit).largest_batch
+    except RuntimeError as error:
+        if "fabric.backward" not in str(error):
+            raise
+        raise InputError(
+            "with this precision or strategy, Lightning Fabric allows only its own backward. Call "
+            "largest_batch(model.module, ...) inside `with fabric.autocast():`"
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -63,13 +75,18 @@ def measure_steps(
     budget: float,
     optimizer: torch.optim.Optimizer | None = None,
     loss: Loss | None = None,
-    limit: int | None = None,
+    limit: float | None = None,
     enough: int | None = None,
 ) -> Line:
     inputs = [example] if isinstance(example, Tensor) else list(example)
     if not inputs or not all(isinstance(x, Tensor) and x.dim() and len(x) for x in inputs):
         raise InputError("example must be a batch of at least one item, or a tuple of such")
     device = inputs[0].device
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        # Its steps would wait for the other processes. Its buckets are a copy of the gradients.
+        model = model.module
+        budget -= _bytes(x for x in model.parameters() if x.requires_grad)
+    _refuse_what_a_step_changes(model)
     trained = [x for x in model.parameters() if x.requires_grad]
     gradients = _bytes(trained)
     # Backward reaches as far for these alone, with hardly any gradient to keep.
@@ -77,8 +94,8 @@ def measure_steps(
     resident = _bytes((*model.parameters(), *model.buffers()))
     if resident + gradients > budget:
         return Line(0, None)
-    with _left_as_it_was(model, device), torch.enable_grad():
-        state, update = _optimizer_bytes(optimizer, device) if optimizer else (0, 0)
+    with _in_training(model, inputs), torch.enable_grad():
+        state, update = optimizer_bytes(optimizer, device) if optimizer else (0, 0)
         if resident + state + gradients + update > budget:
             return Line(0, None)
 
@@ -91,11 +108,17 @@ def measure_steps(
                 total.backward(inputs=only)
             model.zero_grad()
 
+        def measure(count: int, light: bool) -> int:
+            if not inputs[0].is_cpu and torch.backends.cudnn.benchmark:
+                step(count, vectors if light else None)  # the autotuner's workspace is no cost
+            return measure_memory(lambda: step(count, vectors if light else None), device)
+
+        if not inputs[0].is_cpu and any(map(_is_batch_norm, model.modules())):
+            most = _MOST_ELEMENTS // _most_elements_an_image(model, inputs)
+            limit = min(limit or math.inf, max(most, 1))
         fixed = resident + state
         search = _Search(
-            lambda count, light: measure_memory(
-                lambda: step(count, vectors if light else None), device
-            ),
+            measure,
             room=budget - fixed,
             margin=_MARGIN * budget,
             gradients=gradients,
@@ -190,60 +213,54 @@ def _repeated(batch: Tensor, count: int) -> Tensor:
     return copies.movedim(tuple(range(batch.dim())), order).requires_grad_(batch.requires_grad)
 
 
-def _outputs(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield from [value] if value.requires_grad else []
-    elif isinstance(value, (Mapping, list, tuple)):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _outputs(item)
-
-
 def _mean_of(output: object) -> Tensor:
     """Squared, so that the output and a gradient of its size are kept, as by a real loss."""
-    if not (means := [x.square().mean().float() for x in _outputs(output)]):
+    means = [x.square().mean().float() for x in tensors_in(output) if x.requires_grad]
+    if not means:
         raise InputError("the model's output needs no gradient; unfreeze it, or pass loss=")
     return torch.stack(means).sum()
 
 
-def _optimizer_bytes(optimizer: torch.optim.Optimizer, device: torch.device) -> tuple[int, int]:
-    """Its state, and what an update takes besides: from a twin with parameters of its own."""
-    groups = [
-        {**group, "params": [torch.zeros_like(x) for x in group["params"] if x.requires_grad]}
-        for group in optimizer.param_groups
-    ]
-    for group in groups:
-        for parameter in group["params"]:
-            parameter.requires_grad_().grad = parameter.detach()
-    twin = copy.copy(optimizer)
-    twin.param_groups, twin.state = groups, defaultdict(dict)
-    twin.step(lambda: 0.0)
-    update = measure_memory(lambda: twin.step(lambda: 0.0), device)
-    state = (x for own in twin.state.values() for x in own.values() if isinstance(x, Tensor))
-    return _bytes(state), update
+def _is_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm))
+
+
+def _most_elements_an_image(model: nn.Module, inputs: Sequence[Tensor]) -> int:
+    """What one more image adds to the largest tensor that is saved for backward."""
+
+    def saved(count: int) -> list[int]:
+        sizes: list[int] = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()), Tensor):
+            model(*[_repeated(x, count) for x in inputs])
+        return sizes
+
+    return max([1, *(more - less for less, more in zip(saved(2), saved(3)))])
+
+
+def _refuse_what_a_step_changes(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise InputError(f"a step would initialise the lazy {name}; call the model once first")
+        if _torch.has_hooks_after_accumulation(parameter):
+            raise InputError(
+                f"{name} has a post-accumulate-grad hook, so a step could update the model; "
+                "call largest_batch before registering it"
+            )
 
 
 @contextmanager
-def _left_as_it_was(model: nn.Module, device: torch.device) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
+def _in_training(model: nn.Module, inputs: Sequence[Tensor]) -> Iterator[None]:
+    """With no gradients. Everything is put back afterwards."""
     grads = [(parameter, parameter.grad) for parameter in model.parameters()]
-    buffers = [
-        (module, name, buffer)
-        for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-    ]
-    devices = [] if device.type == "cpu" else [device]
     try:
-        for module, name, buffer in buffers:
-            setattr(module, name, buffer.clone())
-        if not model.training:  # otherwise what is in eval mode was frozen on purpose
-            model.train()
-        model.zero_grad()
-        with torch.random.fork_rng(devices, device_type=device.type if devices else "cpu"):
+        with Snapshot([model], [x[:0] for x in inputs]):
+            for module in model.modules():  # a graph that awaits backward may have saved them
+                for name, buffer in module.named_buffers(recurse=False):
+                    setattr(module, name, buffer.clone())
+            if not model.training:  # otherwise what is in eval mode was frozen on purpose
+                model.train()
+            model.zero_grad()
             yield
     finally:
-        for module, training in modes:
-            module.training = training
         for parameter, grad in grads:
             parameter.grad = grad
-        for module, name, buffer in buffers:
-            setattr(module, name, buffer)

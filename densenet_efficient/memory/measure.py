@@ -1,13 +1,16 @@
 """The peak of tensor memory during a call."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch.autograd import profiler
 
 from .. import _torch
+from .._device import reports_memory
+
+_START = "measure_memory"  # an event that is lost if another profiler replaces ours
 
 
 def measure_memory(fn: Callable[[], object], device: torch.device | str | None = None) -> int:
@@ -18,29 +21,34 @@ def measure_memory(fn: Callable[[], object], device: torch.device | str | None =
     CPU it sees this thread, and none that `fn` starts.
 
     Args:
-        device: "cpu" or a CUDA device. By default the current CUDA device if `fn` allocates
-            there, and otherwise the CPU; it is then an error for `fn` to compute anywhere else,
-            such as on the meta device. Measuring on CUDA resets torch's own peak statistics.
+        device: "cpu", or an accelerator that reports its memory to `torch.accelerator`, whose
+            peak statistics are reset. By default the current accelerator if `fn` allocates there,
+            and otherwise the CPU; it is then an error for `fn` to compute anywhere else, such as
+            on the meta device. Unless this names an accelerator, `fn` must not start a profiler.
     """
-    device = None if device is None else torch.device(device)
-    if device is None:
-        on_cpu = []
-        on_cuda = _cuda_peak(lambda: on_cpu.append(_cpu_peak(fn, alone=True)), None)
-        return on_cuda or on_cpu[0]
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"measure_memory measures the CPU or CUDA, not {device}")
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError("measure_memory was asked for CUDA, which is not available")
-    return _cpu_peak(fn) if device.type == "cpu" else _cuda_peak(fn, device)
+    if device is not None and (device := torch.device(device)).type == "cpu":
+        return _cpu_peak(fn)
+    if device is not None:
+        if not reports_memory(device):
+            raise ValueError(
+                "measure_memory measures the CPU, or an accelerator that reports its memory to "
+                f"torch.accelerator; {device} is not available or does not"
+            )
+        return _accelerator_peak(fn, device)
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or not reports_memory(accelerator):
+        return _cpu_peak(fn, measured=["cpu"])
+    on_cpu, kinds = [], ["cpu", accelerator.type]
+    return _accelerator_peak(lambda: on_cpu.append(_cpu_peak(fn, kinds)), None) or on_cpu[0]
 
 
-def _cuda_peak(fn: Callable[[], object], device: torch.device | None) -> int:
+def _accelerator_peak(fn: Callable[[], object], device: torch.device | None) -> int:
     before = 0
-    if torch.cuda.is_initialized():
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
+    if torch.accelerator.memory_stats(device):  # empty until the device is first used
+        torch.accelerator.reset_peak_memory_stats(device)
+        before = torch.accelerator.memory_allocated(device)
     fn()
-    return torch.cuda.max_memory_allocated(device) - before if torch.cuda.is_initialized() else 0
+    return torch.accelerator.max_memory_allocated(device) - before
 
 
 @contextmanager
@@ -55,15 +63,20 @@ def _quiet_profiler() -> Iterator[None]:
             del os.environ["KINETO_LOG_LEVEL"]
 
 
-def _cpu_peak(fn: Callable[[], object], alone: bool = False) -> int:
-    """With `alone`, the figure will pass for the whole, so it refuses work on other devices."""
+def _cpu_peak(fn: Callable[[], object], measured: Sequence[str] = ()) -> int:
+    """Given the kinds of device that are `measured`, it refuses work on any other."""
     if _torch.profiler_enabled is not None and _torch.profiler_enabled():
         raise RuntimeError("measure_memory needs torch's profiler, which is already running")
-    recording = profiler.profile(profile_memory=True, record_shapes=alone, use_kineto=True)
+    recording = profiler.profile(profile_memory=True, record_shapes=bool(measured), use_kineto=True)
     with _quiet_profiler(), recording as profile:
+        with profiler.record_function(_START):
+            pass
         fn()
-    assert profile.kineto_results is not None
-    pending, changes = list(profile.kineto_results.experimental_event_tree()), []
+    pending, changes = _torch.profiled_events(profile), []
+    if not any(event.name == _START for event in pending):
+        raise RuntimeError(
+            "measure_memory needs torch's profiler, but the function started one of its own"
+        )
     while pending:
         event = pending.pop()
         if event.name == _torch.SHAPES_ONLY:
@@ -72,12 +85,12 @@ def _cpu_peak(fn: Callable[[], object], alone: bool = False) -> int:
         fields = event.extra_fields
         if event.name == "[memory]" and fields.device.type == "cpu":
             changes.append((event.start_time_ns, fields.alloc_size, fields.ptr))
-        for given in getattr(fields, "inputs", ()) if alone else ():
+        for given in getattr(fields, "inputs", ()) if measured else ():
             kind = getattr(getattr(given, "device", None), "type", "cpu")
-            if kind not in ("cpu", "cuda"):
+            if kind not in measured:
                 raise ValueError(
-                    f"measure_memory measures the CPU or CUDA, but {event.name} ran on the {kind} "
-                    'device. Move the work, or pass device="cpu" for the CPU\'s share alone'
+                    f"{event.name} ran on the {kind} device, which measure_memory cannot measure. "
+                    'Move the work, or pass device="cpu" for the CPU\'s share alone'
                 )
 
     live: dict[int, int] = {}

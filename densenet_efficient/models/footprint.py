@@ -1,4 +1,4 @@
-"""The size of a two-dimensional DenseNet, worked out without building it."""
+"""The size of a DenseNet, worked out without building it."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -34,22 +34,29 @@ def _bottleneck(network: Architecture) -> int:
 
 def parameter_count(network: Architecture) -> int:
     growth, middle = network["growth_rate"], _bottleneck(network)
-    filters = network["in_channels"] * (9 if network["small_inputs"] else 49)
+    dims = network.get("spatial_dims", 2)
+    filters = network["in_channels"] * (3 if network["small_inputs"] else 7) ** dims
     count = network["num_init_features"] * (filters if network["small_inputs"] else filters + 2)
     for block in _blocks(network):
-        count += block.reads * (2 + (middle or 9 * growth))
-        count += block.layers * middle * (2 + 9 * growth) + block.channels * (2 + block.kept)
+        count += block.reads * (2 + (middle or 3**dims * growth))
+        count += block.layers * middle * (2 + 3**dims * growth) + block.channels * (2 + block.kept)
     return count + (block.channels + 1) * network["num_classes"]
+
+
+def smallest_side(network: Architecture) -> int:
+    halvings = len(network["block_config"]) - 1
+    return 2**halvings if network["small_inputs"] else 4 * 2**halvings - 3
 
 
 def values_an_image(network: Architecture, size: int, variant: str) -> int:
     """About how many values a training step holds for each image at its peak."""
     growth, middle = network["growth_rate"], _bottleneck(network)
-    held = network["in_channels"] * size**2
+    dims = network.get("spatial_dims", 2)
+    held = network["in_channels"] * size**dims
     peak = 0
     if not network["small_inputs"]:
         size = (size + 1) // 2
-        stem = network["num_init_features"] * size**2
+        stem = network["num_init_features"] * size**dims
         peak = held + 3 * stem
         held += stem * 5 // 2 if variant in ("plain", "checkpointed") else stem
         size = (size + 1) // 2
@@ -63,7 +70,7 @@ def values_an_image(network: Architecture, size: int, variant: str) -> int:
         else:
             saved = block.channels + (block.layers * middle if variant == "default" else 0)
             passing = block.channels * 5 // 4 + middle * (1 if variant == "default" else 2)
-        held += saved * size**2
-        peak = max(peak, held + (passing + growth) * size**2)
+        held += saved * size**dims
+        peak = max(peak, held + (passing + growth) * size**dims)
         size //= 2
     return peak

@@ -2,28 +2,20 @@
 
 import math
 from dataclasses import replace
-from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
-from .._device import autocast, memory_of
+from .._device import autocast, can_measure, memory_of
 from .._keys import as_text, integer_variable
 from .._text import gib
 from ..errors import InputError
+from ..memory.largest import largest_batch
 from ..models.footprint import parameter_count, values_an_image
 from .config import Config
 
 # Of free memory. The rest is for the allocator's waste, the libraries and the images in flight.
 _USABLE = 0.8
-
-
-class BatchSearch(Protocol):
-    """`largest_batch`, which belongs to the benchmark."""
-
-    def __call__(
-        self, model: nn.Module, example: Tensor, budget_bytes: int, *, limit: int
-    ) -> int: ...
 
 
 def check_weights_fit(config: Config, device: torch.device) -> None:
@@ -62,12 +54,7 @@ def check_step_fits(config: Config, device: torch.device, images: int) -> None:
 
 
 def fewest_pieces(
-    model: nn.Module,
-    example: Tensor,
-    config: Config,
-    images: int,
-    processes: int,
-    search: BatchSearch,
+    model: nn.Module, example: Tensor, config: Config, images: int, processes: int
 ) -> int:
     """For a process's `images`, by measuring steps of a few."""
     device, weights = example.device, 4 * _parameters(config)
@@ -77,13 +64,13 @@ def fewest_pieces(
         budget = int(_USABLE * memory_of(device)[0] / _sharers(device)) + weights
     # DDP has a copy of the gradients, and those of earlier pieces wait through the later ones.
     room = budget - weights * (state_copies(config) + (processes > 1))
-    if device.type not in ("cpu", "cuda"):  # nothing measures these, so allow for a poor estimate
+    if not can_measure(device):  # allow for a poor estimate
         piece = (room - 2 * weights) // (2 * _image_bytes(config))
     else:
         with autocast(device, config.precision):
-            piece = search(model, example, max(room, 1), limit=images)
+            piece = largest_batch(model, example, max(room, 1), limit=images)
             if piece < images:
-                piece = search(model, example, max(room - weights, 1), limit=images)
+                piece = largest_batch(model, example, max(room - weights, 1), limit=images)
     if piece < 1:
         raise InputError(
             f"--image_size {config.image_size}: {config.model_name} takes about "

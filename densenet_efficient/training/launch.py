@@ -15,7 +15,7 @@ from ..data.prepare import Data, load_data
 from ..errors import InputError, require
 from ..inference.spec import ModelSpec
 from ..models.densenet import DenseNet
-from .budget import BatchSearch, check_step_fits, check_weights_fit, fewest_pieces
+from .budget import check_step_fits, check_weights_fit, fewest_pieces
 from .checkpoint import Checkpoint
 from .config import Config, Settings, overlay
 from .distributed import Group, process_group
@@ -36,7 +36,7 @@ from .signals import deferred_stop
 from .summary import conclude, summarise
 
 
-def train(settings: Settings, search: BatchSearch, name: str, resume: bool, overwrite: bool) -> int:
+def train(settings: Settings, name: str, resume: bool, overwrite: bool) -> int:
     """Run with `settings` over the defaults, or over a resumed run's config.
 
     `name` prefixes an automatic folder. Returns the exit status: 0, or 128 plus the number of
@@ -53,7 +53,7 @@ def train(settings: Settings, search: BatchSearch, name: str, resume: bool, over
         folder, checkpoint = group.on_main(open_folder)
         if resume and checkpoint is None and group.is_main:
             warn(f"{folder.path} has no checkpoint to resume; starting from the first epoch")
-        trainer = _prepare(settings, folder, checkpoint, group, search)
+        trainer = _prepare(settings, folder, checkpoint, group)
 
         def begin() -> None:
             # First, so that whatever else is in the folder, there is something to resume.
@@ -75,11 +75,7 @@ def train(settings: Settings, search: BatchSearch, name: str, resume: bool, over
 
 
 def _prepare(
-    settings: Settings,
-    folder: RunFolder,
-    checkpoint: Checkpoint | None,
-    group: Group,
-    search: BatchSearch,
+    settings: Settings, folder: RunFolder, checkpoint: Checkpoint | None, group: Group
 ) -> Trainer:
     if checkpoint:
         settings = resumed_settings(checkpoint, settings, folder)
@@ -116,7 +112,7 @@ def _prepare(
         config = replace(config, weights=str(Path(config.weights).resolve()))
     # The layout of the batches, and so of torch's weight gradients, which DDP wants to match.
     model.to(device, memory_format=memory_format(device))  # type: ignore[call-overload]
-    config = _with_pieces(config, model, batch, group, search)
+    config = _with_pieces(config, model, batch, group)
 
     routes = routes_taken(model, config, device)
     objective = Objective(config, data.train.labels, len(data.classes), device)
@@ -146,17 +142,13 @@ def _spec(config: Config, data: Data) -> ModelSpec:
     )
 
 
-def _with_pieces(
-    config: Config, model: DenseNet, batch: int, group: Group, search: BatchSearch
-) -> Config:
+def _with_pieces(config: Config, model: DenseNet, batch: int, group: Group) -> Config:
     """Settle `accumulation_steps`, and check that batch norm can work on pieces that small."""
     device = next(model.parameters()).device
     fewest = fewest_in_a_piece(model, config, device)
     if config.accumulation_steps is None:
         example, share = blank_images(config, device, 1), math.ceil(batch / group.size)
-        found = group.gather(
-            lambda: fewest_pieces(model, example, config, share, group.size, search)
-        )
+        found = group.gather(lambda: fewest_pieces(model, example, config, share, group.size))
         config = replace(config, accumulation_steps=min(max(found), batch // group.size))
     if batch // (group.size * config.pieces) < fewest:
         raise InputError(

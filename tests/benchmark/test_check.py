@@ -141,3 +141,12 @@ def test_a_kernel_that_does_not_compile_is_a_reason(monkeypatch, cache):
 def test_a_device_that_is_not_there(capsys):
     assert main(["check", "--device", "cuda:99"]) == 2
     assert "--device cuda:99 is not available" in capsys.readouterr().err
+
+
+def test_a_worker_imports_the_same_copy_of_the_package(monkeypatch, tmp_path):
+    """And not an unbuilt checkout in the current folder."""
+    (tmp_path / "densenet_efficient").mkdir()
+    (tmp_path / "densenet_efficient" / "__init__.py").write_text("raise SystemExit('another copy')")
+    monkeypatch.chdir(tmp_path)
+    job = {"task": "check", "name": "torch", "device": "cpu", "scale": "interpreter"}
+    assert command.ask_worker(job, {})["status"] == "agrees"

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from densenet_efficient import DenseNet, largest_batch, measure_memory
+from densenet_efficient._device import memory_format
 from densenet_efficient.benchmark import contenders
 from densenet_efficient.cli import main
 from densenet_efficient.memory import largest
@@ -19,8 +20,7 @@ MIB = 2**20
 def step_bytes(model, shape, count, optimizer=None):
     def step():
         images = torch.zeros(count, *shape)
-        if images.dim() == 4:
-            images = images.contiguous(memory_format=torch.channels_last)
+        images = images.contiguous(memory_format=memory_format(images.device, images.dim()))
         F.cross_entropy(model(images), torch.zeros(count, dtype=torch.long)).backward()
         if optimizer:
             optimizer.step()
@@ -108,27 +108,42 @@ def test_several_inputs_and_outputs():
 @pytest.mark.parametrize(
     "settings", [{"depth": 22}, {"depth": 13, "bottleneck": False}, {"model": "densenet121"}]
 )
-def test_the_formula_counts_every_parameter(settings):
-    network = Config(**settings).architecture(7, 1)
+@pytest.mark.parametrize("dims", [1, 2, 3])
+def test_the_formula_counts_every_parameter(settings, dims):
+    network = Config(**settings).architecture(7, 1) | {
+        "spatial_dims": dims,
+        "small_inputs": dims == 2,
+    }
     with torch.device("meta"):
         assert parameter_count(network) == sum(p.numel() for p in DenseNet(**network).parameters())
     plain, default = (values_an_image(network, 64, name) for name in ("plain", "default"))
-    assert plain > default > 64 * 64
+    assert plain > default > 64**dims
 
 
-def test_what_plan_prints_fits(capsys):
-    flags = "--block_config 2,4,6,4 --growth_rate 8 --no-small_inputs --image_size 64 --momentum 0"
-    command = ["plan", *flags.split(), "--batch_size", "24", "--budget", "48MiB", "--device", "cpu"]
-    assert main(command) == 0
-    rows = re.findall(r"^(\w+) +(\d+) +(\d+) +([\d,]+)$", capsys.readouterr().out, re.M)
+@pytest.mark.parametrize(("dims", "size", "images"), [(2, 64, 24), (3, 32, 4)])
+def test_what_plan_prints_fits(capsys, dims, size, images):
+    flags = "--block_config 2,4,6 --growth_rate 8 --no-small_inputs --momentum 0 --budget 48MiB"
+    sizes = f"--spatial_dims {dims} --image_size {size} --batch_size {images} --device cpu"
+    assert main(["plan", *flags.split(), *sizes.split()]) == 0
+    rows = re.findall(r"^(\w+) +(\d+) +(\d+) +\d+ +([\d,]+)$", capsys.readouterr().out, re.M)
     assert [row[0] for row in rows] == ["plain", "checkpointed", "default", "recompute_bottleneck"]
     names = ("plain", "torchvision-checkpoint", "efficient", "efficient-recompute")
 
-    def share(name, blocks, count):
+    def share(name, blocks="2,4,6", count=images, side=size):
         network = Config(block_config=blocks, growth_rate=8, small_inputs=False).architecture(10, 3)
-        model = contenders.build(name, network).to(memory_format=torch.channels_last)
-        return step_bytes(model, (3, 64, 64), count) / (48 * MIB)
+        model = contenders.build(name, network | {"spatial_dims": dims})
+        model.to(memory_format=memory_format(torch.device("cpu"), dims + 2))
+        return step_bytes(model, (3, *[side] * dims), count) / (48 * MIB)
 
-    for name, (_, batch, _, blocks) in zip(names, rows):
-        assert 0.9 <= share(name, "2,4,6,4", int(batch)) <= 1, name
-        assert 0.75 <= share(name, blocks, 24) <= 1, name
+    for name, (_, batch, side, blocks) in zip(names, rows):
+        assert 0.9 <= share(name, count=int(batch)) <= 1, name
+        assert 0.8 <= share(name, side=int(side)) <= 1, name
+        assert 0.75 <= share(name, blocks) <= 1, name
+
+
+def test_the_checkpointed_volume_network_is_the_plain_one():
+    network = Config(block_config="2,2", growth_rate=4).architecture(5, 1) | {"spatial_dims": 3}
+    plain, peer = (contenders.build(name, network) for name in ("plain", "torchvision-checkpoint"))
+    x = torch.randn(2, 1, 8, 8, 8)
+    torch.testing.assert_close(peer(x), plain(x))
+    assert step_bytes(peer, x.shape[1:], 2) < step_bytes(plain, x.shape[1:], 2)

@@ -1,0 +1,77 @@
+"""The memory of an optimizer, measured on a copy that has parameters of its own."""
+
+import copy
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch.optim import LBFGS, Optimizer
+
+from .._trees import tensors_in
+from ..errors import InputError, is_out_of_memory
+from .measure import measure_memory
+
+
+def optimizer_bytes(optimizer: Optimizer, device: torch.device) -> tuple[int, int]:
+    """Its state, and what an update takes besides."""
+    optimizer = _unwrapped(optimizer)
+    parameters = [x for group in optimizer.param_groups for x in group["params"]]
+    if isinstance(optimizer, LBFGS):
+        # Its history fills over a hundred steps, and its other vectors outlive each forward.
+        vectors = 2 * optimizer.param_groups[0]["history_size"] + 10
+        return vectors * sum(x.nbytes for x in parameters), 0
+    memo: dict[int, Any] = {}
+    for x in parameters:
+        zeros = memo[id(x)] = torch.zeros_like(x, requires_grad=x.requires_grad)
+        zeros.grad = zeros.detach() if x.requires_grad else None
+    try:
+        copies = _copies(optimizer, memo)
+        # Lookahead makes its slow weights at the end of its first cycle.
+        for _ in range(optimizer.defaults.get("lookahead_k", 1)):
+            copies[0].step(lambda: 0.0)
+        update = measure_memory(lambda: copies[0].step(lambda: 0.0), device)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise _refusal(optimizer, f"a step on a copy of it raised {error!r}") from error
+    state = {id(x): x.nbytes for x in tensors_in([own.state for own in copies])}
+    return sum(state.values()), update
+
+
+def _inner(optimizer: Optimizer) -> list[Optimizer]:
+    return [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
+
+
+def _unwrapped(optimizer: Optimizer) -> Optimizer:
+    """accelerate's and Lightning's have no groups of their own, and their step has side effects."""
+    if not isinstance(optimizer, Optimizer):
+        raise _refusal(optimizer, "it is not a torch.optim.Optimizer")
+    if "param_groups" in vars(optimizer):
+        return optimizer
+    if len(inner := _inner(optimizer)) != 1:
+        raise _refusal(optimizer, f"it wraps {len(inner)} optimizers; pass the one that steps")
+    return _unwrapped(inner[0])
+
+
+def _copies(optimizer: Optimizer, memo: dict[int, Any]) -> list[Optimizer]:
+    """A deep copy without state or hooks, followed by those of the optimizers inside it.
+
+    `copy.deepcopy` alone would drop a subclass's attributes.
+    """
+    new = memo[id(optimizer)] = object.__new__(type(optimizer))
+    inside = [x for inner in _inner(optimizer) for x in _copies(_unwrapped(inner), memo)]
+    memo.update({id(inner): memo[id(_unwrapped(inner))] for inner in _inner(optimizer)})
+    memo.setdefault(id(optimizer.state), defaultdict(dict))
+    for name, value in vars(optimizer).items():
+        if name.endswith("_hooks"):
+            vars(new)[name] = type(value)()
+        elif not callable(getattr(type(optimizer), name, None)):  # a scheduler replaces `step`
+            vars(new)[name] = copy.deepcopy(value, memo)
+    return [new, *inside]
+
+
+def _refusal(optimizer: object, why: str) -> InputError:
+    return InputError(
+        f"largest_batch cannot measure the optimizer {type(optimizer).__name__}: {why}. "
+        "Leave out optimizer=, and subtract its state from the budget"
+    )
