@@ -34,9 +34,10 @@ def write_atomically(path: Path, content: bytes | str, keep_as: Path | None = No
         with contextlib.suppress(OSError):
             partial.unlink()
         kind = NotPermittedError if isinstance(error, PermissionError) else RunError
-        raise kind(
-            f"cannot write {path}: {error.strerror}. What was saved before is intact"
-        ) from None
+        cause = f"{error.strerror}. What was saved before is intact"
+        if not os.path.isdir(path.parent):
+            cause = "its folder is gone, with all that was saved in it"
+        raise kind(f"cannot write {path}: {cause}") from None
     # Makes the rename survive a power cut. Windows and some network file systems refuse it.
     with contextlib.suppress(OSError):
         folder = os.open(path.parent, os.O_RDONLY)

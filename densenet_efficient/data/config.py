@@ -19,7 +19,7 @@ class DataConfig(v.Checked):
         None, v.choice(*DATASETS), f"{', '.join(DATASETS)}; auto is what data holds, or cifar10"
     )
     data: str | None = key(None, v.path, "folder, archive or label table; auto is ./data")
-    download: bool = key(False, v.boolean, "allow a download into a new or unrelated data folder")
+    download: bool = key(False, v.boolean, "fetch CIFAR-10 into a data folder that does not exist")
     image_column: str | None = key(None, v.name, "the table's column of image files")
     label_columns: tuple[str, ...] | None = key(
         None, v.names, "its column of classes or of a|b lists, or its columns of findings"

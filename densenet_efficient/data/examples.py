@@ -56,6 +56,11 @@ class Source:
     lists: bool = False  # the labels list what is present, so any other finding is absent
 
 
+def class_key(name: str) -> str:
+    """Equal for names that differ only in letter case or in the kind and number of spaces."""
+    return " ".join(name.split()).casefold()
+
+
 def checked_labels(labels: object, count: int, valid: range, where: object) -> np.ndarray:
     """`labels` as int64, if they are `count` whole numbers within `valid`."""
     if isinstance(labels, (list, tuple)) and all(isinstance(x, (int, float)) for x in labels):

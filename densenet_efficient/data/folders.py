@@ -2,6 +2,7 @@
 
 import os
 import unicodedata
+from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import torch
 from .._files import LOCK, PICTURES, RUNS, SPEC
 from .._text import decode, some, with_progress
 from ..errors import InputError
-from .examples import Files, Source
+from .examples import Files, Source, class_key
 from .layouts import Layout
 from .listing import EXTENSIONS, Lister
 
@@ -35,11 +36,12 @@ def read_folders(root: Path, legacy: bool = False, known: Collection[str] = ()) 
             f"--data {root} holds no data set. Expected CIFAR's batch files or archive, SVHN's "
             f"or Fashion-MNIST's files, or images as CLASS/x.jpg or train/CLASS/x.jpg "
             f"({' '.join(EXTENSIONS)}). For labels in a table, name the table itself. To "
-            "download a data set there, add --dataset NAME --download"
+            "download a data set there, add --dataset NAME"
             + "".join(f"\n{warning}" for warning in lister.warnings())
         )
+    warnings = lister.warnings()
     if not legacy:
-        _match_letter_case(listed, notes)
+        warnings += _match_letter_case(listed, notes)
         _check_held_out(listed, notes)
     if "test" not in listed and "valid" in listed:
         listed["test"] = listed.pop("valid")
@@ -57,7 +59,7 @@ def read_folders(root: Path, legacy: bool = False, known: Collection[str] = ()) 
         if absent := [name for name in names if not classes.get(name)]:
             notes.append(f"no {split} images of {some(absent)}")
     train, test, valid = map(splits.get, ("train", "test", "valid"))
-    return Source(names, train, test, valid, notes, lister.warnings())
+    return Source(names, train, test, valid, notes, warnings)
 
 
 def _list(root: Path, lister: Lister, layout: Layout, notes: list[str]) -> Listed:
@@ -120,21 +122,22 @@ def _annotated(folder: Path, lister: Lister, notes: list[str]) -> dict[str, list
     return {name: sorted(paths) for name, paths in classes.items()}
 
 
-def _match_letter_case(listed: Listed, notes: list[str]) -> None:
+def _match_letter_case(listed: Listed, notes: list[str]) -> list[str]:
+    """Read test/Cat as train/cat, unless one split has both spellings. Returns warnings."""
+    twins: set[str] = set()
+    for classes in listed.values():
+        twins |= {key for key, count in Counter(map(class_key, classes)).items() if count > 1}
     spellings: dict[str, str] = {}
     for split in sorted(listed, key=lambda split: split != "train"):
-        matched: dict[str, list[str]] = {}
-        for name, paths in listed[split].items():
-            usual = spellings.setdefault(name.strip().casefold(), name)
-            if usual in matched:
-                raise InputError(
-                    f"the {split} classes {usual!r} and {name!r} differ only in letter case or "
-                    "spaces. Merge the folders or, if they are two classes, add --legacy_reading"
-                )
-            if usual != name:
+        for name in list(listed[split]):
+            key = class_key(name)
+            if key not in twins and (usual := spellings.setdefault(key, name)) != name:
                 notes.append(f"{split} class {name} is read as {usual}")
-            matched[usual] = paths
-        listed[split] = matched
+                listed[split][usual] = listed[split].pop(name)
+    names = {name for classes in listed.values() for name in classes if class_key(name) in twins}
+    shown = some([repr(name) for name in sorted(names, key=lambda x: (class_key(x), x))], 6)
+    warning = f"these are separate classes, though only letter case or spaces differ: {shown}"
+    return [warning] if names else []
 
 
 def _check_held_out(listed: Listed, notes: list[str]) -> None:

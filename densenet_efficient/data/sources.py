@@ -12,7 +12,7 @@ from ..errors import InputError
 from . import fashion_mnist
 from .cifar import CIFAR10, CIFAR10_CLASSES, CIFAR100
 from .config import DataConfig
-from .download import download, resources
+from .download import download
 from .examples import UNKNOWN, Examples, Source
 from .folders import NoImagesError, read_folders
 from .generated import generate
@@ -67,12 +67,6 @@ def open_source(config: DataConfig, known: Collection[str] = ()) -> tuple[str, S
             raise InputError(f"--data {path} does not hold {dataset}; name its folder or archive")
         if data is not None and (source := _as_class_folders(dataset, path, config.legacy_reading)):
             return dataset, source
-        if not (config.download or _is_meant_for_downloads(dataset, path)):
-            problem = f"does not hold {dataset}" if path.exists() else "does not exist"
-            raise InputError(
-                f"--data {path} {problem}. Name a copy you have, or add --download to fetch "
-                f"{dataset} into it"
-            )
         download(dataset, path)
         found = reader.find(path) or path
     return dataset, reader.read(found)
@@ -106,17 +100,6 @@ def relabel(
     findings = labels.new_full((len(labels), len(classes)), 0 if lists else UNKNOWN)
     findings[:, places[places >= 0]] = labels[:, places >= 0]
     return replace(examples, labels=findings)
-
-
-def _is_meant_for_downloads(dataset: str, path: Path) -> bool:
-    """Any other folder may be a slip of the hand."""
-    if path.resolve() == Path(DEFAULT_FOLDER).resolve():
-        return True
-    if not path.is_dir():
-        return False
-    names = {entry.name for entry in visible_entries(path)}
-    begun = names & {name for _, name, _ in resources(dataset)}
-    return not names or bool(begun) or any(reader.find(path) for reader in _READERS.values())
 
 
 def _recognise(path: Path, may_download: bool) -> str:

@@ -135,8 +135,7 @@ def overlay(base: Settings, top: Settings) -> Settings:
     depth, blocks = top.get("depth"), top.get("block_config")
     if name := top.pop("model", None):
         named = network_settings(IMAGENET[name])
-        own = block_config(named["depth"], True)
-        if depth not in (None, named["depth"]) or blocks not in (None, own):
+        if depth not in (None, named["depth"]) or blocks not in (None, named["block_config"]):
             raise InputError(f"model is {name}, which has its own depth and blocks; give just one")
         top = {**top, **{key: value for key, value in named.items() if top.get(key) is None}}
     elif depth and blocks and depth not in (depth_of(blocks, True), depth_of(blocks, False)):
@@ -149,12 +148,10 @@ def overlay(base: Settings, top: Settings) -> Settings:
 def network_settings(network: Architecture) -> Settings:
     """The keys that build this network."""
     blocks, bottleneck = tuple(network["block_config"]), network["bottleneck"]
-    depth = depth_of(blocks, bottleneck)
-    is_usual = len(set(blocks)) == 1 and len(blocks) == 3
-    is_named = bottleneck and IMAGENET.get(f"densenet{depth}", {}).get("block_config") == [*blocks]
     return {
-        "depth": depth,
-        "block_config": None if is_usual or is_named else blocks,
+        "depth": depth_of(blocks, bottleneck),
+        # Spelled out, since a depth means other blocks once `bottleneck` is changed.
+        "block_config": blocks,
         "growth_rate": network["growth_rate"],
         "bottleneck": bottleneck,
         "small_inputs": network["small_inputs"],

@@ -63,7 +63,6 @@ def train(settings: Settings, name: str, resume: bool, overwrite: bool) -> int:
                 trainer.save_checkpoint(rotate=False)  # or a kill would undo the changed settings
             if not (trainer.progress.epoch or trainer.progress.step):
                 folder.clear_all_but_checkpoint()  # what --overwrite replaces
-            folder.describe(trainer.config, trainer.spec)
             trainer.save_outputs()
 
         with deferred_stop() as stop:

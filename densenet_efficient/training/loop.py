@@ -113,6 +113,7 @@ class Trainer:
 
     def save_outputs(self) -> None:
         """Everything here follows from the checkpoint, so a resume can write it again."""
+        self.folder.describe(self.config, self.spec)
         if not (rows := self.progress.rows):
             return
         write_atomically(self.folder.model, serialize(self.best_model))

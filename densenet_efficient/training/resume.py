@@ -57,6 +57,6 @@ def resume_notes(config: Config, checkpoint: Checkpoint) -> list[str]:
     progress, saved = checkpoint.progress, checkpoint.config
     notes = [f"resuming after {progress.epoch} epochs and {progress.step} steps"]
     for key, value in asdict(config).items():
-        if key != "save" and saved.get(key, value) != value:
+        if key not in ("save", *FIXED_ON_RESUME) and saved.get(key, value) != value:
             notes.append(f"{key} changes from {saved[key]} to {value}")
     return notes

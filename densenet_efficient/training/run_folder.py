@@ -31,8 +31,14 @@ class RunFolder(RunFiles):
                 path.unlink()
 
     def describe(self, config: Config, spec: ModelSpec) -> None:
-        write_atomically(self.config, dump_config(config))
-        write_atomically(self.spec, json.dumps(asdict(spec), indent=2) + "\n")
+        """Write the two files where they are missing or out of date."""
+        texts = {
+            self.config: dump_config(config),
+            self.spec: json.dumps(asdict(spec), indent=2) + "\n",
+        }
+        for path, text in texts.items():
+            if not (path.is_file() and path.read_bytes() == text.encode()):
+                write_atomically(path, text)
 
     def write_checkpoint(self, checkpoint: Checkpoint, rotate: bool = True) -> None:
         keep_as = self.previous if rotate else None

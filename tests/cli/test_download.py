@@ -53,8 +53,9 @@ def test_cifar10_is_downloaded_once(server, cli):
     assert "downloading" not in cli(*SMALL).out
 
 
-def test_a_named_data_set_is_downloaded_to_a_new_folder(server, cli):
-    cli(*SMALL, "--dataset", "CIFAR-10", "--data", "new/place", "--download")
+@pytest.mark.parametrize("flags", ["--dataset CIFAR-10", "--config cifar10-quick", "--download"])
+def test_a_named_data_set_is_downloaded_to_a_new_folder(server, cli, flags):
+    cli(*SMALL, *flags.split(), "--data", "new/place")
     assert os.listdir("new/place") == [server.name]
 
 
@@ -77,10 +78,6 @@ def test_a_server_that_never_answers(cli, monkeypatch):
     assert_gave_advice_and_left_nothing(outcome)
 
 
-@pytest.mark.parametrize("flags", [("--dataset", "cifar10"), ("--config", "cifar10-quick")])
-def test_a_mistyped_folder_is_never_downloaded_into(server, cli, flags):
-    Path("notes").mkdir()
-    Path("notes/a.txt").touch()
-    for name in ("dtaa", "notes"):
-        assert "add --download" in cli(*SMALL, *flags, "--data", name, status=2).err
-    assert not Path("dtaa").exists() and os.listdir("notes") == ["a.txt"]
+def test_a_mistyped_folder_alone_is_not_downloaded_into(server, cli):
+    assert "add --download" in cli(*SMALL, "--data", "dtaa", status=2).err
+    assert not Path("dtaa").exists()

@@ -2,6 +2,7 @@ import itertools
 import json
 import os
 import shlex
+import shutil
 import signal
 from pathlib import Path
 
@@ -174,6 +175,19 @@ def test_results_held_open_do_not_end_the_run(cli, tiny, run_at, monkeypatch):
     assert len(run_at("a").rows()) == 1
     cli("train", "--resume", "--save", "a")
     assert len(run_at("a").rows()) == 3
+
+
+@pytest.mark.parametrize("name", ["model.json", "config.yaml"])
+def test_a_file_removed_during_the_run_is_written_again(cli, tiny, name):
+    with register_optimizer_step_pre_hook(lambda *_: Path("a", name).unlink(missing_ok=True)):
+        cli(*tiny, "--n_epochs", 1, "--save", "a")
+    assert "test images" in cli("evaluate", "a").out
+
+
+def test_a_removed_folder_is_not_called_intact(cli, tiny):
+    with register_optimizer_step_pre_hook(lambda *_: shutil.rmtree("a", ignore_errors=True)):
+        err = cli(*tiny, "--n_epochs", 1, "--save", "a", status=1).err
+    assert "folder is gone" in err and "intact" not in err
 
 
 SPAWNED = """

@@ -114,6 +114,14 @@ def test_val_beside_test_is_the_validation_set(tmp_path):
         load(tmp_path, valid_size=1)
 
 
+def test_classes_that_differ_only_in_case_stay_apart(tmp_path):
+    write(tmp_path, "train/a/1.png", "train/A/22.png", "train/b/333.png")
+    write(tmp_path, "test/a/55555.png", "test/B/666666.png")
+    _, data = load(tmp_path)
+    assert (data.classes, names(data, data.test)) == (["A", "a", "b"], ["a", "b"])
+    assert [warning.rpartition(": ")[2] for warning in data.warnings] == ["'A', 'a'"]
+
+
 def test_a_class_may_be_called_train(tmp_path):
     write(tmp_path, "bus/1.png", "train/1.png")
     _, data = load(tmp_path)
@@ -176,7 +184,6 @@ def test_too_many_pixels_are_refused_from_the_header(tmp_path, side):
         (["seg_train/a/1.png", "seg_test/b/1.png"], {"dataset": "cifar10"}, "look like splits"),
         (["train/a/1.png", "val/a/1.png", "validation/a/1.png"], {}, "both look like the valid"),
         (["a/train/1.png", "a/test/1.png", "b/1.png"], {}, "Give every class the same splits"),
-        (["cat/1.png", "Cat/1.png", "dog/1.png"], {}, "differ only in letter case"),
         (["train/a/1.png", "test/x/1.png", "test/y/1.png"], {}, "none of the training classes"),
         (["a/1.png"], {}, "has one class"),
         (["test/a/1.png", "test/b/1.png"], {}, "no images under train/CLASS/"),

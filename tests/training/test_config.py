@@ -190,6 +190,13 @@ def test_each_way_to_name_a_network_replaces_the_others():
             overlay({}, clash)
 
 
+def test_a_named_network_keeps_its_blocks_without_bottlenecks():
+    named, basic = {"model": "densenet121"}, {"bottleneck": False}
+    for given in (overlay({}, named | basic), overlay(overlay({}, named), basic), named | basic):
+        config = Config(**given)
+        assert (config.blocks, config.model_name) == ((6, 12, 24, 16), "DenseNet-63 (k=32)")
+
+
 def test_lists_read_back(read):
     config = Config(label_columns=["a, b", 'c "d"'], window=(-1e3, 400), block_config=[2, 3])
     assert config.label_columns == ("a, b", 'c "d"')

@@ -1,0 +1,62 @@
+"""Table runs that d020e08 stopped in their second epoch. Never write them again with newer code.
+
+Each has `expected.json`: what that release predicted, scored, and reached when resumed.
+"""
+
+import csv
+import io
+import json
+import re
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+
+def write_study(kind):
+    """Full of what format 3 reads differently: order, spellings, lists, repeats, 8-bit DICOM."""
+    Path("study").mkdir()
+    cells = {
+        "classes": ("1", "0", "250.0", "250.00", "401.1"),
+        "lists": ("b\xa0c|a", "b c", "\"['a', 'b']\"", "No Finding", "a"),
+    }[kind]
+    lines = ["file,patient,label"]
+    for index in range(40):
+        values = ((np.arange(64).reshape(8, 8) * 7 + index * 13) % 40 + index % 5 * 30).astype("u1")
+        name = f"{index}.{'dcm' if kind == 'classes' else 'png'}"
+        if kind == "classes":
+            pydicom = pytest.importorskip("pydicom")
+            file = pydicom.Dataset()
+            file.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
+            file.set_pixel_data(values, "MONOCHROME2", 8)
+            file.save_as(f"study/{name}", enforce_file_format=True)
+        else:
+            Image.fromarray(values).save(f"study/{name}")
+        lines += [f"{name},{index // 2},{cells[(index + n) % 5]}" for n in range(1 + (index == 7))]
+    Path("study/labels.csv").write_text("\n".join(lines), encoding="utf-8")
+
+
+@pytest.mark.parametrize("kind", ["classes", "lists"])
+def test_a_table_run_of_format_2_predicts_scores_and_resumes_as_it_did(cli, run_at, kind):
+    with tarfile.open(Path(__file__).with_name("table-runs-of-d020e08.tar.xz")) as archive:
+        Path("run").mkdir()
+        for member in archive:
+            if (path := Path(member.name)).parent.name == kind:
+                Path("run", path.name).write_bytes(archive.extractfile(member).read())
+    write_study(kind)
+    config, expected = Path("run/config.yaml"), json.loads(Path("run/expected.json").read_text())
+    config.write_text(re.sub(r"(?m)^data: .*", "data: study/labels.csv", config.read_text()))
+    assert run_at("run").load()["format_version"] == 2
+
+    out = cli("predict", "run", *Path("study").glob("3.*"), "--top", 9, "--csv").out
+    found = {row["label"]: float(row["probability"]) for row in csv.DictReader(io.StringIO(out))}
+    assert found == pytest.approx(expected["probabilities"], abs=1e-5)
+    assert f"loss         {expected['loss']}" in cli("evaluate", "run").out
+    out = cli("train", "--resume", "--save", "run", "--data", "study/labels.csv").out
+    assert "resuming after 1 epochs and 2 steps" in out
+    last = run_at("run").rows()[-1]
+    losses = [float(last["train_loss"]), float(last["valid_loss"])]
+    assert losses == pytest.approx(expected["resumed"], rel=1e-4)
+    assert "loss" in cli("evaluate", "run").out  # now stored in the newest format
