@@ -20,6 +20,7 @@ from ..routes.plan import Routed
 from ..routes.records import Layers
 from ..routes.sketch import sketch
 from ..routes.unknown import UnknownBlock
+from .contents import Contents
 from .stages import Reading, Signature, input_of, pointwise
 
 _SIZES = {Tensor.shape.__get__, Tensor.size, Tensor.numel, Tensor.__len__}  # type: ignore[attr-defined]
@@ -61,10 +62,13 @@ def _read_copy(block: nn.Module, forward: Callable[[Tensor], object]) -> Reading
             with blind:
                 return forward(x)
 
+        contents = Contents(block.modules())
         with before:
             layers = sketch(blindly, takes.reader().x)
             if before.torch_drew() or _other_random_state() != state:
                 return "it draws random numbers in eval mode"
+            if contents.have_changed() and not isinstance(layers, str):
+                return "it changes its own attributes when it runs"
         return _WithoutSizes.REASON if blind.was_asked else layers
 
     return _read(block, read)

@@ -1,6 +1,7 @@
 """Copies a model, and replaces what the kernels can run with packed programs."""
 
 import copy
+import inspect
 import warnings
 from contextlib import suppress
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from .. import _torch
+from .._text import some
 from ..interop.convert import convert
 from ..kernels.native import abi
 from ..kernels.native.frozen import Packed, Program, pack
@@ -45,21 +47,37 @@ def freeze(model: nn.Module) -> nn.Module:
     # A weight that a hook computes, as pruning's does, cannot be copied with its history.
     computed = (x for module in model.modules() for x in vars(module).values())
     memo = {id(x): x.detach().clone() for x in computed if torch.is_tensor(x) and not x.is_leaf}
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+    packer = _Packer()
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         own = copy.deepcopy(model, memo).requires_grad_(False)
         own.eval()
         if (why := _why_no_kernels(own)) is None:
             with suppress(ValueError):  # it has no dense block
                 convert(own)
-            packer = _Packer()
             own = packer.visit(own, "module")
             why = None if packer.has_packed else next(iter(packer.refusals), _NO_BLOCK)
     if why is not None:
         warnings.warn(f"freeze packed nothing, so it is no faster than eval(): {why}", stacklevel=2)
+    if names := _with_uncopied_forward(model):
+        warnings.warn(
+            f"freeze cannot copy the function that replaces the forward of {some(names)}. If it "
+            "calls the original's modules, so will the frozen model, in whatever mode they are. "
+            "Freeze first, and then replace forward",
+            stacklevel=2,
+        )
     for module in own.modules():
         if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
             module.register_load_state_dict_pre_hook(refuse_loading)
-    return Frozen(own)
+    frozen = Frozen(own)
+    for run in packer.runs:
+        run.seal()
+    return frozen
+
+
+def _with_uncopied_forward(model: nn.Module) -> list[str]:
+    """A deep copy binds a method to the copied module, but shares a function with the original."""
+    modules = model.named_modules()
+    return [n or type(m).__name__ for n, m in modules if inspect.isfunction(vars(m).get("forward"))]
 
 
 def _why_no_kernels(model: nn.Module) -> str | None:
@@ -83,6 +101,7 @@ class _Packer:
     def __init__(self) -> None:
         self.done: dict[nn.Module, nn.Module] = {}
         self.parts: dict[nn.Module, _Part] = {}  # of the blocks
+        self.runs: list[Run] = []
         self.refusals: list[str] = []
         self.has_packed = False
 
@@ -105,11 +124,13 @@ class _Packer:
             module.__class__ = PackedSequential  # type: ignore[assignment]
             vars(module).pop("_dense_runs", None)
             vars(module)["runs"] = runs
+            self.runs += runs
         return self.done.setdefault(module, module)
 
     def _pack_block(self, reading: Reading | str, name: str) -> _Part | None:
         if isinstance(reading, str):
-            self.refusals.append(f"{name.removeprefix('module.')} cannot be packed, as {reading}")
+            where = f"the block {name.partition('.')[2]}" if "." in name else "the model"
+            self.refusals.append(f"{where} cannot be packed, as {reading}")
             return None
         self.has_packed = True
         return _pack(reading)
@@ -117,8 +138,8 @@ class _Packer:
     def _in_place_of(self, block: nn.Module, part: _Part) -> nn.Module:
         program = _program([part])
         if isinstance(block, UnknownBlock):
-            own = Run(program, part.reading.order, [block], [block], list(block.modules())[1:])
-            vars(block)["forward"] = PackedForward(own)
+            self.runs.append(Run(program, part.reading.order, [block], [block]))
+            vars(block)["forward"] = PackedForward(self.runs[-1])
         else:
             block = PackedBlock(program)
         self.parts[block] = part._replace(block=block)
@@ -142,9 +163,8 @@ class _Packer:
                 parts.append(part)
                 stop, given = stop + part.reading.modules, part.reading.gives
             if held := [part.block for part in parts if part.block is not None]:
-                row = children[start:stop]
-                skipped = [module for child in row for module in child.modules()]
-                runs.append(Run(_program(parts), parts[-1].reading.order, held, row, skipped))
+                order = parts[-1].reading.order
+                runs.append(Run(_program(parts), order, held, children[start:stop]))
             start = max(stop, start + 1)
         return runs
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NoReturn, TypeVar
 
 import torch
@@ -17,6 +17,7 @@ from ..ops.layout import is_channels_last
 from ..routes.plan import Routed, choices
 from ..routes.records import Order
 from ..routes.subclasses import bare, is_python_subclass
+from .contents import Contents
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -88,11 +89,16 @@ class Run:
     order: Order | None  # of the output's channels
     blocks: list[Routed]
     modules: list[nn.Module]
-    skipped: list[nn.Module]  # all that the program stands for
+    contents: Contents = field(init=False)
+
+    def seal(self) -> None:
+        """From now on, any change to the modules means that they run, and not the program."""
+        self.contents = Contents(part for module in self.modules for part in module.modules())
 
     def applies(self) -> bool:
-        watched = _torch.has_global_hooks() or any(map(_torch.has_own_hooks, self.skipped))
-        return not (watched or any(module.training for module in self.skipped))
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(Run.applies)(self)
+        return not (_torch.has_global_hooks() or self.contents.have_changed())
 
     def __call__(self, x: Tensor) -> Tensor:
         out = _run(self.program, x, self.blocks)

@@ -232,6 +232,58 @@ def test_the_models_other_methods_and_later_hooks():
     assert frozen.num_classes == 5
 
 
+def programs_run(frozen, x):
+    with mock.patch.object(abi, "call", wraps=abi.call) as call:
+        frozen(x)
+    return [c.args[1] for c in call.call_args_list].count("de_run_frozen")
+
+
+EDITS = {
+    "a weight in place": lambda net: net.transition1.conv.weight.detach().mul_(2),
+    "a statistic in place": lambda net: net.norm5.running_mean.add_(1),
+    "a new weight": lambda net: setattr(net.conv0, "weight", nn.Parameter(-net.conv0.weight)),
+    "a new module": lambda net: setattr(net.transition1, "pool", nn.MaxPool2d(2)),
+    "a setting": lambda net: setattr(net.norm5, "eps", 1.0),
+    "a new forward": lambda net: setattr(net.transition1.relu, "forward", torch.tanh),
+    "training mode": lambda net: net.transition1.norm.train(),
+    "a parametrization": lambda net: nn.utils.parametrize.register_parametrization(
+        net.conv0, "weight", nn.Tanh()
+    ),
+}
+
+
+@needs_native
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_change_to_the_copy_is_never_ignored(edit):
+    model, x = small().eval(), images()
+    with torch.inference_mode():
+        frozen = freeze(model)
+    frozen.eval().to("cpu", memory_format=torch.channels_last)
+    assert programs_run(frozen, x) == programs_run(copy.deepcopy(frozen), x) == 1
+    for net in (frozen, model):
+        EDITS[edit](net.features)
+    same(frozen(x), model(x))
+    same(copy.deepcopy(frozen)(x), model.eval()(x))
+
+
+@needs_native
+def test_hooks_cost_the_packing_only_while_they_are_there():
+    frozen, x, seen = freeze(small()), images(), []
+    conv = frozen.features.transition1.conv
+    for register in (conv.register_forward_hook, nn.modules.module.register_module_forward_hook):
+        with register(lambda module, x, out: seen.append(module)):
+            frozen(x)
+        assert programs_run(frozen, x) == seen.count(conv) == 1
+        seen.clear()
+
+
+def test_a_forward_that_cannot_be_copied_is_named():
+    model = small()
+    model.features.forward = torch.autocast("cpu", enabled=False)(model.features.forward)
+    with pytest.warns(UserWarning, match="cannot copy .* forward of features"):
+        freeze(model)
+
+
 def hooked(block):
     block.denselayer1.conv1.register_forward_hook(lambda _, x, out: out * 2)
 
@@ -333,12 +385,36 @@ def test_a_copy_runs_with_its_neighbours_and_keeps_its_attributes():
     same(*seen)
 
 
+@needs_native
+def test_a_copy_follows_a_setting_that_changes_later():
+    model, x = converted(networks.nested()).eval(), images()
+    frozen = freeze(model)
+    for net in (frozen.module, model):
+        net[1][1].act = F.elu
+    same(frozen(x), model(x))
+
+
+@needs_native
+def test_a_copy_that_counts_its_calls_is_not_packed():
+    class Counting(networks.Lists):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x) if self.calls < 3 else x
+
+    model = converted(Counting())
+    with packing_nothing("changes its own attributes"):
+        frozen = freeze(model)
+    assert [frozen(images()).shape[1] for _ in range(3)] == [6, 6, 3]
+
+
 class Quirky(networks.Grow):
     quirk = None
 
     def forward(self, x):
-        self.act = F.elu if self.quirk and self.quirk(x) else F.relu
-        return super().forward(x)
+        act = F.elu if self.quirk and self.quirk(x) else F.relu
+        return torch.cat([x, self.spread(self.b(self.squeeze(act(self.a(x)))).relu())], 1)
 
 
 @needs_native
@@ -382,3 +458,14 @@ def test_under_autocast_inference_mode_and_the_compiler():
         frozen = freeze(model)
         assert relative_error(frozen(x), plain(model, x).double()) < 0.05
     same(torch.compile(frozen, backend="eager")(x), plain(model, x), 1e-5)
+
+
+@needs_native
+def test_the_compiler_neither_unpacks_it_nor_hides_a_change():
+    model, x = small().eval(), images()
+    compiled = torch.compile(frozen := freeze(model), backend="eager")
+    compiled(x)
+    assert programs_run(frozen, x) == 1
+    for net in (frozen, model):
+        EDITS["a weight in place"](net.features)
+    same(compiled(x), model(x))
