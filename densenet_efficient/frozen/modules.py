@@ -1,6 +1,7 @@
 """The modules that a frozen model is made of."""
 
 import copy
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NoReturn, TypeVar
@@ -12,7 +13,7 @@ from .. import _torch
 from .._trees import map_tensors, tensors_in
 from ..kernels.interface import in_memory
 from ..kernels.native.frozen import Program
-from ..ops.context import FunctionContext, autocast_dtype, needs_plain
+from ..ops.context import FunctionContext, autocast_dtype, needs_plain, operators_observed
 from ..ops.layout import is_channels_last
 from ..routes.plan import Routed, choices
 from ..routes.records import Order
@@ -53,6 +54,12 @@ def _run(program: Program, x: Tensor, blocks: Sequence[Routed]) -> Tensor:
         raise RuntimeError(
             f"this model was frozen for {program.dtype} on the CPU, but its input is "
             f"{values.dtype} on {values.device}; move the original, and then freeze it"
+        )
+    if operators_observed():
+        warnings.warn(
+            "a TorchDispatchMode, such as FlopCounterMode, cannot see inside a frozen model's "
+            "blocks; use the original",
+            stacklevel=2,
         )
     if (log := choices.value) is not None:
         log.extend((block, "frozen", "native", "its weights are packed") for block in blocks)
@@ -98,7 +105,8 @@ class Run:
     def applies(self) -> bool:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(Run.applies)(self)
-        return not (_torch.has_global_hooks() or self.contents.have_changed())
+        is_watched = _torch.has_global_hooks() or operators_observed()
+        return not (is_watched or self.contents.have_changed())
 
     def __call__(self, x: Tensor) -> Tensor:
         out = _run(self.program, x, self.blocks)

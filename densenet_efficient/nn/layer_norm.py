@@ -19,6 +19,7 @@ from ..ops.context import (
     needs_plain,
     needs_plain_backward,
     no_autocast,
+    operators_observed,
 )
 from ..ops.rebuild import plain_backward
 
@@ -207,7 +208,7 @@ class _Backward(torch.autograd.Function):
         matrices = [dense(t.to(x.dtype)).view(-1, width) for t in (x, grad, u)]
         vectors = [t if t is None else dense(t.to(real)).view(width) for t in (weight, v, s)]
         operands = Second._make(matrices + vectors)
-        kernels = layer_kernels(spec.backend)
+        kernels = layer_kernels("torch" if operators_observed() else spec.backend)
         with no_autocast(x):
             dx, dg, dw = kernels.second_derivative(operands, spec.eps, needed[1], needed[0])
         dg, dx = (t if t is None else t.view(x.shape) for t in (dg, dx))

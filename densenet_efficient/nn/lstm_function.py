@@ -204,7 +204,8 @@ class _Layer(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: FunctionContext, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        kernel = None if any(map(needs_plain_backward, grads)) else _backward
+        plain = any(map(needs_plain_backward, grads)) or operators_observed()
+        kernel = None if plain else _backward
         return None, None, None, *_gradients(ctx, grads, ctx.needs_input_grad[3:], kernel)
 
 

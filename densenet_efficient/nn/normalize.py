@@ -110,7 +110,7 @@ class _Normalize(torch.autograd.Function):
         p, dim, eps, backend = ctx.settings
         kernel = layer_kernels(backend).unit_rows_backward
         y, norms = ctx.saved_tensors
-        plain = needs_plain_backward(dy) or needs_plain_backward(d_norms)
+        plain = needs_plain_backward(dy) or needs_plain_backward(d_norms) or operators_observed()
         if kernel and not plain:
             return kernel(y, norms, dy, d_norms, dim, eps), None, None, None, None
         norms = norms if kernel else norms.to(y.dtype)
