@@ -227,6 +227,12 @@ def has_own_hooks(module: nn.Module) -> bool:
     )
 
 
+def has_backward_hooks(module: nn.Module) -> bool:
+    """Whether torch may wrap its output for a hook, and then forbid changing that in place."""
+    own = module._backward_hooks or module._backward_pre_hooks
+    return bool(own or _module._global_backward_hooks or _module._global_backward_pre_hooks)
+
+
 def children(module: nn.Module) -> Mapping[str, nn.Module]:
     """By name. Unlike `named_children` it lists a module as often as it was added."""
     return module._modules  # type: ignore[return-value]

@@ -64,6 +64,27 @@ class Filter(NamedTuple):
         return [1] * axes, padding, list(self.dilation), False, [0] * axes, 1
 
 
+class Stem(NamedTuple):
+    """The convolution in front of a max pool: of any size and stride, padded with zeros."""
+
+    weight_size: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    input_grad: bool  # whether backward must give the input's gradient, which images seldom need
+
+    @property
+    def arguments(self) -> tuple[list[int], list[int], list[int], bool, list[int], int]:
+        """Those of `torch.convolution` after the bias."""
+        zeros = [0] * len(self.stride)
+        return list(self.stride), list(self.padding), list(self.dilation), False, zeros, 1
+
+    def output(self, size: Sequence[int]) -> list[int]:
+        axes = zip(size[2:], self.weight_size[2:], self.stride, self.padding, self.dilation)
+        shape = [(n + 2 * pad - gap * (k - 1) - 1) // step + 1 for n, k, step, pad, gap in axes]
+        return [size[0], self.weight_size[0], *shape]
+
+
 class Statistics(NamedTuple):
     """Each channel's mean and biased variance."""
 

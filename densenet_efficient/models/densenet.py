@@ -207,10 +207,16 @@ class DenseNet(nn.Module):
         self.classifier.train(self.training)
 
     def _activate(self, x: Tensor) -> Tensor:
+        if not torch.jit.is_scripting() and self._is_hooked_in_backward():
+            x = x.clone()
         if hasattr(self, "act"):
             return self.act(x)
         # In place as in torchvision, so that hooks on norm5, such as Grad-CAM's, see the same.
         return F.relu(x, inplace=True)
+
+    def _is_hooked_in_backward(self) -> bool:
+        last = list(_torch.children(self.features).values())[-1:]
+        return any(_torch.has_backward_hooks(module) for module in (self.features, *last))
 
     def _check_input(self, x: Tensor) -> None:
         if isinstance(x, Tensor) and x.dim() != self.spatial_dims + 2:

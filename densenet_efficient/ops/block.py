@@ -13,9 +13,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..kernels.interface import Backend, Filter, Norm, Pending, Statistics, sum_dtype
+from ..kernels.interface import Backend, Filter, Norm, Pending, Statistics, in_memory, sum_dtype
 from ..kernels.selection import BACKENDS
-from .block_spec import BlockSpec, Place, StepSpec, StepTensors, lay_out
+from .block_spec import BlockSpec, Place, StepTensors, lay_out
 from .layout import empty_in_format
 
 
@@ -158,7 +158,10 @@ class BlockPass:
                 f"a dense block saved a {dtype} tensor of size {tuple(size)} on {self.device} "
                 f"for backward, but it is now {x.dtype} of size {tuple(x.shape)} on {x.device}"
             )
-        return x
+        return in_memory(x)
+
+    def _weight_size(self, step: int) -> tuple[int, ...]:
+        return self.spec.steps[step].weight_size
 
     def _as_saved(self, saved: Sequence[Tensor]) -> list[Tensor]:
         """Kernels read raw memory, and a saved-tensor hook or `.data =` can change what returns."""
@@ -169,19 +172,20 @@ class BlockPass:
                 x if x is None else checked(x, (reads[1] - reads[0],), self.sum_dtype).contiguous()
             )
 
-        def step(own: StepTensors, spec: StepSpec, place: Place) -> StepTensors:
+        def step(index: int, own: StepTensors, place: Place) -> StepTensors:
             if own.conv_weight is not None:
-                checked(own.conv_weight, spec.weight_size, own.conv_weight.dtype)
+                checked(own.conv_weight, self._weight_size(index), own.conv_weight.dtype)
             names = ("norm_weight", "norm_bias", "mean", "var")
             return own._replace(**{name: vector(getattr(own, name), place.reads) for name in names})
 
         def buffer(x: Tensor, channels: int) -> Tensor:
             size, strides = self.backend.layout(channels)
-            if checked(x, size, self.dtype).stride() == strides:
+            x = checked(x, size, self.dtype)
+            if x.stride() == strides:
                 return x
             return self.backend.empty(channels, self.dtype).copy_(x)
 
-        self.tensors = list(map(step, self.tensors, self.spec.steps, self.places))
+        self.tensors = list(map(step, range(len(self.places)), self.tensors, self.places))
         moments = checked(saved[0], (2, self.measured), self.sum_dtype).contiguous()
         return [moments, *map(buffer, saved[1:], self._saved_widths())]
 

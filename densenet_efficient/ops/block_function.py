@@ -54,14 +54,14 @@ class _Block(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         out, *saved = run_forward(spec, x, tensors, save=True)
         ctx.spec, ctx.count = spec, len(tensors)
-        ctx.save_for_backward(anchor, *tensors, *saved)
+        ctx.save_for_backward(anchor, *tensors, *saved, *([] if spec.stem is None else [x]))
         ctx.mark_non_differentiable(saved[0])
         return out, saved[0]
 
     @staticmethod
     def backward(ctx: FunctionContext, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        anchor, *rest = ctx.saved_tensors
-        tensors, saved, needed = rest[: ctx.count], rest[ctx.count :], ctx.needs_input_grad[2:]
+        anchor, *kept = ctx.saved_tensors
+        tensors, saved, needed = kept[: ctx.count], kept[ctx.count :], ctx.needs_input_grad[2:]
         peers = ctx.spec.peers
         if peers is not None and (torch.is_grad_enabled() or not _torch.has_storage(grad)):
             raise RuntimeError("SyncBatchNorm's backward pass cannot be differentiated or batched")
@@ -70,7 +70,9 @@ class _Block(torch.autograd.Function):
             grads = run_backward(ctx.spec, size, grad, tensors, saved, wanted)
             if peers is not None and peers.idle:
                 grads = map(torch.zeros_like, grads)
-            return None, None, *(next(grads) if need else None for need in (True, *wanted))
+            incoming = next(grads)
+            rest = [next(grads) if need else None for need in wanted]
+            return None, None, incoming if needed[0] else None, *rest
         with torch.no_grad():
             block = start_pass(ctx.spec, anchor.shape, anchor, group_tensors(tensors))
             plain = functools.partial(_plain_block, ctx.spec, block.read_input(saved))
@@ -83,17 +85,24 @@ def _plain_block(
     features = [values + anchor]
     x = features[0]
     for index, (step, own) in enumerate(zip(spec.steps, group_tensors(tensors))):
+        if spec.stem is not None:
+            x = _convolve(x, own, spec.stem.arguments)
         x = plain_norm(x, own.norm_weight, own.norm_bias, own.mean, own.var, step.eps)
         x = step.activation(x)
-        if own.conv_weight is None:
+        if not step.weight_size:
             assert spec.window is not None
             return apply_window(x, spec.window)
-        conv = Filter(own.conv_weight.to(x.dtype), step.dilation)
-        bias = None if own.conv_bias is None else own.conv_bias.to(x.dtype)
-        x = torch.convolution(x, conv.weight, bias, *conv.arguments)
+        assert own.conv_weight is not None
+        x = _convolve(x, own, Filter(own.conv_weight, step.dilation).arguments)
         if own.keep is not None:
             x = x * own.keep * step.keep_scale
         if not spec.bottleneck or index % 2 == 1:
             features.append(x)
             x = torch.cat(features, 1)
     return x
+
+
+def _convolve(x: Tensor, own: StepTensors, arguments: tuple) -> Tensor:
+    assert own.conv_weight is not None
+    bias = None if own.conv_bias is None else own.conv_bias.to(x.dtype)
+    return torch.convolution(x, own.conv_weight.to(x.dtype), bias, *arguments)

@@ -9,11 +9,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ..kernels.interface import sum_dtype
+from ..kernels.interface import in_memory, sum_dtype
 from ..kernels.triton import standing
 from ..kernels.triton.launch import LaunchError
 from .block import BlockPass
 from .block_spec import BlockSpec, StepTensors, from_text, group_tensors, to_text
+from .block_stem import NativeStemPass, StemPass
 from .block_stock import StockPass
 from .context import no_autocast
 from .layout import empty_in_format
@@ -25,6 +26,9 @@ Tensors = Sequence[Tensor | None]  # each step's `StepTensors`, end to end
 def start_pass(
     spec: BlockSpec, size: Sequence[int], like: Tensor, tensors: Sequence[StepTensors]
 ) -> BlockPass:
+    if spec.stem is not None:
+        kind = NativeStemPass if spec.backend == "native" else StemPass
+        return kind(spec, size, like, tensors)
     return (StockPass if spec.stock else BlockPass)(spec, size, like, tensors)
 
 
@@ -60,8 +64,12 @@ def _giving_way(spec: BlockSpec, run: Callable[[BlockSpec], T]) -> T:
     return run(spec._replace(backend="torch", stock=True))
 
 
+def _steps(tensors: Tensors) -> list[StepTensors]:
+    return group_tensors([tensor if tensor is None else in_memory(tensor) for tensor in tensors])
+
+
 def _forward(spec: BlockSpec, x: Tensor, tensors: Tensors, save: bool) -> list[Tensor]:
-    steps = group_tensors(tensors)
+    steps = _steps(tensors)
     with no_autocast(x):
         return _giving_way(spec, lambda spec: start_pass(spec, x.shape, x, steps).forward(x, save))
 
@@ -78,7 +86,7 @@ def _backward(
     wanted = group_tensors([tensor if need else None for tensor, need in zip(tensors, needed)])
 
     def run(spec: BlockSpec) -> tuple[Tensor, list[StepTensors]]:
-        return start_pass(spec, size, grad, group_tensors(tensors)).backward(grad, saved, wanted)
+        return start_pass(spec, size, grad, _steps(tensors)).backward(grad, saved, wanted)
 
     with no_autocast(grad):
         first, steps = _giving_way(spec, run)
@@ -114,6 +122,9 @@ def _backward_operator(
 def _(
     spec: str, size: list[int], grad: Tensor, tensors: Tensors, _: object, needed: list[bool]
 ) -> list[Tensor]:
-    first = empty_in_format(size, from_text(spec).channels_last, grad.dtype, grad.device)
+    block = from_text(spec)
+    if block.stem is not None and not block.stem.input_grad:
+        size = [0, *size[1:]]
+    first = empty_in_format(size, block.channels_last, grad.dtype, grad.device)
     wanted = (t for t, need in zip(tensors, needed) if need and t is not None)
     return [first, *(t.new_empty(t.shape, dtype=sum_dtype(grad.dtype)) for t in wanted)]

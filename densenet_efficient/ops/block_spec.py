@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._torch import constant_when_compiled
 from ..kernels.activations import Activation
-from ..kernels.interface import Window
+from ..kernels.interface import Stem, Window
 from .peers import Peers
 
 
@@ -52,6 +52,7 @@ class BlockSpec(NamedTuple):
     # Triton has it by default only. Should it fail, `block_stock.py` goes on from the same buffers.
     gives_way: bool = False
     peers: Peers | None = None  # the processes that share every norm's statistics
+    stem: Stem | None = None  # comes before a step that pools, and has that step's `conv_weight`
 
 
 class Place(NamedTuple):
@@ -95,7 +96,8 @@ def from_text(text: str) -> BlockSpec:
         step._replace(activation=Activation(*step.activation))
         for step in map(StepSpec._make, _tuples(spec.steps))
     )
-    return spec._replace(steps=steps, window=spec.window and Window(*_tuples(spec.window)))
+    window = spec.window and Window(*_tuples(spec.window))
+    return spec._replace(steps=steps, window=window, stem=spec.stem and Stem(*_tuples(spec.stem)))
 
 
 def _tuples(values: Sequence[object]) -> tuple:

@@ -4,20 +4,27 @@ import functools
 import math
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from .. import _torch
-from ..kernels.interface import sum_dtype
+from ..kernels.interface import Stem, sum_dtype
 from ..ops.block_function import fused_block
 from ..ops.block_spec import BlockSpec, StepSpec, StepTensors, lay_out
+from ..ops.context import autocast_dtype
 from ..ops.layout import empty_in_format, is_channels_last
 from ..ops.running import move_towards, unbiased
-from .records import Layers, Order, Pooling, Step
+from .records import Conv, Layers, Order, Pooling, Step
 from .together import agreed
 
 
 def run_fused(
-    x: Tensor, layers: Layers, pooling: Pooling | None, backend: str, recompute: bool = False
+    x: Tensor,
+    layers: Layers,
+    pooling: Pooling | None,
+    backend: str,
+    recompute: bool = False,
+    stem: tuple[Stem, Conv] | None = None,
 ) -> Tensor:
     steps = (
         layers.steps
@@ -41,6 +48,7 @@ def run_fused(
         mean, var = (_vector(vector, dtype, copy) for vector in running)
         weight, bias = _vector(norm.weight, dtype), _vector(norm.bias, dtype)
         own = StepTensors(weight, bias, mean, var, keep=keep)
+        conv = conv if stem is None else stem[1]
         if conv is not None:
             own = own._replace(conv_weight=conv.weight, conv_bias=_vector(conv.bias, dtype))
         if step.order is not None:
@@ -50,15 +58,39 @@ def run_fused(
     window = None if pooling is None else pooling.window
     spec = BlockSpec(tuple(specs), layers.bottleneck, window, recompute, backend, channels_last)
     peers = agreed.value if steps and steps[0].norm.group is not None else None
-    spec = spec._replace(peers=peers)
+    spec, size = spec._replace(peers=peers), list(x.shape)
+    if stem is not None:
+        channels_last = _answers_channels_last(x, stem[1].weight)
+        spec, size = spec._replace(stem=stem[0], channels_last=channels_last), stem[0].output(size)
     out, moments = fused_block(spec, x, tensors)
     if any(step.norm.tracks for step in steps):
-        reads = [place.reads for place in lay_out(spec, x.shape[1])[0]]
-        count = x.shape[0] * math.prod(x.shape[2:]) if peers is None else peers.positions
+        reads = [place.reads for place in lay_out(spec, size[1])[0]]
+        count = size[0] * math.prod(size[2:]) if peers is None else peers.positions
         _track(steps, reads, moments, count)
     if layers.order is not None:
         out = layers.order.arrange(out)
-    return out if pooling is None or pooling.conv is None else pooling.conv(out)
+    return out if pooling is None or pooling.conv is None else _pointwise(pooling.conv, out)
+
+
+def _answers_channels_last(x: Tensor, weight: Tensor) -> bool:
+    """Whether torch's convolution would. In float64 only its 2D one for the CPU has that format."""
+    able = x.dtype != torch.float64 or (x.is_cpu and x.dim() == 4)
+    return able and (is_channels_last(x) or is_channels_last(weight))
+
+
+def _pointwise(conv: nn.Module, x: Tensor) -> Tensor:
+    """A transition's 1x1 convolution, of a map that has been pooled first.
+
+    In half precision torch's conv3d for Intel's CPUs is wrong on some thin maps, such as 1x1x5,
+    which the plain network need never meet. So there it is a matrix product.
+    """
+    dtype = autocast_dtype(x) or x.dtype
+    if not (x.is_cpu and x.dim() == 5 and dtype.itemsize == 2):
+        return conv(x)
+    assert isinstance(conv, nn.Conv3d)
+    weight = torch.block_diag(*conv.weight.flatten(1).chunk(conv.groups))
+    out = F.linear(x.movedim(1, -1), weight, conv.bias).movedim(-1, 1)
+    return out if _answers_channels_last(x, conv.weight) else out.contiguous()
 
 
 @functools.lru_cache(maxsize=1024)

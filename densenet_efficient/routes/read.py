@@ -152,7 +152,7 @@ class Reader:
         return Step(*parts, record, dropout, dropout.p)
 
     def _conv_misfit(self, conv: Conv, channels: int) -> str | None:
-        weight, bias, shape = conv.weight, conv.bias, conv.weight.shape
+        shape = conv.weight.shape
         if not (
             isinstance(conv.dilation, tuple)
             and takes_filter(shape[2:], conv.dilation)
@@ -160,6 +160,10 @@ class Reader:
             and (conv.stride, conv.groups) == (self.ones, 1)
         ):
             return "a convolution is not one of size 1 or 3 that keeps the shape"
+        return self.weights_misfit(conv, channels)
+
+    def weights_misfit(self, conv: Conv, channels: int) -> str | None:
+        weight, bias, shape = conv.weight, conv.bias, conv.weight.shape
         for x in (weight,) if bias is None else (weight, bias):
             typed = x.dtype == self.dtype or autocast_dtype(x) == self.dtype
             if not (typed and type(x) in ORDINARY_TENSORS and x.device == self.device):

@@ -11,6 +11,7 @@ from .forcing import as_first_forced, forced_route
 from .plan import Plan, Routed, fused_plan
 from .read import Reader
 from .records import Layers
+from .stem import stem_plan
 from .subclasses import bare, for_subclass, is_python_subclass
 
 
@@ -28,7 +29,7 @@ def run_sequence(sequence: nn.Sequential, x: Tensor) -> Tensor:
             elif isinstance(child, Routed) and child._only_routes() and not has_hooks(child):
                 x, neighbours = run_block(child, x, rest[1:5], None)
                 used += neighbours
-            elif (plan := _pooling_plan(rest[:4], x)) is not None:
+            elif (plan := _pooling_plan(rest[:5], x)) is not None:
                 x, used = plan.run(x), plan.neighbours
             else:
                 x = child(x)
@@ -37,12 +38,14 @@ def run_sequence(sequence: nn.Sequential, x: Tensor) -> Tensor:
 
 
 def _pooling_plan(modules: Sequence[nn.Module], x: Tensor) -> Plan | None:
-    """For a transition, or the stem's norm, activation and pool, with no block before it."""
-    values = bare(x) if is_python_subclass(x) else x
-    pooling = None if forced_route.value == "layerwise" else Reader(values).pooling(modules)
-    if pooling is None:
+    """For a stem, with or without its convolution, or a transition with no block before it."""
+    if forced_route.value == "layerwise":
         return None
-    plan = fused_plan(values, Layers([], False, x.shape[1]), pooling, False)
+    values = bare(x) if is_python_subclass(x) else x
+    if (plan := stem_plan(modules, values)) is None:
+        if (pooling := Reader(values).pooling(modules)) is None:
+            return None
+        plan = fused_plan(values, Layers([], False, x.shape[1]), pooling, False)
     return plan if values is x else for_subclass(plan, None, modules[: plan.neighbours], x)
 
 

@@ -298,3 +298,17 @@ def test_results_repeat_bit_for_bit(build, threads):
     with running(build, threads), use_backend("native"):
         first, *others = (step(copy.deepcopy(model), x) for _ in range(3))
     same(others, [first] * 2, 0)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_lazily_negated_tensors(training):
+    model, x = small(small_inputs=False).train(training), images()
+    expected = step(copy.deepcopy(model), x)
+    for module in model.features.modules():
+        for name, tensor in list(module.named_parameters(recurse=False)):
+            setattr(module, name, torch.nn.Parameter((-tensor.detach())._neg_view()))
+    hooks = torch.autograd.graph.saved_tensors_hooks(
+        lambda t: -t.detach() if t.is_floating_point() else t,
+        lambda t: t._neg_view() if t.is_floating_point() else t,
+    )
+    same(step(model, (-x)._neg_view(), lambda: hooks), expected)

@@ -146,4 +146,5 @@ def test_every_kernel_has_a_task_for_every_thread(build, size, count):
     with pretending(count), mock.patch.object(abi, "call", counting):
         build()(torch.randn(size)).sum().backward()
     tasks.pop("de_prefer_huge_pages", None)
-    assert len(tasks) == 8 and all(count <= n < sys.maxsize for n in tasks.values()), tasks
+    assert len(tasks) == (8 if build is DenseNet else 12)
+    assert all(count <= n < sys.maxsize for n in tasks.values()), tasks

@@ -168,3 +168,18 @@ def test_without_gradients(engine, mode, training):
             out = ours(x)
         same(out, theirs(x))
     same(step(ours, x, engine), step(theirs, x))
+
+
+@pytest.mark.parametrize("efficient", [True, False])
+@pytest.mark.parametrize("act_layer", [None, torch.nn.SiLU])
+@pytest.mark.parametrize("name", ["features", "features.norm5"])
+@pytest.mark.parametrize(
+    "register", ["register_full_backward_hook", "register_full_backward_pre_hook"]
+)
+@pytest.mark.filterwarnings("ignore:Full backward hook is firing")
+def test_a_backward_hook_on_the_last_feature_map(efficient, act_layer, name, register):
+    model, x, seen = small(efficient=efficient, act_layer=act_layer), images(), []
+    expected = step(copy.deepcopy(model), x)
+    getattr(model.get_submodule(name), register)(lambda *arguments: seen.append(arguments[-1][0]))
+    same(step(model, x), expected)
+    assert [grad.shape for grad in seen] == [model.features(x).shape]

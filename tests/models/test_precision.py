@@ -7,7 +7,7 @@ import functools
 import pytest
 import torch
 
-from densenet_efficient import DenseBlock
+from densenet_efficient import DenseBlock, DenseNet
 from tests.support import images, loss_of, plainly, relative_error, routes, small, step
 
 
@@ -108,3 +108,16 @@ def test_bfloat16_volumes_of_depth_2(fused):
     for _ in range(3):
         with torch.autocast(fused.device, torch.bfloat16):
             assert gradient_error(step(block, x, fused), exact) < 0.03
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_transition_that_pools_a_volume_thin_avoids_half_precision_conv3d(groups):
+    model = DenseNet(8, (2, 1), 1.0, 8, spatial_dims=3, in_channels=1, pool_stride=(3, 3, 2))
+    model.features.transition1.conv = torch.nn.Conv3d(24, 24, 1, groups=groups)
+    trunk, x = model.features[:3], torch.randn(6, 1, 3, 5, 11)
+    expected = trunk(x)
+    with torch.autocast("cpu", torch.bfloat16), torch.profiler.profile() as profile:
+        actual = trunk(x)
+    assert (actual.dtype, actual.shape[2:]) == (torch.bfloat16, (1, 1, 5))
+    assert relative_error(actual, expected) < 0.03
+    assert sum(event.name == "aten::conv3d" for event in profile.events()) <= 2  # the stem's

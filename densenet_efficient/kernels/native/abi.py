@@ -83,6 +83,14 @@ class Window(Structure):
     _fields_ = _fields((c_int64, "maximum"), (Axes, "size stride padding"))
 
 
+class StemInput(Structure):
+    _fields_ = _fields(
+        (c_void_p, "data"),
+        (c_int64, "channels image_stride channel_stride"),
+        (Axes, "size tap_stride position_stride"),
+    )
+
+
 class LayerNormSecond(Structure):
     _fields_ = _fields(
         (c_int64, "rows width parts"), (c_double, "eps"), (c_void_p, "x g u w v s dx dg dw")
@@ -139,6 +147,10 @@ _SIGNATURES: dict[str, tuple[type, ...]] = {
     "de_conv_backward": (Norm, Filter, Pending, Pending, c_int64, c_void_p, NormGrads),
     "de_pool": (View, Norm, Window, View),
     "de_pool_backward": (Norm, Window, View, Pending, NormGrads),
+    "de_stem_conv": (StemInput, *[c_void_p] * 5),
+    "de_stem_filter_grad": (StemInput, c_void_p, c_void_p),
+    "de_stem_pool": (c_void_p, Norm, Window, c_void_p),
+    "de_stem_pool_backward": (c_void_p, Norm, Window, c_void_p, c_void_p, NormGrads),
     "de_pack": (Stage, c_void_p, c_void_p),
     "de_run_frozen": (Program, Strided, Strided),
     "de_prefer_huge_pages": (c_int64, c_int64),

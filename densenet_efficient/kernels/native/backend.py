@@ -42,7 +42,7 @@ def activation_struct(activation: Activation | None) -> abi.Activation:
     return abi.Activation(_ACTIVATIONS.index(activation.kind), *activation.numbers())
 
 
-def _norm(norm: Norm) -> abi.Norm:
+def norm_struct(norm: Norm) -> abi.Norm:
     addresses = map(_address, (norm.mean, norm.var, norm.weight, norm.bias))
     return abi.Norm(*addresses, norm.eps, norm.batch, activation_struct(norm.activation))
 
@@ -52,7 +52,7 @@ def _pending(grad: Pending) -> abi.Pending:
     return abi.Pending(_view(sums), _view(values), mean.data_ptr(), p.data_ptr(), q.data_ptr())
 
 
-def _window(window: Window) -> abi.Window:
+def window_struct(window: Window) -> abi.Window:
     maximum, size, stride, padding = window
     return abi.Window(maximum, axes_struct(size), axes_struct(stride), axes_struct(padding, 0))
 
@@ -120,7 +120,7 @@ class NativeBackend(Backend):
     ) -> None:
         _weight, filter_ = self._filter(*conv)
         measured = (None, None) if statistics is None else map(_address, statistics)
-        self._call("de_conv", _view(x), _norm(norm), filter_, _view(out), *measured)
+        self._call("de_conv", _view(x), norm_struct(norm), filter_, _view(out), *measured)
 
     def conv_backward(
         self, norm: Norm, conv: Filter, grad: Pending, into: Pending, add: bool, weight_grad: bool
@@ -130,19 +130,27 @@ class NativeBackend(Backend):
         grads = torch.empty_like(norm.mean), torch.empty_like(norm.mean)
         outputs = _address(total), abi.NormGrads(*map(_address, grads))
         self._call(
-            "de_conv_backward", _norm(norm), filter_, _pending(grad), _pending(into), add, *outputs
+            "de_conv_backward",
+            norm_struct(norm),
+            filter_,
+            _pending(grad),
+            _pending(into),
+            add,
+            *outputs,
         )
         return *grads, total
 
     def pool(self, x: Tensor, norm: Norm, window: Window, out: Tensor) -> None:
-        self._call("de_pool", _view(x), _norm(norm), _window(window), _view(out))
+        self._call("de_pool", _view(x), norm_struct(norm), window_struct(window), _view(out))
 
     def pool_backward(
         self, norm: Norm, window: Window, grad: Tensor, into: Pending
     ) -> tuple[Tensor, Tensor]:
         grads = torch.empty_like(norm.mean), torch.empty_like(norm.mean)
         outputs = _pending(into), abi.NormGrads(*map(_address, grads))
-        self._call("de_pool_backward", _norm(norm), _window(window), _view(grad), *outputs)
+        self._call(
+            "de_pool_backward", norm_struct(norm), window_struct(window), _view(grad), *outputs
+        )
         return grads
 
     def _filter(self, weight: Tensor, dilation: tuple[int, ...]) -> tuple[Tensor, abi.Filter]:

@@ -10,6 +10,7 @@
 #include "conv_backward.h"
 #include "conv_forward.h"
 #include "pool.h"
+#include "stem.h"
 
 #ifdef _WIN32
 #define EXPORT extern "C" __declspec(dllexport) Index
@@ -103,6 +104,34 @@ EXPORT de_pool(const Job& job, const View& x, const Norm& norm, const Window& wi
 EXPORT de_pool_backward(const Job& job, const Norm& norm, const Window& window, const View& grad,
                         const Pending& into, const NormGrads& norm_grads) {
   FOR_DTYPE(Pool<S>(job, window, into.values).backward(norm, grad, into, norm_grads));
+}
+
+// An address that becomes a pointer of the type that its reader asks for.
+struct Untyped {
+  const void* address;
+  template <class T>
+  operator T*() const {
+    return static_cast<T*>(const_cast<void*>(address));
+  }
+};
+
+// The stem's maps hold RealOf<S>.
+EXPORT de_stem_conv(const Job& job, const StemInput& x, Untyped weights, Untyped bias, Untyped out,
+                    Untyped mean, Untyped var) {
+  FOR_DTYPE(StemConv<RealOf<S>>(job, x).forward(weights, bias, out, mean, var));
+}
+
+EXPORT de_stem_filter_grad(const Job& job, const StemInput& x, Untyped grad, Untyped out) {
+  FOR_DTYPE(StemConv<RealOf<S>>(job, x).filter_grad(grad, out));
+}
+
+EXPORT de_stem_pool(const Job& job, Untyped x, const Norm& norm, const Window& window, Untyped out) {
+  FOR_DTYPE(StemPool<RealOf<S>>(job, norm, window).forward(x, out));
+}
+
+EXPORT de_stem_pool_backward(const Job& job, Untyped x, const Norm& norm, const Window& window,
+                             Untyped grad, Untyped winners, const NormGrads& norm_grads) {
+  FOR_DTYPE(StemPool<RealOf<S>>(job, norm, window).backward(x, grad, winners, norm_grads));
 }
 
 // The kernels of `freeze` and of densenet_efficient.nn, which define their own entry points.

@@ -6,6 +6,12 @@
 // ABI. Only a maximum may have padding. Its size is limited, since scratch grows with it.
 struct Window {
   Index maximum, size[3], stride[3], padding[3];
+
+  Grid pooled(Grid grid) const {
+    for (int axis = 0; axis < 3; ++axis)
+      grid.size[axis] = (grid.size[axis] + 2 * padding[axis] - size[axis]) / stride[axis] + 1;
+    return grid;
+  }
 };
 
 template <class S>
@@ -15,13 +21,9 @@ class Pool {
 
  public:
   Pool(const Job& job, const Window& window, const View& x)
-      : job(job), grid(job.grid), window(window), x(x), pooled(grid),
+      : job(job), grid(job.grid), window(window), x(x), pooled(window.pooled(grid)),
         cells(window.size[0] * window.size[1] * window.size[2]),
-        shrink(window.stride[0] * window.stride[1] * window.stride[2]), tiles(grid.tiles()) {
-    for (int axis = 0; axis < 3; ++axis)
-      pooled.size[axis] =
-          (grid.size[axis] + 2 * window.padding[axis] - window.size[axis]) / window.stride[axis] + 1;
-  }
+        shrink(window.stride[0] * window.stride[1] * window.stride[2]), tiles(grid.tiles()) {}
 
   Index forward(const Norm& norm, const View& out) {
     Arena arena(job);
@@ -217,7 +219,7 @@ class Pool {
   const Grid& grid;
   const Window window;
   const View x;
-  Grid pooled;
+  const Grid pooled;
   const Index cells, shrink, tiles;
   Affine<R>* affine;
   Activation act;

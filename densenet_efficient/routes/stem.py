@@ -1,0 +1,64 @@
+"""Reads a stem's convolution, norm, activation and max pool, so that they can run as one."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch
+from ..kernels import stock
+from ..kernels.interface import Stem
+from ..ops.context import autocast_dtype
+from ..ops.modules import is_stock
+from .fused import run_fused
+from .plan import Plan, fused_plan
+from .read import CONVS, Reader
+from .records import Conv, Layers
+
+# Weights for each output channel. Past this the convolution is too dear to run twice.
+MOST_TAPS = 4096
+
+
+def stem_plan(modules: Sequence[nn.Module], x: Tensor) -> Plan | None:
+    """For the stem that `modules` starts with, if it does."""
+    module: Any = modules[0]
+    if not is_stock(module, CONVS.get(x.dim(), ())) or not _worth_recomputing(modules, x):
+        return None
+    weight, bias = (_torch.tensor_attribute(module, name) for name in ("weight", "bias"))
+    assert weight is not None
+    conv = Conv(weight, bias, module.stride, module.padding, module.dilation, module.groups)
+    axes = conv.stride, conv.padding, conv.dilation
+    if not (
+        (module.padding_mode, conv.groups, weight.dim()) == ("zeros", 1, x.dim())
+        and all(isinstance(axis, tuple) and len(axis) == x.dim() - 2 for axis in axes)
+        and min(conv.stride + conv.dilation + tuple(weight.shape)) >= 1
+        and min(module.padding) >= 0
+        and x.shape[1] < weight.shape[0]
+        and math.prod(weight.shape[1:]) <= MOST_TAPS
+    ):
+        return None
+    input_grad = x.requires_grad and torch.is_grad_enabled()
+    stem = Stem(tuple(weight.shape), conv.stride, module.padding, conv.dilation, input_grad)
+    size = stem.output(x.shape)
+    if any(n < 1 for n in size):
+        return None
+
+    convolved = x.new_empty((), dtype=autocast_dtype(x) or x.dtype).expand(size)
+    reader = Reader(convolved)
+    pooling = reader.pooling(modules[1:])
+    if pooling is None or not pooling.window.maximum or reader.weights_misfit(conv, x.shape[1]):
+        return None
+    layers = Layers([], False, size[1])
+    plan = fused_plan(convolved, layers, pooling, False)
+
+    def run(x: Tensor) -> Tensor:
+        return run_fused(x.to(convolved.dtype), layers, pooling, plan.backend, stem=(stem, conv))
+
+    return plan._replace(run=run, neighbours=plan.neighbours + 1)
+
+
+def _worth_recomputing(modules: Sequence[nn.Module], x: Tensor) -> bool:
+    """On an accelerator the parts cost launches, so there the first block must ask for it."""
+    return not stock.runs_on(x) or any(getattr(m, "recompute_bottleneck", False) for m in modules)
