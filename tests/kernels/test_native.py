@@ -178,6 +178,9 @@ EVERYTHING = (True,) * 5
 @example((2, 3, (13, 15)), 70, 13, (3, 3, 3), EVERYTHING, RELU, (1, 1, 1))  # squares, cut at edges
 @example((7, 2, (20, 70)), 33, 32, (3, 3, 3), (True, True, False, True, False), SILU, (1, 1, 1))
 @example((3, 2, (3, 7, 7)), 48, 48, (1, 3, 3), (False,) * 5, RELU, (1, 1, 1))  # squares by slice
+@example((2, 2, (5, 7, 9)), 70, 13, (3, 3, 3), EVERYTHING, RELU, (1, 1, 1))  # three slices
+@example((3, 2, (5, 8, 8)), 33, 32, (3, 3, 3), (True, True, False, True, False), SILU, (2, 1, 1))
+@example((1, 4, (2, 6, 6)), 32, 48, (3, 3, 3), EVERYTHING, RELU, (11, 1, 1))
 def test_convolution(build, dtype, grid, inputs, outputs, sizes, flags, activation, dilation):
     affine, batch_statistics, add, weight_grad, last = flags
 

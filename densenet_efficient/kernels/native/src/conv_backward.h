@@ -234,9 +234,12 @@ class ConvBackward {
 template <class S, class R = RealOf<S>>
 Index conv_backward(const Job& job, const Norm& norm, const Filter& filter, const Pending& grad,
                     const Pending& into, bool add, void* filter_grad, const NormGrads& norm_grads) {
-  if constexpr (std::is_same_v<S, R>)
-    if (SquaresBackward<R> squares(job, filter, grad, into, add); squares.suits())
+  if constexpr (std::is_same_v<S, R>) {
+    if (SquaresBackward<R, 1> squares(job, filter, grad, into, add); squares.suits())
       return squares.run(norm, static_cast<R*>(filter_grad), norm_grads);
+    if (SquaresBackward<R, 3> squares(job, filter, grad, into, add); squares.suits())
+      return squares.run(norm, static_cast<R*>(filter_grad), norm_grads);
+  }
 
   // Every gradient is a sum over the outputs, so a wide convolution goes some outputs at a time.
   const Index outputs = grad.sums.channels;

@@ -1,9 +1,12 @@
-// All gradients of a 3x3 conv(activation(norm(x))), by Winograd's F(2x2, 3x3).
+// All gradients of a 3x3 or 3x3x3 conv(activation(norm(x))), by Winograd's F(2x2, 3x3).
 //
 // For each square of x, the 4x4 gradients around it are spread into 16 planes G. Those serve both
 // products, and x needs no margin. With U the transformed, mirrored filter, in each plane:
 //   d activation = collect(G * U)        dU += G^T * expand(activation)
 // The transforms need vectors along channels, so a band of rows is transposed on the way in and out.
+//
+// A 3x3x3 filter has three Slices. The gradients in the slices before, at and after a square lie
+// side by side in G, as if they were three times the outputs. Each column of G is a "term".
 #pragma once
 
 #include <numeric>
@@ -12,20 +15,20 @@
 #include "norm.h"
 #include "squares.h"
 
-template <class R>
+template <class R, int Slices>
 class SquaresBackward {
   static constexpr int L = kLanes<R>;
   static constexpr Index kWidth = 64;        // input channels in a task
-  static constexpr Index kMostOutputs = 48;  // and so the length of a row of G
+  static constexpr Index kMostOutputs = 48, kMostTerms = Slices * kMostOutputs;
   static constexpr Index kChunk = 32;        // squares multiplied at once
   static constexpr Index kBand = 56;         // squares transposed at once, at least
-  static constexpr Index kGradPlane = odd_lines(kChunk * kMostOutputs);
+  static constexpr Index kGradPlane = odd_lines(kChunk * kMostTerms);
 
  public:
   SquaresBackward(const Job& job, const Filter& filter, const Pending& grad, const Pending& into,
                   bool add)
       : job(job), filter(filter), grad(grad), into(into), add(add), inputs(into.sums.channels),
-        outputs(grad.sums.channels), even_outputs(round_up(outputs, 2)),
+        outputs(grad.sums.channels), terms(Slices * outputs), even_terms(round_up(terms, 2)),
         padded_inputs(round_up(inputs, L)), height(job.grid.size[1]), width(job.grid.size[2]),
         squares{job.grid.batch * job.grid.size[0], {1, ceil_div(height, 2), ceil_div(width, 2)}},
         rows(squares.batch * squares.size[1]), band_rows(ceil_div(kBand, squares.size[2])),
@@ -34,7 +37,7 @@ class SquaresBackward {
 
   // Whether this is the faster way, and fits in the scratch.
   bool suits() {
-    const bool usual = filter.size[0] == 1 && filter.size[1] == 3 && filter.size[2] == 3 &&
+    const bool usual = filter.size[0] == Slices && filter.size[1] == 3 && filter.size[2] == 3 &&
                        filter.dilation[1] == 1 && filter.dilation[2] == 1;
     if (!usual || inputs < 32 || outputs > kMostOutputs || std::min(height, width) < 4) return false;
     if (rows < parts || squares.positions() < kChunk * 2) return false;
@@ -42,7 +45,8 @@ class SquaresBackward {
     asking.scratch_bytes = 0;
     Arena arena(asking);
     take_scratch(arena);
-    return arena.used() <= job.threads.count * kScratchBytes;
+    const Index weights_and_sums = 2 * inputs * terms * 9 * sizeof(R);
+    return arena.used() <= job.threads.count * kScratchBytes + weights_and_sums;
   }
 
   Index run(const Norm& norm, R* filter_grad, const NormGrads& norm_grads) {
@@ -56,12 +60,12 @@ class SquaresBackward {
     act = norm.activation;
     const Index vectors = padded_inputs / L;
     Team::run(job.threads, [&](Team& team) {
-      team.each_small(vectors * outputs, [&](Index i) { weigh(i / outputs * L, i % outputs); });
+      team.each_small(vectors * terms, [&](Index i) { weigh(i / terms * L, i % terms); });
       team.each(parts * panels, [&](Index task) { run_task(task % parts, task / parts); });
-      team.each_small(vectors * outputs, [&](Index i) {
-        const Index first = i / outputs * L;
-        if (filter_grad) write_filter_grad(first, i % outputs, filter_grad);
-        for (Index c = first; i % outputs == 0 && c < std::min(first + L, inputs); ++c) {
+      team.each_small(vectors * terms, [&](Index i) {
+        const Index first = i / terms * L;
+        if (filter_grad) write_filter_grad(first, i % terms, filter_grad);
+        for (Index c = first; i % terms == 0 && c < std::min(first + L, inputs); ++c) {
           double s0 = 0, s1 = 0;
           for (Index part = 0; part < parts; ++part)
             s0 += totals[part * padded_inputs + c].s0, s1 += totals[part * padded_inputs + c].s1;
@@ -101,14 +105,28 @@ class SquaresBackward {
 
   void take_scratch(Arena& arena) {
     const Index band = 2 * band_rows * width + 2 * L, widest = std::min(kWidth, padded_inputs);
-    weights = arena.take<R>(16 * even_outputs * padded_inputs);
-    weight_sums = arena.take<R>(parts * 16 * even_outputs * padded_inputs);
+    weights = arena.take<R>(16 * even_terms * padded_inputs);
+    weight_sums = arena.take<R>(parts * 16 * even_terms * padded_inputs);
     affine = arena.take<Affine<R>>(padded_inputs);
     totals = arena.take<Totals>(parts * padded_inputs);
     band_values = arena.take_private<R>(band * widest);
-    band_grads = arena.take_private<R>((band + 2 * width) * round_up(outputs, L));
+    band_grads = arena.take_private<R>(Slices * grads_size());
     grad_planes = arena.take_private<R>(16 * kGradPlane);
     planes = arena.take_private<R>(16 * odd_lines(kChunk * widest));
+  }
+
+  // One slice's gradients around a band.
+  Index grads_size() const { return ((2 * band_rows + 2) * width + 2 * L) * round_up(outputs, L); }
+
+  // Some positions with a row before and after them, in the slice that a term reads.
+  Range around(Range band, int slice) const {
+    const Index shift = reach(slice) * height * width, end = job.grid.positions();
+    return {std::clamp<Index>(band.begin + shift - width, 0, end),
+            std::clamp<Index>(band.end + shift + width, 0, end)};
+  }
+
+  Index reach(int slice) const {
+    return (slice - Slices / 2) * std::min(filter.dilation[0], job.grid.size[0]);
   }
 
   // A panel's channels, padded to whole vectors.
@@ -121,19 +139,19 @@ class SquaresBackward {
     return (row / squares.size[1] * height + row % squares.size[1] * 2) * width;
   }
 
-  // Where plane 0 of U, or of its sums, has some channels. They are [panels][16][outputs][width].
-  Index weight_offset(Index c, Index output, Index& plane_stride) const {
+  // Where plane 0 of U, or of its sums, has some channels. They are [panels][16][terms][width].
+  Index weight_offset(Index c, Index term, Index& plane_stride) const {
     const Range panel = channels_of(c / kWidth);
-    plane_stride = even_outputs * panel.size();
-    return 16 * even_outputs * panel.begin + output * panel.size() + c - panel.begin;
+    plane_stride = even_terms * panel.size();
+    return 16 * even_terms * panel.begin + term * panel.size() + c - panel.begin;
   }
 
-  R* tap_of(void* data, Index output, Index c, int i, int j) const {
-    return static_cast<R*>(data) + output * filter.output_stride + c * filter.input_stride +
-           (8 - 3 * i - j) * filter.tap_stride;
+  R* tap_of(void* data, Index term, Index c, int i, int j) const {
+    return static_cast<R*>(data) + term % outputs * filter.output_stride + c * filter.input_stride +
+           (9 * (Slices - term / outputs) - 1 - 3 * i - j) * filter.tap_stride;
   }
 
-  void weigh(Index c, Index output) const {
+  void weigh(Index c, Index term) const {
     Vec<R> half[3][4];
     auto four = [](Vec<R> a, Vec<R> b, Vec<R> c, Vec<R>* to) {
       to[0] = a, to[1] = (a + c + b) / 2, to[2] = (a + c - b) / 2, to[3] = c;
@@ -141,7 +159,7 @@ class SquaresBackward {
     for (int i = 0; i < 3; ++i) {
       Vec<R> taps[3] = {};
       for (int j = 0; j < 3; ++j) {
-        const R* from = tap_of(filter.data, output, c, i, j);
+        const R* from = tap_of(filter.data, term, c, i, j);
         if (filter.input_stride == 1 && c + L <= inputs)
           taps[j] = load(from);
         else
@@ -151,7 +169,7 @@ class SquaresBackward {
       four(taps[0], taps[1], taps[2], half[i]);
     }
     Index stride;
-    R* to = weights + weight_offset(c, output, stride);
+    R* to = weights + weight_offset(c, term, stride);
     for (int j = 0; j < 4; ++j) {
       Vec<R> column[4];
       four(half[0][j], half[1][j], half[2][j], column);
@@ -160,13 +178,13 @@ class SquaresBackward {
   }
 
   // The transpose of `weigh`, on the sum of the parts.
-  void write_filter_grad(Index c, Index output, R* out) const {
+  void write_filter_grad(Index c, Index term, R* out) const {
     Index stride;
-    const R* from = weight_sums + weight_offset(c, output, stride);
+    const R* from = weight_sums + weight_offset(c, term, stride);
     Vec<R> sums[16] = {}, half[4][3];
     for (Index part = 0; part < parts; ++part)
       UNROLL for (int plane = 0; plane < 16; ++plane)
-        sums[plane] += load(from + part * 16 * even_outputs * padded_inputs + plane * stride);
+        sums[plane] += load(from + part * 16 * even_terms * padded_inputs + plane * stride);
     auto three = [](Vec<R> a, Vec<R> b, Vec<R> c, Vec<R> d, Vec<R>* to) {
       to[0] = a + (b + c) / 2, to[1] = (b - c) / 2, to[2] = (b + c) / 2 + d;
     };
@@ -176,7 +194,7 @@ class SquaresBackward {
       Vec<R> taps[3];
       three(half[0][j], half[1][j], half[2][j], half[3][j], taps);
       for (int i = 0; i < 3; ++i) {
-        R* to = tap_of(out, output, c, i, j);
+        R* to = tap_of(out, term, c, i, j);
         if (filter.input_stride == 1 && c + L <= inputs)
           store(to, taps[i]);
         else
@@ -190,9 +208,9 @@ class SquaresBackward {
     const Range mine = share(rows, parts, part), channels = channels_of(panel);
     const Range real{channels.begin, std::min(channels.end, inputs)};
     const Index across = squares.size[2], span = channels.size(), end = job.grid.positions();
-    const Index offset = 16 * even_outputs * channels.begin, weight_plane = even_outputs * span;
+    const Index offset = 16 * even_terms * channels.begin, weight_plane = even_terms * span;
     const Index plane_stride = odd_lines(kChunk * span), grad_stride = round_up(outputs, L);
-    R* const sums = weight_sums ? weight_sums + part * 16 * even_outputs * padded_inputs : nullptr;
+    R* const sums = weight_sums ? weight_sums + part * 16 * even_terms * padded_inputs : nullptr;
     R *const values = band_values.mine(), *const grads = band_grads.mine();
     R *const g = grad_planes.mine(), *const m = planes.mine();
     Totals* const own = totals + part * padded_inputs;
@@ -201,14 +219,20 @@ class SquaresBackward {
     for (Index row = mine.begin, last; row < mine.end; row = last) {
       last = std::min(row + band_rows, mine.end);
       const Range band{start_of(row), start_of(last)};
-      const Range around{std::max<Index>(band.begin - width, 0), std::min(band.end + width, end)};
       turn_in(band, real, values, span, [&](Index t, Index c, Index i) ALWAYS {
         return load(into.values.row<R>(t, c) + i);
       });
-      turn_in(around, {0, outputs}, grads, grad_stride, [&](Index t, Index o, Index i) ALWAYS {
-        const Finisher<R> finished(grad, o);
-        return finished(load(grad.sums.row<R>(t, o) + i), load(grad.values.row<R>(t, o) + i));
-      });
+      Index origins[Slices];  // where position 0 would lie in `grads`, in each slice's terms
+      for (int slice = 0; slice < Slices; ++slice) {
+        const Range read = around(band, slice);
+        turn_in(read, {0, outputs}, grads + slice * grads_size(), grad_stride,
+                [&](Index t, Index o, Index i) ALWAYS {
+                  return Finisher<R>(grad, o)(load(grad.sums.row<R>(t, o) + i),
+                                              load(grad.values.row<R>(t, o) + i));
+                });
+        origins[slice] = slice * grads_size() +
+                         (reach(slice) * height * width - read.begin / L * L) * grad_stride;
+      }
 
       const Index count = (last - row) * across, chunks = ceil_div(count, kChunk);
       const Range next{band.end, start_of(std::min(last + band_rows, mine.end))};
@@ -216,8 +240,8 @@ class SquaresBackward {
       upcoming.add(into.sums, band, real);
       upcoming.add(into.values, next, real);
       for (const View& view : {grad.sums, grad.values})
-        upcoming.add(view, {around.end, std::min(next.end + width, end)}, {0, outputs});
-      const Index steps = 16 * ceil_div(span, kCols * L) * (count + chunks * outputs) / 6;
+        upcoming.add(view, {around(band, Slices - 1).end, around(next, Slices - 1).end}, {0, outputs});
+      const Index steps = 16 * ceil_div(span, kCols * L) * (count + chunks * terms) / 6;
       upcoming.lines = upcoming.lines / steps + 2;
 
       for (Index chunk = 0; chunk < chunks; ++chunk) {
@@ -228,21 +252,26 @@ class SquaresBackward {
           const Index top = 2 * at.at[1], left = 2 * at.at[2];
           const Index first = (at.image * height + top) * width + left;
           places[i] = {(first - band.begin / L * L) * span, left + 1 < width, top + 1 < height};
-          const Index corner = (first - width - 1 - around.begin / L * L) * grad_stride;
-          spread_square<R>({grads, corner, grad_stride, width * grad_stride,
-                            cells_inside(top - 1, left - 1, height, width)},
-                           {0, outputs}, g + i * kMostOutputs, kGradPlane);
+          const unsigned cells = cells_inside(top - 1, left - 1, height, width);
+          // In order, since a slice's last vector may spill into the next one's terms.
+          for (int slice = 0; slice < Slices; ++slice) {
+            const Index depth = job.grid.size[0];
+            const bool inside = Slices == 1 || uint64_t(at.image % depth + reach(slice)) < uint64_t(depth);
+            spread_square<R>({grads, origins[slice] + (first - width - 1) * grad_stride, grad_stride,
+                              width * grad_stride, inside ? cells : 0},
+                             {0, outputs}, g + i * kMostTerms + slice * outputs, kGradPlane);
+          }
         }
         for (Index plane = 0; plane < 16; ++plane)
           multiply<false>(g + plane * kGradPlane, weights + offset + plane * weight_plane,
-                          m + plane * plane_stride, some.size(), span, outputs, false, upcoming);
+                          m + plane * plane_stride, some.size(), span, terms, false, upcoming);
         act.specialise([&](auto relu) {
           for (Index c = 0; c < span; c += L)
             absorb<relu()>(places, some.size(), channels.begin + c, values + c, span, m + c, own);
         });
         for (Index plane = 0; sums && plane < 16; ++plane)
           multiply<true>(g + plane * kGradPlane, m + plane * plane_stride,
-                         sums + offset + plane * weight_plane, outputs, span, some.size(),
+                         sums + offset + plane * weight_plane, terms, span, some.size(),
                          row > mine.begin || chunk > 0, upcoming);
       }
       turn_out(band, real, values, span);
@@ -352,7 +381,7 @@ class SquaresBackward {
       for (Index row = 0, left = round_up(rows, 2); left > 0;) {
         auto block = [&](auto height) ALWAYS {
           upcoming.fetch();
-          multiply_block<Transposed, height(), cols()>(g + row * (Transposed ? 1 : kMostOutputs),
+          multiply_block<Transposed, height(), cols()>(g + row * (Transposed ? 1 : kMostTerms),
                                                        b + first, c + row * span + first, span,
                                                        depth, add);
           row += height(), left -= height();
@@ -379,10 +408,10 @@ class SquaresBackward {
       Vec<R> right[Cols];
       UNROLL for (int v = 0; v < Cols; ++v) right[v] = load(b + v * L);
       UNROLL for (int r = 0; r < Rows; ++r) {
-        const Vec<R> left = splat(g[Transposed ? r : r * kMostOutputs]);
+        const Vec<R> left = splat(g[Transposed ? r : r * kMostTerms]);
         UNROLL for (int v = 0; v < Cols; ++v) sums[r][v] += left * right[v];
       }
-      g += Transposed ? kMostOutputs : 1, b += span;
+      g += Transposed ? kMostTerms : 1, b += span;
     } while (--depth);
     if (Transposed && add)
       UNROLL for (int r = 0; r < Rows; ++r)
@@ -395,7 +424,7 @@ class SquaresBackward {
   const Filter filter;
   const Pending grad, into;
   const bool add;
-  const Index inputs, outputs, even_outputs, padded_inputs, height, width;
+  const Index inputs, outputs, terms, even_terms, padded_inputs, height, width;
   const Grid squares;
   const Index rows, band_rows;  // of squares
   const Index panels, parts;    // the cuts along channels and along rows
@@ -404,6 +433,6 @@ class SquaresBackward {
   Activation act;
   Totals* totals;                             // [parts][padded inputs]
   Arena::Private<R> band_values, band_grads;  // [positions][channels]
-  Arena::Private<R> grad_planes;              // G: [16][kChunk][kMostOutputs]
+  Arena::Private<R> grad_planes;              // G: [16][kChunk][kMostTerms]
   Arena::Private<R> planes;                   // [16][kChunk][channels]
 };
