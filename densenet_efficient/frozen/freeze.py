@@ -51,6 +51,7 @@ def freeze(model: nn.Module) -> nn.Module:
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         own = copy.deepcopy(model, memo).requires_grad_(False)
         own.eval()
+        uncopied = _with_uncopied_forward(own, model)
         if (why := _why_no_kernels(own)) is None:
             with suppress(ValueError):  # it has no dense block
                 convert(own)
@@ -58,9 +59,9 @@ def freeze(model: nn.Module) -> nn.Module:
             why = None if packer.has_packed else next(iter(packer.refusals), _NO_BLOCK)
     if why is not None:
         warnings.warn(f"freeze packed nothing, so it is no faster than eval(): {why}", stacklevel=2)
-    if names := _with_uncopied_forward(model):
+    if uncopied:
         warnings.warn(
-            f"freeze cannot copy the function that replaces the forward of {some(names)}. If it "
+            f"freeze cannot copy the function that replaces the forward of {some(uncopied)}. If it "
             "calls the original's modules, so will the frozen model, in whatever mode they are. "
             "Freeze first, and then replace forward",
             stacklevel=2,
@@ -74,10 +75,12 @@ def freeze(model: nn.Module) -> nn.Module:
     return frozen
 
 
-def _with_uncopied_forward(model: nn.Module) -> list[str]:
+def _with_uncopied_forward(own: nn.Module, original: nn.Module) -> list[str]:
     """A deep copy binds a method to the copied module, but shares a function with the original."""
-    modules = model.named_modules()
-    return [n or type(m).__name__ for n, m in modules if inspect.isfunction(vars(m).get("forward"))]
+    theirs = [vars(m)["forward"] for m in original.modules() if "forward" in vars(m)]
+    shared = {id(forward) for forward in theirs if inspect.isfunction(forward)}
+    modules = own.named_modules()
+    return [n or type(m).__name__ for n, m in modules if id(vars(m).get("forward")) in shared]
 
 
 def _why_no_kernels(model: nn.Module) -> str | None:

@@ -81,7 +81,7 @@ class TorchUnpickler(RestrictedUnpickler):
             return _DTYPES[name]
         if kind := re.fullmatch(r"torch\.(?:cuda\.|storage\.)?_?(\w*)(Storage|Tensor)", name):
             if kind[2] == "Tensor":
-                return _tensor_object
+                return _unwrapped
             if kind[1] in _STORAGES:
                 return _STORAGES[kind[1]]
         builders: dict[str, object] = {
@@ -89,17 +89,18 @@ class TorchUnpickler(RestrictedUnpickler):
             "__builtin__.set": _set,
             "builtins.set": _set,
             "torch.Size": _whole_numbers,
-            "torch.nn.parameter.Parameter": _tensor_object,
-            "torch.autograd.variable.Variable": _tensor_object,
+            "torch.nn.parameter.Parameter": _unwrapped,
+            "torch.autograd.variable.Variable": _unwrapped,
+            "torch._dynamo.eval_frame.OptimizedModule": _unwrapped,
         }
         if name.startswith("torch."):  # these have moved between modules
             builders |= {
                 "tensor": self._tensor,
                 "tensor_v2": self._tensor,
                 "tensor_v3": self._tensor_of_dtype,
-                "parameter": _tensor_object,
-                "parameter_with_state": _tensor_object,
-                "device_tensor_from_cpu_tensor": _tensor_object,
+                "parameter": _unwrapped,
+                "parameter_with_state": _unwrapped,
+                "device_tensor_from_cpu_tensor": _unwrapped,
                 "from_type": _subclass,
                 "from_type_v2": _subclass,
             }
@@ -187,8 +188,8 @@ def _set(items: object = ()) -> set[object] | Skipped:
     return set(items) if isinstance(items, (list, tuple)) else Skipped()
 
 
-def _tensor_object(data: object = None, *_: object) -> Tensor | Skipped:
-    """A Parameter or the like is read as the tensor that it holds."""
+def _unwrapped(data: object = None, *_: object) -> Tensor | Skipped:
+    """A wrapper, such as a Parameter or a compiled model, is read as what it holds."""
     if data is None:
         return torch.empty(0, device="cpu")
     return data if isinstance(data, (Tensor, Skipped)) else Skipped()

@@ -106,8 +106,8 @@ class Weights:
         if resize_head:
             if classes is None:
                 raise InputError(
-                    f"{self.origin} has no classifier that is one Linear; pass num_classes for a "
-                    "new one, or num_classes=0 for none"
+                    f'{self.origin} has no single Linear under "classifier"; pass num_classes for '
+                    "a new head, or num_classes=0 for none"
                 )
             model.reset_classifier(classes)
             fit = self.choose(model, adapt=True)
@@ -140,8 +140,9 @@ class Weights:
         ]
         note = (
             f"the model's classifier is untrained: {self.origin} holds {_listed(matrices)}, but "
-            f"no classifier that is one Linear({model.num_features}, {model.num_classes}) with a "
-            "bias. To keep that head, give the model one like it and call load_weights"
+            f'under "classifier" no single Linear({model.num_features}, {model.num_classes}) with '
+            'a bias. To keep that head, save it under "classifier", set model.classifier to a '
+            "module like it, and call load_weights"
         )
         return [note] if matrices else []
 

@@ -284,6 +284,13 @@ def test_a_forward_that_cannot_be_copied_is_named():
         freeze(model)
 
 
+@needs_native
+@pytest.mark.filterwarnings("error:freeze")
+def test_a_compiled_model_is_copied_whole():
+    model, x = small(), images()
+    same(freeze(torch.compile(model, backend="eager"))(x), plain(model, x))
+
+
 def hooked(block):
     block.denselayer1.conv1.register_forward_hook(lambda _, x, out: out * 2)
 
