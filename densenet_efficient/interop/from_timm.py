@@ -22,7 +22,7 @@ NORMS["timm.layers.norm_act.BatchNormAct2d"] = NormKind(
     lambda norm: (batch_norm_of(norm), [norm.drop, norm.act]), 4
 )
 NORMS["timm.layers.norm_act.FrozenBatchNormAct2d"] = NormKind(
-    lambda norm: (batch_norm_of(norm, frozen=True), [norm.drop, norm.act]), 4
+    lambda norm: (batch_norm_of(norm, always_eval=True), [norm.drop, norm.act]), 4
 )
 NORMS["timm.layers.norm_act.SyncBatchNormAct"] = NormKind(
     lambda norm: (

@@ -1,4 +1,4 @@
-"""torchvision's dense block, and how to read its layers and its frozen norm."""
+"""torchvision's dense block, and how to read its layers and its FrozenBatchNorm2d."""
 
 from ..models.blocks import DenseBlock as _Ours
 from ..ops.modules import METHODS
@@ -17,7 +17,7 @@ LAYERS["torchvision.models.densenet._DenseLayer"] = lambda layer: numbered_units
     layer, [None, functional_dropout(layer)]
 )
 NORMS["torchvision.ops.misc.FrozenBatchNorm2d"] = NormKind(
-    lambda norm: (batch_norm_of(norm, frozen=True), []), 4
+    lambda norm: (batch_norm_of(norm, always_eval=True), []), 4
 )
 __getattr__ = block_adapter(
     __name__, "torchvision.models.densenet._DenseBlock", _Ours._forward_plain

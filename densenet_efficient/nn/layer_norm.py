@@ -27,7 +27,12 @@ _first_derivative = torch.ops.aten.native_layer_norm_backward.default
 
 
 class LayerNorm(nn.LayerNorm):
-    """`torch.nn.LayerNorm`, with a faster and smaller double backward."""
+    """`torch.nn.LayerNorm`, with a faster and smaller double backward.
+
+    That keeps the input and the output's gradient, and allocates only their gradients; the torch
+    backend needs one more such tensor. Higher derivatives, and those of `torch.func`, are exact,
+    which those of `F.layer_norm` in torch 2.14 are not.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():

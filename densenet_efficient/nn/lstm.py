@@ -135,7 +135,9 @@ class LayerNormLSTM(_Base):
         c = sigmoid(f) c + sigmoid(i) tanh(g)
         h = sigmoid(o) tanh(norm(c) gain_cell + bias_cell)
 
-    Parameter names end as `nn.LSTM`'s do, in `_l0`, `_l0_reverse` and so on.
+    The first line's norms are over all four gates together. Parameter names end as `nn.LSTM`'s
+    do, in `_l0`, `_l0_reverse` and so on. It computes in float32 or float64, and under autocast
+    returns float32. A double backward runs it again as a loop of ordinary operations.
 
     Args:
         bias: False leaves out all three biases.

@@ -25,6 +25,10 @@ from ..ops.context import (
 class Normalize(nn.Module):
     """`F.normalize(x, p, dim, eps)`, keeping only its output and the norms for backward.
 
+    float16, and bfloat16 unless `p` is 2, are computed and kept in float32, so a zero float16
+    vector stays zero. Where the sum of the powers overflows, the output is zero as torch's is, but
+    the gradient is NaN. In float32 that takes entries of 2e19 for p=2, and of 85 for p=20.
+
     Args:
         p: the norm's exponent: at least 1, or `math.inf`.
         dim: the axis along which the vectors lie. A single vector needs 0 or -1.
@@ -73,14 +77,14 @@ class L2Normalize(Normalize):
 
 
 def _normalize(x: Tensor, p: float, dim: int, eps: float) -> Tensor:
-    stock = torch.compiler.is_compiling() or needs_plain(x) or operators_observed()
-    if stock and not (isinstance(x, Tensor) and x.dtype == torch.float16):
+    is_plain = torch.compiler.is_compiling() or needs_plain(x) or operators_observed()
+    if is_plain and not (isinstance(x, Tensor) and x.dtype == torch.float16):
         return F.normalize(x, p, dim, eps)
     if x.device.type != "cpu" and autocast_dtype(x) is not None:  # as autocast treats F.normalize
         x = x.float()
     # float16 cannot hold eps, and a power of y would magnify the rounding of either short type.
     source = x if p == 2 and x.dtype == torch.bfloat16 else x.to(sum_dtype(x.dtype))
-    if stock:
+    if is_plain:
         return F.normalize(source, p, dim, eps).to(x.dtype)
     rows = p == 2 and source.movedim(dim, -1).is_contiguous()
     backend = layer_backend(source) if rows else "torch"

@@ -83,10 +83,10 @@ def functional_dropout(layer: Any) -> Dropout | None:
     return Dropout(layer.drop_rate, layer.training) if layer.drop_rate > 0 else None
 
 
-def batch_norm_of(norm: Any, frozen: bool = False) -> BatchNorm:
+def batch_norm_of(norm: Any, always_eval: bool = False) -> BatchNorm:
     names = ("weight", "bias", "running_mean", "running_var")
     weight, bias, mean, var = (_torch.tensor_attribute(norm, name) for name in names)
-    training, group = not frozen and norm.training, group_of(norm)
+    training, group = not always_eval and norm.training, group_of(norm)
     if not (training and norm.track_running_stats):
         return BatchNorm(weight, bias, mean, var, norm.eps, training, group=group)
     counter = _torch.tensor_attribute(norm, "num_batches_tracked")
