@@ -11,6 +11,15 @@ from torch import Tensor
 
 from .errors import InputError
 
+# The devices whose batch norm and convolution kernels are trusted with channels-last tensors.
+# Before torch 2.14, MPS's batch norm backward crashes or is wrong on them
+# (pytorch/pytorch#175189, #181411).
+CHANNELS_LAST_DEVICES = ("cpu", "cuda", "xpu", *["mps"] * (torch.__version__ >= "2.14"))
+
+
+def takes_channels_last(device: torch.device) -> bool:
+    return device.type in CHANNELS_LAST_DEVICES
+
 
 def pick_device(name: str | None, local_rank: int | None = None) -> torch.device:
     """The one named, or else the best present. `local_rank` numbers torchrun's processes."""
@@ -37,9 +46,9 @@ def pick_device(name: str | None, local_rank: int | None = None) -> torch.device
 
 def memory_format(device: torch.device, dims: int = 4) -> torch.memory_format:
     """The layout that the commands give to models and batches of `dims` axes."""
-    # Before torch 2.14, batch norm's backward on MPS crashes or is wrong for channels-last.
-    formats = {} if device.type == "mps" else {4: torch.channels_last, 5: torch.channels_last_3d}
-    return formats.get(dims, torch.contiguous_format)
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    usable = dims in formats and takes_channels_last(device)
+    return formats[dims] if usable else torch.contiguous_format
 
 
 def upload(values: Tensor, device: torch.device) -> Tensor:

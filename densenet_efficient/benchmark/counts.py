@@ -14,15 +14,17 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from .. import _torch
 from .._device import autocast
 from .._trees import tensors_in
 from ..kernels.selection import BACKENDS, use_backend
-from ..kernels.stock import as_on_accelerator
+from ..kernels.stock import as_on_accelerator, as_with_cudnn
 from ..kernels.triton.launch import Launch, dry_run
 from ..memory.measure import measure_memory
 from ..models.densenet import DenseNet
@@ -34,7 +36,8 @@ MIB = 2**20
 ROWS = ("torchvision", "torchvision-checkpoint", "torch", "triton")
 # The same layers, with so few channels that their arithmetic takes no time.
 THIN: Architecture = {"growth_rate": 2, "num_init_features": 4, "num_classes": 2}
-TENSORS_PER_LAUNCH = 64  # what torch's CUDA `_foreach` kernels take at a time, from two lists
+TENSORS_PER_LAUNCH = 64  # what torch's CUDA `_foreach` and `cat` kernels take at a time
+SMALL_REDUCTION = 7 * 16 * 512  # seven blocks of 512 threads, which take 16 values each
 ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 # Arguments that give only a size or a destination, by position.
 UNREAD = {
@@ -67,8 +70,8 @@ class Counter(_torch.TorchDispatchMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        result = func(*args, **kwargs)
         name = func.__name__.partition(".")[0]
+        result = _CUDNN.get(name, func)(*args, **kwargs)
         self.counts.calls += 1
         if not (getattr(func, "is_view", False) or name == "_unsafe_view" or name in ALLOCATIONS):
             launches, moved = _cost(name, args, kwargs.get("out", result))
@@ -83,6 +86,34 @@ class Counter(_torch.TorchDispatchMode):
         self.counts.bytes += launch.bytes_moved()
 
 
+def _cudnn_norm(*args: Any) -> tuple[Tensor, ...]:
+    return *torch.native_batch_norm(*args), args[0].new_empty(0, dtype=torch.uint8)
+
+
+def _cudnn_norm_backward(x: Tensor, grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    *vectors, eps, _ = args
+    return torch.ops.aten.native_batch_norm_backward(grad, x, *vectors, True, eps, [True] * 3)
+
+
+_CUDNN: dict[str, Callable[..., object]] = {
+    "cudnn_batch_norm": _cudnn_norm,
+    "cudnn_batch_norm_backward": _cudnn_norm_backward,
+}
+
+
+def _norm_launches(name: str, args: Sequence) -> int:
+    """As torch's Normalization.cpp chooses, and Normalization.cu launches for channels-last."""
+    x = args[0]
+    if x.dim() > 2 and x.dtype != torch.bfloat16:  # a module's, which gets cuDNN
+        return 1
+    # A reduction over eight or more blocks of rows first zeroes its semaphores.
+    rows, threads = x.numel() // x.shape[1], min(32, 1 << x.shape[1].bit_length() - 1)
+    reduction = 1 + (rows * threads > SMALL_REDUCTION)
+    if name == "native_batch_norm":  # in eval mode it copies the mean; then invert, and apply
+        return 2 + (reduction if args[5] else 1)
+    return reduction + (args[-1][0] if name == "native_batch_norm_backward" else 1)
+
+
 def _cost(name: str, args: Sequence, written: object) -> tuple[int, int]:
     """The launches and bytes of one call."""
     if name == "convolution_backward":
@@ -92,13 +123,20 @@ def _cost(name: str, args: Sequence, written: object) -> tuple[int, int]:
     read = [argument for place, argument in enumerate(args) if place != UNREAD.get(name)]
     if name.startswith("_foreach_"):
         return math.ceil(len(args[0]) / TENSORS_PER_LAUNCH), _bytes([read, args[0]])
-    return 1, _bytes([read, written])
+    launches = 2 if name == "split_with_sizes_copy" else 1  # which uploads its table first
+    if name in ("cat", "stack"):
+        launches = math.ceil(len(args[0]) / TENSORS_PER_LAUNCH)
+    elif name.startswith(("native_batch_norm", "batch_norm")):
+        launches = _norm_launches(name, args)
+    return launches, _bytes([read, written])
 
 
 def _reread(name: str, args: Sequence) -> int:
     """What a batch norm that both reduces and applies reads a second time."""
-    if name == "native_batch_norm" and args[5]:
+    if name in ("native_batch_norm", "cudnn_batch_norm") and args[5]:
         return _bytes(args[0])
+    if name == "cudnn_batch_norm_backward":
+        return _bytes(args[:2])
     return _bytes(args[:2]) if name == "native_batch_norm_backward" and args[-1][0] else 0
 
 
@@ -143,7 +181,7 @@ class Step:
         self.model.zero_grad()
 
     def count(self) -> Counts:
-        with Counter() as counter:
+        with Counter() as counter, as_with_cudnn.set(True):
             self(counter.add_launch)
         return counter.counts
 
@@ -166,7 +204,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--preset", choices=list(NETWORKS), default="bc100")
     parser.add_argument("--batch_size", type=int, help="64 for bc100, and 16 for densenet121")
-    parser.add_argument("--precision", choices=["bfloat16", "float32"], default="bfloat16")
+    parser.add_argument(
+        "--precision", choices=["bfloat16", "float16", "float32"], default="bfloat16"
+    )
     parser.add_argument("--recompute_bottleneck", action="store_true")
     parser.add_argument(
         "--host_time", action="store_true", help="also time a step with next to no arithmetic"

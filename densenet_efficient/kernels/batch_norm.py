@@ -3,17 +3,9 @@
 import torch
 from torch import Tensor
 
+from .._device import takes_channels_last
 from .activations import RELU
 from .interface import Norm, Pending, Statistics, sum_dtype
-
-# The devices whose batch norm and convolution kernels are trusted with channels-last tensors and
-# with statistics that they did not take. Before torch 2.14, MPS's batch norm backward crashes or is
-# wrong on the former (pytorch/pytorch#175189, #181411). Elsewhere arithmetic takes its place.
-FAST_KERNELS = ("cpu", "cuda", "xpu")
-
-
-def has_fast_kernels(x: Tensor) -> bool:
-    return x.device.type in FAST_KERNELS
 
 
 def per_channel(vector: Tensor, like: Tensor) -> Tensor:
@@ -54,7 +46,7 @@ def reduce(
     grad: Tensor, x: Tensor, weight: Tensor, mean: Tensor, inverse_std: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The gradients of a norm's weight and bias. `weight` only tells the kernel their type."""
-    if has_fast_kernels(x):
+    if takes_channels_last(x.device):
         return torch.ops.aten.native_batch_norm_backward.default(
             grad, x, weight, None, None, mean, inverse_std, True, 0.0, [False, True, True]
         )[1:]

@@ -10,14 +10,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._device import takes_channels_last
 from .._setting import Setting
 from . import batch_norm
 from .activations import RELU, Activation
 from .interface import Filter, Norm, Statistics, Window, sum_dtype
 from .torch_backend import apply_window, channels_last, filter_backward, window_backward
 
+aten = torch.ops.aten
+
 # Overrides `runs_on`, so that a CPU can test and count the very code that an accelerator runs.
 as_on_accelerator: Setting[bool] = Setting()
+# For the counts, which stand in for cuDNN's operators on a CPU.
+as_with_cudnn: Setting[bool] = Setting()
 
 
 def runs_on(x: Tensor) -> bool:
@@ -26,24 +31,21 @@ def runs_on(x: Tensor) -> bool:
 
 
 def statistics(x: Tensor) -> Statistics:
-    if x.dtype != sum_dtype(x.dtype) and batch_norm.has_fast_kernels(x):
+    if x.dtype != sum_dtype(x.dtype) and takes_channels_last(x.device):
         return batch_norm.statistics(x)
     var, mean = torch.var_mean(x.to(sum_dtype(x.dtype)), 0, correction=0)
     return Statistics(mean, var)
 
 
-def normalise(x: Tensor, norm: Norm) -> Tensor:
-    """A dense result, even of some columns of a wider matrix."""
-    return torch.native_batch_norm(
-        x, norm.weight, norm.bias, norm.mean, norm.var, False, 0.0, norm.eps
-    )[0]
-
-
-def measure_and_normalise(x: Tensor, norm: Norm) -> Tensor:
-    """It writes the mean and the *unbiased* variance over `norm`'s own, which must be finite."""
-    return torch.native_batch_norm(
-        x, norm.weight, norm.bias, norm.mean, norm.var, True, 1.0, norm.eps
-    )[0]
+def has_cudnn(x: Tensor) -> bool:
+    """Not on ROCm, where torch's cuDNN switches mean MIOpen."""
+    if not x.is_cuda:
+        return bool(as_with_cudnn.value)
+    return (
+        not torch.version.hip
+        and torch.backends.cudnn.enabled
+        and torch.backends.cudnn.is_available()
+    )
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
@@ -60,12 +62,12 @@ def activate_for_backward(x: Tensor, activation: Activation) -> tuple[Tensor, Te
 def activation_backward(grad: Tensor, kept: Tensor, activation: Activation) -> Tensor:
     """It may spoil `grad`."""
     if activation == RELU:
-        return torch.ops.aten.threshold_backward.grad_input(grad, kept, 0, grad_input=grad)
+        return aten.threshold_backward.grad_input(grad, kept, 0, grad_input=grad)
     return activation.backward(grad, kept)
 
 
 class Maps:
-    """Convolutions and pools, on matrices that hold `batch` images of size `shape`.
+    """Norms, convolutions and pools, on matrices that hold `batch` images of size `shape`.
 
     Views are made by `as_strided`, in one call each, as the host's time bounds a small step.
     """
@@ -90,6 +92,60 @@ class Maps:
         if x.stride() != self._strides(width):
             x = x.movedim(1, -1).contiguous()
         return x.as_strided((self.positions, width), (width, 1))
+
+    def _for_cudnn(self, eps: float, x: Tensor, *others: Tensor | None) -> Tensor | None:
+        """`x` as channels-last images, if cuDNN's batch norm takes these tensors.
+
+        That is one launch where torch's own takes three or four. The limits are those of torch's
+        choice between the two, and cuDNN's kernels load 16 bytes at a time.
+        """
+        if not (
+            has_cudnn(x)
+            and x.dtype in (torch.float32, torch.float16)
+            and eps > 0
+            and self.batch < 2**16
+            and 0 < x.numel() < 2**31 - 1
+            and all(map(_is_aligned, (x, *others)))
+        ):
+            return None
+        width, row = x.shape[1], self.shape[-1]
+        size = self.batch, width, self.steps[0] // row, row
+        return x.as_strided(size, (self.steps[0] * width, 1, row * width, width))
+
+    def normalise(self, x: Tensor, norm: Norm) -> Tensor:
+        """A dense result, even of some columns of a wider matrix."""
+        vectors = norm.weight, norm.bias, norm.mean, norm.var
+        if (images := self._for_cudnn(norm.eps, x, *vectors)) is None:
+            return torch.native_batch_norm(x, *vectors, False, 0.0, norm.eps)[0]
+        return _like(x, aten.cudnn_batch_norm.default(images, *vectors, False, 0.0, norm.eps)[0])
+
+    def measure_and_normalise(
+        self, x: Tensor, weight: Tensor, bias: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The result, the mean and the inverse standard deviation.
+
+        It is given no running statistics to write to: before macOS 15, MPS loses what an operator
+        writes to a slice.
+        """
+        settings = weight, bias, None, None, True, 0.0, eps
+        if (images := self._for_cudnn(eps, x, weight, bias)) is None:
+            return torch.native_batch_norm(x, *settings)
+        out, mean, inverse_std, _ = aten.cudnn_batch_norm.default(images, *settings)
+        return _like(x, out), mean, inverse_std
+
+    def norm_backward(
+        self, grad: Tensor, x: Tensor, weight: Tensor, mean: Tensor, inverse_std: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradients of a norm's input, weight and bias, with the batch's statistics."""
+        vectors = weight, None, None, mean, inverse_std
+        if (images := self._for_cudnn(eps, x, grad, weight, mean, inverse_std)) is None:
+            return aten.native_batch_norm_backward.default(grad, x, *vectors, True, eps, [True] * 3)
+        # cuDNN needs reserved space only for an activation or a sum that it fuses.
+        reserve = x.new_empty(0, dtype=torch.uint8)
+        incoming, weight_grad, bias_grad = aten.cudnn_batch_norm_backward.default(
+            images, _like(images, grad), *vectors, eps, reserve
+        )
+        return _like(x, incoming), weight_grad, bias_grad
 
     def conv(self, x: Tensor, conv: Filter, bias: Tensor | None) -> Tensor:
         out = torch.convolution(_operand(self.view(x)), conv.weight, bias, *conv.arguments)
@@ -120,5 +176,14 @@ class Maps:
         return activation_backward(grad, x, activation)
 
 
+def _is_aligned(x: Tensor | None) -> bool:
+    return x is not None and x.is_contiguous() and x.data_ptr() % 16 == 0
+
+
+def _like(other: Tensor, x: Tensor) -> Tensor:
+    """The memory of `x`, seen as `other` sees its own."""
+    return x.as_strided(other.shape, other.stride())
+
+
 def _operand(x: Tensor) -> Tensor:
-    return x if batch_norm.has_fast_kernels(x) else x.contiguous()
+    return x if takes_channels_last(x.device) else x.contiguous()

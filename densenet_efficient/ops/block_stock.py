@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from .._device import takes_channels_last
 from ..kernels import batch_norm, folding, stock
 from ..kernels.activations import RELU
 from ..kernels.folding import Bounds
@@ -35,7 +36,7 @@ class StockPass(BlockPass):
         super().__init__(spec, size, like, tensors)
         self.maps = stock.Maps(self.batch, self.shape)
         self.positions = self.maps.positions
-        alike = all(step.batch and step.eps == spec.steps[0].eps for step in spec.steps)
+        alike = all(step.batch and 0 < step.eps == spec.steps[0].eps for step in spec.steps)
         self.standardised = alike and bool(self.layers) and not spec.gives_way
         self.one_kernel = self.standardised and spec.peers is None  # measures and normalises
         # The steps that `kernels/folding.py` runs, with their places in its vectors.
@@ -64,6 +65,7 @@ class StockPass(BlockPass):
         if self.folded:
             table, offsets = self._fold()
 
+        self.taken: list[tuple[Tensor, Tensor]] = []  # by `_normalise`
         buffer = self.backend.empty(self.channels, self.dtype)
         features = self.maps.matrix(buffer)
         self._append_input(in_memory(x), features)
@@ -87,14 +89,16 @@ class StockPass(BlockPass):
 
         if spec.window is not None:
             norm = self._reader(-1, 0, self.channels)
-            result = self.maps.pool(stock.normalise(features, norm), norm.activation, spec.window)
+            result = self.maps.pool(
+                self.maps.normalise(features, norm), norm.activation, spec.window
+            )
         else:
             result = torch.cat([x, *added], 1) if self.standardised else buffer
         del added
         out = self._export(self.pooled or self.backend, result)
 
         if self.one_kernel:
-            moments[1, self.inputs :] *= (self.positions - 1) / self.positions
+            self._write_taken(moments[:, self.inputs :])
         if self.standardised:
             # The buffers' own statistics. A checkpoint that repeats the block in another way then
             # saves fewer tensors, which is an error and not a wrong gradient.
@@ -168,14 +172,19 @@ class StockPass(BlockPass):
 
     def _prepare(self, moments: Tensor, convs: list[int], backward: bool = False) -> None:
         steps = self.spec.steps
+        if self.standardised and backward:
+            # Shifted so that the layers' own channels start at a multiple of 16 bytes, for cuDNN.
+            first = -self.inputs % 4
+            rows = moments.new_empty(3, (first + self.measured + 3) // 4 * 4)
+            rows = rows[:, first : first + self.measured]
+            rows.copy_(torch.cat([moments, (moments[1:] + steps[0].eps).rsqrt_()]))
+            moments, self.inverse_std = rows[:2], rows[2]
         self.statistics = Statistics(*moments)
         self.measures = any(step.batch for step in steps)
         if self.standardised or backward:
             self.ones = torch.ones_like(self.statistics.mean)
         if self.standardised:
             self.zeros = torch.zeros_like(self.ones)
-            if backward:
-                self.inverse_std = (self.statistics.var + steps[0].eps).rsqrt_()
         self.filters = self._cast({step: self.tensors[step].conv_weight for step in convs})
         self.biases = self._cast({step: self.tensors[step].conv_bias for step in self._convs()})
         if self.standardised and backward:
@@ -245,17 +254,28 @@ class StockPass(BlockPass):
     def _normalise(self, x: Tensor, norm: Norm) -> Tensor:
         """For the one norm that reads `x`, whose statistics are yet to be taken."""
         if self.one_kernel:
-            return stock.measure_and_normalise(x, norm)
+            weight = self.ones[: x.shape[1]] if norm.weight is None else norm.weight
+            bias = self.zeros[: x.shape[1]] if norm.bias is None else norm.bias
+            out, mean, inverse_std = self.maps.measure_and_normalise(x, weight, bias, norm.eps)
+            self.taken.append((mean, inverse_std))
+            return out
         if norm.batch:
             self._measure(x, Statistics(norm.mean, norm.var))
-        return stock.normalise(x, norm)
+        return self.maps.normalise(x, norm)
+
+    def _write_taken(self, out: Tensor) -> None:
+        """The means and variances of the layers' outputs, and then of their bottlenecks."""
+        taken = self.taken[1::2] + self.taken[::2] if self.spec.bottleneck else self.taken
+        means, inverses = zip(*taken)
+        mean, inverse_std = torch.cat(means + inverses).to(self.sum_dtype).view(2, -1)
+        out[0], out[1] = mean, (inverse_std.pow(-2) - self.spec.steps[0].eps).relu_()
 
     def _append_input(self, x: Tensor, features: Tensor) -> None:
         if self.measures:
             values = self.maps.matrix(x)
             self._measure(values, self.statistics.channels(0, self.inputs))
             if self.standardised:
-                values = stock.normalise(values, self._standard(0, self.inputs))
+                values = self.maps.normalise(values, self._standard(0, self.inputs))
             x = self.maps.view(values)
         self.maps.view(features)[:, : self.inputs] = x
 
@@ -266,7 +286,7 @@ class StockPass(BlockPass):
             conv = Filter(self.scaled_filters[step], self.spec.steps[step].dilation)
             return self.maps.conv(x.clamp(low, high), conv, self.biases.get(step))
         norm = self._reader(step, 0, x.shape[1])
-        return self._convolve(step, stock.activate(stock.normalise(x, norm), norm.activation))
+        return self._convolve(step, stock.activate(self.maps.normalise(x, norm), norm.activation))
 
     def _convolve(self, step: int, x: Tensor) -> Tensor:
         conv = Filter(self.filters[step], self.spec.steps[step].dilation)
@@ -288,10 +308,8 @@ class StockPass(BlockPass):
         """
         weight = self.ones[: x.shape[1]] if norm.weight is None else norm.weight
         peers = self.spec.peers
-        if norm.batch and peers is None and batch_norm.has_fast_kernels(x):
-            return torch.ops.aten.native_batch_norm_backward.default(
-                grad, x, weight, None, None, norm.mean, inverse_std, True, norm.eps, [True] * 3
-            )
+        if norm.batch and peers is None and takes_channels_last(x.device):
+            return self.maps.norm_backward(grad, x, weight, norm.mean, inverse_std, norm.eps)
         weight_grad, bias_grad = batch_norm.reduce(grad, x, weight, norm.mean, inverse_std)
         scale = weight * inverse_std
         if not norm.batch:
@@ -310,8 +328,8 @@ class StockPass(BlockPass):
         if not self.standardised:
             return self.sums[:, part].contiguous()
         sums, x = torch.stack((self.sums[:, part], self.features[:, part]))  # dense, in one launch
-        ones, unit = self.ones[part], self.inverse_std[part]
-        norm = Norm(self.zeros[part], ones, unit, None, 0.0, True)
+        ones, unit = self.ones[: stop - start], self.inverse_std[part]
+        norm = Norm(self.zeros[: stop - start], ones, unit, None, self.spec.steps[0].eps, True)
         grad = self._norm_backward(sums, x, norm, ones, unit)[0]
         return grad if direct is None else grad.add_(direct[:, part])
 
@@ -328,7 +346,7 @@ class StockPass(BlockPass):
     def _pool_backward(self, grad: Tensor) -> Tensor:
         assert self.spec.window is not None
         norm = self._reader(-1, 0, self.channels)
-        out = stock.normalise(self.features, norm)
+        out = self.maps.normalise(self.features, norm)
         grad = self.maps.pool_backward(grad, out, norm.activation, self.spec.window)
         del out
         sums, *vectors = self._absorb(grad, self.features, norm)
@@ -345,7 +363,7 @@ class StockPass(BlockPass):
     def _bottleneck_backward(self, step: int, grad: Tensor, x: Tensor) -> Tensor:
         norm, conv = self._norm(step), Filter(self.filters[step], self.spec.steps[step].dilation)
         conv_bias = self._before_dropout(step, grad)
-        out, kept = stock.activate_for_backward(stock.normalise(x, norm), norm.activation)
+        out, kept = stock.activate_for_backward(self.maps.normalise(x, norm), norm.activation)
         wanted = self.wanted[step].conv_weight is not None
         grad, filters = self.maps.conv_backward(grad, out, conv, wanted)
         grad = stock.activation_backward(grad, kept, norm.activation)
@@ -388,7 +406,7 @@ class StockPass(BlockPass):
             grad, filters = self.maps.conv_backward(grad, x, conv, wanted)
             grad = folding.clamp_backward(grad, x, bounds)
         else:
-            out, kept = stock.activate_for_backward(stock.normalise(x, norm), norm.activation)
+            out, kept = stock.activate_for_backward(self.maps.normalise(x, norm), norm.activation)
             grad, filters = self.maps.conv_backward(grad, out, conv, wanted)
             grad = stock.activation_backward(grad, kept, norm.activation)
             del out, kept

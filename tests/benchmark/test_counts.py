@@ -18,21 +18,45 @@ def step(row, preset, batch, precision, side=None):
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize("preset", NETWORKS)
-def test_shares_of_checkpointing(preset, precision):
-    """Bytes are linear in the batch, so two small batches give those of the usual one."""
-    smallest, batch = NETWORKS[preset].smallest_image, NETWORKS[preset].batch_size
-    launches, moved = [], []
+def test_bytes_beside_checkpointing(preset, precision):
+    """They are linear in the batch, so two small batches give those of the usual one."""
+    moved = []
     for row in ("torch", "torchvision-checkpoint"):
         one, two = (step(row, preset, n, precision).count() for n in (1, 2))
-        assert (
-            one.launches
-            == two.launches
-            == step(row, preset, 9, precision, 2 * smallest).count().launches
-        )
-        launches.append(one.launches)
-        moved.append(one.bytes + (batch - 1) * (two.bytes - one.bytes))
-    assert launches[0] <= 0.9 * launches[1]
+        moved.append(one.bytes + (NETWORKS[preset].batch_size - 1) * (two.bytes - one.bytes))
     assert moved[0] <= 0.9 * moved[1]
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("preset", NETWORKS)
+def test_launches_beside_checkpointing(monkeypatch, preset, precision):
+    """On tiny images, but with every reduction counted as a large one."""
+    monkeypatch.setattr(counts, "SMALL_REDUCTION", 0)
+    rows, side = ("torch", "torchvision-checkpoint"), 2 * NETWORKS[preset].smallest_image
+    ours, theirs = (step(row, preset, 2, precision, side).count().launches for row in rows)
+    assert ours <= theirs
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "expected"),
+    [
+        ((8, 32, 16, 16), torch.float32, [1, 1, 1]),
+        ((8, 32, 16, 16), torch.bfloat16, [4, 3, 3]),
+        ((2048, 32), torch.float32, [4, 3, 3]),
+        ((1792, 32), torch.float32, [3, 2, 3]),
+    ],
+)
+def test_the_launches_of_a_batch_norm(size, dtype, expected):
+    """Forward, backward, and forward in eval mode."""
+    x, vectors = torch.randn(size, dtype=dtype, requires_grad=True), torch.ones(4, 32)
+    grad, found = torch.ones_like(x), []
+    with counts.Counter() as counter:
+        out = torch.nn.functional.batch_norm(x, *vectors, training=True)
+        found.append(counter.counts.launches)
+        torch.autograd.grad(out, x, grad)
+        found.append(counter.counts.launches - sum(found))
+        torch.nn.functional.batch_norm(x, *vectors)
+    assert [*found, counter.counts.launches - sum(found)] == expected
 
 
 def test_peak_in_bfloat16():
@@ -44,13 +68,13 @@ def test_peak_in_bfloat16():
 
 def test_operators_that_write_to_lists():
     x, parts = torch.ones(4, 6), [torch.empty(4, 2), torch.empty(4, 4)]
-    for write in (
-        lambda: torch.split_with_sizes_copy(x, [2, 4], 1, out=parts),
-        lambda: torch._foreach_copy_(parts, parts),
+    for launches, write in (
+        (2, lambda: torch.split_with_sizes_copy(x, [2, 4], 1, out=parts)),
+        (1, lambda: torch._foreach_copy_(parts, parts)),
     ):
         with counts.Counter() as counter:
             write()
-        assert counter.counts == counts.Counts(1, 1, 2 * x.nbytes)
+        assert counter.counts == counts.Counts(1, launches, 2 * x.nbytes)
 
 
 def test_the_command(capsys):

@@ -8,10 +8,19 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from densenet_efficient import DenseBlock, DenseNet, measure_memory, use_backend, use_route
-from densenet_efficient.kernels import batch_norm, folding
+from densenet_efficient import DenseBlock, DenseNet, _device, measure_memory, use_backend, use_route
+from densenet_efficient.kernels import folding
 from densenet_efficient.kernels.stock import as_on_accelerator
-from tests.support import images, matches_plain, plainly, relative_error, scramble, small, step
+from tests.support import (
+    images,
+    matches_plain,
+    plainly,
+    relative_error,
+    same,
+    scramble,
+    small,
+    step,
+)
 
 aten = torch.ops.aten
 
@@ -122,7 +131,7 @@ class AsOnMps(TorchDispatchMode):
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("options", [{}, {"act_layer": nn.SiLU}, {"bottleneck": False}], ids=str)
 def test_a_device_whose_norm_backward_is_not_trusted(monkeypatch, options, training):
-    monkeypatch.setattr(batch_norm, "FAST_KERNELS", ())
+    monkeypatch.setattr(_device, "CHANNELS_LAST_DEVICES", ())
     model = small(small_inputs=False, **options).train(training)
     matches_plain(model, images(), stock)
     block, x = model.features.denseblock1, images(size=(2, 6, 5, 4))
@@ -131,13 +140,47 @@ def test_a_device_whose_norm_backward_is_not_trusted(monkeypatch, options, train
 
 
 def test_the_layerwise_route_on_such_a_device(monkeypatch):
-    monkeypatch.setattr(batch_norm, "FAST_KERNELS", ())
+    monkeypatch.setattr(_device, "CHANNELS_LAST_DEVICES", ())
     x = images().contiguous(memory_format=torch.channels_last)
     matches_plain(small(), x, lambda: use_route("layerwise"))
 
 
-def test_mps_is_such_a_device():
-    assert "mps" not in batch_norm.FAST_KERNELS
+def test_mps_is_such_a_device_before_torch_2_14():
+    layout = torch.channels_last if torch.__version__ >= "2.14" else torch.contiguous_format
+    assert _device.memory_format(torch.device("mps")) == layout
+
+
+class AsBeforeMacOs15(TorchDispatchMode):
+    """What batch norm, or an `out=`, writes to a slice goes to a temporary copy."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        def lost(x):
+            sliced = torch.is_tensor(x) and (x.storage_offset() or not x.is_contiguous())
+            return x.clone() if sliced and x.dim() <= 2 else x
+
+        if func.overloadpacket is aten.native_batch_norm:
+            args = [*args[:3], *map(lost, args[3:])]
+        return func(*args, **{name: lost(x) for name, x in (kwargs or {}).items()})
+
+
+@pytest.mark.parametrize("trusted", [(), ("cpu",)])
+def test_nothing_is_written_to_a_slice_that_mps_would_lose(monkeypatch, trusted):
+    monkeypatch.setattr(_device, "CHANNELS_LAST_DEVICES", trusted)
+    model, x = small(small_inputs=False), images()
+    expected = step(copy.deepcopy(model), x, plainly)
+    with stock(), AsBeforeMacOs15():
+        same(step(model, x), expected)
+
+
+@pytest.mark.parametrize("scale", [0.0, 1e-4, 1e4])
+def test_running_variances_far_from_eps(scale):
+    block, x = DenseBlock(2, 3, 2, 4), torch.randn(4, 3, 5, 5)
+    for layer in block.values():
+        layer.conv1.weight.data *= scale
+        layer.norm2.momentum = 1.0
+    ours, plain = (step(copy.deepcopy(block), x, way) for way in (stock, plainly))
+    name = "denselayer2.norm2.running_var"
+    torch.testing.assert_close(ours[name], plain[name], rtol=1e-4, atol=1e-11)
 
 
 def test_compiled_by_inductor():
