@@ -10,6 +10,7 @@ from densenet_efficient import use_backend, use_route
 from densenet_efficient.kernels.selection import BACKENDS
 from densenet_efficient.kernels.stock import as_on_accelerator
 from densenet_efficient.kernels.triton import standing
+from tests.simulated import device as simulated
 
 settings.register_profile(
     "seeded",
@@ -27,7 +28,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
+if path := os.environ.get("SIMULATED"):
+    simulated.add(path)
+
+GPU = "sim" if path else "cuda"
 CUDA = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+MARKS = {"cpu": [], "cuda": CUDA, "sim": [pytest.mark.simulated]}
 
 
 class Engine(NamedTuple):
@@ -47,7 +53,7 @@ class Engine(NamedTuple):
 def _on(backend, device, route=None):
     missing = BACKENDS[backend].missing()
     marks = [
-        *(CUDA if device == "cuda" else []),
+        *MARKS[device],
         pytest.mark.skipif(bool(missing), reason=str(missing)),
     ]
     name = "-".join(filter(None, (route, backend, device)))
@@ -56,8 +62,8 @@ def _on(backend, device, route=None):
 
 STOCK = pytest.param(Engine("fused", "torch", "cpu", stock=True), id="stock-cpu")
 PRIMITIVES = [_on("native", "cpu"), _on("torch", "cpu")]
-FUSED = [*PRIMITIVES, STOCK, _on("torch", "cuda")]
-LAYERWISE = [_on("torch", device, "layerwise") for device in ("cpu", "cuda")]
+FUSED = [*PRIMITIVES, STOCK, _on("torch", GPU)]
+LAYERWISE = [_on("torch", device, "layerwise") for device in ("cpu", GPU)]
 
 
 @pytest.fixture(autouse=True)
@@ -89,7 +95,7 @@ def narrow_engine(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=CUDA)])
+@pytest.fixture(params=["cpu", pytest.param(GPU, marks=MARKS[GPU])])
 def device(request):
     return request.param
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._device import autocast
+from .._device import autocast, memory_format
 from ..kernels.selection import use_backend
 from ..models.densenet import DenseNet
 from ..models.layers import ActLayer
@@ -88,7 +88,10 @@ def compare(
     home = device if device.type == "cuda" else torch.device("cpu")  # not all have float64
     with use_route("plain"):
         exact = _step(copy.deepcopy(model).to(home, torch.float64), x.to(home, torch.float64))
-    model, x = model.to(device), x.to(device)
+    # The large cases have the trainer's layout, and the small ones torch's default.
+    layout = memory_format(device, x.dim()) if case.large else torch.contiguous_format
+    model.to(device, memory_format=layout)  # type: ignore[call-overload]
+    x = x.to(device, memory_format=layout)
     title = f"{case.title}, {'x'.join(map(str, case.size))}"
     for precision in precisions:
         cast = "float32" if precision == "tf32" else precision

@@ -26,7 +26,7 @@ def test_measure_memory(device, capfd):
         del first
         return torch.empty(MIB, dtype=torch.uint8, device=device)
 
-    if device == "cuda":  # whose allocator reports only a total
+    if device != "cpu":  # whose allocator reports only a total
         earlier.clear()
     assert measure_memory(allocate) == measure_memory(allocate, device) == 3 * MIB
     assert measure_memory(lambda: None) == 0

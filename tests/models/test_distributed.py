@@ -65,7 +65,7 @@ def worker(rank, folder, kind):
 
 
 def test_two_processes(device, tmp_path):
-    if device == "cuda" and torch.cuda.device_count() < 2:
+    if device != "cpu" and torch.accelerator.device_count() < 2:
         pytest.skip("needs two GPUs")
     command = [sys.executable, "-m", "tests.models.test_distributed"]
     loopback = "lo0" if sys.platform == "darwin" else "lo"

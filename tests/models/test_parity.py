@@ -125,7 +125,11 @@ def test_two_forwards_and_a_retained_graph(engine):
 @pytest.mark.parametrize("weights", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_dropout_masks_and_formats(engine, layout, weights):
-    if engine[::2] == ("fused", "cuda") and torch.channels_last in (layout, weights):
+    if (
+        engine.route == "fused"
+        and engine.device != "cpu"
+        and torch.channels_last in (layout, weights)
+    ):
         pytest.skip("cuDNN has no float64 channels-last, so this is not fused")
     ours, theirs = (
         model.to(memory_format=weights) for model in twins(engine.device, drop_rate=0.3)

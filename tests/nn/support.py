@@ -64,7 +64,8 @@ def derivatives(outputs, inputs, order):
 
 
 def _pattern(like):
-    return torch.arange(1, like.numel() + 1, dtype=torch.float64).cos().view(like.shape) / 2
+    steps = torch.arange(1, like.numel() + 1, dtype=torch.float64, device=like.device)
+    return steps.cos().view(like.shape) / 2
 
 
 def plain_norm(x, weight=None, bias=None, axes=(-1,), eps=1e-5):
