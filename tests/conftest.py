@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, settings
 
 from densenet_efficient import use_backend, use_route
 from densenet_efficient.kernels.selection import BACKENDS
-from densenet_efficient.kernels.stock import as_on_accelerator
-from densenet_efficient.kernels.triton import standing
+from densenet_efficient.kernels.accelerator import as_on_accelerator
+from densenet_efficient.kernels.triton import default as triton_default
 from tests.simulated import device as simulated
 
 settings.register_profile(
@@ -42,11 +42,11 @@ class Engine(NamedTuple):
     route: str
     backend: str
     device: str
-    stock: bool | None = None  # runs on CPU tensors what the torch backend does on an accelerator
+    accelerator: bool | None = None  # runs on CPU tensors the code that an accelerator runs
 
     @contextlib.contextmanager
     def __call__(self):
-        with use_route(self.route), use_backend(self.backend), as_on_accelerator.set(self.stock):
+        with use_route(self.route), use_backend(self.backend), as_on_accelerator.set(self.accelerator):
             yield
 
 
@@ -60,9 +60,9 @@ def _on(backend, device, route=None):
     return pytest.param(Engine(route or "fused", backend, device), marks=marks, id=name)
 
 
-STOCK = pytest.param(Engine("fused", "torch", "cpu", stock=True), id="stock-cpu")
+ACCELERATOR = pytest.param(Engine("fused", "torch", "cpu", accelerator=True), id="accelerator-cpu")
 PRIMITIVES = [_on("native", "cpu"), _on("torch", "cpu")]
-FUSED = [*PRIMITIVES, STOCK, _on("torch", GPU)]
+FUSED = [*PRIMITIVES, ACCELERATOR, _on("torch", GPU)]
 LAYERWISE = [_on("torch", device, "layerwise") for device in ("cpu", GPU)]
 
 
@@ -104,7 +104,7 @@ def device(request):
 def cache(monkeypatch, tmp_path):
     """No record of `check --save`, and no failure of Triton's, before the test or after it."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(standing, "_failures", [])
-    standing._read.cache_clear()
+    monkeypatch.setattr(triton_default, "_failures", [])
+    triton_default._read.cache_clear()
     yield
-    standing._read.cache_clear()
+    triton_default._read.cache_clear()

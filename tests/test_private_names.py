@@ -36,9 +36,9 @@ def without(name):
         de.nn.L2Normalize()(de.nn.LayerNorm(16).double()(x)).sum().backward()
         de.nn.LayerNormLSTM(16, 2).double()(x[0])[0].sum().backward()
         de.concat_bn_relu([x.clone().requires_grad_()], None, None, training=True).sum().backward()
-        with de.kernels.stock.as_on_accelerator.set(True):
+        with de.kernels.accelerator.as_on_accelerator.set(True):
             copy.deepcopy(model)(x).sum().backward()
-        with de.use_backend("torch"), de.kernels.stock.as_on_accelerator.set(True):
+        with de.use_backend("torch"), de.kernels.accelerator.as_on_accelerator.set(True):
             copy.deepcopy(model)(x)
         route = de.explain(model, x)[0].route
     with de.use_route("plain"):

@@ -24,7 +24,7 @@ from .. import _torch
 from .._device import autocast
 from .._trees import tensors_in
 from ..kernels.selection import BACKENDS, use_backend
-from ..kernels.stock import as_on_accelerator, as_with_cudnn
+from ..kernels.accelerator import as_on_accelerator, as_with_cudnn
 from ..kernels.triton.launch import Launch, dry_run
 from ..memory.measure import measure_memory
 from ..models.densenet import DenseNet

@@ -13,7 +13,7 @@ from ..benchmark.compare import ask_worker
 from ..benchmark.workload import Json
 from ..errors import RunError
 from ..kernels.selection import BACKENDS
-from ..kernels.triton import standing
+from ..kernels.triton import default as triton_default
 
 MIB = 2**20
 
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     faster = report["triton_faster_in"] = check.faster_types(report["backends"]["triton"])
     report["saved"] = None
     if args.save and not check.unavailable("triton", device):
-        report["saved"] = str(standing.save(device, faster))
+        report["saved"] = str(triton_default.save(device, faster))
     show("\n" + _verdict(report, args.save))
     if args.json:
         print(json.dumps(_finite(report), indent=2))

@@ -1,4 +1,4 @@
-"""A norm and its ReLU as one stock kernel, with the rest folded into the 1x1 convolution after it.
+"""A norm and its ReLU as one clamp, with the rest folded into the 1x1 convolution after it.
 
 For a standardised x, `relu(w * x + b)` is `w * clamp(x, low, high) + b`, where the one finite
 bound is the x at which the ReLU bends. So w goes into the convolution's weights, and b becomes a

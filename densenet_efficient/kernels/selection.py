@@ -11,7 +11,7 @@ from ..errors import InputError
 from .interface import Backend, LayerKernels
 from .native.backend import NativeBackend, announced_missing
 from .torch_backend import TorchBackend
-from .triton import standing
+from .triton import default as triton_default
 from .triton.backend import TritonBackend
 
 VARIABLE = "DENSENET_EFFICIENT_BACKEND"
@@ -55,9 +55,9 @@ def choose_backend(
             raise RuntimeError(f"{source} forces the {name} backend, but {reason}")
         return name, f"{source} forces {name}"
     if not layers and triton_is_default(device, dtype, activations):
-        if failure := standing.failure():
+        if failure := triton_default.failure():
             return "torch", f"not triton: {failure}"
-        return "triton", f"{standing.COMMAND} found triton exact and faster here"
+        return "triton", f"{triton_default.COMMAND} found triton exact and faster here"
     if not layers and device.type != "cpu":
         return "torch", f"not triton: {_why_not_triton(device, dtype, activations)}"
     if reason := _refusal(NativeBackend, device, dtype, activations) or announced_missing():
@@ -73,21 +73,21 @@ def _forced() -> tuple[str | None, str]:
 
 
 def triton_is_default(device: torch.device, dtype: torch.dtype, activations: Iterable[str]) -> bool:
-    """Whether nothing is forced and Triton has earned this call, even if it has failed since."""
+    """Whether `check --save` chose Triton for this unforced call, even if it has failed since."""
     if (
         _forced()[0]
         or TritonBackend.missing()
         or _refusal(TritonBackend, device, dtype, activations)
     ):
         return False
-    return bool(standing.is_earned(device, dtype))
+    return bool(triton_default.is_recorded_faster(device, dtype))
 
 
 def _why_not_triton(device: torch.device, dtype: torch.dtype, activations: Iterable[str]) -> str:
     if reason := _refusal(TritonBackend, device, dtype, activations) or TritonBackend.missing():
         return reason
-    if standing.is_earned(device, dtype) is None:
-        return f"it is unproven here, and {standing.COMMAND} makes it the default if it is faster"
+    if triton_default.is_recorded_faster(device, dtype) is None:
+        return f"it is unproven here, and {triton_default.COMMAND} makes it the default if it is faster"
     return f"it was not both exact and faster in {dtype} when checked here"
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from ..kernels import stock
+from ..kernels import accelerator
 from ..kernels.interface import Filter
 from ..kernels.selection import triton_is_default
 from ..kernels.torch_backend import apply_window
@@ -22,9 +22,9 @@ def fused_block(spec: BlockSpec, x: Tensor, steps: Sequence[StepTensors]) -> Seq
     if triton_is_default(x.device, x.dtype, {step.activation.kind for step in spec.steps}):
         # A pass that has exchanged anything could not start again, were Triton to fail.
         alone = spec.peers is None
-        spec = spec._replace(backend="triton" if alone else "torch", gives_way=alone)
-    if spec.backend == "torch" and stock.runs_on(x):
-        spec = spec._replace(stock=True)
+        spec = spec._replace(backend="triton" if alone else "torch", falls_back=alone)
+    if spec.backend == "torch" and accelerator.runs_on(x):
+        spec = spec._replace(accelerator=True)
     tensors = [tensor for step in steps for tensor in step]
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *tensors)):
         return _Block.apply(spec, x.detach(), _Anchor.apply(x), *tensors)

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from ..kernels.interface import in_memory, sum_dtype
-from ..kernels.triton import standing
+from ..kernels.triton import default as triton_default
 from ..kernels.triton.launch import LaunchError
 from .block import BlockPass
 from .block_spec import BlockSpec, StepTensors, from_text, group_tensors, to_text
 from .block_stem import NativeStemPass, StemPass
-from .block_stock import StockPass
+from .block_accelerator import AcceleratorPass
 from .context import no_autocast
 from .layout import empty_in_format
 
@@ -29,7 +29,7 @@ def start_pass(
     if spec.stem is not None:
         kind = NativeStemPass if spec.backend == "native" else StemPass
         return kind(spec, size, like, tensors)
-    return (StockPass if spec.stock else BlockPass)(spec, size, like, tensors)
+    return (AcceleratorPass if spec.accelerator else BlockPass)(spec, size, like, tensors)
 
 
 def run_forward(spec: BlockSpec, x: Tensor, tensors: Tensors, save: bool) -> list[Tensor]:
@@ -52,16 +52,16 @@ def run_backward(
     return iter(_backward(spec, *arguments))
 
 
-def _giving_way(spec: BlockSpec, run: Callable[[BlockSpec], T]) -> T:
+def _with_fallback(spec: BlockSpec, run: Callable[[BlockSpec], T]) -> T:
     """A pass is pure, so one that Triton could not finish can start again."""
-    if not spec.gives_way:
+    if not spec.falls_back:
         return run(spec)
-    if standing.failure() is None:
+    if triton_default.failure() is None:
         try:
             return run(spec)
         except LaunchError as error:
-            standing.give_up(str(error))
-    return run(spec._replace(backend="torch", stock=True))
+            triton_default.disable(str(error))
+    return run(spec._replace(backend="torch", accelerator=True))
 
 
 def _steps(tensors: Tensors) -> list[StepTensors]:
@@ -71,7 +71,7 @@ def _steps(tensors: Tensors) -> list[StepTensors]:
 def _forward(spec: BlockSpec, x: Tensor, tensors: Tensors, save: bool) -> list[Tensor]:
     steps = _steps(tensors)
     with no_autocast(x):
-        return _giving_way(spec, lambda spec: start_pass(spec, x.shape, x, steps).forward(x, save))
+        return _with_fallback(spec, lambda spec: start_pass(spec, x.shape, x, steps).forward(x, save))
 
 
 def _backward(
@@ -89,7 +89,7 @@ def _backward(
         return start_pass(spec, size, grad, _steps(tensors)).backward(grad, saved, wanted)
 
     with no_autocast(grad):
-        first, steps = _giving_way(spec, run)
+        first, steps = _with_fallback(spec, run)
     rest = (tensor for step in steps for tensor in step)
     return [first, *(g for g, need in zip(rest, needed) if need and g is not None)]
 

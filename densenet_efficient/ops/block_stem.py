@@ -13,7 +13,7 @@ from ..kernels.interface import Norm, Statistics
 from ..kernels.native.stem import WIDTH, NativeStem
 from .block import BlockPass
 from .block_spec import BlockSpec, StepTensors
-from .block_stock import StockPass
+from .block_accelerator import AcceleratorPass
 from .layout import empty_in_format
 
 
@@ -84,7 +84,7 @@ class StemPass(BlockPass):
         bias = bias if bias is None else bias.to(self.dtype)
         values = torch.convolution(self.x, weight, bias, *self.stem.arguments)
         rest = self.spec._replace(stem=None), values.shape, values
-        kind = StockPass if self.spec.stock else BlockPass
+        kind = AcceleratorPass if self.spec.accelerator else BlockPass
         return values, kind(*rest, [own._replace(conv_weight=None, conv_bias=None)])
 
     def _forward_part(self, part: slice, own: StepTensors) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from ..kernels import stock
+from ..kernels import accelerator
 from ..kernels.interface import Stem
 from ..ops.context import autocast_dtype
 from ..ops.modules import is_stock
@@ -61,4 +61,4 @@ def stem_plan(modules: Sequence[nn.Module], x: Tensor) -> Plan | None:
 
 def _worth_recomputing(modules: Sequence[nn.Module], x: Tensor) -> bool:
     """On an accelerator the parts cost launches, so there the first block must ask for it."""
-    return not stock.runs_on(x) or any(getattr(m, "recompute_bottleneck", False) for m in modules)
+    return not accelerator.runs_on(x) or any(getattr(m, "recompute_bottleneck", False) for m in modules)

@@ -11,8 +11,8 @@ from densenet_efficient.cli import check as command
 from densenet_efficient.cli import main
 from densenet_efficient.kernels import batch_norm
 from densenet_efficient.kernels.selection import BACKENDS, choose_backend
-from densenet_efficient.kernels.stock import as_on_accelerator
-from densenet_efficient.kernels.triton import launch, standing
+from densenet_efficient.kernels.accelerator import as_on_accelerator
+from densenet_efficient.kernels.triton import launch, default as triton_default
 from densenet_efficient.kernels.triton.backend import TritonBackend
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
@@ -135,7 +135,7 @@ def test_a_kernel_that_does_not_compile_is_a_reason(monkeypatch, cache):
     monkeypatch.setattr(launch, "find_kernel", find_kernel)
     result = check.examine({"name": "triton", "scale": "interpreter", "device": "cpu"})
     assert result["status"] == "unavailable" and "C compiler" in result["reason"]
-    assert check.faster_types(result) == [] and standing.failure() is None
+    assert check.faster_types(result) == [] and triton_default.failure() is None
 
 
 def test_a_device_that_is_not_there(capsys):

@@ -9,7 +9,7 @@ import torch
 from densenet_efficient import DenseBlock, DenseNet, measure_memory, use_backend, use_route
 from densenet_efficient.benchmark.contenders import Contender
 from densenet_efficient.benchmark.workload import Workload
-from densenet_efficient.kernels.stock import as_on_accelerator
+from densenet_efficient.kernels.accelerator import as_on_accelerator
 from densenet_efficient.models.presets import IMAGENET
 from tests.support import needs_native
 

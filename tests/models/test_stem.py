@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from densenet_efficient import convert, measure_memory, use_backend
-from densenet_efficient.kernels import stock
+from densenet_efficient.kernels import accelerator
 from densenet_efficient.kernels.native import abi
 from densenet_efficient.models.blocks import DenseBlock, Features
 from densenet_efficient.ops.block_stem import StemPass
@@ -41,7 +41,7 @@ def running(way):
     native = way not in ("torch", "accelerator")
     with (
         use_backend("native" if native else "torch"),
-        stock.as_on_accelerator.set(way == "accelerator"),
+        accelerator.as_on_accelerator.set(way == "accelerator"),
         mock.patch.dict(os.environ, {abi.BUILD_VARIABLE: way if native else ""}),
     ):
         yield

@@ -25,7 +25,7 @@ from densenet_efficient import (
     use_route,
 )
 from densenet_efficient.kernels.selection import BACKENDS
-from densenet_efficient.kernels.stock import as_on_accelerator
+from densenet_efficient.kernels.accelerator import as_on_accelerator
 from densenet_efficient.routes import plan
 from tests.support import images, matches_plain, plainly, routes, same, scramble, small
 
@@ -112,7 +112,7 @@ def agrees(model, sizes=(3, 1), shape=(3, 13, 10), context=contextlib.nullcontex
 
 @contextlib.contextmanager
 def engine(name):
-    with use_backend("torch" if name == "stock" else name), as_on_accelerator.set(name == "stock"):
+    with use_backend("torch" if name == "accelerator" else name), as_on_accelerator.set(name == "accelerator"):
         yield
 
 
@@ -146,7 +146,7 @@ def block(layers=3, **options):
 
 def fused_blocks():
     """With torch as it is, which refuses SyncBatchNorm on a CPU: no module of it is called."""
-    names = ["torch", "stock", *([] if BACKENDS["native"].missing() else ["native"])]
+    names = ["torch", "accelerator", *([] if BACKENDS["native"].missing() else ["native"])]
     biased = block()
     biased.denselayer2.conv1, biased.denselayer1.norm2.momentum = nn.Conv2d(7, 8, 1).double(), None
     variants = [{}, {"bottleneck": False}, {"recompute_bottleneck": True, "act_layer": nn.SiLU}]
@@ -169,7 +169,7 @@ def only_new_channels_are_exchanged():
 
 def memory_stays():
     model, x = DenseBlock(12, 24), torch.randn(2, 24, 32, 32)
-    for name in ("torch", "stock"):
+    for name in ("torch", "accelerator"):
         with engine(name):
             alone, shared = (
                 measure_memory(lambda m=m: m(x).sum().backward())
@@ -190,7 +190,7 @@ def whole_networks():
     let_torchs_own_run_on_the_cpu()
     torch.manual_seed(0)
     model, both = small(small_inputs=False), ["fused", "fused"]
-    for name in ("torch", "stock"):
+    for name in ("torch", "accelerator"):
         assert agrees(model, context=lambda n=name: engine(n)) == both
         assert agrees(model, (2, 0), context=lambda n=name: engine(n)) == both
     for name in ("denseblock1", "transition1.norm", "relu0"):

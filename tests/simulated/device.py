@@ -68,13 +68,13 @@ def _widened(operator, x, *arguments):
 
 def _take_cudas_path(library):
     from densenet_efficient import _device
-    from densenet_efficient.kernels import stock
+    from densenet_efficient.kernels import accelerator
     from densenet_efficient.training import learner
 
     _device.CHANNELS_LAST_DEVICES += ("sim",)
     learner.FUSED_ON += ("sim",)
-    has_cudnn = stock.has_cudnn
-    stock.has_cudnn = lambda x: x.device.type == "sim" or has_cudnn(x)
+    has_cudnn = accelerator.has_cudnn
+    accelerator.has_cudnn = lambda x: x.device.type == "sim" or has_cudnn(x)
     library.impl("cudnn_batch_norm", _cudnn_norm, "PrivateUse1")
     library.impl("cudnn_batch_norm_backward", _cudnn_norm_backward, "PrivateUse1")
 

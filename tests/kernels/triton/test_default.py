@@ -1,4 +1,4 @@
-"""Triton as the saved default, and the stock path taking over when one of its kernels fails."""
+"""Triton as the saved default, and the torch backend taking over when one of its kernels fails."""
 
 import contextlib
 import copy
@@ -10,7 +10,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from densenet_efficient import DenseNet, explain, use_backend
-from densenet_efficient.kernels.triton import launch, standing
+from densenet_efficient.kernels.triton import launch, default as triton_default
 from tests.support import plainly, scramble, step
 
 NO_COMPILER = "Failed to find C compiler. Please specify via CC environment variable"
@@ -18,7 +18,7 @@ NO_COMPILER = "Failed to find C compiler. Please specify via CC environment vari
 
 @pytest.fixture
 def network(target, cache):
-    standing.save(target, ["float32"])
+    triton_default.save(target, ["float32"])
     model = scramble(DenseNet(2, (1, 1), num_init_features=4, bn_size=2))
     return model.to(target), torch.randn(2, 3, 4, 3, device=target)
 
@@ -78,7 +78,7 @@ def test_a_checkpoint_repeats_a_forward_from_before_the_failure(network):
         def forward(self, x):
             out = checkpoint(self[0], x, use_reentrant=False)
             with pytest.warns(RuntimeWarning):
-                standing.give_up("it failed elsewhere")
+                triton_default.disable("it failed elsewhere")
             return out
 
     actual = step(Checkpointed(model), x)["input_grad"]
@@ -106,18 +106,18 @@ def test_failures_that_are_raised(network, monkeypatch, context, error, raised):
     failing(monkeypatch, "measure", error)
     with context(), pytest.raises(raised, match=str(error)):
         step(*network)
-    assert standing.failure() is None
+    assert triton_default.failure() is None
 
 
 @pytest.mark.parametrize("key", ["device", "torch", "triton", "densenet-efficient", "kernels"])
 def test_a_record_is_for_one_machine(network, monkeypatch, key):
-    machine = standing._machine(network[1].device)
+    machine = triton_default._machine(network[1].device)
     assert machine[key]
-    monkeypatch.setattr(standing, "_machine", lambda _: {**machine, key: "another"})
-    assert standing.is_earned(network[1].device, torch.float32) is None
+    monkeypatch.setattr(triton_default, "_machine", lambda _: {**machine, key: "another"})
+    assert triton_default.is_recorded_faster(network[1].device, torch.float32) is None
 
 
 @pytest.mark.parametrize("text", ["", "[1]", json.dumps({"default_for": "float32"}), "\xff"])
 def test_a_damaged_record_is_no_record(target, cache, text):
-    standing.save(target, ["float32"]).write_text(text, encoding="latin-1")
-    assert standing.is_earned(target, torch.float32) is None
+    triton_default.save(target, ["float32"]).write_text(text, encoding="latin-1")
+    assert triton_default.is_recorded_faster(target, torch.float32) is None

@@ -72,7 +72,7 @@ def _read(device: torch.device) -> list[object] | None:
 
 
 @constant_when_compiled
-def is_earned(device: torch.device, dtype: torch.dtype) -> bool | None:
+def is_recorded_faster(device: torch.device, dtype: torch.dtype) -> bool | None:
     """None if there is no record."""
     types = _read(device)
     return None if types is None else str(dtype).removeprefix("torch.") in types
@@ -83,7 +83,7 @@ def failure() -> str | None:
     return _failures[0] if _failures else None
 
 
-def give_up(reason: str) -> None:
+def disable(reason: str) -> None:
     """Leave Triton to those who force it, for the rest of this process."""
     _failures.append(reason)
     if len(_failures) == 1:

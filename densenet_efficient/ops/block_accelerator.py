@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import _torch
 from .._device import takes_channels_last
-from ..kernels import batch_norm, folding, stock
+from ..kernels import batch_norm, folding, accelerator
 from ..kernels.activations import RELU
 from ..kernels.folding import Bounds
 from ..kernels.interface import Filter, Norm, Pending, Statistics, in_memory
@@ -29,15 +29,15 @@ def _inverse_std(norm: Norm) -> Tensor:
     return (norm.var + norm.eps).rsqrt_()
 
 
-class StockPass(BlockPass):
+class AcceleratorPass(BlockPass):
     def __init__(
         self, spec: BlockSpec, size: Sequence[int], like: Tensor, tensors: Sequence[StepTensors]
     ) -> None:
         super().__init__(spec, size, like, tensors)
-        self.maps = stock.Maps(self.batch, self.shape)
+        self.maps = accelerator.Maps(self.batch, self.shape)
         self.positions = self.maps.positions
         alike = all(step.batch and 0 < step.eps == spec.steps[0].eps for step in spec.steps)
-        self.standardised = alike and bool(self.layers) and not spec.gives_way
+        self.standardised = alike and bool(self.layers) and not spec.falls_back
         self.one_kernel = self.standardised and spec.peers is None  # measures and normalises
         # The steps that `kernels/folding.py` runs, with their places in its vectors.
         self.folded: dict[int, tuple[int, int]] = {}
@@ -78,7 +78,7 @@ class StockPass(BlockPass):
                     saved.append(new.as_strided(*self.backend.layout(new.shape[1])))
                 norm = self._norm(last)
                 new = self._normalise(new, norm)
-                new = self._convolve(last, stock.activate(new, norm.activation))
+                new = self._convolve(last, accelerator.activate(new, norm.activation))
             if self.standardised:
                 if spec.window is None:
                     added.append(self.maps.view(new))
@@ -248,7 +248,7 @@ class StockPass(BlockPass):
         return Norm(mean[start:stop], var[start:stop], weight, bias, eps, *norm[5:])
 
     def _measure(self, x: Tensor, out: Statistics) -> None:
-        _torch.copy_all(out, stock.statistics(x))
+        _torch.copy_all(out, accelerator.statistics(x))
         self._share(out)
 
     def _normalise(self, x: Tensor, norm: Norm) -> Tensor:
@@ -286,7 +286,7 @@ class StockPass(BlockPass):
             conv = Filter(self.scaled_filters[step], self.spec.steps[step].dilation)
             return self.maps.conv(x.clamp(low, high), conv, self.biases.get(step))
         norm = self._reader(step, 0, x.shape[1])
-        return self._convolve(step, stock.activate(self.maps.normalise(x, norm), norm.activation))
+        return self._convolve(step, accelerator.activate(self.maps.normalise(x, norm), norm.activation))
 
     def _convolve(self, step: int, x: Tensor) -> Tensor:
         conv = Filter(self.filters[step], self.spec.steps[step].dilation)
@@ -363,10 +363,10 @@ class StockPass(BlockPass):
     def _bottleneck_backward(self, step: int, grad: Tensor, x: Tensor) -> Tensor:
         norm, conv = self._norm(step), Filter(self.filters[step], self.spec.steps[step].dilation)
         conv_bias = self._before_dropout(step, grad)
-        out, kept = stock.activate_for_backward(self.maps.normalise(x, norm), norm.activation)
+        out, kept = accelerator.activate_for_backward(self.maps.normalise(x, norm), norm.activation)
         wanted = self.wanted[step].conv_weight is not None
         grad, filters = self.maps.conv_backward(grad, out, conv, wanted)
-        grad = stock.activation_backward(grad, kept, norm.activation)
+        grad = accelerator.activation_backward(grad, kept, norm.activation)
         del out, kept
         reads = slice(*self.places[step].reads)
         inverse_std = self.inverse_std[reads] if self.standardised else _inverse_std(norm)
@@ -406,9 +406,9 @@ class StockPass(BlockPass):
             grad, filters = self.maps.conv_backward(grad, x, conv, wanted)
             grad = folding.clamp_backward(grad, x, bounds)
         else:
-            out, kept = stock.activate_for_backward(self.maps.normalise(x, norm), norm.activation)
+            out, kept = accelerator.activate_for_backward(self.maps.normalise(x, norm), norm.activation)
             grad, filters = self.maps.conv_backward(grad, out, conv, wanted)
-            grad = stock.activation_backward(grad, kept, norm.activation)
+            grad = accelerator.activation_backward(grad, kept, norm.activation)
             del out, kept
         grad, weight, bias = self._absorb(grad, x, norm)
         if self.standardised and step in self.scales:

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from densenet_efficient import DenseBlock, DenseNet, _device, measure_memory, use_backend, use_route
 from densenet_efficient.kernels import folding
-from densenet_efficient.kernels.stock import as_on_accelerator
+from densenet_efficient.kernels.accelerator import as_on_accelerator
 from tests.support import (
     images,
     matches_plain,
@@ -26,7 +26,7 @@ aten = torch.ops.aten
 
 
 @contextlib.contextmanager
-def stock():
+def as_on_a_gpu():
     with use_route("fused"), use_backend("torch"), as_on_accelerator.set(True):
         yield
 
@@ -53,7 +53,7 @@ def awkward_block():
 def test_norm_weights_at_and_near_zero(folds, recompute):
     block, x = awkward_block()
     block.recompute_bottleneck = recompute
-    matches_plain(block, x, stock)
+    matches_plain(block, x, as_on_a_gpu)
     assert folds
 
 
@@ -63,7 +63,7 @@ def test_norm_weights_at_and_near_zero_in_narrow_types(dtype):
     x = x.to(dtype)
     exact = step(copy.deepcopy(block), x.double(), plainly)
     with torch.autocast("cpu", dtype) if dtype != torch.float32 else contextlib.nullcontext():
-        ours, plain = (step(copy.deepcopy(block).float(), x, way) for way in (stock, plainly))
+        ours, plain = (step(copy.deepcopy(block).float(), x, way) for way in (as_on_a_gpu, plainly))
     for name, value in exact.items():
         if value.is_floating_point():
             allowed = 3 * relative_error(plain[name], value) + 10 * torch.finfo(dtype).eps
@@ -73,14 +73,14 @@ def test_norm_weights_at_and_near_zero_in_narrow_types(dtype):
 def test_a_channel_that_is_never_active_gets_no_gradient_at_all():
     block, x = scramble(DenseBlock(1, 3)), torch.randn(4, 3, 5, 5)
     block.denselayer1.norm1.weight.data[0], block.denselayer1.norm1.bias.data[0] = 1e-4, -1
-    assert not step(block, x, stock)["denselayer1.conv1.weight.grad"][:, 0].any()
+    assert not step(block, x, as_on_a_gpu)["denselayer1.conv1.weight.grad"][:, 0].any()
 
 
 def test_only_some_filters_want_gradients(folds):
     model = small()
     model.features.denseblock2.denselayer2.conv1.requires_grad_(False)
     model.features.denseblock1.requires_grad_(False)
-    matches_plain(model, images(), stock)
+    matches_plain(model, images(), as_on_a_gpu)
     assert folds
 
 
@@ -89,7 +89,7 @@ def test_bottlenecks_of_unequal_width():
     layer = model.features.denseblock1.denselayer2
     layer.conv1, layer.norm2 = nn.Conv2d(10, 5, 1), nn.BatchNorm2d(5)
     layer.conv2 = nn.Conv2d(5, 4, 3, padding=1)
-    matches_plain(model.double(), images(), stock)
+    matches_plain(model.double(), images(), as_on_a_gpu)
 
 
 def test_gradient_sums_in_bfloat16_over_many_readers():
@@ -97,7 +97,7 @@ def test_gradient_sums_in_bfloat16_over_many_readers():
     model, x = DenseNet(4, (24,), num_init_features=8), torch.randn(8, 3, 16, 16)
     exact = step(copy.deepcopy(model).double(), x.double(), plainly)
     errors = []
-    for way in (stock, plainly):
+    for way in (as_on_a_gpu, plainly):
         with torch.autocast("cpu"):
             errors.append(relative_error(step(model, x, way)["input_grad"], exact["input_grad"]))
     assert errors[0] <= 1.25 * errors[1]
@@ -108,7 +108,7 @@ def test_memory_is_linear_in_depth(recompute):
     def activations(layers):
         model = DenseNet(12, (layers,), recompute_bottleneck=recompute)
         x = torch.randn(8, 3, 32, 32)
-        with stock():
+        with as_on_a_gpu():
             total = measure_memory(lambda: model(x).sum().backward())
         return total - sum(p.grad.nbytes for p in model.parameters())
 
@@ -133,9 +133,9 @@ class AsOnMps(TorchDispatchMode):
 def test_a_device_whose_norm_backward_is_not_trusted(monkeypatch, options, training):
     monkeypatch.setattr(_device, "CHANNELS_LAST_DEVICES", ())
     model = small(small_inputs=False, **options).train(training)
-    matches_plain(model, images(), stock)
+    matches_plain(model, images(), as_on_a_gpu)
     block, x = model.features.denseblock1, images(size=(2, 6, 5, 4))
-    with stock(), AsOnMps():
+    with as_on_a_gpu(), AsOnMps():
         step(block, x.contiguous(memory_format=torch.channels_last))
 
 
@@ -168,7 +168,7 @@ def test_nothing_is_written_to_a_slice_that_mps_would_lose(monkeypatch, trusted)
     monkeypatch.setattr(_device, "CHANNELS_LAST_DEVICES", trusted)
     model, x = small(small_inputs=False), images()
     expected = step(copy.deepcopy(model), x, plainly)
-    with stock(), AsBeforeMacOs15():
+    with as_on_a_gpu(), AsBeforeMacOs15():
         same(step(model, x), expected)
 
 
@@ -178,7 +178,7 @@ def test_running_variances_far_from_eps(scale):
     for layer in block.values():
         layer.conv1.weight.data *= scale
         layer.norm2.momentum = 1.0
-    ours, plain = (step(copy.deepcopy(block), x, way) for way in (stock, plainly))
+    ours, plain = (step(copy.deepcopy(block), x, way) for way in (as_on_a_gpu, plainly))
     name = "denselayer2.norm2.running_var"
     torch.testing.assert_close(ours[name], plain[name], rtol=1e-4, atol=1e-11)
 
@@ -189,4 +189,4 @@ def test_compiled_by_inductor():
     x = x.contiguous(memory_format=torch.channels_last)
     expected = step(copy.deepcopy(block), x, plainly)
     block.compile(fullgraph=True)
-    torch.testing.assert_close(step(block, x, stock), expected, rtol=1e-9, atol=1e-9)
+    torch.testing.assert_close(step(block, x, as_on_a_gpu), expected, rtol=1e-9, atol=1e-9)
