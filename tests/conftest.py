@@ -7,8 +7,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from densenet_efficient import use_backend, use_route
-from densenet_efficient.kernels.selection import BACKENDS
 from densenet_efficient.kernels.accelerator import as_on_accelerator
+from densenet_efficient.kernels.selection import BACKENDS
 from densenet_efficient.kernels.triton import default as triton_default
 from tests.simulated import device as simulated
 
@@ -46,7 +46,11 @@ class Engine(NamedTuple):
 
     @contextlib.contextmanager
     def __call__(self):
-        with use_route(self.route), use_backend(self.backend), as_on_accelerator.set(self.accelerator):
+        with (
+            use_route(self.route),
+            use_backend(self.backend),
+            as_on_accelerator.set(self.accelerator),
+        ):
             yield
 
 

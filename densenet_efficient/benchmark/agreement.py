@@ -20,7 +20,7 @@ from ..models.densenet import DenseNet
 from ..models.layers import ActLayer
 from ..models.presets import Architecture
 from ..routes.forcing import use_route
-from .twins import NETWORKS
+from .workload import WORKLOADS
 
 Results = dict[str, Tensor]  # by kind: the output, the input's gradient and so on
 
@@ -64,7 +64,7 @@ def cases(scale: str) -> list[Case]:
     if scale == "interpreter":
         return [Case("ragged", _ragged(3, 1, 1), (2, 3, 5, 3), repeats=2)]
     gpu = scale == "accelerator"
-    bc100, densenet121 = (NETWORKS[name].architecture for name in ("bc100", "densenet121"))
+    bc100, densenet121 = (WORKLOADS[name].architecture for name in ("bc100", "densenet121"))
     ragged = _ragged(7, 3, 2), (67 if gpu else 5, 3, 33, 35), True, 30 if gpu else 5
     return [
         Case("BC-100", bc100, (32 if gpu else 4, 3, 32, 32), True, 10 if gpu else 2),

@@ -1,25 +1,21 @@
 """One backend's part of `densenet-efficient check`, which runs it in a process of its own."""
 
-import copy
-import statistics
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
-from torch import nn
 
-from .._device import autocast, can_measure, memory_format
-from ..kernels.selection import BACKENDS, use_backend
+from .._device import can_measure
+from ..kernels.selection import BACKENDS
 from ..kernels.triton.launch import LaunchError
 from ..memory.measure import measure_memory
-from ..models.densenet import DenseNet
 from ..models.presets import Architecture
 from . import agreement
-from .system import step_seconds
-from .twins import NETWORKS, torchvision_twin
-from .workload import Json
+from .contenders import Contender
+from .system import median_seconds
+from .workload import WORKLOADS, Json, Workload
 
+PEERS = ("torchvision", "torchvision-checkpoint")
 ROUNDS = {"accelerator": 15, "cpu": 3, "interpreter": 1}
 
 
@@ -74,60 +70,30 @@ def _types(device: torch.device) -> list[str]:
     )
 
 
-def _workloads(scale: str) -> list[tuple[str, Architecture, tuple[int, ...]]]:
+def _workloads(scale: str) -> list[Workload]:
     if scale == "interpreter":
         shape: Architecture = {"growth_rate": 2, "block_config": [1], "num_init_features": 4}
-        return [("one layer", shape | {"num_classes": 2}, (2, 3, 3, 3))]
-    if scale == "cpu":
-        return [("bc100", NETWORKS["bc100"].architecture, (8, 3, 32, 32))]
-    return [(name, shape, (n, 3, side, side)) for name, (shape, n, side, _) in NETWORKS.items()]
+        return [Workload("one layer", 4, shape | {"num_classes": 2}, 2, 3)]
+    return [replace(WORKLOADS["bc100"], batch_size=8)] if scale == "cpu" else [*WORKLOADS.values()]
 
 
 def _costs(backend: str, device: torch.device, scale: str) -> Iterator[Json]:
     """A training step beside its peers', in rounds that take turns."""
-    for name, shape, size in _workloads(scale):
-        ours = DenseNet(**shape)
-        models = {
-            backend: ours,
-            **({"torch": copy.deepcopy(ours)} if backend == "triton" else {}),
-            "torchvision": torchvision_twin(ours, shape),
-            "torchvision-checkpoint": torchvision_twin(ours, shape, checkpointed=True),
-        }
+    backends = [backend, "torch"] if backend == "triton" else [backend]
+    for workload in _workloads(scale):
         for precision in _types(device) if scale == "accelerator" else ["float32"]:
-            steps = {
-                row: _step(row, model, size, device, precision) for row, model in models.items()
-            }
-            seconds: dict[str, list[float]] = {row: [] for row in steps}
-            for _ in range(1 + ROUNDS[scale]):  # the first warms up
-                for row, step in steps.items():
-                    seconds[row].append(step_seconds(step, device, 1))
-            measurable = can_measure(device)
+            workload = replace(workload, precision=precision, device=str(device))
+            steps = {row: Contender("efficient", workload, backend=row) for row in backends}
+            steps |= {row: Contender(row, workload) for row in PEERS}
             yield {
-                "workload": f"{name}, {'x'.join(map(str, size))}",
+                "workload": f"{workload.title}, {'x'.join(map(str, workload.input_size))}",
                 "precision": precision,
-                "seconds": {row: statistics.median(times[1:]) for row, times in seconds.items()},
+                "seconds": median_seconds(steps, device, ROUNDS[scale]),
                 "tensor_bytes": {
-                    row: measure_memory(step, device) if measurable else None
+                    row: measure_memory(step, device) if can_measure(device) else None
                     for row, step in steps.items()
                 },
             }
-
-
-def _step(
-    row: str, model: nn.Module, size: tuple[int, ...], device: torch.device, precision: str
-) -> Callable[[], None]:
-    layout = memory_format(device)
-    model.to(device, memory_format=layout)  # type: ignore[call-overload]
-    images = torch.randn(size).to(device, memory_format=layout)
-    labels = torch.zeros(size[0], dtype=torch.int64, device=device)
-
-    def step() -> None:
-        with use_backend(row) if row in BACKENDS else nullcontext(), autocast(device, precision):
-            loss = F.cross_entropy(model(images), labels)
-        loss.backward()
-        model.zero_grad()
-
-    return step
 
 
 def faster_types(triton: Json) -> list[str]:

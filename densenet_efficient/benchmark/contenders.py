@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._device import autocast
+from .._device import autocast, memory_format
 from ..frozen.freeze import freeze
 from ..kernels.selection import use_backend
 from ..models.densenet import DenseNet
@@ -65,13 +65,15 @@ def inference_names(workload: Workload) -> list[str]:
 class Contender:
     """A network with its batch. A call makes a step, returns the loss and leaves no gradient."""
 
-    def __init__(self, name: str, workload: Workload, channels_last: bool) -> None:
-        self.name, self.workload = name, workload
+    def __init__(
+        self, name: str, workload: Workload, channels_last: bool = True, backend: str | None = None
+    ) -> None:
+        self.workload, self.backend = workload, "torch" if name == "efficient-torch" else backend
         self.model = build(name, workload.architecture).to(workload.device).train(workload.training)
         self.images, self.labels = workload.batch()
-        layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(self.images.dim())
-        if channels_last and layout is not None:
-            self.model.to(memory_format=layout)
+        if channels_last:
+            layout = memory_format(self.images.device, self.images.dim())
+            self.model.to(memory_format=layout)  # type: ignore[call-overload]
             self.images = self.images.contiguous(memory_format=layout)
         self.forward: Callable[[Tensor], Tensor] = self.model
         if name == COMPILED:
@@ -84,7 +86,7 @@ class Contender:
     def __call__(self) -> Tensor:
         workload = self.workload
         with (
-            use_backend("torch") if self.name == "efficient-torch" else nullcontext(),
+            use_backend(self.backend) if self.backend else nullcontext(),
             torch.set_grad_enabled(workload.training),
             autocast(self.images.device, workload.precision),
         ):
@@ -97,9 +99,10 @@ class Contender:
         return loss.detach()
 
 
+@torch.random.fork_rng(devices=[])
 def build(name: str, arguments: Architecture) -> nn.Module:
     library, _, variant = name.partition("-")
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     ours = DenseNet(
         **arguments, efficient=library == "efficient", recompute_bottleneck=variant == "recompute"
     )
@@ -123,7 +126,7 @@ def build(name: str, arguments: Architecture) -> nn.Module:
 
         peer = Monai(arguments["spatial_dims"], 3, classes, stem, growth, blocks)
     peer.features.conv0 = ours.features.conv0
-    if arguments["small_inputs"]:
+    if not hasattr(ours.features, "pool0"):
         for child in ("norm0", "relu0", "pool0"):
             if hasattr(peer.features, child):
                 delattr(peer.features, child)

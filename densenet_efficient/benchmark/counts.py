@@ -9,28 +9,25 @@ model that turns operator calls into launches and bytes.
 import argparse
 import json
 import math
-import statistics
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _torch
-from .._device import autocast
 from .._trees import tensors_in
-from ..kernels.selection import BACKENDS, use_backend
 from ..kernels.accelerator import as_on_accelerator, as_with_cudnn
+from ..kernels.selection import BACKENDS
 from ..kernels.triton.launch import Launch, dry_run
 from ..memory.measure import measure_memory
-from ..models.densenet import DenseNet
+from ..models.footprint import smallest_side
 from ..models.presets import Architecture
 from ..routes.forcing import use_route
-from .twins import NETWORKS, torchvision_twin
+from .contenders import Contender
+from .system import median_seconds
+from .workload import WORKLOADS, Workload
 
 MIB = 2**20
 ROWS = ("torchvision", "torchvision-checkpoint", "torch", "triton")
@@ -150,35 +147,17 @@ def _bytes(tree: object) -> int:
 
 
 class Step:
-    """Forward, loss and backward of one of `ROWS`, on channels-last images."""
+    """A training step of one of `ROWS`, which runs on CPU tensors what it would on a GPU."""
 
-    def __init__(
-        self,
-        row: str,
-        shape: Architecture,
-        size: Sequence[int],
-        precision: str,
-        recompute: bool = False,
-    ) -> None:
-        self.row, self.precision = row, precision
-        ours = DenseNet(**shape, recompute_bottleneck=recompute)
-        self.model = ours if row in BACKENDS else torchvision_twin(ours, shape, "checkpoint" in row)
-        self.model.to(memory_format=torch.channels_last)
-        self.images = torch.randn(*size, 3).movedim(-1, 1)
-        self.labels = torch.zeros(size[0], dtype=torch.int64)
+    def __init__(self, row: str, workload: Workload, recompute: bool = False) -> None:
+        name, backend = row, None
+        if row in BACKENDS:
+            name, backend = "efficient-recompute" if recompute else "efficient", row
+        self.contender = Contender(name, workload, backend=backend)
 
     def __call__(self, on_launch: Callable[[Launch], None] = lambda _: None) -> None:
-        with ExitStack() as contexts:
-            if self.row in BACKENDS:
-                for context in (
-                    *(use_route("fused"), use_backend(self.row)),
-                    *(as_on_accelerator.set(True), dry_run.set(on_launch)),
-                ):
-                    contexts.enter_context(context)
-            with autocast(self.images.device, self.precision):
-                loss = F.cross_entropy(self.model(self.images), self.labels)
-            loss.backward()
-        self.model.zero_grad()
+        with use_route("fused"), as_on_accelerator.set(True), dry_run.set(on_launch):
+            self.contender()
 
     def count(self) -> Counts:
         with Counter() as counter, as_with_cudnn.set(True):
@@ -186,23 +165,12 @@ class Step:
         return counter.counts
 
 
-def host_seconds(steps: Mapping[str, Step], rounds: int = 30) -> dict[str, float]:
-    """Each step's median time, over rounds that take turns."""
-    seconds: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(rounds):
-        for name, step in steps.items():
-            start = time.perf_counter()
-            step()
-            seconds[name].append(time.perf_counter() - start)
-    return {name: statistics.median(values) for name, values in seconds.items()}
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="python -m densenet_efficient.benchmark.counts",
         description="Count kernel launches, bytes moved and peak tensor memory for one step.",
     )
-    parser.add_argument("--preset", choices=list(NETWORKS), default="bc100")
+    parser.add_argument("--preset", choices=list(WORKLOADS), default="bc100")
     parser.add_argument("--batch_size", type=int, help="64 for bc100, and 16 for densenet121")
     parser.add_argument(
         "--precision", choices=["bfloat16", "float16", "float32"], default="bfloat16"
@@ -213,26 +181,23 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options = parser.parse_args(argv)
-    shape, batch, side, smallest = NETWORKS[options.preset]
-    batch = batch if options.batch_size is None else options.batch_size
+    workload = WORKLOADS[options.preset]
+    batch = workload.batch_size if options.batch_size is None else options.batch_size
     if batch < 1:
         parser.error("--batch_size must be at least 1")
-
-    def steps(shape: Architecture, *size: int) -> Iterator[tuple[str, Step]]:
-        for row in ROWS:
-            if row not in BACKENDS or not BACKENDS[row].missing():
-                settings = options.precision, options.recompute_bottleneck
-                yield row, Step(row, shape, size, *settings)
-
-    rows: dict[str, dict[str, float]] = {
-        name: {**asdict(step.count()), "tensor_bytes": measure_memory(step, "cpu")}
-        for name, step in steps(shape, batch, side, side)
-    }
+    workload = replace(workload, batch_size=batch, precision=options.precision)
+    rows: dict[str, dict[str, float]] = {}
+    for row in ROWS:
+        if row not in BACKENDS or not BACKENDS[row].missing():
+            step = Step(row, workload, options.recompute_bottleneck)
+            rows[row] = {**asdict(step.count()), "tensor_bytes": measure_memory(step, "cpu")}
     if options.host_time:
+        shape = workload.architecture | THIN
+        tiny = replace(workload, architecture=shape, batch_size=2, image_size=smallest_side(shape))
         # Triton's launches are only listed here, so its time would flatter it.
-        tiny = {n: step for n, step in steps(shape | THIN, 2, smallest, smallest) if n != "triton"}
-        for name, seconds in host_seconds(tiny).items():
-            rows[name]["host_seconds"] = seconds
+        steps = {row: Step(row, tiny, options.recompute_bottleneck) for row in ROWS[:-1]}
+        for row, seconds in median_seconds(steps, torch.device("cpu"), 30).items():
+            rows[row]["host_seconds"] = seconds
     if options.json:
         print(json.dumps(rows, indent=2))
     else:

@@ -26,11 +26,13 @@ def layer_cases(device: torch.device, dtype: torch.dtype) -> dict[str, dict[str,
 
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        lstm, stock_lstm = LayerNormLSTM(256, 256), nn.LSTM(256, 256)
+        lstm, torch_lstm = LayerNormLSTM(256, 256), nn.LSTM(256, 256)
         critic, plain_critic = _critic(LayerNorm2d, True), _critic(_PermutedNorm, False)
     plain_critic.load_state_dict(critic.state_dict())
-    norm, stock = LayerNorm(1024), nn.LayerNorm(1024)
-    modules = nn.ModuleList([lstm, stock_lstm, critic, plain_critic, norm, stock]).to(device, dtype)
+    norm, torch_norm = LayerNorm(1024), nn.LayerNorm(1024)
+    modules = nn.ModuleList([lstm, torch_lstm, critic, plain_critic, norm, torch_norm]).to(
+        device, dtype
+    )
     parameters = list(modules.parameters())
 
     def case(
@@ -46,10 +48,10 @@ def layer_cases(device: torch.device, dtype: torch.dtype) -> dict[str, dict[str,
     # Correlated with the input, so that a loss is not a sum that cancels to nearly nothing.
     weights = (rows + random(4096, 1024)).requires_grad_()
     weighted, penalty = functools.partial(_weighted, weights), functools.partial(_penalty, weights)
-    norms: dict[str, Layer] = {"LayerNorm": norm, "nn.LayerNorm": stock}
+    norms: dict[str, Layer] = {"LayerNorm": norm, "nn.LayerNorm": torch_norm}
     return {
         "LayerNorm 4096x1024, double backward": case(
-            penalty, rows, norms | {"by hand": functools.partial(_norm_by_hand, stock)}
+            penalty, rows, norms | {"by hand": functools.partial(_norm_by_hand, torch_norm)}
         ),
         "LayerNorm 4096x1024": case(weighted, rows, norms),
         "DenseNet critic 16x3x32x32, gradient penalty": case(
@@ -66,7 +68,7 @@ def layer_cases(device: torch.device, dtype: torch.dtype) -> dict[str, dict[str,
             {
                 "LayerNormLSTM": lambda x: lstm(x)[0],
                 "Python loop": functools.partial(_lstm_loop, lstm),
-                "nn.LSTM": lambda x: stock_lstm(x)[0],
+                "nn.LSTM": lambda x: torch_lstm(x)[0],
             },
         ),
     }
@@ -129,7 +131,7 @@ def _critic(norm: Callable[[int], nn.Module], efficient: bool) -> nn.Module:
 
 
 def _lstm_loop(lstm: LayerNormLSTM, x: Tensor) -> Tensor:
-    """The same layer from stock operations. It too projects the input for all steps at once."""
+    """The same layer from torch's operators. It too projects the input for all steps at once."""
     p = {name.removesuffix("_l0"): value for name, value in lstm.named_parameters()}
 
     def norm(x: Tensor, which: str) -> Tensor:

@@ -4,9 +4,10 @@ import importlib.metadata
 import os
 import platform
 import re
+import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -63,6 +64,14 @@ def step_seconds(step: Callable[[], object], device: torch.device, repeats: int)
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
     return (time.perf_counter() - start) / repeats
+
+
+def median_seconds(
+    steps: Mapping[str, Callable[[], object]], device: torch.device, rounds: int
+) -> dict[str, float]:
+    """Over rounds that take turns, after one that warms up."""
+    times = [[step_seconds(step, device, 1) for step in steps.values()] for _ in range(1 + rounds)]
+    return dict(zip(steps, map(statistics.median, zip(*times[1:]))))
 
 
 def fma_peak() -> float | None:

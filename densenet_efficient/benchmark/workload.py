@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ..errors import InputError
 from ..models.densenet import DenseNet
-from ..models.presets import Architecture
+from ..models.presets import IMAGENET, Architecture, architecture
 
 Json = dict[str, Any]  # a job, an answer or a result: what passes between processes and into files
 
@@ -22,13 +22,13 @@ class Workload:
     architecture: Architecture
     batch_size: int
     image_size: int
-    precision: str  # float32, or the type of autocast
-    device: str
-    training: bool  # forward and backward, rather than an eval forward with no gradients
+    precision: str = "float32"  # or the type of autocast
+    device: str = "cpu"
+    training: bool = True  # forward and backward, rather than an eval forward with no gradients
 
     @property
     def input_size(self) -> tuple[int, ...]:
-        return (self.batch_size, 3, *[self.image_size] * self.architecture["spatial_dims"])
+        return (self.batch_size, 3, *[self.image_size] * self.architecture.get("spatial_dims", 2))
 
     def describe(self) -> str:
         step = "forward and backward" if self.training else "eval forward"
@@ -62,6 +62,14 @@ class Workload:
                 if self.training:
                     out.sum().backward()
         return counter.get_total_flops()
+
+
+_BC100: Architecture = {**architecture(12, [16] * 3), "num_classes": 10, "small_inputs": True}
+# The two steps that `check` times and `counts` counts.
+WORKLOADS = {
+    "bc100": Workload("bc100", 100, _BC100, 64, 32),
+    "densenet121": Workload("densenet121", 121, IMAGENET["densenet121"], 16, 224),
+}
 
 
 def cifar_title(depth: int, architecture: Architecture) -> str:

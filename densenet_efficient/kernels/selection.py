@@ -87,7 +87,8 @@ def _why_not_triton(device: torch.device, dtype: torch.dtype, activations: Itera
     if reason := _refusal(TritonBackend, device, dtype, activations) or TritonBackend.missing():
         return reason
     if triton_default.is_recorded_faster(device, dtype) is None:
-        return f"it is unproven here, and {triton_default.COMMAND} makes it the default if it is faster"
+        command = triton_default.COMMAND
+        return f"it is unproven here, and {command} makes it the default if it is faster"
     return f"it was not both exact and faster in {dtype} when checked here"
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import _torch
 from .._device import takes_channels_last
-from ..kernels import batch_norm, folding, accelerator
+from ..kernels import accelerator, batch_norm, folding
 from ..kernels.activations import RELU
 from ..kernels.folding import Bounds
 from ..kernels.interface import Filter, Norm, Pending, Statistics, in_memory
@@ -286,7 +286,9 @@ class AcceleratorPass(BlockPass):
             conv = Filter(self.scaled_filters[step], self.spec.steps[step].dilation)
             return self.maps.conv(x.clamp(low, high), conv, self.biases.get(step))
         norm = self._reader(step, 0, x.shape[1])
-        return self._convolve(step, accelerator.activate(self.maps.normalise(x, norm), norm.activation))
+        return self._convolve(
+            step, accelerator.activate(self.maps.normalise(x, norm), norm.activation)
+        )
 
     def _convolve(self, step: int, x: Tensor) -> Tensor:
         conv = Filter(self.filters[step], self.spec.steps[step].dilation)
@@ -406,7 +408,9 @@ class AcceleratorPass(BlockPass):
             grad, filters = self.maps.conv_backward(grad, x, conv, wanted)
             grad = folding.clamp_backward(grad, x, bounds)
         else:
-            out, kept = accelerator.activate_for_backward(self.maps.normalise(x, norm), norm.activation)
+            out, kept = accelerator.activate_for_backward(
+                self.maps.normalise(x, norm), norm.activation
+            )
             grad, filters = self.maps.conv_backward(grad, out, conv, wanted)
             grad = accelerator.activation_backward(grad, kept, norm.activation)
             del out, kept

@@ -13,9 +13,9 @@ from ..kernels.interface import in_memory, sum_dtype
 from ..kernels.triton import default as triton_default
 from ..kernels.triton.launch import LaunchError
 from .block import BlockPass
+from .block_accelerator import AcceleratorPass
 from .block_spec import BlockSpec, StepTensors, from_text, group_tensors, to_text
 from .block_stem import NativeStemPass, StemPass
-from .block_accelerator import AcceleratorPass
 from .context import no_autocast
 from .layout import empty_in_format
 
@@ -71,7 +71,9 @@ def _steps(tensors: Tensors) -> list[StepTensors]:
 def _forward(spec: BlockSpec, x: Tensor, tensors: Tensors, save: bool) -> list[Tensor]:
     steps = _steps(tensors)
     with no_autocast(x):
-        return _with_fallback(spec, lambda spec: start_pass(spec, x.shape, x, steps).forward(x, save))
+        return _with_fallback(
+            spec, lambda spec: start_pass(spec, x.shape, x, steps).forward(x, save)
+        )
 
 
 def _backward(

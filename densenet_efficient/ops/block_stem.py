@@ -12,8 +12,8 @@ from torch import Tensor
 from ..kernels.interface import Norm, Statistics
 from ..kernels.native.stem import WIDTH, NativeStem
 from .block import BlockPass
-from .block_spec import BlockSpec, StepTensors
 from .block_accelerator import AcceleratorPass
+from .block_spec import BlockSpec, StepTensors
 from .layout import empty_in_format
 
 

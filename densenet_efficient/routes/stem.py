@@ -61,4 +61,6 @@ def stem_plan(modules: Sequence[nn.Module], x: Tensor) -> Plan | None:
 
 def _worth_recomputing(modules: Sequence[nn.Module], x: Tensor) -> bool:
     """On an accelerator the parts cost launches, so there the first block must ask for it."""
-    return not accelerator.runs_on(x) or any(getattr(m, "recompute_bottleneck", False) for m in modules)
+    return not accelerator.runs_on(x) or any(
+        getattr(m, "recompute_bottleneck", False) for m in modules
+    )

@@ -10,9 +10,10 @@ from densenet_efficient.benchmark import agreement, check
 from densenet_efficient.cli import check as command
 from densenet_efficient.cli import main
 from densenet_efficient.kernels import batch_norm
-from densenet_efficient.kernels.selection import BACKENDS, choose_backend
 from densenet_efficient.kernels.accelerator import as_on_accelerator
-from densenet_efficient.kernels.triton import launch, default as triton_default
+from densenet_efficient.kernels.selection import BACKENDS, choose_backend
+from densenet_efficient.kernels.triton import default as triton_default
+from densenet_efficient.kernels.triton import launch
 from densenet_efficient.kernels.triton.backend import TritonBackend
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
@@ -101,7 +102,7 @@ def gpu(monkeypatch, cache):
 
 
 @needs_triton
-def test_triton_earns_the_default_and_loses_it(gpu, capsys):
+def test_triton_becomes_the_default_and_stops_being_it(gpu, capsys):
     times = {"float32": [0.5, 1.1], "bfloat16": [0.5, 0.9]}
     assert gpu(**times) == 0 and "faster in bfloat16. Add --save" in capsys.readouterr().out
     backend, why = choose_backend(GPU, torch.bfloat16)

@@ -1,38 +1,39 @@
 """What the torch backend would ask of a GPU, beside torchvision's checkpointing."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 
 from densenet_efficient import measure_memory
 from densenet_efficient.benchmark import counts
-from densenet_efficient.benchmark.twins import NETWORKS
+from densenet_efficient.benchmark.workload import WORKLOADS
 from densenet_efficient.kernels.selection import BACKENDS
 
 
 def step(row, preset, batch, precision, side=None):
-    shape, _, usual, _ = NETWORKS[preset]
-    return counts.Step(row, shape, (batch, *[side or usual] * 2), precision)
+    sizes = {"batch_size": batch, "image_size": side or WORKLOADS[preset].image_size}
+    return counts.Step(row, replace(WORKLOADS[preset], precision=precision, **sizes))
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-@pytest.mark.parametrize("preset", NETWORKS)
+@pytest.mark.parametrize("preset", WORKLOADS)
 def test_bytes_beside_checkpointing(preset, precision):
     """They are linear in the batch, so two small batches give those of the usual one."""
     moved = []
     for row in ("torch", "torchvision-checkpoint"):
         one, two = (step(row, preset, n, precision).count() for n in (1, 2))
-        moved.append(one.bytes + (NETWORKS[preset].batch_size - 1) * (two.bytes - one.bytes))
+        moved.append(one.bytes + (WORKLOADS[preset].batch_size - 1) * (two.bytes - one.bytes))
     assert moved[0] <= 0.9 * moved[1]
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("preset", NETWORKS)
+@pytest.mark.parametrize("preset", WORKLOADS)
 def test_launches_beside_checkpointing(monkeypatch, preset, precision):
     """On tiny images, but with every reduction counted as a large one."""
     monkeypatch.setattr(counts, "SMALL_REDUCTION", 0)
-    rows, side = ("torch", "torchvision-checkpoint"), 2 * NETWORKS[preset].smallest_image
+    rows, side = ("torch", "torchvision-checkpoint"), {"bc100": 8, "densenet121": 64}[preset]
     ours, theirs = (step(row, preset, 2, precision, side).count().launches for row in rows)
     assert ours <= theirs
 

@@ -24,8 +24,8 @@ from densenet_efficient import (
     use_backend,
     use_route,
 )
-from densenet_efficient.kernels.selection import BACKENDS
 from densenet_efficient.kernels.accelerator import as_on_accelerator
+from densenet_efficient.kernels.selection import BACKENDS
 from densenet_efficient.routes import plan
 from tests.support import images, matches_plain, plainly, routes, same, scramble, small
 
@@ -112,7 +112,10 @@ def agrees(model, sizes=(3, 1), shape=(3, 13, 10), context=contextlib.nullcontex
 
 @contextlib.contextmanager
 def engine(name):
-    with use_backend("torch" if name == "accelerator" else name), as_on_accelerator.set(name == "accelerator"):
+    with (
+        use_backend("torch" if name == "accelerator" else name),
+        as_on_accelerator.set(name == "accelerator"),
+    ):
         yield
 
 

@@ -1,9 +1,11 @@
 """The model behind the counts, and the launches of a BC-100 step."""
 
+from dataclasses import replace
+
 import torch
 
 from densenet_efficient.benchmark.counts import Counter, Counts, Step
-from densenet_efficient.benchmark.twins import NETWORKS
+from densenet_efficient.benchmark.workload import WORKLOADS
 from densenet_efficient.kernels.interface import Filter, Norm, Pending
 from densenet_efficient.kernels.triton import launch
 from densenet_efficient.kernels.triton.backend import TritonBackend
@@ -48,7 +50,7 @@ def test_adding_to_the_gradient_buffer_counts_reading_it():
 
 
 def count(row, batch, precision):
-    return Step(row, NETWORKS["bc100"].architecture, (batch, 32, 32), precision).count()
+    return Step(row, replace(WORKLOADS["bc100"], batch_size=batch, precision=precision)).count()
 
 
 def test_bc100_takes_at_most_half_the_launches_of_torchvision():

@@ -10,7 +10,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from densenet_efficient import DenseNet, explain, use_backend
-from densenet_efficient.kernels.triton import launch, default as triton_default
+from densenet_efficient.kernels.triton import default as triton_default
+from densenet_efficient.kernels.triton import launch
 from tests.support import plainly, scramble, step
 
 NO_COMPILER = "Failed to find C compiler. Please specify via CC environment variable"

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from densenet_efficient import DenseNet
-from densenet_efficient.kernels.selection import VARIABLE
 from densenet_efficient.kernels.accelerator import as_on_accelerator
+from densenet_efficient.kernels.selection import VARIABLE
 from densenet_efficient.kernels.triton import launch
 
 SMALL = {"growth_rate": 4, "block_config": (2, 1), "num_init_features": 6, "bn_size": 2}

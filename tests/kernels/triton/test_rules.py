@@ -8,8 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from densenet_efficient import DenseNet, use_backend, use_route
-from densenet_efficient.kernels.selection import VARIABLE, choose_backend
 from densenet_efficient.kernels.accelerator import as_on_accelerator
+from densenet_efficient.kernels.selection import VARIABLE, choose_backend
 from densenet_efficient.kernels.triton import launch
 from densenet_efficient.kernels.triton.backend import TritonBackend
 from densenet_efficient.nn import L2Normalize, LayerNorm, LayerNormLSTM
