@@ -21,8 +21,8 @@ from .._trees import tensors_in
 from ..kernels.accelerator import as_on_accelerator, as_with_cudnn
 from ..kernels.selection import BACKENDS
 from ..kernels.triton.launch import Launch, dry_run
+from ..memory.estimate import smallest_side
 from ..memory.measure import measure_memory
-from ..models.footprint import smallest_side
 from ..models.presets import Architecture
 from ..routes.forcing import use_route
 from .contenders import Contender

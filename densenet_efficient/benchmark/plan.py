@@ -7,10 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from .._device import autocast, can_measure, memory_format, memory_of
-from ..errors import InputError
-from ..memory.largest import measure_steps
-from ..models.footprint import parameter_count, smallest_side, values_an_image
-from ..models.presets import Architecture
+from ..memory.estimate import Estimate, smallest_side
+from ..memory.largest import Line, measure_steps
 from .contenders import build
 
 _CONTENDERS = {
@@ -23,7 +21,7 @@ _LARGEST_PROBE = 2**31  # bytes; a network whose two images take more is only es
 _ENOUGH_BYTES = 2**27  # a DenseNet's line is straight from there on
 _MOST_LAYERS = 5000  # in a block
 _LONGEST_SIDE = 2**40
-_AIM = 0.96  # of the budget, for estimates
+_AIM = 0.96  # of the budget, for estimates, which leave out the running statistics too
 
 
 @dataclass(frozen=True)
@@ -35,70 +33,45 @@ class Fit:
     deepest: list[int] | None  # its blocks, if any network fits
 
 
-@dataclass(frozen=True)
-class Question:
-    """A training step and a budget. `fit` varies one of its sizes at a time."""
+def fit(step: Estimate, batch_size: int, budget: int) -> Fit:
+    """Varies one of the step's sizes at a time. The formula is scaled to a measured step."""
+    batch, scale = int(max(0, _AIM * budget - step.fixed_bytes) // step.image_bytes), 1.0
+    affordable = min(_LARGEST_PROBE, memory_of(step.device)[0] / 2)
+    measured = can_measure(step.device) and step.fixed_bytes + 2 * step.image_bytes <= affordable
+    if measured:
+        line = _measure(step, budget)
+        batch = line.largest_batch
+        scale = line.bytes_an_image / step.image_bytes if line.bytes_an_image else 1.0
 
-    network: Architecture
-    image_size: int
-    batch_size: int
-    budget: int
-    state_copies: int  # tensors of the weights' size that the optimizer keeps
-    precision: str
-    device: torch.device
+    def largest(most: int, own: int, resized: Callable[[int], Estimate]) -> int:
+        def exceeds(size: int) -> bool:
+            other = resized(size)
+            return other.fixed_bytes + batch_size * scale * other.image_bytes > _AIM * budget
 
-    def __post_init__(self) -> None:
-        if self.image_size < (smallest := smallest_side(self.network)):
-            raise InputError(f"--image_size {self.image_size} is below this network's {smallest}")
+        found = bisect.bisect_left(range(1, most + 1), True, key=exceeds)
+        # The answers must agree about this very step.
+        return max(found, own) if batch >= batch_size else min(found, own - 1)
 
-    def fit(self, variant: str) -> Fit:
-        """The formula gives the shape of the cost, and a measured step its scale."""
-        network, side = self.network, self.image_size
-        image, fixed = self._image_bytes(network, side, variant), self._fixed_bytes(network)
-        batch, scale = int(max(0, _AIM * self.budget - fixed) // image), 1.0
-        affordable = min(_LARGEST_PROBE, memory_of(self.device)[0] / 2)
-        measured = can_measure(self.device) and fixed + 2 * image <= affordable
-        if measured:
-            batch, slope = self._measure(variant)
-            scale = slope / image if slope else 1.0
+    side = largest(_LONGEST_SIDE, step.side, lambda n: step._replace(side=n))
+    layers = largest(_MOST_LAYERS, max(step.network["block_config"]), lambda n: _deepened(step, n))
+    deepest = _deepened(step, layers).network["block_config"] if layers else None
+    longest = side if side >= smallest_side(step.network) else None
+    return Fit(step.variant, batch, measured, longest, deepest)
 
-        def too_large(network: Architecture, side: int) -> bool:
-            step = self.batch_size * scale * self._image_bytes(network, side, variant)
-            return self._fixed_bytes(network) + step > _AIM * self.budget
 
-        def largest(most: int, own: int, exceeds: Callable[[int], bool]) -> int:
-            found = bisect.bisect_left(range(1, most + 1), True, key=exceeds)
-            # The answers must agree about this very step.
-            return max(found, own) if batch >= self.batch_size else min(found, own - 1)
+def _measure(step: Estimate, budget: int) -> Line:
+    size = (1, step.network["in_channels"], *[step.side] * step.network["spatial_dims"])
+    layout = memory_format(step.device, len(size))
+    model = build(_CONTENDERS[step.variant], step.network)
+    model.to(step.device, memory_format=layout)  # type: ignore[call-overload]
+    example = torch.empty(size, device=step.device, memory_format=layout).zero_()
+    room = budget - step.state_copies * step.weight_bytes
+    with autocast(step.device, step.precision):
+        return measure_steps(model, example, room, enough=_ENOUGH_BYTES)
 
-        layers = max(network["block_config"])
-        layers = largest(_MOST_LAYERS, layers, lambda n: too_large(self._with_layers(n), side))
-        deepest = self._with_layers(layers)["block_config"] if layers else None
-        longest = largest(_LONGEST_SIDE, side, lambda n: too_large(network, n))
-        fits = longest >= smallest_side(network)
-        return Fit(variant, batch, measured, longest if fits else None, deepest)
 
-    def _measure(self, variant: str) -> tuple[int, float | None]:
-        size = (1, self.network["in_channels"], *[self.image_size] * self.network["spatial_dims"])
-        layout = memory_format(self.device, len(size))
-        model = build(_CONTENDERS[variant], self.network)
-        model.to(self.device, memory_format=layout)  # type: ignore[call-overload]
-        example = torch.empty(size, device=self.device, memory_format=layout).zero_()
-        room = self.budget - 4 * self.state_copies * parameter_count(self.network)
-        with autocast(self.device, self.precision):
-            line = measure_steps(model, example, room, enough=_ENOUGH_BYTES)
-        return line.largest_batch, line.bytes_an_image
-
-    def _with_layers(self, layers: int) -> Architecture:
-        """Its largest block has that many, and the others keep their proportions."""
-        blocks = self.network["block_config"]
-        scaled = [max(1, round(block * layers / max(blocks))) for block in blocks]
-        return {**self.network, "block_config": scaled}
-
-    def _fixed_bytes(self, network: Architecture) -> int:
-        """With the gradients, and the running statistics, which are about 4% of the weights."""
-        return int(4 * parameter_count(network) * (2.04 + self.state_copies))
-
-    def _image_bytes(self, network: Architecture, side: int, variant: str) -> int:
-        itemsize = getattr(torch, self.precision).itemsize
-        return values_an_image(network, side, variant) * itemsize
+def _deepened(step: Estimate, layers: int) -> Estimate:
+    """Its largest block has that many layers, and the others keep their proportions."""
+    blocks = step.network["block_config"]
+    scaled = [max(1, round(block * layers / max(blocks))) for block in blocks]
+    return step._replace(network={**step.network, "block_config": scaled})

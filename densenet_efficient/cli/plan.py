@@ -6,10 +6,10 @@ from dataclasses import replace
 from .._device import memory_of, pick_device
 from .._keys import as_text
 from .._text import gib, table
-from ..benchmark.plan import Fit, Question
+from ..benchmark.plan import Fit, fit
 from ..data.augment import SMALL_IMAGE
 from ..errors import InputError
-from ..models.footprint import VARIANTS, parameter_count
+from ..memory.estimate import VARIANTS, Estimate, parameter_count, smallest_side
 from ..models.presets import depth_of
 from ..training.budget import state_copies
 from ..training.config import Config, overlay
@@ -65,9 +65,8 @@ def run(args: argparse.Namespace) -> int:
     network["spatial_dims"] = dims
     device = pick_device(config.device)
     budget = int(config.memory_budget * 2**30) if config.memory_budget else memory_of(device)[1]
-    question = Question(
-        network, size, config.batch_size, budget, state_copies(config), config.precision, device
-    )
+    if size < smallest_side(network):
+        raise InputError(f"--image_size {size} is below this network's {smallest_side(network)}")
 
     print(f"model    {config.model_name}, {parameter_count(network):,} parameters")
     shape = "x".join(map(str, [config.batch_size, network["in_channels"], *[size] * dims]))
@@ -78,7 +77,8 @@ def run(args: argparse.Namespace) -> int:
     )
     # Without bottlenecks there are none to recompute, and torchvision has no such network.
     variants = VARIANTS if config.bottleneck else ("plain", "default")
-    fits = [question.fit(variant) for variant in variants]
+    step = Estimate(network, size, "plain", config.precision, device, state_copies(config))
+    fits = [fit(step._replace(variant=variant), config.batch_size, budget) for variant in variants]
     header = (
         "variant",
         "largest batch",

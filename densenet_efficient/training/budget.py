@@ -10,8 +10,8 @@ from .._device import autocast, can_measure, memory_of
 from .._keys import as_text, integer_variable
 from .._text import gib
 from ..errors import InputError
+from ..memory.estimate import Estimate, parameter_count
 from ..memory.largest import largest_batch
-from ..models.footprint import parameter_count, values_an_image
 from .config import Config
 
 # Of free memory. The rest is for the allocator's waste, the libraries and the images in flight.
@@ -20,7 +20,9 @@ _USABLE = 0.8
 
 def check_weights_fit(config: Config, device: torch.device) -> None:
     """By arithmetic alone, so that it is quick however large the network."""
-    (there_is, source), needed = _capacity(config, device), _weight_bytes(config, device)
+    (there_is, source), needed = _capacity(config, device), _estimate(config, device).fixed_bytes
+    if device.type == "cpu" and not config.memory_budget:
+        needed *= 2  # a checkpoint is put together in memory
     if needed <= there_is:
         return
     depth = "block_config" if config.block_config else "depth"
@@ -39,7 +41,9 @@ def check_step_fits(config: Config, device: torch.device, images: int) -> None:
     """`images` is a process's share of a batch. Only what clearly cannot fit is refused."""
     there_is, source = _capacity(config, device)
     piece = math.ceil(images / config.accumulation_steps) if config.accumulation_steps else 1
-    weights, image = 4 * _parameters(config) * (1 + state_copies(config)), _image_bytes(config)
+    step = _estimate(config, device)
+    # At the activations' peak there may be no gradients yet.
+    weights, image = step.fixed_bytes - step.weight_bytes, step.image_bytes
     if weights + 0.85 * piece * image <= there_is:
         return
     flags, cure = f"--batch_size {config.batch_size} at ", "Add --accumulation_steps auto"
@@ -57,15 +61,16 @@ def fewest_pieces(
     model: nn.Module, example: Tensor, config: Config, images: int, processes: int
 ) -> int:
     """For a process's `images`, by measuring steps of a few."""
-    device, weights = example.device, 4 * _parameters(config)
+    device, step = example.device, _estimate(config, example.device)
+    weights = step.weight_bytes
     if config.memory_budget:
         budget = int(config.memory_budget * 2**30)
     else:  # the weights are there already, and count towards a budget
         budget = int(_USABLE * memory_of(device)[0] / _sharers(device)) + weights
     # DDP has a copy of the gradients, and those of earlier pieces wait through the later ones.
-    room = budget - weights * (state_copies(config) + (processes > 1))
+    room = budget - weights * (step.state_copies + (processes > 1))
     if not can_measure(device):  # allow for a poor estimate
-        piece = (room - 2 * weights) // (2 * _image_bytes(config))
+        piece = (room - 2 * weights) // (2 * step.image_bytes)
     else:
         with autocast(device, config.precision):
             piece = largest_batch(model, example, max(room, 1), limit=images)
@@ -74,7 +79,7 @@ def fewest_pieces(
     if piece < 1:
         raise InputError(
             f"--image_size {config.image_size}: {config.model_name} takes about "
-            f"{gib(budget - room + 2 * weights + _image_bytes(config))} for one image, and the "
+            f"{gib(budget - room + 2 * weights + step.image_bytes)} for one image, and the "
             f"budget is {gib(budget)}. Lower --image_size or --depth, or try --recompute_bottleneck"
         )
     return math.ceil(images / piece)
@@ -99,16 +104,9 @@ def state_copies(config: Config) -> int:
     return (2 if config.optimizer == "adamw" else bool(config.momentum)) + bool(config.ema)
 
 
-def _weight_bytes(config: Config, device: torch.device) -> int:
-    copies = 2 + state_copies(config)  # with the gradients or, between steps, the best epoch's
-    if device.type == "cpu" and not config.memory_budget:
-        copies *= 2  # a checkpoint is put together in memory
-    return 4 * _parameters(config) * copies
-
-
-def _image_bytes(config: Config) -> int:
-    assert config.image_size and config.in_channels
+def _estimate(config: Config, device: torch.device) -> Estimate:
+    """The image's size is known only once the data has been read."""
     variant = "recompute_bottleneck" if config.recompute_bottleneck else "default"
-    network = config.architecture(2, config.in_channels)
-    values = values_an_image(network, config.image_size, variant if config.efficient else "plain")
-    return values * getattr(torch, config.precision).itemsize
+    network, side = config.architecture(2, config.in_channels or 3), config.image_size or 0
+    variant = variant if config.efficient else "plain"
+    return Estimate(network, side, variant, config.precision, device, state_copies(config))

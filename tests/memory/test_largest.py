@@ -6,13 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from densenet_efficient import DenseNet, largest_batch, measure_memory
+from densenet_efficient import DenseNet, largest_batch, measure_memory, use_backend
 from densenet_efficient._device import memory_format
 from densenet_efficient.benchmark import contenders
 from densenet_efficient.cli import main
+from densenet_efficient.kernels.accelerator import as_on_accelerator
 from densenet_efficient.memory import largest
-from densenet_efficient.models.footprint import parameter_count, values_an_image
+from densenet_efficient.memory.estimate import VARIANTS, Estimate, parameter_count
 from densenet_efficient.training.config import Config
+from tests.support import needs_native
 
 MIB = 2**20
 
@@ -116,8 +118,24 @@ def test_the_formula_counts_every_parameter(settings, dims):
     }
     with torch.device("meta"):
         assert parameter_count(network) == sum(p.numel() for p in DenseNet(**network).parameters())
-    plain, default = (values_an_image(network, 64, name) for name in ("plain", "default"))
-    assert plain > default > 64**dims
+
+
+NAMES = dict(zip(VARIANTS, ("plain", "torchvision-checkpoint", "efficient", "efficient-recompute")))
+
+
+@needs_native
+@pytest.mark.parametrize("variant", VARIANTS[2:])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_formula_knows_where_the_stem_is_recomputed(device, variant):
+    """The stem is most of this network, so the formula is off by half or more if it does not."""
+    network = Config(block_config="2,2", growth_rate=8, small_inputs=False).architecture(2, 1)
+    network |= {"num_init_features": 64, "spatial_dims": 3}
+    model = contenders.build(NAMES[variant], network).to(memory_format=torch.channels_last_3d)
+    on_cpu = device == "cpu"
+    with use_backend("native" if on_cpu else "torch"), as_on_accelerator.set(not on_cpu):
+        two, four = (step_bytes(model, (1, 32, 32, 32), count) for count in (2, 4))
+    estimate = Estimate(network, 32, variant, "float32", torch.device(device), 0)
+    assert estimate.image_bytes == pytest.approx((four - two) / 2, rel=0.2)
 
 
 @pytest.mark.parametrize(("dims", "size", "images"), [(2, 64, 24), (3, 32, 4)])
@@ -127,7 +145,6 @@ def test_what_plan_prints_fits(capsys, dims, size, images):
     assert main(["plan", *flags.split(), *sizes.split()]) == 0
     rows = re.findall(r"^(\w+) +(\d+) +(\d+) +\d+ +([\d,]+)$", capsys.readouterr().out, re.M)
     assert [row[0] for row in rows] == ["plain", "checkpointed", "default", "recompute_bottleneck"]
-    names = ("plain", "torchvision-checkpoint", "efficient", "efficient-recompute")
 
     def share(name, blocks="2,4,6", count=images, side=size):
         network = Config(block_config=blocks, growth_rate=8, small_inputs=False).architecture(10, 3)
@@ -135,7 +152,7 @@ def test_what_plan_prints_fits(capsys, dims, size, images):
         model.to(memory_format=memory_format(torch.device("cpu"), dims + 2))
         return step_bytes(model, (3, *[side] * dims), count) / (48 * MIB)
 
-    for name, (_, batch, side, blocks) in zip(names, rows):
+    for name, (_, batch, side, blocks) in zip(NAMES.values(), rows):
         assert 0.9 <= share(name, count=int(batch)) <= 1, name
         assert 0.8 <= share(name, side=int(side)) <= 1, name
         assert 0.75 <= share(name, blocks) <= 1, name
