@@ -141,6 +141,7 @@ setup(
         "scikit-learn",
         "scipy",
         "tifffile",
+        "imagecodecs",
     ],
     extras_require=EXTRAS,
     entry_points={"console_scripts": ["densenet-efficient = densenet_efficient.cli:main"]},

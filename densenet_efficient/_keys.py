@@ -115,8 +115,12 @@ def per_channel(item: Parser[float]) -> Parser[tuple[float, ...]]:
 def interval(text: str) -> tuple[float, ...]:
     ends = tuple(map(number(-3e38, 3e38), _parts(text)))
     if len(ends) != 2 or ends[0] >= ends[1]:
-        raise ValueError("the lowest value and the highest, such as 0,4095")
+        raise ValueError("the lowest value and the highest, such as 0,4095, or image")
     return ends
+
+
+def window(text: str) -> tuple[float, ...] | str:
+    return "image" if text.lower() == "image" else interval(text)
 
 
 def blocks(text: str) -> tuple[int, ...]:
@@ -136,6 +140,21 @@ def names(text: str) -> tuple[str, ...]:
     if not found or not all(map(str.strip, found)):
         raise ValueError("columns' names, joined with commas")
     return tuple(map(str.strip, found))
+
+
+def pattern(text: str) -> str:
+    try:
+        if re.compile(text).fullmatch(""):
+            raise re.error("it matches an empty text")
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"a regular expression, such as patient\\d+ ({error})") from None
+    return text
+
+
+def label(text: str) -> str:
+    if (word := text.lower().removesuffix(".0")) not in ("0", "1", "unknown"):
+        raise ValueError("0, 1 or unknown")
+    return word
 
 
 def channels(text: str) -> int:

@@ -34,7 +34,9 @@ def run(args: argparse.Namespace) -> int:
     check_output("--output", output, trained.folder, f".{kind}")
     spec = trained.spec
     write_atomically(output, _FORMATS[kind](trained.model, spec))
-    window = " (black is {:g} and white {:g})".format(*spec.window) if spec.window else ""
+    window = " (each image's lowest value to its highest)" if spec.window else ""
+    if fixed := spec.reader.fixed_window:
+        window = " (black is {:g} and white {:g})".format(*fixed)
     print(
         f"wrote {printable(str(output))}: float32 images from 0 to 1{window}, "
         f"N x {len(spec.mean)} x {spec.image_size} x {spec.image_size}, "

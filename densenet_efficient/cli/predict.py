@@ -10,17 +10,26 @@ from pathlib import Path
 from .._files import write_atomically
 from .._text import Cell, table, to_csv, warn, with_progress
 from ..data.listing import EXTENSIONS, Lister
+from ..data.sheet import Sheet, fold
+from ..data.sources import is_table
 from ..errors import InputError, RunError
 from ..inference.pictures import heat_map, heat_map_ground
+from ..training.run_folder import RunFolder
+from .keys import add_keys, given_keys
 from .options import add_run_arguments, open_run, write_csv
 
 _SUFFIX = ".heatmap.png"
+_TEXTS = {
+    "image_column": "a table's column of image files; by default as in training",
+    "skip_missing": "go on without missing and unreadable images, and exit with 0",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", type=Path, help="a run's folder")
-    parser.add_argument("images", nargs="+", help="image files, or folders to search")
+    parser.add_argument("images", nargs="+", help="image files, folders to search, or tables")
     add_run_arguments(parser, "the predictions")
+    add_keys(parser, _TEXTS, _TEXTS)
     parser.add_argument(
         "--top", type=int, metavar="K", help="labels for each image (default: 1, or all findings)"
     )
@@ -33,7 +42,14 @@ def run(args: argparse.Namespace) -> int:
     if args.top is not None and args.top < 1:
         raise InputError(f"--top is {args.top}; it must be at least 1")
     trained, batch_size = open_run(args.run, args)
-    paths = [path for name in args.images for path in _image_files(name)]
+    given, paths = given_keys(args, _TEXTS), list[str]()
+    for name in args.images:
+        if not is_table(name):
+            paths += _image_files(name)
+            continue
+        if args.csv and os.path.exists(args.csv) and os.path.samefile(args.csv, name):
+            raise InputError(f"--csv {args.csv} would replace the table; choose a new name")
+        paths += _table_files(Path(name), RunFolder(trained.folder.path), **given)
     spec = trained.spec
     top = min(args.top or (len(spec.classes) if spec.multi_label else 1), len(spec.classes))
     if args.heatmaps:
@@ -45,12 +61,8 @@ def run(args: argparse.Namespace) -> int:
             ) from None
 
     rows: list[list[Cell]] = []
-    unreadable, taken = 0, set[str]()
+    taken = set[str]()
     for path, outcome in trained.predict(paths, batch_size):
-        if isinstance(outcome, InputError):
-            warn(str(outcome))
-            unreadable += 1
-            continue
         best = outcome.probabilities.topk(top)
         ground = heat_map_ground(path, spec.reader) if args.heatmaps else None
         for rank, (label, p) in enumerate(zip(best.indices.tolist(), best.values.tolist()), 1):
@@ -65,7 +77,8 @@ def run(args: argparse.Namespace) -> int:
     else:
         cells = ([f"{x:.4f}" if isinstance(x, float) else str(x) for x in row] for row in rows)
         print(table(header, cells, "<><><"))
-    if unreadable:
+    unreadable = len(paths) - len(rows) // top
+    if unreadable and not (rows and given.get("skip_missing")):
         raise RunError(f"{unreadable} of {len(paths)} images could not be read")
     return 0
 
@@ -79,6 +92,19 @@ def _free_name(stem: str, label: str, taken: set[str]) -> str:
     name = next(name for name in names if name.casefold() not in taken)
     taken.add(name.casefold())
     return name
+
+
+def _table_files(
+    path: Path, run: RunFolder, image_column: str | None = None, skip_missing: bool = False
+) -> list[str]:
+    """Each once. The table needs no labels."""
+    sheet = Sheet(path)
+    own = run.read_config().image_column if run.config.exists() else None
+    column = sheet.image_column(image_column or (own if fold(own or "") in sheet.by_key else None))
+    rows = sheet.images(column, skip_missing)
+    for message in sheet.warnings:
+        warn(message)
+    return list(dict.fromkeys(path for paths in rows for path in paths))
 
 
 def _image_files(name: str) -> list[str]:

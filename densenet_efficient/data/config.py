@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from .. import _keys as v
 from .._keys import key
+from ..errors import InputError
 
 DATASETS = (
     *("cifar10", "cifar100", "svhn", "svhn-extra", "fashion-mnist"),
@@ -11,6 +12,7 @@ DATASETS = (
 )
 FITS = ("crop", "pad", "stretch")
 MAX_IMAGE_SIZE = 8192
+TABLE_KEYS = ("image_column", "label_columns", "split_column", "group_column", "blank", "uncertain")
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class DataConfig(v.Checked):
         None, v.choice(*DATASETS), f"{', '.join(DATASETS)}; auto is what data holds, or cifar10"
     )
     data: str | None = key(None, v.path, "folder, archive or label table; auto is ./data")
+    test_data: str | None = key(None, v.path, "a second table or folder, or a list of test files")
+    skip_missing: bool = key(False, v.boolean, "go on without missing and unreadable images")
     download: bool = key(False, v.boolean, "fetch CIFAR-10 into a data folder that does not exist")
     image_column: str | None = key(None, v.name, "the table's column of image files")
     label_columns: tuple[str, ...] | None = key(
@@ -26,6 +30,11 @@ class DataConfig(v.Checked):
     )
     split_column: str | None = key(None, v.name, "its column of train, val and test")
     group_column: str | None = key(None, v.name, "its column of patients, each kept in one split")
+    group_pattern: str | None = key(
+        None, v.pattern, "a regular expression that finds the patient in an image's path"
+    )
+    blank: str | None = key(None, v.label, "a finding's blank cell is 0, 1 or unknown (auto)")
+    uncertain: str | None = key(None, v.label, "a finding's -1 is 0, 1 or unknown (auto)")
     image_size: int | None = key(
         None, v.integer(1, MAX_IMAGE_SIZE), "side of the input; auto is the data's, up to 224"
     )
@@ -33,13 +42,21 @@ class DataConfig(v.Checked):
     in_channels: int | None = key(
         None, v.channels, "1 for a grey network or 3; auto is 3, or 1 for Fashion-MNIST"
     )
-    window: tuple[float, ...] | None = key(
-        None, v.interval, "LOW,HIGH: black and white in images deeper than 8 bits; auto measures"
+    window: tuple[float, ...] | str | None = key(
+        None,
+        v.window,
+        "LOW,HIGH: black and white in images deeper than 8 bits; image takes each image's own "
+        "range, and auto the training split's",
     )
     legacy_reading: bool = key(False, v.boolean, "take folders as named, and images at 8 bits")
+    reading_version: int = key(
+        3, v.integer(2, 3), "2 reads tables and DICOM as runs of checkpoint format 2 did"
+    )
     valid_size: int | None = key(
         None, v.integer(0), "training images held out; auto is a tenth, up to 5000"
     )
+    folds: int | None = key(None, v.integer(2, 1000), "cut the training images into this many")
+    fold: int | None = key(None, v.integer(0, 999), "the one of them to validate on, from 0")
     augment: bool = key(True, v.boolean, "change the training images at random")
     augmentation: str = key(
         "standard",
@@ -63,6 +80,11 @@ class DataConfig(v.Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if (self.folds, self.fold) != (None, None):
+            if self.fold not in range(self.folds or 0):
+                raise InputError("--folds K and --fold I go together, with I from 0 to K - 1")
+            if self.valid_size:
+                raise InputError("folds chooses the validation images; set valid_size to auto")
         for name in ("mean", "std"):  # so that a config with ImageNet's serves a grey network
             if self.in_channels == 1 and len(values := getattr(self, name) or ()) == 3:
                 object.__setattr__(self, name, (round(sum(values) / 3, 6),))

@@ -1,7 +1,6 @@
 """Opening an image file of any mode or depth, within a budget of memory."""
 
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,11 +8,12 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from .._text import gib
-from ..errors import InputError, RunError, require
-from .listing import is_dicom
+from ..errors import InputError, RunError
+from .dicom import Dicom
+from .listing import ONLY_2D, VOLUME_EXTENSIONS, is_dicom
 
 MAX_PIXELS = 150_000_000
 WHOLE_PIXELS = 2**24  # up to here an image may be copied whole
@@ -37,6 +37,14 @@ class Decoded:
     def strips(self) -> Iterator[np.ndarray]:
         step = max(1, _STRIP_PIXELS // self.width)
         return (self.rows(top, min(top + step, self.height)) for top in range(0, self.height, step))
+
+    def extremes(self) -> tuple[float, float]:
+        """Of the finite values. Without any, the first is above the second."""
+        low, high = np.inf, -np.inf
+        for strip in self.strips():
+            if (finite := strip[np.isfinite(strip)]).size:
+                low, high = min(low, float(finite.min())), max(high, float(finite.max()))
+        return low, high
 
 
 @dataclass(frozen=True)
@@ -70,14 +78,19 @@ class Budget:
 
 
 @contextmanager
-def open_picture(path: str, side: int | None = None) -> Iterator[Picture]:
+def open_picture(path: str, side: int | None = None, old_dicom: bool = False) -> Iterator[Picture]:
     """Whatever fails inside names the file. A JPEG may be decoded smaller, down to `side`."""
     try:
         if not os.path.isfile(path):  # opening a pipe would wait for ever
             raise OSError("a link that leads nowhere" if os.path.islink(path) else "not a file")
+        if path.lower().endswith(VOLUME_EXTENSIONS):
+            raise InputError(f"it is a volume, and {ONLY_2D}")
         # Given a name, Pillow maps the file, and then garbles a TIFF with an EXIF rotation.
         with open(path, "rb") as file:
-            yield _dicom(file) if is_dicom(path) else _ordinary(file, side)
+            if is_dicom(path):
+                yield _dicom(Dicom(file, old_dicom))
+            else:
+                yield _deep_tiff(file) or _ordinary(file, side)
     except Image.DecompressionBombError:
         raise InputError(f"{path}: over the limit of {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
@@ -110,57 +123,86 @@ def _ordinary(file: BinaryIO, side: int | None) -> Picture:
     _check_size(*image.size, 1)
     if side:
         image.draft(None, (side, side))
-    grey = image.mode == "F" or image.mode.startswith("I")
-    other_byte = None if grey else _other_byte(image)
-    colour = other_byte is not None
-    depth = _BYTES_A_PIXEL.get(image.mode, 4) * (1 + colour)
-    if image.format == "WEBP":
-        depth = 7  # its decoder keeps copies of its own
-    cost = _check_size(*image.size, depth)
-    tags = getattr(image, "tag_v2", {})
-    # Pillow inverts a TIFF whose zero is white only if it has 8 bits or fewer.
-    inverted = image.mode.startswith("I;16") and tags.get(262) == 0
-    signed = image.mode == "L" and tags.get(339) == (2,)  # Pillow hands over the raw bytes
+    if image.format == "PNG" and image.mode != "I;16" and _bytes(file, 25)[24] == 16:
+        return _deep_png(file, image)
+    deep = image.mode == "F" or image.mode.startswith("I")
+    # WebP's decoder keeps copies of its own.
+    depth = 7 if image.format == "WEBP" else _BYTES_A_PIXEL.get(image.mode, 4)
 
     def load() -> Decoded:
-        high = _upright(image)
-        low = _upright(_low_bytes(file)) if colour else None
+        upright = _upright(image)
 
         def rows(top: int, bottom: int) -> np.ndarray:
-            box = (0, top, high.width, bottom)
-            if low is not None:
-                upper, lower = (np.asarray(x.crop(box), np.float32)[..., :3] for x in (high, low))
-                return 256 * upper + (lower[..., 1:2] if other_byte == "RGBA" else lower)
-            if grey:
-                values = np.asarray(high.crop(box), np.float32)[..., None]
-                return 65535 - values if inverted else values
-            return _eight_bits(high.crop(box)) ^ 128 if signed else _eight_bits(high.crop(box))
+            strip = upright.crop((0, top, upright.width, bottom))
+            return np.asarray(strip, np.float32)[..., None] if deep else _eight_bits(strip)
 
-        return Decoded(high.height, high.width, rows, high.mode == "F")
+        return Decoded(upright.height, upright.width, rows, upright.mode == "F")
 
     stack = image.format == "TIFF" and getattr(image, "is_animated", False)
-    return Picture(shorter, cost, grey or colour, load, stack)
+    return Picture(shorter, _check_size(*image.size, depth), deep, load, stack)
 
 
-def _other_byte(image: ImageFile.ImageFile) -> str | None:
-    """Pillow reads only the high bytes of 16-bit colour. This raw mode gives the low ones."""
-    arguments = image.tile[0][3] if image.tile else None
-    mode = arguments[0] if isinstance(arguments, tuple) and arguments else arguments
-    bands, _, order = str(mode).partition(";16")
-    if (bands, order) == ("LA", "B"):
-        return "RGBA"  # whose second byte is the grey's low one
-    other = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}.get(order)
-    return f"{bands};16{other}" if other and bands in ("RGB", "RGBA", "RGBX") else None
+def _bytes(file: BinaryIO, count: int = -1) -> bytes:
+    file.seek(0)
+    return file.read(count)
 
 
-def _low_bytes(file: BinaryIO) -> Image.Image:
-    image = Image.open(file, formats=_FORMATS)
-    mode = _other_byte(image)
-    image.tile = [
-        tile._replace(args=(mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode)
-        for tile in image.tile
-    ]
-    return image
+def _deep_png(file: BinaryIO, image: Image.Image) -> Picture:
+    """With colour or transparency. Pillow would keep only the high bytes."""
+
+    def load() -> Decoded:
+        from imagecodecs import png_decode
+
+        turn = image.getexif().get(ExifTags.Base.Orientation, 1)
+        values = png_decode(_bytes(file))
+        values = _turned(values[..., : 3 if values.shape[2] > 2 else 1], turn)
+        return Decoded(*values.shape[:2], lambda top, bottom: values[top:bottom].astype(np.float32))
+
+    return Picture(min(image.size), _check_size(*image.size, 12), True, load)
+
+
+def _deep_tiff(file: BinaryIO) -> Picture | None:
+    """None unless it is a grey or RGB TIFF that is signed or has more than 8 bits."""
+    if _bytes(file, 2) not in (b"II", b"MM"):
+        return None
+    from tifffile import TiffFile
+
+    pages = TiffFile(file, offset=0).pages
+    page, kind = pages.first, pages.first.tags.valueof("PhotometricInterpretation", 1)
+    bits, dtype = page.bitspersample, page.dtype
+    if dtype is None or kind > 2 or (dtype.itemsize == 1 and dtype.kind != "i"):
+        return None
+    if page.imagedepth > 1:
+        raise InputError(f"it is a volume, and {ONLY_2D}")
+    if dtype.kind == "c":
+        raise InputError("its values are complex; save their magnitudes")
+    cost = _check_size(page.imagewidth, page.imagelength, page.samplesperpixel * dtype.itemsize)
+
+    def load() -> Decoded:
+        # Samples lie in planes, along the first axis, or side by side, along the last.
+        stored = np.moveaxis(page.asarray(squeeze=False, maxworkers=1)[:, 0], 0, 2)
+        stored = stored.reshape(*stored.shape[:2], -1)[..., : 3 if kind == 2 else 1]
+        stored = _turned(stored, page.tags.valueof("Orientation", 1))
+
+        def rows(top: int, bottom: int) -> np.ndarray:
+            values = stored[top:bottom]
+            if dtype.itemsize == 1:
+                return values.view(np.uint8) ^ 128
+            if kind == 0 and dtype.kind == "u":  # zero is white
+                values = 2**bits - 1 - values
+            return values.astype(np.float32)
+
+        return Decoded(*stored.shape[:2], rows, dtype.kind == "f")
+
+    shorter = min(page.imagewidth, page.imagelength)
+    return Picture(shorter, cost, dtype.itemsize > 1, load, pages.is_multipage)
+
+
+def _turned(values: np.ndarray, orientation: object) -> np.ndarray:
+    """Upright, by EXIF's number."""
+    values = values.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else values
+    values = values[::-1] if orientation in (3, 4, 7, 8) else values
+    return values[:, ::-1] if orientation in (2, 3, 6, 7) else values
 
 
 def _upright(image: Image.Image) -> Image.Image:
@@ -177,45 +219,14 @@ def _eight_bits(image: Image.Image) -> np.ndarray:
     return np.atleast_3d(np.asarray(image if image.mode == "L" else image.convert("RGB")))
 
 
-def _dicom(file: BinaryIO) -> Picture:
-    require("DICOM", "pydicom")
-    from pydicom import dcmread, pixels
-
-    header = dcmread(file, stop_before_pixels=True)
-    if "Rows" not in header:
-        raise InputError("this DICOM file holds no image")
-    if (frames := int(header.get("NumberOfFrames") or 1)) > 1:
-        raise InputError(f"it has {frames} frames; save each as a file of its own")
-    height, width, kind = header.Rows, header.Columns, header.PhotometricInterpretation
+def _dicom(dicom: Dicom) -> Picture:
+    header = dicom.header
+    height, width = header.Rows, header.Columns
     # The file's bytes and the array made of them.
     cost = _check_size(width, height, 2 * header.SamplesPerPixel * -(-header.BitsAllocated // 8))
-    grey, palette = kind.startswith("MONOCHROME"), kind == "PALETTE COLOR"
-    modality = header
-    # An enhanced file keeps its rescale in a functional group.
-    for name in ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"):
-        for group in header.get(name) or ():
-            modality = next(iter(group.get("PixelValueTransformationSequence") or ()), modality)
-    for name, neutral in (("RescaleSlope", 1), ("RescaleIntercept", 0)):
-        if modality.get(name) is None:  # absent or empty; pydicom needs both
-            setattr(modality, name, neutral)
 
     def load() -> Decoded:
-        stored = pixels.pixel_array(file)
+        stored = dicom.stored()
+        return Decoded(height, width, lambda top, bottom: dicom.values(stored[top:bottom]))
 
-        def rows(top: int, bottom: int) -> np.ndarray:
-            values = stored[top:bottom]
-            if palette:
-                values = pixels.apply_color_lut(values, header)[..., :3]
-                return (values >> 8 * (values.itemsize - 1)).astype(np.uint8)
-            if not grey:
-                return values if values.itemsize == 1 else values.astype(np.float32)
-            if kind == "MONOCHROME1":  # white is low: mirror the range that can be stored
-                signed = header.get("PixelRepresentation", 1)
-                values = (-1 if signed else 2**header.BitsStored - 1) - values.astype(np.int64)
-            return pixels.apply_modality_lut(values, modality).astype(np.float32)[..., None]
-
-        return Decoded(height, width, rows)
-
-    return Picture(
-        min(height, width), cost, grey or (not palette and header.BitsAllocated > 8), load
-    )
+    return Picture(min(height, width), cost, dicom.deep, load)

@@ -3,6 +3,7 @@
 Labels are integers: N classes, or N x findings with 1, 0 and UNKNOWN.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -38,6 +39,13 @@ class Files:
     def take(self, indices: Tensor) -> "Files":
         return Files([self.paths[index] for index in indices.tolist()], self.labels[indices])
 
+    def where(self, keep: Callable[[str], bool]) -> "Files":
+        return self.take(torch.tensor([*map(keep, self.paths)], dtype=torch.bool).nonzero()[:, 0])
+
+    @classmethod
+    def join(cls, parts: list["Files"]) -> "Files":
+        return cls([x for part in parts for x in part.paths], torch.cat([x.labels for x in parts]))
+
 
 Examples = Pixels | Files
 
@@ -54,6 +62,19 @@ class Source:
     warnings: list[str] = field(default_factory=list)
     groups: dict[str, str] = field(default_factory=dict)  # such as the patient, by path
     lists: bool = False  # the labels list what is present, so any other finding is absent
+    test_is_valid: bool = False  # a validation folder stands in for a missing test one
+
+    def splits(self) -> dict[str, Examples]:
+        stored = {"train": self.train, "valid": self.valid, "test": self.test}
+        return {name: split for name, split in stored.items() if split}
+
+    def files(self) -> dict[str, Files]:
+        return {name: split for name, split in self.splits().items() if isinstance(split, Files)}
+
+    def held_out(self) -> tuple[str, Examples]:
+        """What to score a model on that was trained elsewhere, and its name."""
+        name, examples = self.splits().popitem()
+        return {"valid": "validation", "train": "all"}.get(name, name), examples
 
 
 def class_key(name: str) -> str:

@@ -43,7 +43,7 @@ def read_folders(root: Path, legacy: bool = False, known: Collection[str] = ()) 
     if not legacy:
         warnings += _match_letter_case(listed, notes)
         _check_held_out(listed, notes)
-    if "test" not in listed and "valid" in listed:
+    if stands_in := "test" not in listed and "valid" in listed:
         listed["test"] = listed.pop("valid")
 
     # One list for all splits, so a class that one of them lacks moves no label.
@@ -59,7 +59,7 @@ def read_folders(root: Path, legacy: bool = False, known: Collection[str] = ()) 
         if absent := [name for name in names if not classes.get(name)]:
             notes.append(f"no {split} images of {some(absent)}")
     train, test, valid = map(splits.get, ("train", "test", "valid"))
-    return Source(names, train, test, valid, notes, warnings)
+    return Source(names, train, test, valid, notes, warnings, test_is_valid=stands_in)
 
 
 def _list(root: Path, lister: Lister, layout: Layout, notes: list[str]) -> Listed:

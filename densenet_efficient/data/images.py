@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
 
-from .decoding import WHOLE_PIXELS, Decoded, open_picture
+from .decoding import WHOLE_PIXELS, Decoded, Picture, open_picture
 
 Box = tuple[float, float, float, float]
 
@@ -17,22 +18,27 @@ class ImageReader:
     size: int
     channels: int = 3
     fit: str = "crop"
-    # Black and white in a deep image. Without it, such an image is cut down to 8 bits.
-    window: Sequence[float] | None = None
+    # Black and white in a deep image, or "image" for each image's own extremes. Without it, a
+    # deep image is cut down to 8 bits.
+    window: Sequence[float] | str | None = None
     whole_up_to: int = WHOLE_PIXELS  # larger images are scaled a strip at a time
+    old_dicom: bool = False  # as runs of checkpoint format 2 read it
 
     def read(self, path: str, draws: Sequence[float] | None = None) -> np.ndarray:
         """Size x size x channels from 0 to 255: float32 with a window, and otherwise uint8.
 
         With `draws` (see `Augmentation`) it shows a random region, perhaps mirrored.
         """
-        with open_picture(path, self.draft) as picture:
+        with self.open(path) as picture:
             return self.square(picture.load(), draws)
 
+    def open(self, path: str) -> AbstractContextManager[Picture]:
+        # JPEG decodes faster at a smaller scale, and this side still leaves enough to crop.
+        return open_picture(path, 4 * self.size, self.old_dicom)
+
     @property
-    def draft(self) -> int:
-        """JPEG decodes faster at a smaller scale, and this side still leaves enough to crop."""
-        return 4 * self.size
+    def fixed_window(self) -> Sequence[float] | None:
+        return None if isinstance(self.window, str) else self.window
 
     def square(self, image: Decoded, draws: Sequence[float] | None = None) -> np.ndarray:
         width = height = size = self.size
@@ -52,11 +58,14 @@ class ImageReader:
         return out[:, ::-1] if draws and draws[0] < 0.5 else out
 
     def _levels(self, image: Decoded) -> Iterator[np.ndarray]:
-        white = 0
+        white, own = 0, self.window == "image"
+        low, high = image.extremes() if own else self.fixed_window or (0, 0)
         for strip in image.strips():
-            if strip.dtype != np.uint8 and self.window:
-                low, high = self.window
-                strip = (np.nan_to_num(strip, nan=low).clip(low, high) - low) * (255 / (high - low))
+            if own and low >= high:
+                strip = np.zeros_like(strip)
+            elif own or (strip.dtype != np.uint8 and self.window):
+                strip = np.nan_to_num(strip.astype(np.float32, copy=False), nan=low)
+                strip = (strip.clip(low, high) - low) * (255 / (high - low))
             elif strip.dtype != np.uint8:
                 strip = _by_type(strip, white := white or _white(image))
             if strip.shape[2] > self.channels:

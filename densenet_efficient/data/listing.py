@@ -12,6 +12,11 @@ PICTURE_EXTENSIONS = (
     *(".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm", ".pnm"),
 )
 EXTENSIONS = (*PICTURE_EXTENSIONS, ".dcm", ".dicom")
+VOLUME_EXTENSIONS = (".nii", ".nii.gz", ".nrrd", ".mha", ".mhd", ".mgz")
+ONLY_2D = (
+    "the trainer is 2D. Save slices as images, or train in 3D with densenet_efficient.convert in "
+    "a MONAI loop, as in docs/data.md under Volumes"
+)
 _CLUTTER = ("__macosx", "@eadir", "thumbs.db", "desktop.ini", "__pycache__", "dicomdir")
 
 
@@ -31,11 +36,12 @@ def is_dicom(path: str) -> bool:
 
 @dataclass
 class Lister:
-    """Follows links, and remembers those that it would not."""
+    """Follows links, and remembers what it passed over."""
 
     legacy: bool = False  # follow links to parents as far as a circle, and know no DICOM
     dangling: set[str] = field(default_factory=set)
     upward: set[str] = field(default_factory=set)
+    volumes: set[str] = field(default_factory=set)
 
     def entries(self, folder: str | Path) -> list[os.DirEntry[str]]:
         return [e for e in visible_entries(folder) if not e.is_symlink() or self._follows(e.path)]
@@ -43,28 +49,31 @@ class Lister:
     def subfolders(self, folder: str | Path) -> list[Path]:
         return [Path(entry.path) for entry in self.entries(folder) if entry.is_dir()]
 
-    def walk(self, folder: str | Path, parents: tuple[str, ...] = ()) -> Iterator[str]:
-        """Visible files at any depth, in order."""
-        if (real := os.path.realpath(folder)) in parents:
-            return
+    def walk(self, folder: str | Path, chain: tuple[str, ...] = ()) -> Iterator[str]:
+        """Visible files at any depth, in order. `chain` has the real folders down to this one."""
+        chain = chain or (os.path.realpath(folder),)
         for entry in self.entries(folder):
-            if os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir():
-                yield from self.walk(entry.path, (*parents, real))
-            else:
+            if not (os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()):
                 yield entry.path
+                continue
+            real = os.path.join(chain[-1], entry.name)
+            if (real := os.path.realpath(real) if entry.is_symlink() else real) not in chain:
+                yield from self.walk(entry.path, (*chain, real))
 
     def is_image(self, path: str) -> bool:
+        if path.lower().endswith(VOLUME_EXTENSIONS):
+            self.volumes.add(path)
         if self.legacy:
             return path.lower().endswith(PICTURE_EXTENSIONS)
         return path.lower().endswith(EXTENSIONS) or is_dicom(path)
 
     def warnings(self) -> list[str]:
-        kinds = {"leads nowhere": self.dangling, "leads to a folder above it": self.upward}
-        return [
-            f"skipped, as a link that {kind}: {some(sorted(links))}"
-            for kind, links in kinds.items()
-            if links
-        ]
+        kinds = {
+            "skipped, as a link that leads nowhere: {}": self.dangling,
+            "skipped, as a link that leads to a folder above it: {}": self.upward,
+            "skipped, as volumes: {}; " + ONLY_2D: self.volumes,
+        }
+        return [text.format(some(sorted(paths))) for text, paths in kinds.items() if paths]
 
     def _follows(self, link: str) -> bool:
         if not os.path.exists(link):

@@ -18,9 +18,19 @@ from .config import DataConfig
 from .decoding import MAX_PIXELS
 from .examples import Examples, Files, Pixels, Source
 from .images import ImageReader, to_grey
-from .seeds import generator
 from .sources import DEFAULT_FOLDER, open_source
-from .survey import Facts, losses, read_all, repeats, survey, typical_size
+from .splitting import at_random, by_fold
+from .survey import (
+    Facts,
+    depth_notes,
+    digest_of,
+    losses,
+    read_all,
+    repeats,
+    skipped,
+    survey,
+    typical_size,
+)
 
 C = TypeVar("C", bound=DataConfig)
 Splits = dict[str, Examples]  # those of train, valid and test that there are
@@ -52,6 +62,9 @@ class Data:
     decoding_cost: int  # of the largest image file, in bytes
     notes: list[str]
     warnings: list[str]
+    files: dict[str, Files]  # the splits' files, in their order, if they have any
+    groups: dict[str, str]
+    trained_on: Tensor  # the `marks` of the training images
 
     @property
     def multi_label(self) -> bool:
@@ -77,30 +90,41 @@ def load_data(config: C) -> tuple[C, Data]:
     else:
         size, channels = config.image_size or min(typical_size(first), _LARGEST_AUTO_SIZE), 3
     reader = ImageReader(config.image_size or size, config.in_channels or channels, config.fit)
+    reader = replace(reader, old_dicom=config.reading_version < 3)
     if config.legacy_reading:
         reader = replace(reader, whole_up_to=MAX_PIXELS)
 
     paths = [path for x in splits.values() if isinstance(x, Files) for path in x.paths]
     keep = size <= SMALL_IMAGE and len(paths) * size * size * 3 <= MAX_RESIDENT_BYTES
-    facts = survey(paths, reader, keep) if paths else {}
-    deep = not config.legacy_reading and any(x.extremes for x in facts.values())
+    facts, broken = survey(list(dict.fromkeys(paths)), reader, keep)
+    warnings += skipped(broken, len(facts) + len(broken), config.skip_missing)
+    if broken:
+        readable = {name: x.where(facts.__contains__) for name, x in source.files().items()}
+        splits = {name: split for name, split in (splits | readable).items() if split}
+        if "train" not in splits:
+            raise InputError(f"no training image can be read: {some(broken)}")
+    deep = any(x.extremes or config.window == "image" for x in facts.values())
+    deep = deep and not config.legacy_reading
     digest = hashlib.sha256()
     splits = {name: _settle(x, facts, keep, deep, digest) for name, x in splits.items()}
-    if source.groups:  # they decide the split
-        ordered = splits["train"]
-        assert isinstance(ordered, Files)
-        digest.update(repr([source.groups[path] for path in ordered.paths]).encode())
-    valid_size = _hold_out(splits, config, source.groups)
+    if groups := _groups(splits["train"], source):  # they decide the split
+        digest.update(repr(groups).encode())
+    valid_size = _hold_out(splits, config, source, notes)
+    if config.folds:  # another scikit-learn may cut them otherwise
+        _settle(splits["valid"], facts, keep, deep, digest)
 
     files = {name: split for name, split in splits.items() if isinstance(split, Files)}
+    trained_on = marks(splits["train"], facts)
     warnings += repeats(files, facts)
     if deep:
         reader = replace(reader, window=config.window or _window(files["train"], facts))
-        notes += _depth_notes(reader, facts)
+        if window := reader.fixed_window:
+            notes.append("deep images: {:g} is black and {:g} is white".format(*window))
         keep = keep and 4 * len(paths) * size * size * reader.channels <= MAX_RESIDENT_BYTES
     elif config.window:
         warnings.append("window is not used, since the images are read at 8 bits")
-    warnings += losses(facts, reader.window)
+    notes += depth_notes(facts, reader)
+    warnings += losses(facts, reader)
     for name, split in splits.items():
         if isinstance(split, Pixels):
             splits[name] = with_channels(split, reader.channels)
@@ -108,16 +132,17 @@ def load_data(config: C) -> tuple[C, Data]:
             kept = [x for path in split.paths if (x := facts[path].pixels) is not None]
             images = read_all(split.paths, reader) if deep else np.stack(kept)
             splits[name] = Pixels(torch.from_numpy(images), split.labels)
-    warnings += _unscored_findings(splits, source.classes)
+    warnings += _unscored(splits, source.classes)
 
     mean, std = _statistics(splits["train"], reader)
     config = replace(
         config,
         dataset=dataset,
         data=location,
+        test_data=config.test_data and _location(Path(config.test_data)),
         image_size=reader.size,
         in_channels=reader.channels,
-        window=tuple(reader.window) if reader.window else config.window,
+        window=reader.window or config.window,
         valid_size=valid_size,
         mean=_per_channel("mean", config.mean, mean),
         std=_per_channel("std", config.std, std),
@@ -135,7 +160,19 @@ def load_data(config: C) -> tuple[C, Data]:
         max((x.cost for x in facts.values()), default=0),
         notes,
         warnings,
+        files,
+        source.groups,
+        trained_on,
     )
+
+
+def marks(examples: Examples, facts: dict[str, Facts]) -> Tensor:
+    """A number for each image, by which the same pixels are known again in any file."""
+    if isinstance(examples, Files):
+        digests = (facts[path].digest for path in examples.paths)
+    else:
+        digests = (digest_of(image.shape[1], [image]) for image in examples.images.numpy())
+    return torch.tensor([int.from_bytes(digest[:8], "little", signed=True) for digest in digests])
 
 
 def with_channels(examples: Pixels, channels: int) -> Pixels:
@@ -164,8 +201,7 @@ def _checked_splits(source: Source, config: DataConfig, location: str | None) ->
         raise InputError(f"--data {location} lists no findings")
     if source.valid and config.valid_size:
         raise InputError(f"{location} has its own validation folder or rows; leave valid_size out")
-    stored = {"train": source.train, "valid": source.valid, "test": source.test}
-    return {name: split for name, split in stored.items() if split}
+    return source.splits()
 
 
 def _settle(
@@ -192,35 +228,31 @@ def _settle(
     return examples.take(torch.tensor(order))
 
 
-def _hold_out(splits: Splits, config: DataConfig, groups: dict[str, str]) -> int:
+def _groups(examples: Examples, source: Source) -> list[str]:
+    paths = examples.paths if source.groups and isinstance(examples, Files) else []
+    return [source.groups[path] for path in paths]
+
+
+def _hold_out(splits: Splits, config: DataConfig, source: Source, notes: list[str]) -> int | None:
     """Move validation images out of the training split, and return how many were asked for."""
     train, wanted = splits["train"], config.valid_size
-    if wanted is None:
-        wanted = 0 if "valid" in splits else min(5000, len(train) // 10)
-    if wanted >= len(train):
-        raise InputError(
-            f"valid_size is {wanted}; it must be below the {len(train)} training images"
-        )
-    if not wanted:
-        return 0
-    source = generator(config.seed, "split")
-    if groups and isinstance(train, Files):
-        order, count = _by_group([groups[path] for path in train.paths], wanted, source)
+    if config.folds and config.fold is not None:
+        notes.append(f"validating on fold {config.fold} of 0 to {config.folds - 1}")
+        if isinstance(train, Files):
+            if isinstance(valid := splits.get("valid"), Files):
+                train = Files.join([train, valid])
+                notes.append("the folds are cut from the training and the validation split")
+            # By path, so that runs with other image sizes get the same folds.
+            train = train.take(torch.from_numpy(np.argsort(train.paths, kind="stable")))
+        parts = by_fold(train.labels, _groups(train, source), config.folds, config.fold)
     else:
-        order, count = torch.randperm(len(train), generator=source), wanted
-    splits["train"], splits["valid"] = train.take(order[count:]), train.take(order[:count])
+        if wanted is None:
+            wanted = 0 if "valid" in splits else min(5000, len(train) // 10)
+        if not wanted:
+            return 0
+        parts = at_random(len(train), _groups(train, source), wanted, config.seed)
+    splits["train"], splits["valid"] = map(train.take, parts)
     return wanted
-
-
-def _by_group(groups: list[str], wanted: int, source: torch.Generator) -> tuple[Tensor, int]:
-    """The images with whole groups in a random order, and the nearest count at a group's end."""
-    _, members, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    if len(sizes) < 2:
-        raise InputError("all training images are of one group; add --valid_size 0")
-    order = torch.randperm(len(sizes), generator=source)
-    ends = torch.from_numpy(sizes)[order].cumsum(0)[:-1]
-    places = order.argsort()[torch.from_numpy(members)]
-    return places.argsort(stable=True), int(ends[(ends - wanted).abs().argmin()])
 
 
 def _window(train: Files, facts: dict[str, Facts]) -> tuple[float, float]:
@@ -234,19 +266,7 @@ def _window(train: Files, facts: dict[str, Facts]) -> tuple[float, float]:
     return low, high
 
 
-def _depth_notes(reader: ImageReader, facts: dict[str, Facts]) -> list[str]:
-    assert reader.window
-    low, high = reader.window
-    notes = [f"deep images: {low:g} is black and {high:g} is white"]
-    ranges = {path: x.extremes for path, x in facts.items()}
-    if blank := [path for path, x in ranges.items() if x and (x[1] <= low or x[0] >= high)]:
-        notes.append(f"wholly outside that window, and so blank: {some(blank)}")
-    if shallow := [path for path, x in ranges.items() if not x]:
-        notes.append(f"8-bit images, whose 0 to 255 stands for that window: {some(shallow)}")
-    return notes
-
-
-def _unscored_findings(splits: Splits, names: list[str]) -> list[str]:
+def _unscored(splits: Splits, names: list[str]) -> list[str]:
     warnings = []
     for split, examples in splits.items():
         if examples.labels.dim() == 2:
@@ -256,6 +276,13 @@ def _unscored_findings(splits: Splits, names: list[str]) -> list[str]:
                 warnings.append(
                     f"the {split} split lacks a 1 or a 0 for these findings, so {result}: "
                     + some(lacking, 10)
+                )
+        elif split == "valid":
+            counts = examples.labels.bincount(minlength=len(names))
+            if lacking := [name for name, count in zip(names, counts) if not count]:
+                warnings.append(
+                    f"validation has no images of {some(lacking, 10)}, so the choice of the best "
+                    "epoch ignores them; raise --valid_size, or use --folds"
                 )
     return warnings
 

@@ -6,19 +6,24 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 
-from .._text import decode, some, with_progress
+from .._text import decode, some
 from ..errors import InputError, require, suggest
-from .listing import EXTENSIONS, Lister
+from .listing import EXTENSIONS
+from .locator import Locator
 
 TABLE_EXTENSIONS = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls", ".ods")
 MAX_BYTES = 2**29
+_MISSING_SHOWN = 10
 _IMAGE_ON_A_NEW_LINE = re.compile(rf"\n.*({'|'.join(map(re.escape, EXTENSIONS))})", re.IGNORECASE)
-IMAGE_NAMES = re.compile(r"(image|img|file|path)(name|path|id|index|file)?s?")  # folded
+# Columns' names, folded.
+IMAGE_NAMES = re.compile(r"(image|img|file|path)(name|path|id|index|file)?s?")
+LABEL_NAMES = re.compile(
+    r"(finding|class)?(labels?|class(es|name)?|category|target|diagnosis)|findings?|tags"
+)
 
 Row = tuple[int, list[str]]  # its number, as a spreadsheet shows it, and its cells
 
@@ -27,85 +32,63 @@ def fold(name: str) -> str:
     return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
-@dataclass(frozen=True, eq=False)
 class Column:
-    name: str
-    cells: list[str]
+    def __init__(self, name: str, cells: list[str]) -> None:
+        self.name, self.key, self.cells = name, fold(name), cells
+        self.counts = Counter(cells)  # in order of appearance
 
-
-class Locator:
-    """Finds a file by its path from the table's folder, or by its name anywhere below."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.lister = folder, Lister()
-
-    def matches(self, cell: str) -> list[str]:
-        written = cell.replace("\\", "/")
-        if os.path.isfile(path := os.path.join(self.folder, written)):
-            return [os.path.normpath(path)]
-        parts = [part for part in _comparable(written).split("/") if part not in ("", ".")]
-        found = []
-        for path in self._by_name.get(parts[-1], ()) if parts else ():
-            # Its folders must agree with the cell's as far as both go.
-            folders = _comparable(path[len(str(self.folder)) :]).split("/")[1:-1]
-            folders = folders or [_comparable(self.folder.name)]
-            if all(a == b for a, b in zip(reversed(folders), reversed(parts[:-1]))):
-                found.append(path)
-        return found
-
-    @cached_property
-    def _by_name(self) -> dict[str, list[str]]:
-        index: dict[str, list[str]] = {}
-        for path in with_progress(self.lister.walk(self.folder), "listing"):
-            if self.lister.is_image(path):
-                name = _comparable(os.path.basename(path))
-                stem = name.rpartition(".")[0] if name.endswith(EXTENSIONS) else name
-                for key in {name, stem}:
-                    index.setdefault(key, []).append(path)
-        return index
-
-
-def _comparable(path: str) -> str:
-    return unicodedata.normalize("NFC", path.replace("\\", "/")).casefold()
+    def mostly(self, fits: Callable[[str], object]) -> bool:
+        """Of its filled cells. The others are then errors, rather than a reason to ignore it."""
+        filled = len(self.cells) - self.counts[""]
+        return 2 * sum(n for cell, n in self.counts.items() if cell and fits(cell)) > filled
 
 
 class Sheet:
+    """A list of files, with or without a header, is a sheet of one column."""
+
     def __init__(self, path: Path) -> None:
-        self.path = path
+        if not path.is_file():
+            raise InputError(f"{path} must be a table: a CSV or Excel file")
+        self.path, self.notes, self.warnings = path, list[str](), list[str]()
         self.locator = Locator(Path(os.path.abspath(path)).parent)
+        self._files, self._folders = cache(self.locator.files), cache(self.locator.folders)
         rows = [
             (number, cells)
             for number, cells in _read_rows(path)
             if any(cells) and cells[0][:3] != "```"
         ]
         start = self._header_index(rows)
-        (self.header_row, header), body = rows[start], rows[start + 1 :]
+        self.header_row, header = rows[start] if start >= 0 else (0, ["file"])
+        body = rows[start + 1 :]
         self.numbers = [number for number, _ in body]
         width = max(index for index, name in enumerate(header) if name) + 1
         for index, (_, cells) in enumerate(body):
-            if extra := next(filter(None, cells[width:]), None):
+            # A spreadsheet pads the header above a note. A separator in a cell lengthens one row.
+            if len(cells) > len(header) and (extra := next(filter(None, cells[width:]), None)):
                 raise self.error(
                     index, f"{extra[:80]!r} is in a column with no name; name it, or quote the cell"
                 )
-        self.columns = [
-            Column(name, [cells[index] if index < len(cells) else "" for _, cells in body])
-            for index, name in enumerate(header)
-            if name
-        ]
+        padded = (cells + [""] * (width - len(cells)) for _, cells in body)
+        self.columns = [Column(name, [*cells]) for name, cells in zip(header, zip(*padded)) if name]
+        self.by_key: dict[str, list[Column]] = {}
+        for column in self.columns:
+            self.by_key.setdefault(column.key, []).append(column)
 
     def error(self, index: int, message: str) -> InputError:
         return InputError(f"{self.path}, row {self.numbers[index]}: {message}")
 
+    def cell_error(self, column: Column, cell: str, problem: str) -> InputError:
+        return self.error(column.cells.index(cell), f"{column.name} is {cell[:80]!r}{problem}")
+
     def column(self, name: str, flag: str) -> Column:
-        found = [column for column in self.columns if fold(column.name) == fold(name)]
-        if not found:
+        if not (found := self.by_key.get(fold(name))):
             names = [column.name for column in self.columns]
             raise InputError(f"{flag}: {self.path} has no column {name!r}; {suggest(name, names)}")
         return self.checked(found[0])
 
     def checked(self, column: Column) -> Column:
         """For one that is used. The others may hold anything."""
-        if sum(fold(other.name) == fold(column.name) for other in self.columns) > 1:
+        if len(self.by_key[column.key]) > 1:
             raise InputError(
                 f"{self.path}, row {self.header_row}: two columns are named {column.name!r}"
             )
@@ -117,25 +100,82 @@ class Sheet:
                 )
         return column
 
+    def image_column(self, name: str | None) -> Column:
+        if name:
+            return self.column(name, "--image_column")
+        found = [c for c in self.columns if any(map(_has_extension, c.cells[:100]))]
+        plain = bool(found)
+        found = found or [c for c in self.columns if any(map(self._files, c.counts))]
+        named = [column for column in found if IMAGE_NAMES.fullmatch(column.key)]
+        found = named or found
+        if not (plain or named):
+            # A label may match a file or a folder too, and a patient's folder holds studies.
+            counts = {
+                column: sum(bool(self._files(x) or self._folders(x)) for x in column.counts)
+                for column in self.columns
+                if not LABEL_NAMES.fullmatch(column.key)
+            }
+            most = max([1, *counts.values()])
+            found = [column for column, count in counts.items() if count == most]
+        if len(found) != 1:
+            names = some([column.name for column in found or self.columns], 12)
+            raise InputError(f"{self.path}: name the images' column with --image_column ({names})")
+        return self.checked(found[0])
+
+    def images(self, column: Column, skip_missing: bool) -> list[list[str]]:
+        """Each row's file, or all the images in its folder."""
+        images, missing, unclear = [], {}, {}
+        for number, cell in zip(self.numbers, column.cells):
+            paths = found = self._files(cell)
+            if not found and len(found := self._folders(cell)) == 1:
+                paths = self.locator.images_in(found[0])
+            images.append(paths)
+            if len(found) > 1:
+                unclear[number] = f"{cell} could be {found[0]} or {found[1]}; write its path"
+            elif not cell:
+                missing[number] = f"{column.name} is empty"
+            elif not paths:
+                missing[number] = f"no file {cell} in or below {self.locator.folder}"
+        skipping = skip_missing and any(images)
+        problems = sorted((unclear if skipping else missing | unclear).items())
+        if problems:
+            hint = " (--skip_missing goes on without them)" * bool(missing and not skip_missing)
+            lines = [f"row {number}: {text}" for number, text in problems[:_MISSING_SHOWN]]
+            lines += ["..."] if problems[_MISSING_SHOWN:] else []
+            raise InputError(
+                f"{self.path}: cannot find the images of {len(problems)} of {len(images)} "
+                f"rows{hint}:\n  " + "\n  ".join(lines + self.locator.lister.warnings())
+            )
+        if missing:
+            self.warnings.append(
+                f"skipped {len(missing):,} of {len(images):,} rows of {self.path}, whose images "
+                f"are missing: rows {some([*map(str, missing)])}"
+            )
+        return images
+
     def _header_index(self, rows: list[Row]) -> int:
         """Titles may stand above the header, so it is found from the first row of an image."""
-        for index, (_, cells) in enumerate(rows):
-            if any(cell.lower().endswith(EXTENSIONS) for cell in cells):
-                return self._above(rows, index, _past_values(rows, index))
-            if index == 100:
-                break
-        for index, (_, cells) in enumerate(rows[:100]):
-            if any(map(self.locator.matches, filter(None, cells))):
-                # The rows above may name missing files, so take the first that is as full.
-                filled = [sum(map(bool, cells)) for _, cells in rows[:index]]
-                return self._above(rows, index, filled.index(max(filled)) if filled else -1)
+        for names_image, among in (_has_extension, 101), (self._files, None), (self._folders, None):
+            for first, (_, cells) in enumerate(rows[:among]):
+                # A header's word may be a folder's name too.
+                is_header = names_image is self._folders and first == 0 and len(cells) > 1
+                if not is_header and any(map(names_image, cells)):
+                    return self._header_above(rows, first, names_image is _has_extension)
         raise InputError(
             f"{self.path} names no image file. It needs a header and then a row for each image, "
             f"with its path from {self.locator.folder} or the name of a file below that"
+            + "".join(f"\n{warning}" for warning in self.locator.lister.warnings())
         )
 
-    def _above(self, rows: list[Row], first: int, header: int) -> int:
-        for index, (_, cells) in enumerate(rows[:first]):  # a row of units may lie between
+    def _header_above(self, rows: list[Row], first: int, by_extension: bool) -> int:
+        if not any(any(cells[1:]) for _, cells in rows):
+            return first - 1 if by_extension else min(first - 1, 0)
+        header = _past_values(rows, first)
+        if not by_extension:
+            # The rows above may name missing files, so take the first that is as full.
+            filled = [sum(map(bool, cells[1:])) for _, cells in rows[: min(first, 100)]]
+            header = filled.index(max(filled)) if filled else -1
+        for index, (_, cells) in enumerate(rows[: min(first, 100)]):  # units may lie between
             if sum(map(bool, cells)) > 1 and any(IMAGE_NAMES.fullmatch(fold(x)) for x in cells):
                 header = index
         if header < 0 or sum(map(bool, rows[header][1])) < 2:
@@ -144,6 +184,10 @@ class Sheet:
                 "the columns, at least two, such as file,label"
             )
         return header
+
+
+def _has_extension(cell: str) -> bool:
+    return cell.lower().endswith(EXTENSIONS)
 
 
 def _past_values(rows: list[Row], first: int) -> int:
@@ -211,7 +255,8 @@ def _workbook(path: Path) -> list[list[str]]:
                 sheet.reset_dimensions()  # some programs write them wrongly
                 rows = [["" if x is None else str(x) for x in row] for row in sheet.values]
                 if any(map(any, rows)):
-                    sheets[sheet.title] = rows
+                    width = max(map(len, rows))
+                    sheets[sheet.title] = [row + [""] * (width - len(row)) for row in rows]
     except MemoryError:
         raise
     except Exception as error:  # a damaged workbook can fail in any way

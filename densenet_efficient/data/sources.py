@@ -1,9 +1,10 @@
 """Telling which data set a path holds, and reading it."""
 
+import os
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -11,15 +12,17 @@ from .._text import some
 from ..errors import InputError
 from . import fashion_mnist
 from .cifar import CIFAR10, CIFAR10_CLASSES, CIFAR100
-from .config import DataConfig
+from .config import TABLE_KEYS, DataConfig
 from .download import download
-from .examples import UNKNOWN, Examples, Source
+from .examples import UNKNOWN, Examples, Files, Source, class_key
 from .folders import NoImagesError, read_folders
 from .generated import generate
+from .groups import with_groups
+from .labels import is_no_finding
 from .listing import visible_entries
-from .sheet import TABLE_EXTENSIONS
+from .sheet import TABLE_EXTENSIONS, Sheet, fold
 from .svhn import SVHN, SVHN_EXTRA
-from .table import is_no_finding, read_table
+from .table import read_table
 
 DEFAULT_FOLDER = "data"
 
@@ -38,8 +41,101 @@ _READERS: dict[str, _Reader] = {
 }
 
 
-def open_source(config: DataConfig, known: Collection[str] = ()) -> tuple[str, Source]:
-    """The data set's name and contents. `known` has names that are certainly classes."""
+def open_source(
+    config: DataConfig, known: Collection[str] = (), other: bool = False
+) -> tuple[str, Source]:
+    """The data set's name and contents. `known` has names that are certainly classes.
+
+    `other` says that `config` was made for other data, whose group pattern may not fit.
+    """
+    dataset, source = _read(config, known)
+    if not config.group_column:
+        path = Path(config.data or DEFAULT_FOLDER)
+        try:
+            source = with_groups(
+                source, path.parent if path.is_file() else path, config.group_pattern
+            )
+        except InputError as error:
+            if not other:
+                raise
+            source.warnings.append(f"these images get no groups, since {error}")
+    return dataset, _with_test_data(source, config) if config.test_data else source
+
+
+def is_table(path: str | Path) -> bool:
+    return os.path.isfile(path) and str(path).lower().endswith(TABLE_EXTENSIONS)
+
+
+def for_other_data(config: DataConfig, data: str) -> DataConfig:
+    """How to read `data` as `config` reads its own. A column that it lacks is inferred."""
+    keys: dict[str, Any] = dict.fromkeys(TABLE_KEYS)
+    if is_table(data):
+        present = Sheet(Path(data)).by_key
+        keys = {key: getattr(config, key) for key in TABLE_KEYS}
+        for key in ("image_column", "split_column", "group_column"):
+            keys[key] = keys[key] if fold(keys[key] or "") in present else None
+        # A table with only some of the findings leaves the others unknown.
+        keys["label_columns"] = [
+            x for x in config.label_columns or () if fold(x) in present
+        ] or None
+    if config.group_column and not keys["group_column"]:
+        keys["group_pattern"] = None  # it was for that column's cells
+    return replace(config, **keys, dataset=None, data=data, test_data=None, download=False)
+
+
+def _with_test_data(source: Source, config: DataConfig) -> Source:
+    path = Path(config.test_data or "")
+    if not (path.is_file() or (path.is_dir() and visible_entries(path))):
+        raise InputError(f"--test_data {path} must be a table, or a folder that holds images")
+    if source.test and not source.test_is_valid:
+        raise InputError(
+            "the data has a test split of its own; leave --test_data out, and score those images "
+            "later with evaluate --data"
+        )
+    if source.test:
+        source = replace(source, valid=source.test)
+    own, test = source.files(), None
+    if is_table(path) and len((sheet := Sheet(path)).columns) == 1:  # it picks from our images
+        listed = {x for xs in sheet.images(sheet.columns[0], config.skip_missing) for x in xs}
+        other = Source(source.classes, None, warnings=sheet.warnings, groups=source.groups)
+        test = Files.join([*own.values()]).where(lambda x: os.path.abspath(x) in listed)
+        if len(test) < len(listed):
+            raise InputError(f"--test_data {path} lists images that have no label in --data")
+    elif source.train:
+        try:
+            other = open_source(for_other_data(config, str(path)), source.classes, True)[1]
+            test = relabel(
+                other.held_out()[1],
+                other.classes,
+                source.classes,
+                source.train.labels.dim() == 2,
+                other.lists,
+            )
+        except InputError as error:
+            raise InputError(f"in --test_data, read as --data is: {error}") from None
+    else:
+        return source
+    taken = set(map(os.path.abspath, test.paths if isinstance(test, Files) else ()))
+    kept = {name: x.where(lambda x: os.path.abspath(x) not in taken) for name, x in own.items()}
+    kept.pop("test", None)
+    trained = {source.groups.get(path) for files in kept.values() for path in files.paths}
+    shared = sorted({x for path, x in other.groups.items() if path in taken and x in trained})
+    warnings = [f"these groups are in --data and in --test_data: {some(shared)}"] if shared else []
+    note = f"test images from {path}"
+    if both := sum(len(own[name]) - len(files) for name, files in kept.items()):
+        note += f"; {both:,} are in --data too, and are left out there"
+    return replace(
+        source,
+        train=kept.get("train", source.train) or None,
+        valid=kept.get("valid") or None,
+        test=test,
+        notes=[*source.notes, note, *(x for x in other.notes if x.startswith("skipped"))],
+        warnings=[*source.warnings, *other.warnings, *warnings],
+        groups=other.groups | source.groups if source.groups else {},
+    )
+
+
+def _read(config: DataConfig, known: Collection[str]) -> tuple[str, Source]:
     dataset, data = config.dataset, config.data
     if dataset == "generated" and data is not None:
         raise InputError(
@@ -52,8 +148,8 @@ def open_source(config: DataConfig, known: Collection[str] = ()) -> tuple[str, S
     if dataset is None:
         dataset = "cifar10" if data is None else _recognise(path, config.download)
     if dataset == "table":
-        return dataset, read_table(path, config)
-    for name in ("image_column", "label_columns", "split_column", "group_column"):
+        return dataset, read_table(path, config, known)
+    for name in TABLE_KEYS:
         if getattr(config, name):
             raise InputError(f"{name} is set, so --data must name a table, such as labels.csv")
     if dataset == "generated":
@@ -80,9 +176,9 @@ def relabel(
     lists: bool = False,
 ) -> Examples:
     """Turn labels that stand for `names` into ones that stand for `classes`."""
-    index = {name.casefold(): label for label, name in enumerate(classes)}
+    index = {class_key(name): label for label, name in enumerate(classes)}
     index |= {name: label for label, name in enumerate(classes)}
-    places = torch.tensor([index.get(name, index.get(name.casefold(), -1)) for name in names])
+    places = torch.tensor([index.get(name, index.get(class_key(name), -1)) for name in names])
     labels = examples.labels
     if labels.dim() == 2 and not multi_label:
         raise InputError("the data has findings, and the model gives one class an image")
@@ -103,7 +199,7 @@ def relabel(
 
 
 def _recognise(path: Path, may_download: bool) -> str:
-    if path.is_file() and path.suffix.lower() in TABLE_EXTENSIONS:
+    if is_table(path):
         return "table"
     if not path.exists():
         if may_download:

@@ -1,10 +1,9 @@
 """Reading every image once before training, so that nothing surprises a run hours in."""
 
 import hashlib
-import math
 import os
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import chain
@@ -23,52 +22,69 @@ T = TypeVar("T")
 _BROKEN_SHOWN = 20
 
 
-class Header(NamedTuple):
-    shorter_side: int
-    cost: int
-    deep: bool
-
-
 class Facts(NamedTuple):
     digest: bytes  # of the decoded pixels
     extremes: tuple[float, float] | None  # of a deep image's finite values
+    quantiles: np.ndarray | None  # likewise, of a sample
     cost: int
     pixels: np.ndarray | None
     stack: bool
 
 
-def read_headers(paths: Sequence[str]) -> dict[str, Header]:
-    """Of the files that have one. Decoding them names the broken ones."""
-    headers = {}
-    for path in with_progress(paths, "reading headers", len(paths)):
-        with suppress(InputError), open_picture(path) as picture:
-            headers[path] = Header(picture.shorter_side, picture.cost, picture.deep)
-    return headers
-
-
 def typical_size(files: Files) -> int:
-    """The median shorter side of a sample."""
-    headers = read_headers(files.paths[:: max(1, len(files) // 200)])
-    return statistics.median_low([header.shorter_side for header in headers.values()] or [32])
+    """The median shorter side of a sample. The survey names the files that are broken."""
+    sides = []
+    for path in files.paths[:: max(1, len(files) // 200)]:
+        with suppress(InputError), open_picture(path) as picture:
+            sides.append(picture.shorter_side)
+    return statistics.median_low(sides or [32])
 
 
-def survey(paths: Sequence[str], reader: ImageReader, keep: bool) -> dict[str, Facts]:
+def digest_of(width: int, strips: Iterable[np.ndarray]) -> bytes:
+    digest = hashlib.sha256(b"%d" % width)
+    for strip in strips:
+        digest.update(strip.tobytes())
+    return digest.digest()
+
+
+def survey(
+    paths: Sequence[str], reader: ImageReader, keep: bool
+) -> tuple[dict[str, Facts], list[str]]:
+    """Facts of the files that can be read, and what is wrong with each of the others."""
+
     def facts(picture: Picture, image: Decoded) -> Facts:
-        digest = hashlib.sha256(b"%d" % image.width)
-        low, high = math.inf, -math.inf
-        for strip in image.strips():
-            digest.update(strip.tobytes())
-            if picture.deep and (finite := strip[np.isfinite(strip)]).size:
-                low, high = min(low, float(finite.min())), max(high, float(finite.max()))
+        extremes, quantiles = None, None
+        if picture.deep:
+            step = max(1, min(image.height, image.width) // 64)
+            sample = np.concatenate([x[::step, ::step].flatten() for x in image.strips()])
+            extremes = image.extremes()
+            quantiles = np.sort(sample)[(2 * np.arange(25) + 1) * len(sample) // 50]
         pixels = reader.square(image) if keep else None
-        extremes = (low, high) if picture.deep else None
-        return Facts(digest.digest(), extremes, picture.cost, pixels, picture.stack)
+        digest = digest_of(image.width, image.strips())
+        return Facts(digest, extremes, quantiles, picture.cost, pixels, picture.stack)
 
-    return dict(zip(paths, _each(paths, reader, facts)))
+    results = dict(zip(paths, _each(paths, reader, facts)))
+    broken = [str(x) for x in results.values() if isinstance(x, InputError)]
+    return {path: x for path, x in results.items() if isinstance(x, Facts)}, broken
+
+
+def skipped(broken: list[str], total: int, may_skip: bool) -> list[str]:
+    """A warning of the files that cannot be read, or else an error."""
+    if broken and not (may_skip and len(broken) < total):
+        more = ["..."] if broken[_BROKEN_SHOWN:] else []
+        raise InputError(
+            f"cannot read {len(broken)} of {total} images"
+            + (" (--skip_missing goes on without them)" if len(broken) < total else "")
+            + "\n  ".join([":", *sorted(broken)[:_BROKEN_SHOWN], *more])
+        )
+    warning = f"skipped {len(broken):,} of {total:,} images, which cannot be read: {some(broken)}"
+    return [warning] if broken else []
 
 
 def read_all(paths: Sequence[str], reader: ImageReader) -> np.ndarray:
-    return np.stack(_each(paths, reader, lambda _, image: reader.square(image)))
+    images = _each(paths, reader, lambda _, image: reader.square(image))
+    skipped([str(x) for x in images if isinstance(x, InputError)], len(paths), may_skip=False)
+    return np.stack([x for x in images if isinstance(x, np.ndarray)])
 
 
 def repeats(splits: dict[str, Files], facts: dict[str, Facts]) -> list[str]:
@@ -88,45 +104,55 @@ def repeats(splits: dict[str, Files], facts: dict[str, Facts]) -> list[str]:
     ]
 
 
-def losses(facts: dict[str, Facts], window: Sequence[float] | None) -> list[str]:
+def losses(facts: dict[str, Facts], reader: ImageReader) -> list[str]:
     """Warnings of images of which the network will see little."""
-    least = (window[1] - window[0]) / 12 if window else 0  # 12 bits beside 16 fill a sixteenth
-    spans = ((path, x.extremes[1] - x.extremes[0]) for path, x in facts.items() if x.extremes)
+    deep = {path: x for path, x in facts.items() if x.extremes}
     kinds = {
-        "only the first page is read of": [path for path, x in facts.items() if x.stack],
-        "the window leaves few grey levels, as when bit depths are mixed, to": [
-            path for path, span in spans if 0 < span < least
-        ],
+        "the trainer is 2D, and reads only the first page of": [x for x in facts if facts[x].stack]
     }
+    if not reader.window:
+        text = "this model reads 8 bits, so deeper images are cut down by the range of their type"
+        kinds[f"{text}, which can leave them black:"] = list(deep)
+    elif window := reader.fixed_window:
+        low, high = window
+        text = f"the window, {low:g} to {high:g},"
+        kinds[f"most pixels lie outside {text} and are clipped, in"] = [
+            path
+            for path, x in deep.items()
+            if x.quantiles is not None and ((x.quantiles < low) | (x.quantiles > high)).mean() > 0.5
+        ]
+        cure = "as when bit depths are mixed (training with --window image suits that)"
+        kinds[f"{text} leaves few grey levels, {cure}, to"] = [
+            path
+            for path, x in deep.items()  # 12 bits beside 16 fill a sixteenth
+            if x.extremes and 0 < x.extremes[1] - x.extremes[0] < (high - low) / 12
+        ]
     return [f"{kind} {some(found)}" for kind, found in kinds.items() if found]
+
+
+def depth_notes(facts: dict[str, Facts], reader: ImageReader) -> list[str]:
+    shallow = [path for path, x in facts.items() if not x.extremes]
+    note = f"8-bit images, whose 0 to 255 stands for the window of deep ones: {some(shallow)}"
+    return [note] if shallow and reader.fixed_window else []
 
 
 def _each(
     paths: Sequence[str], reader: ImageReader, use: Callable[[Picture, Decoded], T]
-) -> list[T]:
+) -> list[T | InputError]:
     budget = Budget()
-    broken: list[str] = []
 
-    def read(path: str) -> T | None:
+    def read(path: str) -> T | InputError:
         try:
-            with open_picture(path, reader.draft) as picture, budget.hold(picture.cost):
+            with reader.open(path) as picture, budget.hold(picture.cost):
                 return use(picture, picture.load())
         except InputError as error:
-            broken.append(str(error))
-            return None
+            return InputError(str(error))  # without the frames, which hold pixels
 
     threads = min(os.cpu_count() or 1, 16)
     step = max(1, min(64, len(paths) // (4 * threads)))
     pool = ThreadPoolExecutor(threads)
     try:
         parts = pool.map(lambda at: [*map(read, paths[at : at + step])], range(0, len(paths), step))
-        results = list(with_progress(chain.from_iterable(parts), "checking images", len(paths)))
+        return list(with_progress(chain.from_iterable(parts), "checking images", len(paths)))
     finally:
         pool.shutdown(cancel_futures=True)
-    if broken:
-        raise InputError(
-            f"cannot read {len(broken)} of {len(paths)} images; repair or remove them:\n  "
-            + "\n  ".join(sorted(broken)[:_BROKEN_SHOWN])
-            + ("\n  ..." if len(broken) > _BROKEN_SHOWN else "")
-        )
-    return [result for result in results if result is not None]

@@ -1,10 +1,11 @@
 """Scoring a model on labelled images."""
 
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -17,21 +18,22 @@ class Scores:
     """A row for each image. Means are over images or, for findings, over the known labels."""
 
     labels: Tensor
-    outputs: Tensor  # the five likeliest classes, or each finding's logit
+    logits: Tensor
     losses: Tensor
 
     @classmethod
     def of(cls, logits: Tensor, labels: Tensor) -> "Scores":
-        logits, labels = logits.cpu().double(), labels.cpu()
-        if labels.dim() == 2:
-            each = F.binary_cross_entropy_with_logits(logits, labels.double(), reduction="none")
-            return cls(labels, logits, (each * (labels != UNKNOWN)).sum(1))
-        likeliest = logits.argsort(dim=1, descending=True, stable=True)[:, :5].clone()
-        return cls(labels, likeliest, F.cross_entropy(logits, labels, reduction="none"))
+        logits, labels = logits.cpu().float(), labels.cpu()
+        if labels.dim() == 1:
+            return cls(labels, logits, F.cross_entropy(logits.double(), labels, reduction="none"))
+        each = F.binary_cross_entropy_with_logits(
+            logits.double(), labels.double(), reduction="none"
+        )
+        return cls(labels, logits, (each * (labels != UNKNOWN)).sum(1))
 
     @classmethod
     def join(cls, parts: Sequence["Scores"]) -> "Scores":
-        columns = zip(*((part.labels, part.outputs, part.losses) for part in parts))
+        columns = zip(*((part.labels, part.logits, part.losses) for part in parts))
         return cls(*map(torch.cat, columns))
 
     @property
@@ -46,45 +48,100 @@ class Scores:
     def loss(self) -> float:
         return self._mean(self.losses)
 
+    @cached_property
+    def probabilities(self) -> Tensor:
+        return (
+            self.logits.double().sigmoid() if self.multi_label else self.logits.double().softmax(1)
+        )
+
+    @property
+    def misses(self) -> Tensor:
+        """Of each image. A finding is taken to be present if its probability is above a half."""
+        if self.multi_label:
+            return (((self.logits > 0) != self.labels) & (self.labels != UNKNOWN)).sum(1)
+        return self.logits.argmax(1) != self.labels
+
+    @property
+    def top5_misses(self) -> Tensor:
+        likeliest = (
+            x.argsort(descending=True, stable=True)[:, :5] for x in self.logits.split(4096)
+        )
+        return torch.cat(
+            [(x != y[:, None]).all(1) for x, y in zip(likeliest, self.labels.split(4096))]
+        )
+
     @property
     def error(self) -> float:
-        """A finding is taken to be present if its probability is above a half."""
-        guesses = self.outputs > 0 if self.multi_label else self.outputs[:, 0]
-        return self._mean((guesses != self.labels) & (self.labels != UNKNOWN))
+        return self._mean(self.misses)
 
     @property
     def top5_error(self) -> float:
-        return self._mean((self.outputs != self.labels[:, None]).all(1))
+        return self._mean(self.top5_misses)
 
-    def by_class(self, classes: int) -> list[tuple[int, int]]:
+    @property
+    def balanced_accuracy(self) -> float:
+        """The mean, over the classes that have images, of the share that is right."""
+        return statistics.fmean(1 - wrong / count for count, wrong in self.by_class() if count)
+
+    def by_class(self, classes: int = 0) -> list[tuple[int, int]]:
         """Images and top-1 misses."""
-        missed = self.labels[self.outputs[:, 0] != self.labels]
+        classes, missed = classes or self.logits.shape[1], self.labels[self.misses]
         return list(zip(*(x.bincount(minlength=classes).tolist() for x in (self.labels, missed))))
 
-    def by_finding(self) -> list[tuple[Tensor, Tensor]]:
-        """The known labels, and their logits."""
-        pairs = zip(self.labels.T, self.outputs.T)
-        return [(truth[truth != UNKNOWN], logits[truth != UNKNOWN]) for truth, logits in pairs]
+    def by_output(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each finding, or each class against the rest: 1, 0 or UNKNOWN, and the probability."""
+        for index, chances in enumerate(self.probabilities.T.numpy()):
+            truth = self.labels[:, index] if self.multi_label else (self.labels == index).char()
+            yield truth.numpy(), chances
+
+    def known(self) -> Iterator[tuple[np.ndarray, np.ndarray] | None]:
+        """Likewise, without the unknown. None for an output that lacks positives or negatives."""
+        for truth, chances in self.by_output():
+            usable = (truth == 1).any() and (truth == 0).any() and np.isfinite(chances).all()
+            yield (truth[truth != UNKNOWN], chances[truth != UNKNOWN]) if usable else None
 
     @cached_property
     def aurocs(self) -> list[float | None]:
-        """None for a finding that lacks positives or negatives."""
         from sklearn.metrics import roc_auc_score  # slow to import
 
-        return [
-            float(roc_auc_score(truth, logits))
-            if len(truth.unique()) == 2 and logits.isfinite().all()
-            else None
-            for truth, logits in self.by_finding()
-        ]
+        return [float(roc_auc_score(*x)) if x else None for x in self.known()]
+
+    @cached_property
+    def average_precisions(self) -> list[float | None]:
+        from sklearn.metrics import average_precision_score
+
+        return [float(average_precision_score(*x)) if x else None for x in self.known()]
 
     @property
     def mean_auroc(self) -> float | None:
-        defined = [auroc for auroc in self.aurocs if auroc is not None]
-        return statistics.fmean(defined) if defined else None
+        return _mean_of_defined(self.aurocs)
+
+    @property
+    def mean_average_precision(self) -> float | None:
+        return _mean_of_defined(self.average_precisions)
+
+    def thresholds(self) -> list[float | None] | None:
+        """Where sensitivity plus specificity is highest (Youden). None for over two classes."""
+        if not self.multi_label and self.logits.shape[1] > 2:
+            return None
+        return [_youden(*x) if x else None for x in self.known()]
 
     def _mean(self, values: Tensor) -> float:
         return values.sum().item() / max(1, int((self.labels != UNKNOWN).sum()))
+
+
+def _mean_of_defined(values: list[float | None]) -> float | None:
+    defined = [value for value in values if value is not None]
+    return statistics.fmean(defined) if defined else None
+
+
+def _youden(truth: np.ndarray, chances: np.ndarray) -> float:
+    from sklearn.metrics import roc_curve
+
+    false, true, cuts = (x[1:] for x in roc_curve(truth, chances, drop_intermediate=False))
+    best = int((true - false).argmax())
+    # Halfway to the next image, so that rounding moves none across.
+    return float(np.append(cuts, 0)[best : best + 2].mean())
 
 
 @torch.no_grad()

@@ -38,7 +38,7 @@ def confusion_matrix(scores: Scores, classes: list[str]) -> "Figure":
     from sklearn import metrics
 
     count = len(classes)
-    matrix = metrics.confusion_matrix(scores.labels, scores.outputs[:, 0], labels=range(count))
+    matrix = metrics.confusion_matrix(scores.labels, scores.logits.argmax(1), labels=range(count))
     shares = matrix / matrix.sum(1, keepdims=True).clip(1)
     side = min(5 + count / 5, 14)
     figure = Figure(figsize=(side + 1.5, side), layout="constrained")
@@ -65,8 +65,8 @@ def roc_curves(scores: Scores, classes: list[str]) -> "Figure":
     axes.plot([0, 1], [0, 1], color="lightgrey")
     lines: list[Line2D] = []
     labels = []
-    for name, known, auroc in zip(classes, scores.by_finding(), scores.aurocs):
-        if auroc is not None:
+    for name, known, auroc in zip(classes, scores.known(), scores.aurocs):
+        if known:
             style = ("-", "--", ":")[len(lines) // 10 % 3]
             lines += axes.plot(*roc_curve(*known)[:2], color=f"C{len(lines)}", linestyle=style)
             labels.append(f"{auroc:.3f}  {name}")

@@ -26,7 +26,10 @@ class ModelSpec:
     std: list[float]
     multi_label: bool = False  # each output is a finding with a sigmoid of its own
     fit: str = "crop"
-    window: list[float] | None = None
+    window: list[float] | str | None = None
+    reading_version: int = 2
+    # For each output, the probability from which it counts as present. Chosen on validation.
+    thresholds: list[float | None] | None = None
 
     @classmethod
     def read(cls, path: Path) -> "ModelSpec":
@@ -52,9 +55,14 @@ class ModelSpec:
             raise ValueError("mean and std must have one number a channel, and std be above 0")
         if self.fit not in FITS or not isinstance(self.multi_label, bool):
             raise ValueError(f"fit must be one of {', '.join(FITS)}, and multi_label true or false")
-        low, high = (0, 1) if self.window is None else self.window
-        if not -math.inf < low < high < math.inf:
-            raise ValueError("window must have the lowest value and the highest")
+        low, high = self.reader.fixed_window or (0, 1)
+        named = self.window if isinstance(self.window, str) else "image"
+        if not -math.inf < low < high < math.inf or named != "image":
+            raise ValueError("window must have the lowest value and the highest, or be image")
+        if self.thresholds and sum(0 <= (x or 0) <= 1 for x in self.thresholds) != len(
+            self.classes
+        ):
+            raise ValueError("thresholds must have a probability for each output")
 
     def build(self, efficient: bool = True, recompute_bottleneck: bool = False) -> DenseNet:
         return DenseNet(
@@ -63,7 +71,9 @@ class ModelSpec:
 
     @property
     def reader(self) -> ImageReader:
-        return ImageReader(self.image_size, len(self.mean), self.fit, self.window)
+        # Without a window it cannot have been trained on grey DICOM as format 2 read it.
+        old = self.reading_version < 3 and self.window is not None
+        return ImageReader(self.image_size, len(self.mean), self.fit, self.window, old_dicom=old)
 
     def feed(self, device: torch.device, workers: int) -> Feed:
         return Feed(self.reader, self.mean, self.std, device, workers)

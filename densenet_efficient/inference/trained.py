@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,13 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._text import some, warn
-from ..data.config import DataConfig
-from ..data.examples import Examples, Files, Pixels
-from ..data.listing import visible_entries
-from ..data.prepare import TITLES, load_data, with_channels
-from ..data.sources import open_source, relabel
-from ..data.survey import read_headers
+from .._text import warn
+from ..data.examples import Examples, Pixels
+from ..data.prepare import MAX_RESIDENT_BYTES, marks, with_channels
+from ..data.survey import Facts, depth_notes, losses, skipped, survey
 from ..data.workers import worker_count
 from ..errors import InputError
 from ..frozen.freeze import freeze
@@ -69,83 +66,45 @@ class TrainedModel:
             warnings.filterwarnings("ignore", "freeze packed nothing")
             return cast(DenseNet, freeze(self.model))
 
-    def held_out(
-        self, config: DataConfig, fingerprint: Callable[[], str | None] | None
-    ) -> tuple[str, Examples]:
-        """Images to evaluate on, and what they are. The run's own data comes with `fingerprint`."""
-        data, dataset = config.data, config.dataset
-        if fingerprint and data is not None and not Path(data).exists():
-            raise InputError(f"the run's data is no longer in {data}; name it with --data")
-        if dataset is None and data and Path(data).is_dir() and not visible_entries(data):
-            raise InputError(f"--data {data} is empty; name a folder that holds images")
-        name, source = open_source(config, known=self.spec.classes)
-        examples: Examples | None
-        if source.test:
-            split, examples = "test", source.test
-            if fingerprint and name == "table":
-                self._warn_if_redrawn(config, fingerprint)
-        elif source.valid and not fingerprint:
-            split, examples = "validation", source.valid
-        elif fingerprint:
-            split, examples = "validation", source.valid or _validation_split(config, fingerprint())
-        else:
-            split, examples = "all", source.train
-        if examples is None:
-            raise InputError("this run has no test or validation images; name some with --data")
-        if not fingerprint:  # training has said this of its own data
-            for message in (
-                *source.warnings,
-                *(x for x in source.notes if x.startswith("skipped")),
-            ):
-                warn(message)
+    def evaluate(
+        self, examples: Examples, batch_size: int, skip_missing: bool = False
+    ) -> tuple[Scores, list[str], Tensor]:
+        """The scores, and each image's path (or number) and mark."""
+        reader, workers = self.spec.reader, 0
         if isinstance(examples, Pixels):
-            examples = with_channels(examples, len(self.spec.mean))
-        what = f"{split} images, {TITLES[name]}" + (f" in {data}" if data else "")
-        return what, relabel(
-            examples, source.classes, self.spec.classes, self.spec.multi_label, source.lists
-        )
-
-    def _warn_if_redrawn(self, config: DataConfig, fingerprint: Callable[[], str | None]) -> None:
-        """Checking reads every image, so it is done only for a table saved since training began."""
-        if Path(config.data or "").stat().st_mtime <= self.folder.spec.stat().st_mtime:
-            return
-        if fingerprint() not in (None, load_data(config)[1].fingerprint):
-            warn(
-                f"{config.data} has changed since training; its test rows may have been trained on"
-            )
-
-    def evaluate(self, examples: Examples, batch_size: int) -> Scores:
+            names, marked = [*map(str, range(len(examples)))], marks(examples, {})
+            examples = with_channels(examples, reader.channels)
+        else:
+            keep = 8 * len(examples) * reader.size**2 * reader.channels <= MAX_RESIDENT_BYTES
+            facts, broken = survey(examples.paths, reader, keep)
+            for message in skipped(broken, len(examples), skip_missing):
+                warn(message)
+            self._warn_of(facts)
+            examples = examples.where(facts.__contains__)
+            names, marked = examples.paths, marks(examples, facts)
+            workers = worker_count(None, max(x.cost for x in facts.values()))
+            if keep:
+                examples = Pixels(_stacked([facts[path] for path in names]), examples.labels)
         pieces = list(torch.arange(len(examples)).split(batch_size))
-        workers = 0
-        if isinstance(examples, Files):
-            headers = read_headers(examples.paths)
-            self._check_depth([path for path, header in headers.items() if header.deep])
-            if len(pieces) > 2:
-                workers = worker_count(None, max((x.cost for x in headers.values()), default=0))
         with closing(self.spec.feed(self.device, workers)) as feed:
-            return Scores.join(score(self.frozen, feed.batches(examples, pieces)))
+            return Scores.join(score(self.frozen, feed.batches(examples, pieces))), names, marked
 
     @torch.no_grad()
-    def predict(
-        self, paths: list[str], batch_size: int
-    ) -> Iterator[tuple[str, Prediction | InputError]]:
-        """Each file's prediction, or why it could not be read."""
-        self._check_depth([path for path, header in read_headers(paths).items() if header.deep])
-        feed = self.spec.feed(self.device, 0)
+    def predict(self, paths: list[str], batch_size: int) -> Iterator[tuple[str, Prediction]]:
+        """It warns of the files that cannot be read, and leaves them out."""
+        feed, seen = self.spec.feed(self.device, 0), dict[str, Facts]()
         for start in range(0, len(paths), batch_size):
-            readable, images = [], []
-            for path in paths[start : start + batch_size]:
-                try:
-                    images.append(self.spec.reader.read(path))
-                except InputError as error:
-                    yield path, error
-                else:
-                    readable.append(path)
-            if images:
-                maps = self.frozen.forward_features(feed.inputs(torch.from_numpy(np.stack(images))))
-                logits = self.frozen.forward_head(maps)
+            batch = paths[start : start + batch_size]
+            facts, broken = survey(batch, self.spec.reader, keep=True)
+            for message in broken:
+                warn(message)
+            seen |= {path: x._replace(pixels=None) for path, x in facts.items()}
+            if readable := [path for path in batch if path in facts]:
+                inputs = feed.inputs(_stacked([facts[path] for path in readable]))
+                logits = self.frozen.forward_head(maps := self.frozen.forward_features(inputs))
                 chances = logits.sigmoid() if self.spec.multi_label else logits.softmax(1)
                 yield from zip(readable, map(Prediction, chances.cpu(), maps))
+        self._warn_of(seen)
 
     @torch.no_grad()
     def activation_map(self, prediction: Prediction, label: int) -> Tensor:
@@ -155,22 +114,10 @@ class TrainedModel:
         weight = weights[label] - (0 if self.spec.multi_label else weights.mean(0))
         return torch.einsum("c,chw->hw", weight, prediction.features).cpu()
 
-    def _check_depth(self, deep: list[str]) -> None:
-        if deep and not self.spec.window:
-            warn(
-                "this model was trained at 8 bits, so deeper images are cut down by the range of "
-                f"their type, which can leave them black: {some(deep)}"
-            )
+    def _warn_of(self, facts: dict[str, Facts]) -> None:
+        for message in (*losses(facts, self.spec.reader), *depth_notes(facts, self.spec.reader)):
+            warn(message)
 
 
-def _validation_split(config: DataConfig, trained_on: str | None) -> Examples | None:
-    """It is drawn again, and from other images the draw would take in training ones."""
-    _, data = load_data(config)
-    if data.valid and trained_on is None:
-        warn(f"no checkpoint confirms that {config.data} is as it was during training")
-    elif data.valid and trained_on != data.fingerprint:
-        raise InputError(
-            f"the images in {config.data} have changed since training, so the run's "
-            "validation split is lost; name images that it has not seen with --data"
-        )
-    return data.valid
+def _stacked(facts: list[Facts]) -> Tensor:
+    return torch.from_numpy(np.stack([x.pixels for x in facts if x.pixels is not None]))

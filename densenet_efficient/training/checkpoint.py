@@ -11,9 +11,12 @@ from ..errors import InputError
 from ..interop.tensor_files import read_tensor_file
 from .config import Settings
 
-FORMAT_VERSION = 2
-# How the runs of that format were made, where it is not the default.
-FORMAT_1_CONFIG: Settings = {"legacy_reading": True}
+FORMAT_VERSION = 3
+# How the runs of each earlier format were made, where it is not the default.
+OLD_SETTINGS: dict[int, Settings] = {
+    1: {"legacy_reading": True, "reading_version": 2},
+    2: {"reading_version": 2},
+}
 
 Row = dict[str, float | None]
 
@@ -50,6 +53,7 @@ class Checkpoint:
     scaler: dict[str, float]
     adam: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # by parameter name
     ema: dict[str, Tensor] = field(default_factory=dict)
+    trained_on: Tensor | None = None  # a hash of each training image
 
     def to_bytes(self) -> bytes:
         state = {"format_version": FORMAT_VERSION, **vars(self), "progress": vars(self.progress)}
@@ -66,9 +70,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
         )
     try:
         checkpoint = Checkpoint(**{**state, "progress": Progress(**state["progress"])})
+        checkpoint.config = {**OLD_SETTINGS.get(version, {}), **checkpoint.config}
         if version == 1:
             checkpoint.progress.known = checkpoint.progress.seen
-            checkpoint.config = {**FORMAT_1_CONFIG, **checkpoint.config}
             checkpoint.config["in_channels"] = len(checkpoint.config["mean"])
         return checkpoint
     except (KeyError, TypeError):

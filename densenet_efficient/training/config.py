@@ -9,6 +9,8 @@ from ..data.config import DataConfig
 from ..errors import InputError
 from ..models.presets import IMAGENET, Architecture, architecture, block_config, depth_of
 
+BEST_BY = ("error", "loss", "auroc", "average_precision", "balanced_accuracy")
+
 
 @dataclass(frozen=True)
 class Config(DataConfig):
@@ -61,6 +63,11 @@ class Config(DataConfig):
     cutmix: float = key(0.0, v.number(0, 1e6), "alpha of cutmix, such as 1; 0 is off")
     ema: float = key(0.0, v.number(0, 1), "decay of a moving average of the weights; 0 is off")
     clip_grad_norm: float = key(0.0, v.number(0), "largest norm of the whole gradient; 0 is off")
+    best_by: str | None = key(
+        None,
+        v.choice(*BEST_BY),
+        f"what picks the best epoch: {', '.join(BEST_BY)}; auto is error, or auroc for findings",
+    )
 
     device: str | None = key(
         None, str.lower, "cpu, cuda, cuda:1, mps, xpu, ...; auto is the best present"

@@ -95,6 +95,12 @@ def _prepare(
     config, data = _load_everywhere(config, group)
     if len(data.train) < pieces:
         raise InputError(f"{len(data.train)} training images cannot be cut into {pieces} pieces")
+    if config.best_by == "balanced_accuracy" and data.multi_label:
+        raise InputError("balanced_accuracy is for classes; give findings another --best_by")
+    if config.best_by and not data.valid:
+        raise InputError(
+            "best_by needs validation images; raise valid_size, or set best_by to auto"
+        )
     if checkpoint:
         check_same_data(checkpoint, config, data)
     if config.small_inputs is None:
@@ -137,7 +143,8 @@ def _spec(config: Config, data: Data) -> ModelSpec:
         list(config.std),
         data.multi_label,
         reader.fit,
-        list(reader.window) if reader.window else None,
+        list(window) if (window := reader.fixed_window) else "image" if reader.window else None,
+        config.reading_version,
     )
 
 

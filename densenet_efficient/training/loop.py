@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import chain, islice, takewhile
 from pathlib import Path
 
@@ -61,6 +61,7 @@ class Trainer:
     def restore(self, checkpoint: Checkpoint) -> None:
         self.learner.restore(checkpoint)
         self.progress, self.best_model = checkpoint.progress, checkpoint.best_model
+        self.spec = replace(self.spec, thresholds=checkpoint.spec.get("thresholds"))
 
     def fit(self, stop: StopRequest) -> bool:
         """Train to the last epoch. False if a signal ended it sooner, with a checkpoint."""
@@ -108,6 +109,7 @@ class Trainer:
             scaler=learner.scaler.state_dict(),
             adam=adam,
             ema={} if learner.average is None else _weights(learner.average),
+            trained_on=self.data.trained_on,
         )
         self.folder.write_checkpoint(checkpoint, rotate)
 
@@ -222,9 +224,16 @@ class Trainer:
         }
         if self.spec.multi_label:
             row |= report.auroc_columns(self.spec.classes, {"valid": valid, "test": test})
+        by = self.config.best_by or ("auroc" if self.spec.multi_label else "error")
+        if f"valid_{by}" not in row:
+            figure = by if by == "balanced_accuracy" else f"mean_{by}"
+            row[f"valid_{by}"], row[f"test_{by}"] = (
+                x and getattr(x, figure) for x in (valid, test)
+            )
         best_epoch = done.best_epoch
-        if not best_epoch or _badness(row) <= _badness(done.rows[best_epoch - 1]):
+        if not best_epoch or _badness(row, by) <= _badness(done.rows[best_epoch - 1], by):
             best_epoch, self.best_model = done.epoch + 1, _weights(self.learner.result)
+            self.spec = replace(self.spec, thresholds=valid.thresholds() if valid else None)
         self.progress = Progress(done.epoch + 1, rows=[*done.rows, row], best_epoch=best_epoch)
         return row
 
@@ -255,11 +264,11 @@ class Trainer:
         )
 
 
-def _badness(row: Row) -> float:
-    """On validation. Without any, all epochs tie, and the last is kept."""
-    if "valid_auroc" not in row:
-        return row["valid_error"] or 0
-    return (row["valid_loss"] or 0) if row["valid_auroc"] is None else -row["valid_auroc"]
+def _badness(row: Row, by: str) -> float:
+    """On validation, by the loss if that has no such figure. Without any, the last epoch wins."""
+    if (value := row[f"valid_{by}"]) is None:
+        return row["valid_loss"] or 0
+    return value if by in ("error", "loss") else -value
 
 
 def _weights(model: nn.Module) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from .run_folder import RunFolder
 FIXED_ON_RESUME = (
     *("depth", "block_config", "growth_rate", "bottleneck", "small_inputs", "optimizer"),
     *("image_size", "fit", "in_channels", "window", "legacy_reading", "mean", "std"),
-    *("valid_size", "batch_size", "seed"),
+    *("reading_version", "valid_size", "folds", "fold", "batch_size", "seed", "best_by"),
 )
 # For these, auto means what it came to when the run began.
 _SETTLED = (*FIXED_ON_RESUME, "accumulation_steps", "lr")

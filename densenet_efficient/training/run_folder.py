@@ -15,7 +15,7 @@ from .._text import warn
 from ..errors import InputError
 from ..inference.run_files import RunFiles
 from ..inference.spec import ModelSpec
-from .checkpoint import FORMAT_1_CONFIG, Checkpoint, DamagedFileError, read_checkpoint
+from .checkpoint import OLD_SETTINGS, Checkpoint, DamagedFileError, read_checkpoint
 from .config import Config
 from .config_file import dump_config, read_config
 
@@ -46,14 +46,14 @@ class RunFolder(RunFiles):
 
     def read_config(self) -> Config:
         settings = read_config(self.config)
-        is_old = "legacy_reading" not in settings
-        return Config(**{**settings, **(FORMAT_1_CONFIG if is_old else {})})
+        # A run's file has every key that its release knew.
+        return Config(**OLD_SETTINGS[2 if "legacy_reading" in settings else 1] | settings)
 
-    def data_fingerprint(self) -> str | None:
-        """Of the images that the run was trained on, if a checkpoint is left to tell."""
+    def any_checkpoint(self) -> Checkpoint | None:
+        """For what all of a run's checkpoints have in common. It changes no file."""
         for path in (self.checkpoint, self.previous):
             with suppress(FileNotFoundError, DamagedFileError):
-                return read_checkpoint(path).data_fingerprint
+                return read_checkpoint(path)
         return None
 
     def newest_checkpoint(self) -> Checkpoint | None:

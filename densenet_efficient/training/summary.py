@@ -82,6 +82,8 @@ def conclude(trainer: Trainer, finished: bool) -> None:
         for line in table(["AUROC", *splits], cells, "<>>").split("\n") if splits else ():
             say(line)
     why = "the best on validation" if trainer.data.valid else "the last"
+    if by := trainer.config.best_by:
+        why += f" by {by}"
     result = re.sub("^.", lambda first: first[0].upper(), headline(row))
     say(f"finished: {folder.model} is epoch {progress.best_epoch}, {why}. {result}")
 

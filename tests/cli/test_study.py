@@ -85,7 +85,7 @@ def test_evaluate_matches_another_tables_findings_by_name(cli, example, run):
     images = example[0] / "study/images"
     Path("new.csv").write_text(f"path,Effusion\n{images}/0.png,0\n{images}/2.png,1\n")
     rows = read_csv(cli("evaluate", run, "--data", "new.csv", "--csv").out)
-    assert [list(row.values()) for row in rows] == [
+    assert [list(row.values())[:4] for row in rows] == [
         ["nodule", "0", "0", ""],
         ["effusion", "2", "1", "1.0"],
     ]

@@ -62,7 +62,7 @@ def test_evaluate_needs_only_the_folder(cli, run, reference):
     loss = torch.nn.functional.cross_entropy(reference[2], torch.arange(15) // 5)
     out = cli("evaluate", run).out
     assert float(re.search(r"^loss +(\S+)", out, re.M)[1]) == pytest.approx(loss.item(), abs=1e-4)
-    assert re.search(r"^error +0.00%\ntop-5 error +0.00%", out, re.M)
+    assert re.search(r"^error +0.00% .*\ntop-5 error +0.00%", out, re.M)
     assert re.search(r"^green +5 +0 +0.00%", out, re.M)
 
 

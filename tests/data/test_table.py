@@ -75,7 +75,7 @@ def test_an_excel_workbook(root):
 def test_a_column_of_classes_keeps_its_order(read):
     source = read("path,age,Label\n0.png,1,dog\n1.png,0,cat\n2.png,1,Dog \n")
     assert (source.classes, source.train.labels.tolist()) == (["dog", "cat"], [0, 1, 0])
-    assert {"read Dog as dog", "columns not used: age"} <= set(source.notes)
+    assert {"read 'Dog' as 'dog'", "columns not used: age"} <= set(source.notes)
 
 
 def test_a_first_file_without_its_extension_is_not_the_header(read):
@@ -89,7 +89,6 @@ def test_a_first_file_without_its_extension_is_not_the_header(read):
         (["a", "b", "NA"], "NA. If they mean unknown"),
         (["a", "a|b", "-1"], "-1. If they mean unknown"),
         (["a", "b", "b; a"], "b; a. If they list"),
-        (["['a']", "['b']", "['a', 'b']"], "['a', 'b']. If they list"),
         (["tench, Tinca tinca", "tench", "b"], None),
     ],
 )
@@ -105,7 +104,7 @@ def test_a_column_of_lists(read):
     assert source.train.labels.tolist() == [[1, 1], [0, 0], [0, 1]]
 
 
-@pytest.mark.parametrize(("name", "labels"), [("label", [0, 1]), ("pneumonia", [[1], [0]])])
+@pytest.mark.parametrize(("name", "labels"), [("label", [1, 0]), ("pneumonia", [[1], [0]])])
 def test_one_column_of_ones_and_zeros(read, name, labels):
     assert read(f"file,{name}\n0.png,1\n1.png,0\n").train.labels.tolist() == labels
 

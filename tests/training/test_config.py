@@ -175,7 +175,7 @@ def test_an_installed_package_finds_its_own_configs(tmp_path, monkeypatch):
 
 def test_every_key_is_documented():
     page = (Path(__file__).parents[2] / "docs" / "configs.md").read_text(encoding="utf-8")
-    assert [key for key in KEYS if f"| `{key}` |" not in page] == []
+    assert [key for key in KEYS if not re.search(rf"(?m)^\|[^|]*`{key}`", page)] == []
 
 
 def test_each_way_to_name_a_network_replaces_the_others():
@@ -192,8 +192,8 @@ def test_each_way_to_name_a_network_replaces_the_others():
 
 def test_a_named_network_keeps_its_blocks_without_bottlenecks():
     named, basic = {"model": "densenet121"}, {"bottleneck": False}
-    for given in (overlay({}, named | basic), overlay(overlay({}, named), basic), named | basic):
-        config = Config(**given)
+    for keys in (overlay({}, named | basic), overlay(overlay({}, named), basic), named | basic):
+        config = Config(**keys)
         assert (config.blocks, config.model_name) == ((6, 12, 24, 16), "DenseNet-63 (k=32)")
 
 

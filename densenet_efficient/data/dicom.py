@@ -1,0 +1,77 @@
+"""A DICOM file's pixels as the values that they stand for."""
+
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from ..errors import InputError, require
+from .listing import ONLY_2D
+
+
+class Dicom:
+    """With `old`, as runs of checkpoint format 2 read it."""
+
+    def __init__(self, file: BinaryIO, old: bool) -> None:
+        require("DICOM", "pydicom")
+        from pydicom import dcmread
+
+        self.file, self.old = file, old
+        self.header = header = dcmread(file, stop_before_pixels=True)
+        if "Rows" not in header:
+            raise InputError("this DICOM file holds no image")
+        if (frames := int(header.get("NumberOfFrames") or 1)) > 1:
+            raise InputError(f"it has {frames} frames, and {ONLY_2D}")
+        self.kind, self.modality = header.PhotometricInterpretation, _modality(header)
+        self.table = next(iter(self.modality.get("ModalityLUTSequence") or ()), None)
+        self.bits = header.get("BitsStored", header.BitsAllocated)
+        rescaled = (self.modality.RescaleSlope, self.modality.RescaleIntercept) != (1, 0)
+        if self.kind.startswith("MONOCHROME"):
+            bits = self.bits if self.table is None else self.table.LUTDescriptor[2]
+            self.deep: bool = old or rescaled or bits > 8
+        else:
+            self.deep = self.kind != "PALETTE COLOR" and self.bits > 8
+
+    def stored(self) -> np.ndarray:
+        from pydicom import dcmread
+
+        # pydicom's reader of pixels alone fails on deflated files, and on a wrong transfer syntax.
+        self.file.seek(0)
+        return dcmread(self.file).pixel_array
+
+    def values(self, stored: np.ndarray) -> np.ndarray:
+        """Rows x width x (1 or 3): float32 if `deep`, and otherwise uint8."""
+        from pydicom.pixels import apply_color_lut
+
+        if self.kind == "PALETTE COLOR":
+            # Files differ in which byte of a 16-bit word holds an entry of 8 bits.
+            every = np.arange(2**self.bits).astype(stored.dtype)
+            wide = apply_color_lut(every, self.header).max() > 255
+            return (apply_color_lut(stored, self.header)[..., :3] >> 8 * int(wide)).astype(np.uint8)
+        values = self._grey(stored)[..., None] if self.kind.startswith("MONOCHROME") else stored
+        return values.astype(np.float32 if self.deep else np.uint8)
+
+    def _grey(self, stored: np.ndarray) -> np.ndarray:
+        from pydicom.pixels import apply_modality_lut
+
+        signed, inverted = self.header.get("PixelRepresentation"), self.kind == "MONOCHROME1"
+        if self.table is not None and not self.old:  # the standard inverts last
+            values = apply_modality_lut(stored, self.modality)
+            return 2 ** self.table.LUTDescriptor[2] - 1 - values if inverted else values
+        if inverted:  # mirroring the range that can be stored also mirrors a rescaled one
+            stored = (-1 if signed else 2**self.bits - 1) - stored.astype(np.int64)
+        if self.deep:
+            return apply_modality_lut(stored, self.modality)
+        from_zero = stored.astype(np.int32) + (2 ** (self.bits - 1) if signed else 0)
+        return from_zero * 255 // (2**self.bits - 1)
+
+
+def _modality(header: Any) -> Any:
+    """Where the rescale or the modality table is. An enhanced file has it in a functional group."""
+    modality = header
+    for name in ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"):
+        for group in header.get(name) or ():
+            modality = next(iter(group.get("PixelValueTransformationSequence") or ()), modality)
+    for name, neutral in (("RescaleSlope", 1), ("RescaleIntercept", 0)):
+        if modality.get(name) is None:  # absent or empty; pydicom needs both
+            setattr(modality, name, neutral)
+    return modality

@@ -1,0 +1,124 @@
+"""The figures that `evaluate` reports, with bootstrap intervals.
+
+A resample is a weight for each group: how often it was drawn. Every figure follows from sums of
+those weights, so one sparse product serves many resamples. scikit-learn, which gives the AUROC and
+the average precision themselves, would sort the images again for each one.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..data.examples import UNKNOWN
+from .metrics import Scores
+
+RESAMPLES = 1000
+_WEIGHTS_AT_A_TIME = 2**23
+
+Key = tuple[str, int | None]  # a figure's name, and its output if it is of one
+Thresholds = Sequence[float | None] | None
+Tally = Callable[..., np.ndarray]
+
+
+class Figure(NamedTuple):
+    """With its 95% percentile interval. None stands for what is undefined."""
+
+    value: float | None
+    low: float | None
+    high: float | None
+
+
+def figures(
+    scores: Scores, thresholds: Thresholds, groups: Sequence[str] | None = None
+) -> dict[Key, Figure]:
+    """Given each image's group, it draws whole groups for the intervals."""
+    members = np.unique(groups or [""] * scores.count, return_inverse=True)[1]
+    count = int(members.max()) + 1
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # of 0 / 0, where a class has no images
+        found = resampled(scores, thresholds, members, np.ones((count, 1)))
+        ends = _intervals(scores, thresholds, members) if count > 1 else [(None, None)] * len(found)
+    values: dict[Key, float | None] = {key: x[0] for key, x in found.items()}
+    values["mean AUROC", None] = scores.mean_auroc
+    values["mean average precision", None] = scores.mean_average_precision
+    for output, pair in enumerate(zip(scores.aurocs, scores.average_precisions)):
+        values["auroc", output], values["average_precision", output] = pair
+    return {
+        key: Figure(*(None if x is None or np.isnan(x) else float(x) for x in (value, *pair)))
+        for (key, value), pair in zip(values.items(), ends)
+    }
+
+
+def _intervals(scores: Scores, thresholds: Thresholds, members: np.ndarray) -> np.ndarray:
+    from scipy.stats import bootstrap  # slow to import
+
+    count = int(members.max()) + 1
+
+    def statistic(drawn: np.ndarray, axis: int) -> np.ndarray:
+        weights = np.stack([np.bincount(x, minlength=count) for x in np.atleast_2d(drawn)], 1)
+        found = np.stack([*resampled(scores, thresholds, members, weights.astype(float)).values()])
+        return found if drawn.ndim > 1 else found[:, 0]
+
+    draws = bootstrap(
+        (np.arange(count),),
+        statistic,
+        n_resamples=RESAMPLES,
+        batch=max(1, _WEIGHTS_AT_A_TIME // scores.count),
+        method="percentile",
+        random_state=np.random.default_rng(0),
+    ).bootstrap_distribution
+    # SciPy's own interval is undefined once a single draw lacks a rare class.
+    return np.nanpercentile(draws, [2.5, 97.5], axis=1).T
+
+
+def resampled(
+    scores: Scores, thresholds: Thresholds, members: np.ndarray, weights: np.ndarray
+) -> dict[Key, np.ndarray]:
+    """Each figure for each column of `weights`, whose rows are the groups that `members` index."""
+    from scipy.sparse import csr_array
+
+    def tally(amounts: np.ndarray, bins: np.ndarray | None = None, size: int = 1) -> np.ndarray:
+        """The weighted sum of the images' amounts, as bins x resamples."""
+        (used,) = amounts.nonzero()
+        places = 0 * used if bins is None else bins[used], members[used]
+        return csr_array((amounts[used].astype(float), places), (size, len(weights))) @ weights
+
+    labels, outputs = scores.labels.numpy(), scores.logits.shape[1]
+    known = tally((labels != UNKNOWN).reshape(len(labels), -1).sum(1))[0]
+    found: dict[Key, np.ndarray] = {
+        ("loss", None): tally(scores.losses.numpy())[0] / known,
+        ("error", None): tally(scores.misses.numpy())[0] / known,
+    }
+    if not scores.multi_label:
+        if outputs > 2:
+            found["top-5 error", None] = tally(scores.top5_misses.numpy())[0] / known
+        images = tally(np.ones(len(labels)), labels, outputs)
+        errors = tally(scores.misses.numpy(), labels, outputs) / images
+        found |= {("error", output): error for output, error in enumerate(errors)}
+        found["balanced accuracy", None] = 1 - np.nanmean(errors, 0)
+    for output, (truth, chances) in enumerate(scores.by_output()):
+        found["auroc", output], found["average_precision", output] = _areas(truth, chances, tally)
+        if thresholds:
+            threshold = thresholds[output]
+            for name, label in (("sensitivity", 1), ("specificity", 0)):
+                right = ((chances >= (threshold or 0)) == label).astype(int)
+                counts = tally((truth == label) & (threshold is not None), right, 2)
+                found[name, output] = counts[1] / counts.sum(0)
+    for title, name in (("mean AUROC", "auroc"), ("mean average precision", "average_precision")):
+        found[title, None] = np.nanmean([found[name, output] for output in range(outputs)], 0)
+    return found
+
+
+def _areas(truth: np.ndarray, chances: np.ndarray, tally: Tally) -> tuple[np.ndarray, np.ndarray]:
+    """AUROC and average precision."""
+    # Odd bins are the positives' distinct scores from the highest down, and even ones the gaps.
+    cuts = np.unique(-chances[truth == 1])
+    bins = cuts.searchsorted(-chances, "left") + cuts.searchsorted(-chances, "right")
+    positives = tally(truth == 1, bins // 2, len(cuts))
+    false = tally(truth == 0, bins, 2 * len(cuts) + 1).cumsum(0)
+    above, reached, true = false[:-1:2], false[1::2], positives.cumsum(0)
+    total = np.where(false[-1] > 0, positives.sum(0), np.nan)
+    auroc = 1 - (positives * (above + reached)).sum(0) / (2 * total * false[-1])
+    return auroc, (positives * true / (true + reached).clip(1)).sum(0) / total
