@@ -92,6 +92,7 @@ class TorchUnpickler(RestrictedUnpickler):
             "torch.nn.parameter.Parameter": _unwrapped,
             "torch.autograd.variable.Variable": _unwrapped,
             "torch._dynamo.eval_frame.OptimizedModule": _unwrapped,
+            "torch.fx.graph_module.reduce_graph_module": _traced_module,
         }
         if name.startswith("torch."):  # these have moved between modules
             builders |= {
@@ -193,6 +194,12 @@ def _unwrapped(data: object = None, *_: object) -> Tensor | Skipped:
     if data is None:
         return torch.empty(0, device="cpu")
     return data if isinstance(data, (Tensor, Skipped)) else Skipped()
+
+
+def _traced_module(attributes: object, *_: object) -> Skipped:
+    module = Skipped()
+    module.state = attributes
+    return module
 
 
 def _subclass(

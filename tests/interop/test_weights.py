@@ -250,6 +250,7 @@ def test_a_flipped_bit_is_noticed(tmp_path):
         lambda model: {"epoch": 3, "net": model, "optimizer": torch.optim.SGD(model.parameters())},
         lambda model: [nn.DataParallel(model)],
         lambda model: torch.compile(model, backend="eager"),
+        torch.fx.symbolic_trace,
         lambda model: {"model": small(small_inputs=False), "best": model.state_dict()},
     ],
 )
