@@ -217,7 +217,7 @@ def _mean_of(output: object) -> Tensor:
     """Squared, so that the output and a gradient of its size are kept, as by a real loss."""
     means = [x.square().mean().float() for x in tensors_in(output) if x.requires_grad]
     if not means:
-        raise InputError("the model's output needs no gradient; unfreeze it, or pass loss=")
+        raise InputError("the model's output needs no gradient; set requires_grad, or pass loss=")
     return torch.stack(means).sum()
 
 
@@ -257,7 +257,7 @@ def _in_training(model: nn.Module, inputs: Sequence[Tensor]) -> Iterator[None]:
             for module in model.modules():  # a graph that awaits backward may have saved them
                 for name, buffer in module.named_buffers(recurse=False):
                     setattr(module, name, buffer.clone())
-            if not model.training:  # otherwise what is in eval mode was frozen on purpose
+            if not model.training:  # otherwise what is in eval mode was put there on purpose
                 model.train()
             model.zero_grad()
             yield

@@ -170,7 +170,7 @@ class _Sketch(OwnMode):
         return self.blank(input.shape[1], input.value._replace(norm=norm))
 
     def scale(self, x: _Blank, factor: Tensor) -> _Blank:
-        """A frozen norm is written as `x * scale + bias`."""
+        """FrozenBatchNorm2d is written as `x * scale + bias`."""
         weight = self._per_channel(factor, x)
         mean, var = torch.zeros_like(weight).detach(), torch.ones_like(weight).detach()
         return self.batch_norm(x, mean, var, weight, eps=0.0)

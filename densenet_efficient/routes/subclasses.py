@@ -132,7 +132,7 @@ class _Listing(OwnMode):
             return args[0]
         device = kwargs.get("device") or (given[0].device if given else torch.device("cpu"))
         out = map_tensors(
-            lambda x: _blank(x, device), _outputs(func, _frozen(args), _frozen(kwargs))
+            lambda x: _blank(x, device), _outputs(func, _to_key(args), _to_key(kwargs))
         )
         for x in tensors_in(out):
             self.numbers[x.untyped_storage()] = self.input + len(self.numbers)
@@ -143,24 +143,26 @@ def _blank(like: Tensor, device: torch.device) -> Tensor:
     return torch.empty_strided(like.shape, [0] * like.dim(), dtype=like.dtype, device=device)
 
 
-def _frozen(value: object) -> object:
+def _to_key(value: object) -> object:
     """Arguments as a key: a tensor becomes its type and size."""
     if isinstance(value, Tensor):
         return Tensor, value.dtype, value.shape
     if isinstance(value, Mapping):
-        return dict, tuple((k, _frozen(v)) for k, v in value.items() if k != "device")
-    return (list, *map(_frozen, value)) if isinstance(value, (list, tuple)) else value
+        return dict, tuple((k, _to_key(v)) for k, v in value.items() if k != "device")
+    return (list, *map(_to_key, value)) if isinstance(value, (list, tuple)) else value
 
 
-def _thawed(value: Any) -> Any:
+def _from_key(value: Any) -> Any:
     if not isinstance(value, tuple):
         return value
     if value[0] is Tensor:
         return torch.empty(value[2], dtype=value[1], device="meta")
-    return {k: _thawed(v) for k, v in value[1]} if value[0] is dict else [*map(_thawed, value[1:])]
+    return (
+        {k: _from_key(v) for k, v in value[1]} if value[0] is dict else [*map(_from_key, value[1:])]
+    )
 
 
 @functools.lru_cache(maxsize=4096)
 def _outputs(func: Callable[..., object], args: object, kwargs: object) -> object:
     with torch.profiler.record_function(_torch.SHAPES_ONLY):
-        return func(*_thawed(args), **_thawed(kwargs))
+        return func(*_from_key(args), **_from_key(kwargs))

@@ -27,7 +27,7 @@ class Learner:
         self.device = next(model.parameters()).device
         self.optimizer = _optimizer(config, model, self.device.type in FUSED_ON)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=config.precision == "float16")
-        self.frozen: bool | None = None
+        self.head_only: bool | None = None
         self.parallel: nn.Module
         self.forward: Callable[[Tensor], Tensor]
         self.begin_epoch(0)  # DDP gives every process the first one's weights
@@ -39,14 +39,14 @@ class Learner:
         return self.model if self.average is None else self.average
 
     def begin_epoch(self, epoch: int) -> None:
-        if (frozen := epoch < self.config.freeze_epochs) != self.frozen:
-            self.frozen = frozen
-            self.model.features.requires_grad_(not frozen)
+        if (head_only := epoch < self.config.freeze_epochs) != self.head_only:
+            self.head_only = head_only
+            self.model.features.requires_grad_(not head_only)
             # DDP settles which parameters it exchanges when it is made.
             self.parallel = self.group.wrap(self.model, self.device)
             self.forward = torch.compile(self.parallel) if self.config.compile else self.parallel
         self.parallel.train()
-        self.model.features.train(not frozen)
+        self.model.features.train(not head_only)
 
     def step(
         self,
