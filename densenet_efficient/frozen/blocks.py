@@ -1,40 +1,30 @@
 """Reads dense blocks in eval mode as the stages that compute the same for every input size."""
 
-import pickle
-import random
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .. import _torch
 from ..kernels.interface import same_padding
 from ..kernels.native.frozen import Stage
 from ..ops.context import ORDINARY_TENSORS, Args, Kwargs
-from ..ops.modules import CONVS, METHODS, has_hooks_within, is_patched, patched_function
+from ..ops.modules import CONVS, has_hooks, has_hooks_within, patched_function
 from ..ops.snapshot import Snapshot
 from ..routes.choose import RoutedBlock
 from ..routes.plan import Routed
 from ..routes.records import Layers
 from ..routes.sketch import sketch
 from ..routes.unknown import UnknownBlock
-from .contents import Contents
+from .fingerprint import Fingerprint
 from .stages import Reading, Signature, input_of, pointwise
 
 _SIZES = {Tensor.shape.__get__, Tensor.size, Tensor.numel, Tensor.__len__}  # type: ignore[attr-defined]
 
 
-def is_unmodified(module: nn.Module) -> bool:
-    """Whether it has no hook, and no method replaced on it, on its class or on a base class."""
-    replaced = vars(module).keys() & METHODS or is_patched(type(module))
-    return not (replaced or _torch.has_own_hooks(module))
-
-
 def read_block(block: RoutedBlock | UnknownBlock) -> Reading | str:
     """A string says why it cannot be packed."""
-    if not (block._only_routes() and is_unmodified(block)) or patched_function([block]):
+    if not block._only_routes() or has_hooks(block) or patched_function([block]):
         return "it has a hook, or code that it runs has been replaced"
     if isinstance(block, RoutedBlock):
         return _read(block, lambda takes: takes.reader().layers(block))
@@ -56,26 +46,22 @@ def _read_copy(block: nn.Module, forward: Callable[[Tensor], object]) -> Reading
         return "it is not made of stock layers"
 
     def read(takes: Signature) -> Layers | str:
-        blind, before, state = _WithoutSizes(), Snapshot([block]), _other_random_state()
+        blind, before = _WithoutSizes(), Snapshot([block])
 
         def blindly(x: Tensor) -> object:
             with blind:
                 return forward(x)
 
-        contents = Contents(block.modules())
+        fingerprint = Fingerprint(block.modules())
         with before:
             layers = sketch(blindly, takes.reader().x)
-            if before.torch_drew() or _other_random_state() != state:
+            if Snapshot([block]).random_state() != before.random_state():
                 return "it draws random numbers in eval mode"
-            if contents.have_changed() and not isinstance(layers, str):
+            if fingerprint.has_changed() and not isinstance(layers, str):
                 return "it changes its own attributes when it runs"
         return _WithoutSizes.REASON if blind.was_asked else layers
 
     return _read(block, read)
-
-
-def _other_random_state() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 class _WithoutSizes(TorchFunctionMode):

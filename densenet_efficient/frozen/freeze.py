@@ -16,10 +16,11 @@ from ..kernels.native import abi
 from ..kernels.native.frozen import Packed, Program, pack
 from ..kernels.selection import choose_backend
 from ..models.blocks import Features
+from ..ops.modules import is_stock
 from ..routes.choose import RoutedBlock
 from ..routes.plan import Routed
 from ..routes.unknown import UnknownBlock
-from .blocks import is_unmodified, read_block, read_layers
+from .blocks import read_block, read_layers
 from .modules import Frozen, PackedBlock, PackedForward, PackedSequential, Run, refuse_loading
 from .stages import Reading, Signature, read_neighbours
 
@@ -119,11 +120,7 @@ class _Packer:
         for key, child in list(_torch.children(module).items()):
             if child is not None and (packed := self.visit(child, f"{name}.{key}")) is not child:
                 setattr(module, key, packed)
-        if (
-            type(module) is Features
-            and is_unmodified(module)
-            and (runs := self._runs(module, name))
-        ):
+        if is_stock(module, (Features,)) and (runs := self._runs(module, name)):
             module.__class__ = PackedSequential  # type: ignore[assignment]
             vars(module).pop("_dense_runs", None)
             vars(module)["runs"] = runs

@@ -18,7 +18,7 @@ from ..ops.layout import is_channels_last
 from ..routes.plan import Routed, choices
 from ..routes.records import Order
 from ..routes.subclasses import bare, is_python_subclass
-from .contents import Contents
+from .fingerprint import Fingerprint
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -96,17 +96,17 @@ class Run:
     order: Order | None  # of the output's channels
     blocks: list[Routed]
     modules: list[nn.Module]
-    contents: Contents = field(init=False)
+    fingerprint: Fingerprint = field(init=False)
 
     def seal(self) -> None:
         """From now on, any change to the modules means that they run, and not the program."""
-        self.contents = Contents(part for module in self.modules for part in module.modules())
+        self.fingerprint = Fingerprint(part for module in self.modules for part in module.modules())
 
     def applies(self) -> bool:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(Run.applies)(self)
         is_watched = _torch.has_global_hooks() or operators_observed()
-        return not (is_watched or self.contents.have_changed())
+        return not (is_watched or self.fingerprint.has_changed())
 
     def __call__(self, x: Tensor) -> Tensor:
         out = _run(self.program, x, self.blocks)

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import pickle
 import random
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -68,6 +69,10 @@ class Snapshot:
     def torch_drew(self) -> bool:
         """Whether torch has drawn a random number since."""
         return not all(torch.equal(read(), state) for read, state in self._torch)
+
+    def random_state(self) -> bytes:
+        """What it holds of every generator, in a form that can be compared."""
+        return pickle.dumps([s.numpy() if isinstance(s, Tensor) else s for _, s in self._random])
 
     def restore(self) -> None:
         for container, before in self._containers:

@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -445,6 +446,34 @@ def test_a_copy_is_packed_only_if_every_call_would_do_the_same(quirk, reason):
         frozen = freeze(model)
     assert torch.equal(torch.get_rng_state(), before[0]) and random.getstate() == before[1]
     same(frozen(x), plain(model, x))
+
+
+@needs_native
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (random.Random, lambda source: source.random()),
+        (np.random.default_rng, lambda source: source.random()),
+        (torch.Generator, lambda source: torch.rand((), generator=source)),
+    ],
+)
+@pytest.mark.parametrize("draws", [False, True])
+@pytest.mark.filterwarnings("error:freeze packed nothing")
+def test_a_copy_that_draws_from_its_own_generator_is_not_packed(make, draw, draws):
+    class Drawing(Quirky):
+        def quirk(self, x):
+            return self.draws and draw(self.source) < 0.5
+
+    model, x = nn.Sequential(nn.Sequential(Drawing(3), Drawing(6))), images()
+    for layer in model[0]:
+        layer.source, layer.draws = make(), False
+    converted(model)[0][1].draws = draws
+    with packing_nothing("random numbers") if draws else contextlib.nullcontext():
+        frozen = freeze(model)
+    for _ in range(8):
+        with plainly():
+            expected = model.eval()(x)
+        same(frozen(x), expected)
 
 
 @needs_native

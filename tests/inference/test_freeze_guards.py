@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from densenet_efficient import DenseBlock, _torch, freeze
+from densenet_efficient import DenseBlock, _torch, convert, freeze
 from densenet_efficient.interop.library import ADAPTERS
 from densenet_efficient.ops.modules import qualified_name
 from densenet_efficient.routes.registry import ACTIVATIONS, CHAINS, LAYERS, NORMS
@@ -136,6 +136,18 @@ def test_code_that_is_patched_when_it_freezes(owner, name):
     usual = freeze(model)(x)
     with mock.patch.object(owner, name, lambda *args, **kwargs: real(*args, **kwargs) + 0.1):
         same(actual := freeze(model)(x), plain(model, x))
+    assert not torch.allclose(actual, usual)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_patched_base_class_that_only_super_reaches():
+    model = library("timm.models.densenet").DenseNet(4, (2, 2))
+    model = convert(scramble(library("timm.layers").convert_sync_batchnorm(model)).double().eval())
+    real, x = nn.SyncBatchNorm.forward, images(size=(1, 3, 20, 20))
+    usual = freeze(model)(x)
+    with mock.patch.object(nn.SyncBatchNorm, "forward", lambda *args: real(*args) + 1):
+        same(actual := freeze(model)(x), plain(model, x))
+        same(model(x), actual)
     assert not torch.allclose(actual, usual)
 
 

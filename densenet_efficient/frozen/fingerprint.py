@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .. import _torch
 
 
-class Contents:
+class Fingerprint:
     """The attributes, hooks, children and tensors that modules have now.
 
     A write through `.data` leaves no trace, so it is not seen.
@@ -25,7 +25,7 @@ class Contents:
         self.tensors = [value for value in self.values if isinstance(value, Tensor)]
         self.versions: list[int] | None = self._versions()
 
-    def have_changed(self) -> bool:
+    def has_changed(self) -> bool:
         values = self._values()
         is_same = len(values) == len(self.values) and all(map(operator.is_, values, self.values))
         return not is_same or self.versions != self._versions()
