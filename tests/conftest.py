@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 from typing import NamedTuple
 
 import pytest
@@ -34,6 +35,15 @@ if path := os.environ.get("SIMULATED"):
 GPU = "sim" if path else "cuda"
 CUDA = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 MARKS = {"cpu": [], "cuda": CUDA, "sim": [pytest.mark.simulated]}
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Lists for .ci/run the tests that lacked something which another release of torch may have."""
+    if path := os.environ.get("SKIPPED_TESTS"):
+        with open(path, "a", encoding="utf-8") as file:
+            for report in terminalreporter.stats.get("skipped", ()):
+                if re.search("not import|not installed|TorchScript", report.longrepr[2]):
+                    print(report.nodeid, file=file)
 
 
 class Engine(NamedTuple):
