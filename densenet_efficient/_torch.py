@@ -142,6 +142,7 @@ _probe("torch", "ops.aten.add.Tensor._schema")
 _probe("torch", "_foreach_lerp_", essential=False)
 _probe("torch", "_foreach_add_", essential=False)
 _probe("torch", "_foreach_copy_", essential=False)
+_cudnn_reserve = _probe("torch._C", "_get_cudnn_batch_norm_reserve_space_size", essential=False)
 
 
 def version(x: Tensor) -> int:
@@ -163,6 +164,12 @@ def has_hooks_after_accumulation(x: Tensor) -> bool:
 
 def schema(operator: Operator) -> torch.FunctionSchema:
     return operator._schema
+
+
+def cudnn_needs_reserve(x: Tensor) -> bool:
+    """Whether cuDNN's batch norm backward on `x` reads space that its own forward has filled."""
+    name = "torch._C:_get_cudnn_batch_norm_reserve_space_size"
+    return x.is_cuda and (not _has(name) or _cudnn_reserve(x, True) > 0)
 
 
 def lerp_all(starts: Sequence[Tensor], ends: Sequence[Tensor], weight: float) -> None:

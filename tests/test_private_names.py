@@ -47,7 +47,8 @@ def without(name):
     torch.testing.assert_close(state(model.features), state(plain))
     said = {w.category for w in caught if last in str(w.message)}
     assert (de.MemoryFallbackWarning in said) == (route == "plain"), said
-    assert said or last in ("_profiler_enabled", "BackendCompilerFailed"), "no warning"
+    unused = last in ("_profiler_enabled", "BackendCompilerFailed") or "cudnn" in last
+    assert said or unused, "no warning"
 
 for name in sys.argv[1:]:
     if not os.fork():

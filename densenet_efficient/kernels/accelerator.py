@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .. import _torch
 from .._device import takes_channels_last
 from .._setting import Setting
 from . import batch_norm
@@ -138,9 +139,9 @@ class Maps:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The gradients of a norm's input, weight and bias, with the batch's statistics."""
         vectors = weight, None, None, mean, inverse_std
-        if (images := self._for_cudnn(eps, x, grad, weight, mean, inverse_std)) is None:
+        images = self._for_cudnn(eps, x, grad, weight, mean, inverse_std)
+        if images is None or _torch.cudnn_needs_reserve(images):
             return aten.native_batch_norm_backward.default(grad, x, *vectors, True, eps, [True] * 3)
-        # cuDNN needs reserved space only for an activation or a sum that it fuses.
         reserve = x.new_empty(0, dtype=torch.uint8)
         incoming, weight_grad, bias_grad = aten.cudnn_batch_norm_backward.default(
             images, _like(images, grad), *vectors, eps, reserve

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from densenet_efficient import DenseNet, convert, use_route
+from densenet_efficient import DenseNet, _torch, convert, use_route
 from densenet_efficient._device import autocast, memory_format
 from tests.interop.networks import Residual
 from tests.support import plainly, relative_error, same, scramble, step
@@ -76,6 +76,14 @@ def test_norms_that_go_to_cudnn(sim, monkeypatch, growth, inputs, dims, precisio
             allowed = 3 * relative_error(plain[key].cpu(), value) + max(2e-5, 20 * eps)
             assert relative_error(ours[key].cpu(), value) <= allowed, key
     assert len(calls) >= 10 * (growth == 8) if CUDAS_PATH else not calls
+
+
+def test_cudnn_gets_no_backward_that_needs_its_own_forward(sim, monkeypatch):
+    model, x = DenseNet(8, (2, 2), act_layer=nn.SiLU).to(sim), torch.randn(3, 3, 6, 6).to(sim)
+    expected = step(copy.deepcopy(model), x, plainly)
+    monkeypatch.setattr(_torch, "cudnn_needs_reserve", lambda _: True)
+    monkeypatch.setattr(torch.ops.aten.cudnn_batch_norm_backward, "default", pytest.fail)
+    same(step(model, x), expected, 1e-4)
 
 
 def test_convert_a_model_that_is_on_the_device(sim):
