@@ -1,7 +1,7 @@
 """Every private name of torch that the package uses, probed once.
 
-A release of torch may drop any of them. If an essential one is gone, `lacking()` names it and only
-the plain route runs, which uses none. The others have a slower way round, which warns.
+A release of torch may drop any of them. If an essential one is gone, `missing_name()` says so and
+only the plain route runs, which uses none. The others have a slower way round, which warns.
 """
 
 import functools
@@ -61,7 +61,7 @@ def _warn_once(name: str) -> None:
 
 
 @constant_when_compiled
-def lacking() -> str | None:
+def missing_name() -> str | None:
     """An essential name that this torch lacks. The first call warns of it."""
     if not _ESSENTIAL:
         return None

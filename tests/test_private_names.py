@@ -63,7 +63,7 @@ for name in sys.argv[1:]:
 
 
 def test_this_torch_has_them_all():
-    assert all(_torch.PROBED.values()) and _torch.lacking() is None
+    assert all(_torch.PROBED.values()) and _torch.missing_name() is None
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

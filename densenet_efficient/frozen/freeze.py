@@ -85,7 +85,7 @@ def _with_uncopied_forward(own: nn.Module, original: nn.Module) -> list[str]:
 
 
 def _why_no_kernels(model: nn.Module) -> str | None:
-    if name := _torch.lacking():
+    if name := _torch.missing_name():
         return f"this torch has no {name}"
     if not any(parameter.is_cpu for parameter in model.parameters()):
         return "the model has no parameters on the CPU"

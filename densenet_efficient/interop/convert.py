@@ -48,7 +48,7 @@ def convert(
     blocks = [Block(module) for module in model.modules() if is_known(module)]
     example = None if example_inputs is None else Example.of(example_inputs)
     if example is not None:
-        if name := _torch.lacking():
+        if name := _torch.missing_name():
             raise RuntimeError(f"example_inputs needs {name}, which this torch lacks")
         if any(map(nn.parameter.is_lazy, model.parameters())):
             raise ValueError("the model has lazy modules; call it once before converting it")

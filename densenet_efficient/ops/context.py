@@ -74,7 +74,7 @@ def transformed() -> Fallback | None:
     """Whether torch is tracing or transforming the code that is running."""
     if _torch.is_exporting() or torch.jit.is_tracing():
         return Fallback("the model is being exported or traced")
-    if name := _torch.lacking():
+    if name := _torch.missing_name():
         return Fallback(f"this torch has no {name}", "Upgrade densenet_efficient")
     eager = not torch.compiler.is_compiling()
     if eager and any(mode.is_infra_mode() for mode in _torch.dispatch_modes()):
@@ -105,14 +105,29 @@ def needs_plain_backward(grad: Tensor) -> bool:
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """The type that autocast gives a convolution of `x`, or None where it leaves it alone."""
-    kind = x.device.type
-    has_autocast = kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)
-    if x.dtype != torch.float64 and has_autocast and torch.is_autocast_enabled(kind):
-        return torch.get_autocast_dtype(kind)
+    if x.dtype != torch.float64 and _autocasts(x.device.type):
+        return torch.get_autocast_dtype(x.device.type)
     return None
 
 
-def no_autocast(x: Tensor) -> AbstractContextManager[object]:
-    if autocast_dtype(x) is None:
-        return nullcontext()
-    return torch.autocast(x.device.type, enabled=False)
+def no_autocast(where: Tensor | torch.device) -> AbstractContextManager[object]:
+    kind = (where.device if isinstance(where, Tensor) else where).type
+    return torch.autocast(kind, enabled=False) if _autocasts(kind) else nullcontext()
+
+
+def _autocasts(kind: str) -> bool:
+    has_autocast = kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)
+    return has_autocast and torch.is_autocast_enabled(kind)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being captured, so that the host cannot read the device."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def may_use_tf32(device: torch.device) -> bool:
+    """Whether float32 products on this device may round their operands to fewer bits."""
+    if device.type != "cuda":
+        return device.type != "cpu"
+    settings = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    return any(setting.fp32_precision == "tf32" for setting in settings)

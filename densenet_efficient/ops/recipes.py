@@ -1,21 +1,20 @@
 """How a tensor was made, saved for backward in the tensor's place. `recorder` writes these."""
 
 import weakref
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _torch
-from .context import no_autocast
+from .context import Kwargs
 from .versions import Version
 
-# A layer's backward asks for its activation twice and then for its concatenation, so rebuilt
-# tensors are kept. One goes with the last graph node that saved it, or when four newer ones exist.
-_KEPT = 4
-_rebuilt: deque[weakref.ref["Recipe"]] = deque()
+# For the first product after a concatenation, the second and so on: the widths that it has had.
+Widths = dict[int, set[int]]
+Results = Sequence[Tensor]
 
 
 class Source:
@@ -23,9 +22,9 @@ class Source:
 
     def __init__(self, x: Tensor) -> None:
         self.values = x.detach()
-        self.origin: Tensor | None = x  # until the values are out of everyone else's reach
+        self.original: Tensor | None = x  # until the values are out of everyone else's reach
         self.version = _torch.version(x)
-        self.needed = False
+        self.widths: Widths | None = None  # of the chain that it is a piece of
         self._guard: Version | None = None
         self._packed: tuple[Callable[..., Tensor], object] | None = None
         self._unpacked_in = -1
@@ -35,16 +34,16 @@ class Source:
 
         After a write that was not seen it is too late, and backward will say so.
         """
-        if self.origin is not None and _torch.version(self.origin) == self.version:
-            self.values, self.origin = self.values.clone(), None
+        if self.original is not None and _torch.version(self.original) == self.version:
+            self.values, self.original = self.values.clone(), None
 
     def release(self) -> weakref.ref[Tensor] | None:
-        """Let go of the original. If it lives on, someone can write to it unseen."""
-        origin, self.origin = self.origin, None
-        if origin is None:
+        """Let go of the originalal. If it lives on, someone can write to it unseen."""
+        original, self.original = self.original, None
+        if original is None:
             return None
-        self._guard = Version(origin, self.version)
-        return weakref.ref(_torch.base_of(origin))
+        self._guard = Version(original, self.version)
+        return weakref.ref(_torch.base_of(original))
 
     def settle(self, reachable: bool, outer: _torch.Hooks | None) -> None:
         if reachable and self._guard is not None and self._guard.holds():
@@ -61,106 +60,196 @@ class Source:
         return self.values
 
 
+class Layout(NamedTuple):
+    size: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, x: Tensor) -> "Layout":
+        return cls(x.shape, x.stride(), x.dtype)
+
+    def empty(self, device: torch.device) -> Tensor:
+        return torch.empty_strided(self.size, self.strides, dtype=self.dtype, device=device)
+
+
 class Recipe:
-    """An operator's call that fills a whole storage. Tensors among its arguments are `Part`s."""
+    """One call of an operator. Each tensor among its arguments is a `Part`, or a private copy."""
 
     def __init__(
         self,
-        operator: _torch.Operator,
+        operator: Callable[..., Any],
         args: Sequence[object],
-        kwargs: dict[str, object],
-        out: Tensor,
+        kwargs: Kwargs,
+        layouts: dict[int, Layout],
+        device: torch.device,
+        in_place: bool = False,
     ) -> None:
         self.operator, self.args, self.kwargs = operator, args, kwargs
-        self.size, self.strides, self.dtype = out.shape, out.stride(), out.dtype
-        flat = (part for arg in args for part in (arg if isinstance(arg, list) else [arg]))
-        self.parts = [part for part in flat if isinstance(part, (Source, View))]
-        earlier = [part.recipe for part in self.parts if isinstance(part, View)]
-        for recipe in earlier:
-            recipe.readers += 1
-        self.depth: int = 1 + max((recipe.depth for recipe in earlier), default=0)
-        self.joins: bool = self.is_cat or any(recipe.joins for recipe in earlier)
-        self.in_place, self.needed = False, False
-        self.readers: int = 0  # the recipes and graph nodes that read it
-        self._kept: tuple[Tensor, int] | None = None
+        self.layouts, self.device = layouts, device  # of the results that can be asked for
+        self.in_place = in_place
+        parts = list(_parts_in((*args, *kwargs.values())))
+        self.sources = [part for part in parts if isinstance(part, Source)]
+        self.earlier = list({part.recipe: None for part in parts if isinstance(part, View)})
+        # The recorder numbers its recipes, and the layers that they belong to, in order.
+        self.number = self.layer = 0
+        self.saved = False  # by a node of the graph
+        self.is_piece = False
+        self.kept: list[tuple[Tensor, int]] | None = None  # rebuilt results, with their versions
 
     @property
     def is_cat(self) -> bool:
         return self.operator is torch.ops.aten.cat.default
 
-    def need(self, sources: list[Source]) -> None:
-        """Add the sources that it starts from, and that are not there yet."""
-        if self.needed:
-            return
-        self.needed = True
-        for part in self.parts:
-            if isinstance(part, View):
-                part.recipe.need(sources)
-            elif not part.needed:
-                part.needed = True
-                sources.append(part)
+    @property
+    def is_read(self) -> bool:
+        return self.operator is Tensor.detach
 
-    def build(self, to_overwrite: bool = False) -> Tensor:
-        kept = self._kept
-        if kept is not None and _torch.version(kept[0]) == kept[1]:
-            return kept[0].clone() if to_overwrite else kept[0]
-        out = self._run()
-        if self.readers <= 1 and to_overwrite:
-            return out
-        self._kept = out, _torch.version(out)
-        _rebuilt.append(weakref.ref(self))
-        while len(_rebuilt) > _KEPT:
-            if (oldest := _rebuilt.popleft()()) is not None:
-                oldest._kept = None
-        return out.clone() if to_overwrite else out
+    def read_from(self, source: Source) -> None:
+        """Its one result turns out to be kept, so nothing needs to run."""
+        self.operator, self.args, self.kwargs = Tensor.detach, (source,), {}
+        self.sources, self.earlier, self.in_place = [source], [], False
 
-    def _run(self) -> Tensor:
+    def still_kept(self) -> Results | None:
+        kept = self.kept
+        if kept is None or any(_torch.version(x) != version for x, version in kept):
+            return None
+        return [x for x, _ in kept]
+
+    def run(self, built: dict["Recipe", Results]) -> Results:
+        args = [_resolve(arg, built) for arg in self.args]
+        kwargs = {name: _resolve(arg, built) for name, arg in self.kwargs.items()}
+        if self.is_cat:
+            kwargs["out"] = self.layouts[0].empty(self.device)
+        out = (torch.cat if self.is_cat else self.operator)(*args, **kwargs)
         if self.in_place:
-            target = self.parts[0]
-            assert isinstance(target, View)
-            out = target.recipe.build(to_overwrite=True)
-            with no_autocast(out):
-                self.operator(target.of(out), *map(_resolve, self.args[1:]), **self.kwargs)
-            return out
-        args = [_resolve(arg) for arg in self.args]
-        first = args[0][0] if isinstance(args[0], list) else self._device_of(args)
-        with no_autocast(first):
-            if self.is_cat:
-                return torch.cat(*args, out=self._empty(first))
-            out = self.operator(*args, **self.kwargs)
-        out = out[0] if isinstance(out, tuple) else out
-        return out if out.stride() == self.strides else self._empty(out).copy_(out)
-
-    @staticmethod
-    def _device_of(args: Sequence[object]) -> Tensor:
-        return max((arg for arg in args if isinstance(arg, Tensor)), key=Tensor.numel)
-
-    def _empty(self, like: Tensor) -> Tensor:
-        return like.new_empty_strided(self.size, self.strides, dtype=self.dtype)
+            return [built[self.earlier[0]][self.args[0].result]]  # type: ignore[attr-defined]
+        results = list(out) if isinstance(out, (tuple, list)) else [out]
+        for index, layout in self.layouts.items():
+            if (results[index].stride(), results[index].storage_offset()) != (layout.strides, 0):
+                results[index] = layout.empty(self.device).copy_(results[index])
+        unused = results[0].new_empty(0) if len(results) > len(self.layouts) else results[0]
+        return [x if index in self.layouts else unused for index, x in enumerate(results)]
 
 
 class View(NamedTuple):
-    """A tensor that lies in a recipe's storage."""
+    """A tensor that lies in the storage of a recipe's result."""
 
     recipe: Recipe
+    result: int
     size: torch.Size
     strides: tuple[int, ...]
     offset: int
 
-    def of(self, whole: Tensor) -> Tensor:
-        return whole.as_strided(self.size, self.strides, self.offset)
+    def of(self, results: Results) -> Tensor:
+        return results[self.result].as_strided(self.size, self.strides, self.offset)
 
     def is_whole(self) -> bool:
-        return (self.size, self.strides, self.offset) == (self.recipe.size, self.recipe.strides, 0)
-
-    def read(self) -> Tensor:
-        return self.of(self.recipe.build())
+        layout = self.recipe.layouts[self.result]
+        return (self.size, self.strides, self.offset) == (layout.size, layout.strides, 0)
 
 
-Part = Source | View
+class Piece(NamedTuple):
+    """What a concatenation takes of a tensor: all of it, or a crop."""
+
+    whole: Source | View
+    starts: tuple[int, ...]
+    size: tuple[int, ...]
 
 
-def _resolve(arg: object) -> Any:
+Part = Source | View | Piece
+
+
+def pieces_of(view: View, axis: int, dtype: torch.dtype) -> list[Piece] | None:
+    """If it is a concatenation on this axis or a crop of one: the crops of its pieces."""
+    size, strides, own_dtype = view.recipe.layouts[view.result]
+    if not view.recipe.is_cat or (view.recipe.args[1], own_dtype) != (axis, dtype):
+        return None
+    pieces: list[Piece] = view.recipe.args[0]  # type: ignore[assignment]
+    if view.is_whole():
+        return pieces
+    if view.strides != strides:
+        return None
+    starts, rest = [0] * len(size), view.offset
+    for dim in sorted((d for d in range(len(size)) if size[d] > 1), key=lambda d: -strides[d]):
+        starts[dim], rest = divmod(rest, strides[dim])
+    if rest or any(start + n > most for start, n, most in zip(starts, view.size, size)):
+        return None
+    cropped, start = [], starts[axis]
+    for piece in pieces:
+        own_starts, own_size = list(starts), list(view.size)
+        own_starts[axis] = max(start, 0)
+        own_size[axis] = min(start + view.size[axis], piece.size[axis]) - own_starts[axis]
+        if own_size[axis] > 0:
+            moved = tuple(a + b for a, b in zip(piece.starts, own_starts))
+            cropped.append(Piece(piece.whole, moved, tuple(own_size)))
+        start -= piece.size[axis]
+    return cropped
+
+
+class Builder:
+    """Rebuilds the tensors of one block's call, and keeps those that backward will ask for soon.
+
+    A kept tensor goes with the last graph node that saved it. If the graph is retained, it goes
+    when backward, which visits nodes last first, has passed the place where it was made.
+    """
+
+    def __init__(self) -> None:
+        self._keeping: list[weakref.ref[Recipe]] = []
+
+    def build(self, view: View, recipes_before: int) -> Tensor:
+        """For a node that saved `view` when the recorder had written that many recipes."""
+        keeping, self._keeping = self._keeping, []
+        for reference in keeping:
+            if (recipe := reference()) is not None and recipe.number > recipes_before:
+                recipe.kept = None
+            elif recipe is not None:
+                self._keeping.append(reference)
+
+        built, to_run, pending = {}, set(), [view.recipe]
+        while pending:
+            if (recipe := pending.pop()) not in to_run and recipe not in built:
+                if (kept := recipe.still_kept()) is None:
+                    to_run.add(recipe)
+                    pending += recipe.earlier
+                else:
+                    built[recipe] = kept
+        readers = Counter(earlier for recipe in to_run for earlier in recipe.earlier)
+        for recipe in sorted(to_run, key=lambda recipe: recipe.number):
+            given = {earlier: built[earlier] for earlier in recipe.earlier}
+            if recipe.in_place:
+                target = recipe.earlier[0]
+                unshared = target in to_run and readers[target] == 1 and target.kept is None
+                if not unshared or target.is_read:
+                    given[target] = [x.clone() for x in given[target]]
+            built[recipe] = recipe.run(given)
+            del given
+            if recipe.is_piece or (recipe.saved and recipe.layer >= view.recipe.layer):
+                recipe.kept = [(x, _torch.version(x)) for x in built[recipe]]
+                self._keeping.append(weakref.ref(recipe))
+            for earlier in recipe.earlier:
+                readers[earlier] -= 1
+                if not readers[earlier]:
+                    del built[earlier]
+        return view.of(built[view.recipe])
+
+
+def _parts_in(args: Sequence[object]) -> Iterator[Source | View]:
+    for arg in args:
+        if isinstance(arg, list):
+            yield from _parts_in(arg)
+        elif isinstance(arg, (Source, View, Piece)):
+            yield arg.whole if isinstance(arg, Piece) else arg
+
+
+def _resolve(arg: object, built: dict[Recipe, Results]) -> Any:
     if isinstance(arg, list):
-        return [_resolve(item) for item in arg]
-    return arg.read() if isinstance(arg, (Source, View)) else arg
+        return [_resolve(item, built) for item in arg]
+    if isinstance(arg, Piece):
+        whole = _resolve(arg.whole, built)
+        if whole.shape == arg.size:
+            return whole
+        return whole[tuple(slice(start, start + n) for start, n in zip(arg.starts, arg.size))]
+    if isinstance(arg, View):
+        return arg.of(built[arg.recipe])
+    return arg.read() if isinstance(arg, Source) else arg

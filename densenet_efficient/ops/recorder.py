@@ -1,142 +1,319 @@
 """Linear memory for any dense connectivity: save a recipe, not a tensor.
 
-While the user's forward runs unchanged, a dispatch mode notes how concatenations, and norms and
-activations of them, were made. Saved-tensor hooks save that note in the tensor's place, and
-backward rebuilds the tensor when it asks for it. No module runs twice.
+Between a concatenation and the next piece, a saved tensor that grows with the concatenation is
+rebuilt in backward, by whatever operators made it. What does not grow is kept.
 
-Tensors are known by their storage, so views need no recipe of their own.
+While the user's forward runs unchanged, a dispatch mode notes how each such tensor was made, and
+saved-tensor hooks save that note in its place. No module runs twice. Tensors are known by their
+storage, so views need no recipe of their own.
 """
 
-import enum
 import functools
-import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
-from weakref import WeakKeyDictionary, WeakValueDictionary
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 
 from .. import _torch
 from .._trees import tensors_in
-from .context import Args, Kwargs, OwnMode, writes, written_by
-from .recipes import Part, Recipe, Source, View
+from .context import Args, Kwargs, OwnMode, is_capturing, no_autocast, written_by
+from .operators import Kind, Operator, describe, with_the_same_draws
+from .recipes import Builder, Layout, Piece, Recipe, Source, View, Widths, pieces_of
 from .versions import Version, changed_in_place
 
 T = TypeVar("T")
+# What is kept for backward beside a block's inputs. Each takes less memory and more time.
+Keep = Literal["narrow", "pieces", "inputs"]
 
-_LONGEST = 16  # operators in a row that backward runs again for one tensor
-_SMALL = 8  # an operand this many times smaller than the result is a parameter, and is copied
-_NORMS = {
-    *("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "native_group_norm"),
-    *("_native_batch_norm_legit", "_native_batch_norm_legit_no_training", "native_layer_norm"),
-    *("_batch_norm_with_update", "_batch_norm_no_update"),
-}
-# Those that torch does not tag as pointwise in every release.
-_CHEAP = {
-    *("leaky_relu", "hardtanh", "elu", "celu", "gelu", "silu", "mish", "softplus", "threshold"),
-    *("hardswish", "hardsigmoid", "_prelu_kernel", "relu", "clone", "_to_copy", "constant_pad_nd"),
-    *(f"{kind}_pad{axes}d" for kind in ("reflection", "replication") for axes in (1, 2, 3)),
-}
+_SMALL = 8  # a tensor this many times smaller than another is not worth a recipe
+# The most operators that backward runs again in a row: after a concatenation, and elsewhere.
+_LONGEST, _LONGEST_ELSEWHERE = 96, 16
 
 
-class _Kind(enum.Enum):
-    CAT = enum.auto()
-    NORM = enum.auto()
-    CHEAP = enum.auto()
-    VIEW = enum.auto()
-    OTHER = enum.auto()
-
-
-class _Operator(NamedTuple):
-    name: str
-    kind: _Kind
-    writes: bool
-
-
-@functools.cache
-def _classify(func: _torch.Operator) -> _Operator:
-    schema = _torch.schema(func)
-    space, _, name = schema.name.partition("::")
-    has_out = any(argument.is_out for argument in schema.arguments)
-    if func.is_view or name == "_unsafe_view":
-        kind = _Kind.VIEW
-    elif space != "aten" or has_out or torch.Tag.nondeterministic_seeded in func.tags:
-        kind = _Kind.OTHER
-    elif func is torch.ops.aten.cat.default:
-        kind = _Kind.CAT
-    elif name in _NORMS:
-        kind = _Kind.NORM
-    else:
-        cheap = torch.Tag.pointwise in func.tags or name.removesuffix("_") in _CHEAP
-        kind = _Kind.CHEAP if cheap else _Kind.OTHER
-    return _Operator(name, kind, bool(writes(func)))
-
-
-def _storage(x: object) -> UntypedStorage | None:
-    """None for anything but a dense floating-point tensor whose values are at its address."""
-    if not isinstance(x, Tensor) or type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        return None
-    if x.layout != torch.strided or x.is_nested or not x.is_floating_point() or x.is_neg():
-        return None
-    return None if x.is_inference() or _torch.is_symbolic_zero(x) else x.untyped_storage()
-
-
-def with_recipes(forward: Callable[[], T]) -> tuple[T, str | None]:
-    """Its result, and an operator whose results were kept at many depths for want of a recipe."""
-    recorder = _Recorder()
+def with_recipes(forward: Callable[[], T], keep: Keep = "narrow") -> tuple[T, nn.Module | None]:
+    """Its result, and a module whose wide results were kept at many depths for want of a recipe."""
+    recorder = _Recorder(keep)
     with recorder, torch.autograd.graph.saved_tensors_hooks(recorder.pack, lambda read: read()):
         out = forward()
-    return out, recorder.finish()
+    return out, recorder.finish(out)
+
+
+@dataclass
+class _Layer:
+    """What follows one concatenation."""
+
+    elements: int  # of the concatenation
+    widths: Widths  # shared by the layers of a chain
+    products: int = 0  # so far
+
+    def grows(self, width: int, elements: int) -> bool:
+        """Whether its next product, with a result of this size, is one that widens with depth."""
+        earlier = self.widths.setdefault(self.products, set())
+        self.products += 1
+        constant = width in earlier and len(earlier) <= 2
+        wider = width > min(earlier, default=width)
+        earlier.add(width)
+        return not constant and (wider or elements >= self.elements)
+
+
+class _Facts(NamedTuple):
+    """What the recorder knows of a recipe."""
+
+    layer: _Layer | None  # None if it does not come from a concatenation
+    depth: int
+    costly: bool = False  # whether a product lies between it and the concatenation
+    expands: bool = False  # whether it is larger than its operands, as a widening cast is
+    kind: Kind = Kind.OTHER
+
+    @property
+    def blank(self) -> bool:
+        """No operator has written to it yet, so code that torch does not see may have."""
+        return self.kind is Kind.FACTORY
 
 
 class _Recorder(OwnMode):
-    def __init__(self) -> None:
+    def __init__(self, keep: Keep) -> None:
         super().__init__()
-        self.outer = _torch.saved_tensor_hooks()
-        self.paused = False
-        # With the version that the tensor has unless something has written to it unseen.
-        self.recipes: WeakKeyDictionary[UntypedStorage, tuple[Recipe, int]] = WeakKeyDictionary()
+        self.keep, self.outer, self.paused = keep, _torch.saved_tensor_hooks(), False
+        self.builder, self.count, self.layers = Builder(), 0, 0
+        # A recipe, which of its results, and the version unless something has written unseen.
+        self.recipes: WeakKeyDictionary[UntypedStorage, tuple[Recipe, int, int]]
+        self.recipes = WeakKeyDictionary()
+        self.facts: WeakKeyDictionary[Recipe, _Facts] = WeakKeyDictionary()
         self.sources: WeakKeyDictionary[UntypedStorage, WeakValueDictionary[object, Source]]
         self.sources = WeakKeyDictionary()
-        self.needed: list[Source] = []
-        # Saved as usual, and at which version. The plain network refuses a write to those too.
+        self.saved: WeakSet[Recipe] = WeakSet()
+        # Held until the next concatenation, which shows whether they were a layer's last product.
+        self.recent: list[Tensor] = []
+        # What the plain network saves too, and at which version. It refuses a write to those.
         self.guarded: WeakKeyDictionary[UntypedStorage, int] = WeakKeyDictionary()
-        # What has a concatenation's channels and comes from one, yet has no recipe.
-        self.lost: WeakKeyDictionary[UntypedStorage, str] = WeakKeyDictionary()
-        self.kept: dict[str, set[torch.Size]] = {}
+        # What grows with a concatenation and has no recipe, with the module that made it.
+        self.lost: WeakKeyDictionary[UntypedStorage, nn.Module] = WeakKeyDictionary()
+        self.kept: dict[type, dict[torch.Size, nn.Module]] = {}
 
     def run(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
-        operator = _classify(func)
-        if operator.kind is _Kind.VIEW or (self.paused and not operator.writes):
+        operator = describe(func)
+        if operator.kind is Kind.VIEW or (self.paused and not operator.writes):
             return func(*args, **kwargs)
-        target = self._view(args[0]) if operator.writes and args else None
+        operands = _operands((*args, *kwargs.values()))
+        views = {id(x): view for x in operands if (view := self._view(x)) is not None}
         if operator.writes:
-            written = written_by(func, args, kwargs)
-            self._before_write(written, keep=target)
-            if operator.name.startswith(("_foreach", "_fused")):
-                # These count their own writes, but not beneath a dispatch mode.
+            self._before_write(written := written_by(func, args, kwargs))
+            if operator.counts_its_writes:
                 torch.autograd.graph.increment_version(written)
-        result = func(*args, **kwargs)
-        out = result[0] if isinstance(result, tuple) and result else result
-        if (storage := _storage(out)) is None:
+        # Inside an autograd Function, where gradients are off, kernels may write unseen.
+        repeatable = torch.is_grad_enabled() and not self.paused
+        repeatable &= operator.kind is not Kind.UNREPEATABLE
+        first = again = func
+        if operator.random and repeatable:
+            device = operands[0].device if operands else kwargs.get("device") or torch.device("cpu")
+            repeatable = device.type != "meta" and not is_capturing(device)
+            if repeatable and (views or not operands or self.keep != "narrow"):
+                first, again = with_the_same_draws(func, kwargs, device)
+            else:
+                repeatable = False
+        result = first(*args, **kwargs)
+
+        results = result if isinstance(result, (tuple, list)) else [result]
+        if not results or _storage(out := results[0]) is None or not out.numel():
             return result
-        recipe = None
-        if torch.is_grad_enabled() and not self.paused and out.numel():
-            recipe = self._recipe(func, operator, args, kwargs, out)
-        if operator.writes and args and out is args[0]:
-            lost = target is not None and target.recipe.joins
-            self.recipes.pop(storage, None)
-            version = _torch.version(out) + 1  # torch counts the write once this has returned
-        else:
-            lost, version = None, 0
-            if target is not None and operator.kind is not _Kind.NORM:
-                self.recipes.pop(args[0].untyped_storage(), None)
-        if recipe is not None and recipe.depth <= _LONGEST:
-            self.recipes[storage] = recipe, version
-        elif cause := (lost and operator.name) or self._loses(operator, args, out):
-            self.lost[storage] = cause
+        if repeatable and all(_storage(x) is not None for x in operands):
+            if operator.kind is Kind.CAT:
+                self._note_cat(args, kwargs, views, out)
+                return result
+            if self._note(again, operator, args, kwargs, operands, views, results):
+                return result
+        self._note_lost(operands, views, out)
         return result
+
+    def _note(
+        self,
+        func: Callable[..., Any],
+        operator: Operator,
+        args: Args,
+        kwargs: Kwargs,
+        operands: list[Tensor],
+        views: dict[int, View],
+        results: Sequence[Any],
+    ) -> bool:
+        """Write a recipe if the rule asks for one. False if it does and there can be none."""
+        out, kind, lean = results[0], operator.kind, self.keep != "narrow"
+        target = views.get(id(args[0])) if operator.in_place else None
+        views = {k: v for k, v in views.items() if v is target or not self.facts[v.recipe].blank}
+        facts = [self.facts[view.recipe] for view in views.values()]
+        layer = next((fact.layer for fact in facts if fact.layer is not None), None)
+        others = [x for x in operands if id(x) not in views]
+        largest = max((x.numel() for x in operands if id(x) in views or lean), default=0)
+        expands = not operator.in_place and out.nbytes > sum(x.nbytes for x in operands)
+        if operator.in_place and target is None:
+            return False
+        if kind is Kind.PRODUCT:
+            # A product of rebuilt tensors alone, as in attention, is rebuilt with them.
+            unweighted = sum(fact.layer is not None for fact in facts) > 1
+            width = out.shape[operator.channel_axis] if out.dim() else 1
+            if layer and not (unweighted or layer.grows(width, out.numel())):
+                layer = None
+            if layer is None and not lean:
+                return True
+        elif not operator.in_place and out.numel() * _SMALL < largest:
+            return True
+        elif layer is None and not lean:
+            # A norm saves its input anyway, so its result can be rebuilt from that.
+            starts = expands or (kind is Kind.NORM and self.outer is None)
+            holds = any(x.numel() * _SMALL > out.numel() and not self._is_kept(x) for x in others)
+            if not starts and (holds or not views):
+                return False
+        depth = 1 + max((fact.depth for fact in facts), default=0)
+        if not lean and depth > (_LONGEST if layer else _LONGEST_ELSEWHERE):
+            return False
+        if any(x.dim() and x.device != out.device for x in operands):
+            return False
+
+        def part(arg: object) -> object:
+            if isinstance(arg, (list, tuple)):
+                return [part(item) for item in arg]
+            if not isinstance(arg, Tensor):
+                return arg
+            if id(arg) in views:
+                return views[id(arg)]
+            # A norm's vectors and the like may change unseen, as running statistics do.
+            is_vector = arg.numel() == max(arg.shape, default=1) and arg.numel() < out.numel()
+            return arg.detach().clone() if is_vector else self._source(arg)
+
+        if target is not None:
+            wanted, layouts = {0: out}, {0: target.recipe.layouts[target.result]}
+        else:
+            given = [x.untyped_storage() for x in operands]
+            wanted = {
+                index: x
+                for index, x in enumerate(results[:1] if kind is Kind.NORM else results)
+                if x is out or (_storage(x) is not None and x.numel() * _SMALL >= out.numel())
+                if x.untyped_storage() not in given and not x.storage_offset()
+            }
+            layouts = {index: Layout.of(x) for index, x in wanted.items()}
+        if 0 not in wanted:
+            return False
+        keywords = {name: part(arg) for name, arg in kwargs.items()}
+        recipe = Recipe(func, [*map(part, args)], keywords, layouts, out.device, target is not None)
+        costly = kind is Kind.PRODUCT or any(fact.costly for fact in facts)
+        expands &= kind is Kind.OTHER
+        self._add(recipe, _Facts(layer, depth, costly, expands, kind), wanted)
+        if kind is Kind.PRODUCT and not lean:
+            self.recent.append(out)
+        elif expands and self.keep != "inputs" and (costly or layer is None):
+            self.recent += (x for x in operands if id(x) in views)
+        return kind is not Kind.FACTORY
+
+    def _note_cat(self, args: Args, kwargs: Kwargs, views: dict[int, View], out: Tensor) -> None:
+        axis = (args[1] if len(args) > 1 else kwargs.get("dim", 0)) % out.dim()
+        given = [(x, views.get(id(x))) for x in args[0] if x.numel()]
+        facts = [None if view is None else self.facts[view.recipe] for _, view in given]
+        # One that only joins branches of a layer is an operator like any other.
+        within = all(fact and fact.layer and not fact.blank for fact in facts)
+        within = within and not any(view and view.recipe.is_cat for _, view in given)
+        pieces: list[Piece] = []
+        for (x, view), fact in zip(given, facts):
+            # A concatenation gives its own pieces, so that nesting stays linear.
+            if view and fact and not fact.costly and (own := pieces_of(view, axis, out.dtype)):
+                pieces += own
+            else:
+                whole = view if within and view else self._as_piece(x, view, fact)
+                pieces.append(Piece(whole, (0,) * x.dim(), x.shape))
+        recipe = Recipe(_CAT, (pieces, axis), {}, {0: Layout.of(out)}, out.device)
+        earlier = [self.facts[one] for one in recipe.earlier]
+        depth = 1 + max((fact.depth for fact in earlier), default=0)
+        if within:
+            costly = any(fact.costly for fact in earlier)
+            return self._add(recipe, _Facts(earlier[0].layer, depth, costly), {0: out})
+        known = [source.widths for source in recipe.sources]
+        known += [fact.layer.widths for fact in earlier if fact.layer]
+        widths: Widths = next((one for one in known if one is not None), {})
+        for source in recipe.sources:
+            source.widths = widths
+        self.layers += 1
+        self.recent = []
+        return self._add(recipe, _Facts(_Layer(out.numel(), widths), depth), {0: out})
+
+    def _as_piece(self, x: Tensor, view: View | None, fact: _Facts | None) -> Source | View:
+        """A piece is kept, unless it is a cheap function of a concatenation or of less than it."""
+        if view is not None and fact is not None and not (fact.blank or view.recipe.is_read):
+            if fact.layer and not fact.costly and fact.depth < _LONGEST // 3:
+                return view
+            if self.keep == "inputs":
+                for recipe in view.recipe.earlier if fact.expands else [view.recipe]:
+                    recipe.is_piece = True
+                return view
+            if fact.expands and self._keep_recent(view.recipe.earlier):
+                return view
+            if fact.layer and 2 * x.numel() > fact.layer.elements:
+                self._blame(x)
+            self.recent.append(x)
+            self._keep_recent([view.recipe])
+        source = self._source(x)
+        if x.untyped_storage().nbytes() > x.nbytes:
+            source.copy()  # or it would keep alive all that it was cut from
+        return source
+
+    def _keep_recent(self, recipes: Iterable[Recipe]) -> bool:
+        """Keep these results, and that of the last product before them, which is then not run
+        again. Returns whether all of these were still at hand."""
+        views = ((self._view(x), x) for x in self.recent)
+        at_hand = {view.recipe: x for view, x in views if view is not None and view.is_whole()}
+        complete = all(recipe in at_hand or recipe.is_read for recipe in recipes)
+        pending, seen = list(recipes), set()
+        while pending:
+            if (recipe := pending.pop()) in seen:
+                continue
+            seen.add(recipe)
+            fact = self.facts[recipe]
+            if fact.costly and fact.kind is not Kind.PRODUCT:
+                pending += recipe.earlier
+            if recipe in at_hand and len(recipe.layouts) == 1:
+                recipe.read_from(self._source(at_hand[recipe]))
+                self.facts[recipe] = _Facts(None, 1)
+        return complete
+
+    def _add(self, recipe: Recipe, facts: _Facts, results: dict[int, Tensor]) -> None:
+        self.count += 1
+        recipe.number, recipe.layer, self.facts[recipe] = self.count, self.layers, facts
+        for index, x in results.items():
+            # torch counts a write once the operator has returned.
+            version = _torch.version(x) + 1 if recipe.in_place else 0
+            self.recipes[x.untyped_storage()] = recipe, index, version
+
+    def _view(self, x: Tensor) -> View | None:
+        storage = _storage(x)
+        if storage is None or (known := self.recipes.get(storage)) is None:
+            return None
+        recipe, index, version = known
+        if (x.dtype, _torch.version(x)) != (recipe.layouts[index].dtype, version):
+            return None
+        return View(recipe, index, x.shape, x.stride(), int(x.storage_offset()))
+
+    def _source(self, x: Tensor) -> Source:
+        self._note_kept(x)
+        readers = self.sources.setdefault(x.untyped_storage(), WeakValueDictionary())
+        key = x.shape, x.stride(), x.storage_offset(), x.dtype, _torch.version(x)
+        source = readers.get(key)
+        if source is None:
+            source = readers[key] = Source(x)
+        return source
+
+    def _is_kept(self, x: Tensor) -> bool:
+        return _is_weight(x) or self.guarded.get(x.untyped_storage()) == _torch.version(x)
+
+    def _before_write(self, written: list[Tensor]) -> None:
+        for x in written:
+            if x.layout == torch.strided and _torch.has_storage(x):
+                self.recipes.pop(x.untyped_storage(), None)
+                for source in list(self.sources.pop(x.untyped_storage(), {}).values()):
+                    source.copy()
+
+    # What autograd saves.
 
     def pack(self, x: Tensor) -> Callable[[], Tensor]:
         """Hooks switch torch's check of versions off, so it is made here."""
@@ -147,23 +324,13 @@ class _Recorder(OwnMode):
         finally:
             self.paused = paused
 
-    def finish(self) -> str | None:
-        """Writes are unseen from now on, so copy what the caller or a hook can still reach."""
-        self.recipes.clear()
-        with _torch.without_subclasses(), torch.no_grad():
-            originals = [source.release() for source in self.needed]
-            for source, original in zip(self.needed, originals):
-                guarded = self.guarded.get(source.values.untyped_storage()) == source.version
-                reachable = original is not None and original() is not None
-                source.settle(reachable and not guarded, self.outer)
-        self.needed = []
-        return next((name for name, sizes in self.kept.items() if len(sizes) > 2), None)
-
     def _pack(self, x: Tensor) -> Callable[[], Tensor]:
-        if (view := self._view(x)) is not None:
-            view.recipe.readers += 1
-            view.recipe.need(self.needed)
-            return functools.partial(_rebuild, view, Version(x))
+        view = self._view(x)
+        if view is not None and not self.facts[view.recipe].blank:
+            view.recipe.saved = True
+            self.saved.add(view.recipe)
+            self.guarded[x.untyped_storage()] = _torch.version(x)
+            return functools.partial(_rebuild, self.builder, view, self.count, Version(x))
         self._note_kept(x)
         if self.outer is not None:
             return functools.partial(self.outer[1], self.outer[0](x))
@@ -172,125 +339,81 @@ class _Recorder(OwnMode):
         # An output that held itself would never be freed.
         return functools.partial(_checked, x if x.is_leaf else x.detach(), _torch.version(x))
 
+    def finish(self, out: object) -> nn.Module | None:
+        """Writes are unseen from now on, so copy what the caller or a hook can still reach."""
+        with _torch.without_subclasses(), torch.no_grad():
+            if self.keep == "narrow":
+                self._keep_recent([v.recipe for x in tensors_in(out) if (v := self._view(x))])
+            self.recent = []
+            self.recipes.clear()
+            sources = self._needed_sources()
+            originals = [source.release() for source in sources]
+            for source, original in zip(sources, originals):
+                tensor = None if original is None else original()
+                if tensor is None or not _is_weight(tensor):
+                    guarded = self.guarded.get(source.values.untyped_storage()) == source.version
+                    source.settle(tensor is not None and not guarded, self.outer)
+        return next((next(iter(kept.values())) for kept in self.kept.values() if len(kept) > 2), None)
+
+    def _needed_sources(self) -> list[Source]:
+        """In the same order on every run, which a checkpoint around the block relies on."""
+        needed, pending = set(), list(self.saved)
+        while pending:
+            if (recipe := pending.pop()) not in needed:
+                needed.add(recipe)
+                pending += recipe.earlier
+        in_order = sorted(needed, key=lambda recipe: recipe.number)
+        return list({source: None for recipe in in_order for source in recipe.sources})
+
+    # What cannot be rebuilt.
+
+    def _note_lost(self, operands: list[Tensor], views: dict[int, View], out: Tensor) -> None:
+        for x in operands if views or self.lost else ():
+            if (storage := _storage(x)) is not None and out.numel() * 2 >= x.numel():
+                if storage in self.lost:
+                    self.lost[out.untyped_storage()] = self.lost[storage]
+                elif id(x) in views and self.facts[views[id(x)].recipe].layer is not None:
+                    self._blame(out)
+
+    def _blame(self, x: Tensor) -> None:
+        """On the innermost module that is running."""
+        frame = inspect.currentframe()
+        while frame is not None and not isinstance(frame.f_locals.get("self"), nn.Module):
+            frame = frame.f_back
+        if frame is not None:
+            self.lost[x.untyped_storage()] = frame.f_locals["self"]
+
     def _note_kept(self, x: Tensor) -> None:
-        if (storage := _storage(x)) is not None and storage in self.lost:
-            self.kept.setdefault(self.lost[storage], set()).add(x.shape)
+        if self.lost and (storage := _storage(x)) is not None and storage in self.lost:
+            self.kept.setdefault(type(self.lost[storage]), {}).setdefault(x.shape, self.lost[storage])
 
-    def _view(self, x: object) -> View | None:
-        storage = _storage(x)
-        known = None if storage is None else self.recipes.get(storage)
-        if known is None or not isinstance(x, Tensor):
-            return None
-        if (x.dtype, _torch.version(x)) != (known[0].dtype, known[1]):
-            return None
-        return View(known[0], x.shape, x.stride(), int(x.storage_offset()))
 
-    def _source(self, x: Tensor) -> Source:
-        readers = self.sources.setdefault(x.untyped_storage(), WeakValueDictionary())
-        key = x.shape, x.stride(), x.storage_offset(), x.dtype, _torch.version(x)
-        source = readers.get(key)
-        if source is None:
-            source = readers[key] = Source(x)
-        return source
+_CAT = torch.ops.aten.cat.default
 
-    def _before_write(self, written: list[Tensor], keep: View | None) -> None:
-        for x in written:
-            if x.layout != torch.strided or not _torch.has_storage(x):
-                continue
-            storage = x.untyped_storage()
-            for source in list(self.sources.pop(storage, {}).values()):
-                source.copy()
-            known = self.recipes.get(storage)
-            if known is not None and (keep is None or known[0] is not keep.recipe):
-                del self.recipes[storage]
 
-    def _recipe(
-        self,
-        func: _torch.Operator,
-        operator: _Operator,
-        args: Args,
-        kwargs: Kwargs,
-        out: Tensor,
-    ) -> Recipe | None:
-        if operator.kind is _Kind.OTHER or any(True for _ in tensors_in(kwargs)):
-            return None
-        if operator.kind is _Kind.CAT:
-            axis = (args[1] if len(args) > 1 else kwargs.get("dim", 0)) % out.dim()
-            if not all(_storage(x) is not None for x in args[0]):
-                return None
-            pieces = [part for x in args[0] if x.numel() for part in self._pieces(x, axis, out)]
-            return Recipe(func, (pieces, axis), {}, out)
+def _operands(args: Args) -> list[Tensor]:
+    flat = (x for arg in args for x in (arg if isinstance(arg, (list, tuple)) else (arg,)))
+    return [x for x in flat if isinstance(x, Tensor)]
 
-        x = args[0]
-        views = [self._view(arg) for arg in args]
-        in_place = out is x
-        # A norm saves its input anyway, and autocast widens each piece anew for every `cat`.
-        starts = _storage(x) is not None and x.device == out.device and (
-            (operator.kind is _Kind.NORM and self.outer is None)
-            or (operator.name == "_to_copy" and out.element_size() > x.element_size())
-        )  # fmt: skip
-        if not (starts or any(views)) or (in_place and views[0] is None):
-            return None
-        parts: list[object] = []
-        for place, (arg, view) in enumerate(zip(args, views)):
-            written = in_place and place > 0 and view is not None and view.recipe is views[0].recipe  # type: ignore[union-attr]
-            if written or (isinstance(arg, Tensor) and arg.dim() and arg.device != out.device):
-                return None
-            # A small slice is not worth rebuilding, or keeping, all that it was cut from.
-            if view is not None and (
-                (in_place and place == 0) or 2 * arg.numel() >= math.prod(view.recipe.size)
-            ):
-                parts.append(view)
-            elif place == 0 and starts and view is None:
-                parts.append(self._source(arg))
-            elif not isinstance(arg, Tensor):
-                parts.append(arg)
-            elif (place > 0 and operator.kind is _Kind.NORM) or arg.numel() * _SMALL <= out.numel():
-                parts.append(arg.detach().clone())
-            else:
-                return None
-        if not any(isinstance(part, (Source, View)) for part in parts):
-            return None
-        recipe = Recipe(func, parts, kwargs, out)
-        if in_place and views[0] is not None:
-            base = views[0].recipe
-            recipe.in_place, recipe.size, recipe.strides = True, base.size, base.strides
-        return recipe
 
-    def _pieces(self, x: Tensor, axis: int, out: Tensor) -> list[Part]:
-        """A piece that is itself a concatenation gives its own, so that nesting stays linear."""
-        view = self._view(x)
-        if view is not None and view.is_whole():
-            recipe = view.recipe
-            if recipe.is_cat and (recipe.args[1], recipe.dtype) == (axis, out.dtype):
-                return recipe.parts
-            if recipe.joins or (
-                _classify(recipe.operator).name == "_to_copy" and recipe.depth == 1
-            ):
-                return [view]
-        self._note_kept(x)
-        source = self._source(x)
-        if x.untyped_storage().nbytes() > x.numel() * x.element_size():
-            source.copy()  # or it would keep alive all that it was cut from
-        return [source]
-
-    def _loses(self, operator: _Operator, args: Sequence[object], out: Tensor) -> str | None:
-        for x in args[:2]:
-            if (
-                isinstance(x, Tensor)
-                and (x.dim(), x.shape[:2]) == (out.dim(), out.shape[:2])
-                and (storage := _storage(x)) is not None
-            ):
-                known = self.recipes.get(storage)
-                if cause := operator.name if known and known[0].joins else self.lost.get(storage):
-                    return cause
+def _storage(x: object) -> UntypedStorage | None:
+    """None for anything but a dense tensor whose values are at its address."""
+    if not isinstance(x, Tensor) or type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return None
+    if x.layout != torch.strided or x.is_nested or x.is_quantized or x.is_neg() or x.is_conj():
+        return None
+    return None if x.is_inference() or _torch.is_symbolic_zero(x) else x.untyped_storage()
 
 
-def _rebuild(view: View, version: Version) -> Tensor:
+def _is_weight(x: Tensor) -> bool:
+    """One is never copied. Its version is checked, as where torch saves it."""
+    return isinstance(_torch.base_of(x), nn.Parameter)
+
+
+def _rebuild(builder: Builder, view: View, recipes_before: int, version: Version) -> Tensor:
     version.check()
-    with _torch.without_subclasses(), torch.no_grad():
-        return view.read()
+    with _torch.without_subclasses(), torch.no_grad(), no_autocast(view.recipe.device):
+        return builder.build(view, recipes_before)
 
 
 def _checked(x: Tensor, version: int) -> Tensor:

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from .context import autocast_dtype
+from ..kernels.interface import sum_dtype
+from .context import autocast_dtype, is_capturing, may_use_tf32
 from .modules import runs_only_known_code
 from .snapshot import Modules, OutsideState, stand_ins
 from .versions import unchecked_versions
@@ -89,9 +90,15 @@ def _check_same(first: Tensor, out: Tensor, precision: torch.dtype) -> None:
     """The host waits for this. An assertion on the device would end the process's CUDA context."""
     second = _sample(out)
     assert second is not None
-    if first.is_cuda and torch.cuda.is_current_stream_capturing():
+    if is_capturing(first.device):
         return
-    # Not bit for bit: some kernels are not deterministic, and float32 products may be TF32's.
-    tolerance = 2**-7 if precision == torch.float32 else torch.finfo(precision).eps ** 0.5
+    tolerance = _tolerance(precision, first.device)
     if second.shape != first.shape or (second - first).abs().max() > tolerance * first.abs().max():
         raise RuntimeError(_DIFFERENT)
+
+
+def _tolerance(precision: torch.dtype, device: torch.device) -> float:
+    """What a sum in another order explains. Half types are summed in float32, and rounded once."""
+    if precision == torch.float32 and may_use_tf32(device):
+        return 2**-7
+    return max(torch.finfo(precision).eps, 64 * torch.finfo(sum_dtype(precision)).eps)

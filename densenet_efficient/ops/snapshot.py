@@ -61,7 +61,7 @@ class Snapshot:
             x.device for x in others
         }
         accessors: list[Accessors] = [(torch.get_rng_state, torch.set_rng_state)]
-        accessors += [_device_accessors(d) for d in devices if d.type not in ("cpu", "meta")]
+        accessors += [random_state_of(d) for d in devices if d.type not in ("cpu", "meta")]
         self._torch = [(read, read()) for read, _ in accessors]
         accessors += _random_accessors(modules)
         self._random = [(write, read()) for read, write in accessors] if buffers else []
@@ -151,7 +151,10 @@ def _random_accessors(modules: Sequence[nn.Module]) -> list[Accessors]:
     return [(random.getstate, random.setstate), (np.random.get_state, np.random.set_state), *own]
 
 
-def _device_accessors(device: torch.device) -> Accessors:
+def random_state_of(device: torch.device) -> Accessors:
+    """The functions that read and write the state of a device's default generator."""
+    if device.type == "cpu":
+        return torch.get_rng_state, torch.set_rng_state
     kind = torch.get_device_module(device)
     return lambda: kind.get_rng_state(device), lambda state: kind.set_rng_state(state, device)
 

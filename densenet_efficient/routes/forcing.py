@@ -46,7 +46,7 @@ _forwards: WeakKeyDictionary[nn.Module, _Forwards] = WeakKeyDictionary()
 
 def as_first_forced(module: nn.Module) -> AbstractContextManager[None]:
     """In backward, fill in what this thread does not force from the pass that is being repeated."""
-    if torch.compiler.is_compiling() or _torch.lacking():
+    if torch.compiler.is_compiling() or _torch.missing_name():
         return nullcontext()
     own, hooks = (forced_route.value, forced_backend.value), _torch.saved_tensor_hooks()
     forced, forwards = own, _forwards.get(module)

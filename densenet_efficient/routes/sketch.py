@@ -80,6 +80,8 @@ def sketch(forward: Callable[[Tensor], object], x: Tensor) -> Layers | str:
     tracked = [id(step.norm.running_mean) for step in steps if step.norm.tracks]
     if drawn.norms != len(steps) or len(set(tracked)) < len(tracked):
         return "it runs a norm twice, or one whose result no layer reads"
+    if drawn.dropouts != sum(step.dropout is not None for step in steps):
+        return "it draws a dropout mask that no layer's output goes through"
     layers = reader.checked(drawn.layers)
     return layers if isinstance(layers, str) else layers._replace(order=order)
 
@@ -96,7 +98,7 @@ class _Sketch(OwnMode):
         self.widths = [x.shape[1]]
         self.layers: dict[str, list[Step]] = {}
         self.blanks: list[weakref.ref[_Blank]] = []
-        self.norms = 0
+        self.norms = self.dropouts = 0
         self.failure: str | None = None  # kept here too, since the module may catch exceptions
 
     def blank(self, channels: int, value: _Value) -> _Blank:
@@ -233,6 +235,7 @@ class _Sketch(OwnMode):
         self._require(
             bool(value.steps) and value.norm is None and not value.steps[-1].dropout, _ORDER
         )
+        self.dropouts += 1
         step = value.steps[-1]._replace(dropout=functools.partial(function, p=p), drop_rate=p)
         return self._result(input, value._replace(steps=(*value.steps[:-1], step)), inplace)
 

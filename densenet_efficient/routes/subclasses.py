@@ -30,7 +30,7 @@ def is_python_subclass(x: object) -> bool:
     """Whether it is an ordinary tensor beneath its `__torch_function__`."""
     if not isinstance(x, Tensor) or type(x) in ORDINARY_TENSORS or torch.compiler.is_compiling():
         return False
-    return not _torch.lacking() and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return not _torch.missing_name() and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 def bare(x: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ def groups_in(block: nn.Module, x: object) -> list[Group]:
     for module in block.modules():
         if (group := group_of(module)) is not None and not any(group is g for g in groups):
             groups.append(group)
-    eager = not (torch.compiler.is_compiling() or _torch.lacking())
+    eager = not (torch.compiler.is_compiling() or _torch.missing_name())
     return [] if eager and any(mode.is_infra_mode() for mode in _torch.dispatch_modes()) else groups
 
 

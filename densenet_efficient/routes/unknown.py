@@ -103,7 +103,7 @@ class UnknownBlock(Routed):
             out, operator = with_recipes(lambda: self._forward_plain(*args, **kwargs))
             if operator is not None and forced_route.value is None:
                 lost = Fallback(
-                    f"it applies {operator} to its concatenations, and that cannot be rebuilt",
+                    f"it applies {type(operator).__name__} to its concatenations, and that cannot be rebuilt",
                     "Apply it to each layer's new channels instead",
                 )
                 fallback.warn_of(lost, self._dense_label, self, list(tensors_in(out)))

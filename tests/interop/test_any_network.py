@@ -253,6 +253,12 @@ def draws(layer, x):
     return out
 
 
+def discards_a_mask(layer, x):
+    new = layer.spread(layer.b(layer.squeeze(layer.a(x).relu())).relu())
+    F.dropout(new, 0.5)
+    return torch.cat([x, F.dropout(new, 0.2)], 1)
+
+
 def measures_twice(layer, x):
     layer.a(x)
     return Grow.forward(layer, x)
@@ -277,7 +283,7 @@ def reads_statistics(layer, x):
 
 
 LOOK_ALIKES = {
-    **{f.__name__: f for f in (clips, replaces, reads_statistics)},
+    **{f.__name__: f for f in (clips, replaces, reads_statistics, discards_a_mask)},
     "its own Function": lambda layer, x: Grow.forward(layer, Reversed.apply(x, False)),
     "its own Function, in place": lambda layer, x: Reversed.apply(Grow.forward(layer, x), True),
     "detaches": lambda layer, x: Grow.forward(layer, x.detach()),

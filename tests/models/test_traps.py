@@ -21,7 +21,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from densenet_efficient import DenseBlock, convert, use_backend
 from densenet_efficient.kernels.selection import BACKENDS
-from densenet_efficient.ops import concat
+from densenet_efficient.ops import concat, replay
+from densenet_efficient.ops.context import may_use_tf32
 from tests.support import (
     images,
     library,
@@ -447,7 +448,32 @@ def test_freed_storage_raises(child):
         model(images())
 
 
-def test_rounding_as_in_tf32_passes_the_replay_check():
+@pytest.mark.parametrize(
+    ("dtype", "drift"), [(torch.float64, 1e-10), (torch.float32, 1e-4), (torch.bfloat16, 0.03)]
+)
+def test_state_that_moves_a_little_before_backward_raises(dtype, drift):
+    class Scheduled(nn.Module):
+        scale = 1.0
+
+        def forward(self, x):
+            return x.relu() * Scheduled.scale
+
+    loss = block(act_layer=Scheduled).to(dtype)(images().to(dtype)).sum()
+    loss.backward(retain_graph=True)
+    Scheduled.scale += drift
+    with pytest.raises(RuntimeError, match="another result when run again"):
+        loss.backward()
+
+
+def test_tf32_is_allowed_for_only_where_it_is_on():
+    for allowed in (True, False):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
+            assert may_use_tf32(torch.device("cuda")) == allowed
+            assert not may_use_tf32(torch.device("cpu"))
+
+
+def test_rounding_as_in_tf32_passes_the_replay_check(monkeypatch):
+    monkeypatch.setattr(replay, "may_use_tf32", lambda _: True)
     source = torch.Generator().manual_seed(0)
 
     class Rounds(nn.Module):

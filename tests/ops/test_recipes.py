@@ -198,8 +198,8 @@ def test_a_checkpoint_inside_and_outside():
 
 
 def test_a_concatenation_is_rebuilt_once(monkeypatch):
-    built, run = [], recipes.Recipe._run
-    monkeypatch.setattr(recipes.Recipe, "_run", lambda self: built.append(self.is_cat) or run(self))
+    built, run = [], recipes.Recipe.run
+    monkeypatch.setattr(recipes.Recipe, "run", lambda r, x: built.append(r.is_cat) or run(r, x))
     leaves = inputs()
     with_recipes(lambda: dense_step(*leaves))[0][0].sum().backward()
     assert sorted(built) == [False, False, True]  # the norm and the ReLU, too

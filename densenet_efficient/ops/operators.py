@@ -1,0 +1,96 @@
+"""What the recorder must know of an operator to run it again."""
+
+import enum
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .context import Args, Kwargs, writes
+from .snapshot import random_state_of
+
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_addmm_activation", "_trilinear"}
+# These return a workspace only while gradients are on.
+_RECURRENT = ("rnn", "lstm", "gru")
+
+
+class Kind(enum.Enum):
+    VIEW = enum.auto()
+    CAT = enum.auto()
+    NORM = enum.auto()
+    PRODUCT = enum.auto()  # a convolution, a matrix product or attention: the costly ones
+    FACTORY = enum.auto()  # such as `empty_like`. Code that torch does not see may fill its result.
+    OTHER = enum.auto()
+    UNREPEATABLE = enum.auto()
+
+
+class Operator(NamedTuple):
+    kind: Kind
+    writes: bool
+    in_place: bool  # it writes its first argument, and no other
+    random: bool
+    counts_its_writes: bool  # which it fails to do beneath a dispatch mode
+    channel_axis: int  # of a product's result
+
+
+@functools.cache
+def describe(func: _torch.Operator) -> Operator:
+    schema = _torch.schema(func)
+    space, _, name = schema.name.partition("::")
+    written = [place for place, _ in writes(func)]
+    in_place = written == [0] and str(schema.arguments[0].type) == "Tensor"
+    random = torch.Tag.nondeterministic_seeded in func.tags
+    has_out = any(argument.is_out for argument in schema.arguments)
+    if func.is_view or name in ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"):
+        kind = Kind.VIEW
+    elif space != "aten" or has_out or torch.Tag.inplace_view in func.tags:
+        kind = Kind.UNREPEATABLE
+    elif func is torch.ops.aten.cat.default:
+        kind = Kind.CAT
+    elif any(f"{word}_norm" in name for word in ("batch", "group", "layer", "rms")):
+        kind = Kind.NORM
+    elif (written and not in_place) or any(word in name for word in _RECURRENT):
+        kind = Kind.UNREPEATABLE
+    elif name in _PRODUCTS or "convolution" in name or "attention" in name:
+        kind = Kind.PRODUCT
+    elif name.removeprefix("new_").startswith(("empty", "zeros", "ones", "full")):
+        kind = Kind.FACTORY
+    else:
+        kind = Kind.OTHER
+    counts, axis = name.startswith(("_foreach", "_fused")), 1 if "convolution" in name else -1
+    return Operator(kind, bool(written), in_place, random, counts, axis)
+
+
+def with_the_same_draws(
+    func: _torch.Operator, kwargs: Kwargs, device: torch.device
+) -> tuple[Any, Callable[..., Any]]:
+    """Two functions in place of a random operator: one to call now, and one that repeats it."""
+    own = kwargs.get("generator")
+    read, write = random_state_of(device) if own is None else (own.get_state, own.set_state)
+    state = read()
+
+    if device.type == "cpu" and "generator" in (a.name for a in _torch.schema(func).arguments):
+        # With a generator of its own, no other thread's draws can come between the two.
+        def draw(args: Args, kwargs: Kwargs) -> tuple[object, Tensor]:
+            generator = torch.Generator().set_state(state)
+            return func(*args, **{**kwargs, "generator": generator}), generator.get_state()
+
+        def first(*args: object, **kwargs: object) -> object:
+            result, after = draw(args, kwargs)
+            write(after)
+            return result
+
+        return first, lambda *args, **kwargs: draw(args, kwargs)[0]
+
+    def again(*args: object, **kwargs: object) -> object:
+        now = read()
+        write(state)
+        try:
+            return func(*args, **kwargs)
+        finally:
+            write(now)
+
+    return func, again
