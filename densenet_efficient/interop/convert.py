@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import TypeVar
 
@@ -16,6 +16,7 @@ from ..models.blocks import Features
 from ..ops.modules import qualified_name
 from ..ops.snapshot import Snapshot
 from ..routes.choose import RoutedBlock
+from ..routes.forcing import use_route
 from ..routes.plan import Routed, label_blocks
 from ..routes.runs import Runs
 from ..routes.unknown import Options, UnknownBlock, efficient_class
@@ -25,6 +26,7 @@ from .trial import Example, Outcome, difference, trial
 
 M = TypeVar("M", bound=nn.Module)
 Blocks = Sequence[Block]
+_WORTHWHILE = 0.97  # of the memory that was needed before
 
 
 def convert(
@@ -59,12 +61,15 @@ def convert(
             "no dense block of torchvision, timm or MONAI. For blocks of any other class, "
             "subclasses of those included, pass example_inputs=(x,)"
             if example is None
-            else "no tensor that goes into several concatenations on example_inputs"
+            else "no tensor that goes into several concatenations on example_inputs, so it is "
+            "not a dense network. To save its memory, use torch.utils.checkpoint, or "
+            "torch.compile with activation_memory_budget"
         )
         raise ValueError(f"found nothing to convert: {type(model).__name__} has {missing}")
-    if example is not None:
-        _check(model, blocks, recompute_bottleneck, example)
-    _apply(model, blocks, recompute_bottleneck)
+    if example is None:
+        _apply(model, blocks, recompute_bottleneck)
+    else:
+        _Conversion(model, example, recompute_bottleneck).apply_the_best(blocks)
     for name, module in model.named_modules():
         if is_known(module) and "forward" in vars(module):
             warnings.warn(
@@ -77,7 +82,10 @@ def convert(
 
 
 def _apply(model: nn.Module, blocks: Blocks, recompute: bool | None) -> None:
-    for block, unfusable, span in blocks:
+    for block, unfusable, span, lean, _ in blocks:
+        if recompute is not None:
+            for module in block.modules():
+                vars(module).pop("_dense_memory", None)
         if span is not None or hasattr(block, "_dense_runs"):
             block.__class__ = Features
             runs = vars(block).get("_dense_runs", Runs([]))
@@ -88,7 +96,7 @@ def _apply(model: nn.Module, blocks: Blocks, recompute: bool | None) -> None:
             block.__class__ = adapter()
         elif not isinstance(block, Routed):
             block.__class__ = efficient_class(type(block))
-            vars(block)["_dense_options"] = Options(unfusable)
+            vars(block)["_dense_options"] = Options(unfusable, lean=lean)
         if isinstance(block, UnknownBlock) and recompute is not None:
             block._dense_options = block._dense_options._replace(recompute_bottleneck=recompute)
         if isinstance(block, RoutedBlock):
@@ -101,45 +109,102 @@ def _apply(model: nn.Module, blocks: Blocks, recompute: bool | None) -> None:
                 for switch in {"memory_efficient", "grad_checkpointing"} & vars(layer).keys():
                     setattr(layer, switch, False)
     for module in model.modules():
-        if type(module) is nn.Sequential and any(isinstance(m, Routed) for m in module):
+        if type(module) is nn.Sequential and any(map(_may_fuse, module)):
             module.__class__ = Features
     label_blocks(model)
 
 
-def _check(model: nn.Module, blocks: Blocks, recompute: bool | None, example: Example) -> None:
-    try:
-        expected = trial(model, example)
-    except Exception:  # a real fault comes again; an input that can have no gradient does not
-        example = example._replace(differentiable=False)
-        expected = trial(model, example)
+def _may_fuse(module: nn.Module) -> bool:
+    if isinstance(module, UnknownBlock):
+        return module._dense_options.unfusable is None
+    return isinstance(module, Routed)
 
-    def differs(some: Blocks, nudged: Outcome | None) -> str | None:
+
+class _Conversion:
+    """Tries blocks on the example. Only `apply_the_best` leaves the model changed."""
+
+    def __init__(self, model: nn.Module, example: Example, recompute: bool | None) -> None:
+        self.model, self.example, self.recompute = model, example, recompute
+        try:
+            self.expected = trial(model, example)
+        except Exception:  # a real fault comes again; an input that can have no gradient does not
+            self.example = example._replace(differentiable=False)
+            self.expected = trial(model, self.example)
+
+    def apply_the_best(self, blocks: Blocks) -> None:
+        after = self._checked(blocks)
+        for leaner in _leaner(blocks) if self.recompute else ():
+            if (outcome := self._checked(leaner)).peak < _WORTHWHILE * after.peak:
+                blocks, after = leaner, outcome
+        with use_route("plain"):
+            before = self._attempt(blocks).kept
+
+        def gains(module: nn.Module) -> bool:
+            if module not in before or module not in after.kept:
+                return True  # the example needs no gradients there, so it cannot tell
+            lighter = after.kept[module][1] < _WORTHWHILE * before[module][1]
+            return lighter and after.peak <= self.expected.peak / _WORTHWHILE
+
+        blocks = [block for block in blocks if block.unfusable is None or gains(block.module)]
+        if not blocks:
+            message = (
+                f"convert left {type(self.model).__name__} as it was, because its dense blocks "
+                "would need no less memory on example_inputs. Use torch.utils.checkpoint instead"
+            )
+            return warnings.warn(message, MemoryFallbackWarning, stacklevel=3)
+        _apply(self.model, blocks, self.recompute)
+        converted = {module for block in blocks for module in block.module.modules()}
+        for module in converted & before.keys() & after.kept.keys():
+            route, size = after.kept[module]
+            vars(module)["_dense_memory"] = route, before[module][1], size
+        if after.warns:  # now, and so not again at the first step of training
+            with torch.inference_mode(False), torch.enable_grad(), Snapshot([self.model], [*self.model.parameters()]):
+                self.example.run(self.model)
+        return None
+
+    def _attempt(self, blocks: Blocks) -> Outcome:
         with ExitStack() as undo:
-            undo.enter_context(Snapshot([model], buffers=False))
-            for module in model.modules():
+            undo.enter_context(Snapshot([self.model], buffers=False))
+            for module in self.model.modules():
                 undo.callback(object.__setattr__, module, "__class__", type(module))
-            try:
-                _apply(model, some, recompute)
-                actual = trial(model, example)
-            except Exception as error:
-                if is_out_of_memory(error):
-                    raise
-                return f"it raises {type(error).__name__} ({error})"
-        return difference(actual, expected, any(b.unfusable is None for b in some), nudged)
+            _apply(self.model, blocks, self.recompute)
+            return trial(self.model, self.example)
 
-    if differs(blocks, None) is None:
-        return
-    # An example such as all zeros magnifies rounding. A model that does not repeat itself would
-    # pass for that too, and make the check an empty one.
-    repeats = difference(trial(model, example), expected, reordered=True) is None
-    nudged = trial(model, example, nudged=True) if repeats else None
-    if (found := differs(blocks, nudged)) is None:
-        return
-    culprits = (block for block in blocks if differs([block], nudged))
-    blamed = {block.module for block in list(itertools.islice(culprits, 1)) or blocks}
-    names = [n or type(m).__name__ for n, m in model.named_modules() if m in blamed]
-    cause = "" if repeats else " The original does not repeat its own results either."
-    raise RuntimeError(
-        f"converting {', '.join(names)} changes the model's results on example_inputs: {found}. "
-        f"The model is as it was.{cause}"
-    )
+    def _compared(self, blocks: Blocks, nudged: Outcome | None) -> Outcome | str:
+        """The outcome with these blocks converted, or how it differs from the original's."""
+        try:
+            actual = self._attempt(blocks)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return f"it raises {type(error).__name__} ({error})"
+        reordered = any(block.unfusable is None for block in blocks)
+        return difference(actual, self.expected, reordered, nudged) or actual
+
+    def _checked(self, blocks: Blocks) -> Outcome:
+        if not isinstance(found := self._compared(blocks, None), str):
+            return found
+        # An example such as all zeros magnifies rounding. A model that does not repeat itself
+        # would pass for that too, and make the check an empty one.
+        model, example = self.model, self.example
+        repeats = difference(trial(model, example), self.expected, reordered=True) is None
+        nudged = trial(model, example, nudged=True) if repeats else None
+        if not isinstance(found := self._compared(blocks, nudged), str):
+            return found
+        culprits = (block for block in blocks if isinstance(self._compared([block], nudged), str))
+        blamed = {block.module for block in list(itertools.islice(culprits, 1)) or blocks}
+        names = [n or type(m).__name__ for n, m in model.named_modules() if m in blamed]
+        cause = "" if repeats else " The original does not repeat its own results either."
+        raise RuntimeError(
+            f"converting {', '.join(names)} changes the model's results on example_inputs: "
+            f"{found}. The model is as it was.{cause}"
+        )
+
+
+def _leaner(blocks: Blocks) -> Iterator[Blocks]:
+    """Slower ways to convert them: each block, and then each group, keeps only its inputs."""
+    if any(block.unfusable for block in blocks):
+        yield [block._replace(lean="inputs") for block in blocks]
+    if any(block.group is not None for block in blocks):
+        grouped = (b._replace(module=b.module if b.group is None else b.group, lean="inputs") for b in blocks)
+        yield list({(block.module, block.span): block for block in grouped}.values())

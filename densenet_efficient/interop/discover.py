@@ -1,7 +1,8 @@
 """Finds the dense connectivity in a model by watching it run on an example."""
 
 import itertools
-from collections.abc import Callable, Container, Iterator
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,6 +16,8 @@ from .._trees import tensors_in
 from ..models.blocks import Features
 from ..ops.context import Args, Kwargs, OwnMode, autocast_dtype, needs_plain
 from ..ops.modules import has_hooks_within, qualified_name
+from ..ops.operators import Kind, describe
+from ..ops.recorder import Keep
 from ..ops.snapshot import Snapshot
 from ..routes.forcing import use_route
 from ..routes.plan import Routed
@@ -45,6 +48,7 @@ class _Call:
 class _Cat:
     call: _Call
     pieces: list["int | _Cat"]
+    size: torch.Size
     read: bool = False  # by something other than another concatenation
 
 
@@ -54,6 +58,8 @@ class Block(NamedTuple):
     module: nn.Module
     unfusable: str | None = None  # why it is not a copy of the stock block
     span: tuple[str, ...] | None = None
+    lean: Keep = "pieces"  # what its recipes keep with `recompute_bottleneck`
+    group: nn.Module | None = None  # a module that holds it and others like it, as several do
 
 
 def discover(model: nn.Module, run: Callable[[], object]) -> list[Block]:
@@ -71,11 +77,12 @@ def discover(model: nn.Module, run: Callable[[], object]) -> list[Block]:
 
     reasons: dict[nn.Module, str | None] = {}
     stock = dict(_stock_blocks(watcher.root.children, reasons))
-    scopes = set(_scopes(watcher.cats, set(stock)))
-    outermost = (call for call in scopes if len(scopes.intersection(call.lineage())) == 1)
+    scopes = _scopes(watcher, set(stock))
+    groups = _groups(scopes, stock)
     unread = "it takes more than one tensor of features"
     blocks = {
-        call.module: Block(call.module, reasons.get(call.module) or unread) for call in outermost
+        call.module: Block(call.module, reasons.get(call.module) or unread, group=groups.get(call))
+        for call in scopes
     }
     # Whether a hooked block can be fused shows once its hooks are gone.
     blocks |= {module: Block(module) for module in blocks if reasons.get(module) == _HOOKED}
@@ -131,19 +138,46 @@ def _why_not_stock(module: nn.Module, call: _Call) -> str | None:
     return layers if isinstance(layers, str) else None
 
 
-def _scopes(cats: list[_Cat], opaque: set[_Call]) -> Iterator[_Call]:
-    """For each piece that several concatenations hold, the innermost call that makes them all."""
-    pieces: dict[_Cat, set[object]] = {}
-    holders: dict[object, list[_Call]] = {}
-    for cat in cats:
+def _scopes(watcher: "_Watcher", opaque: set[_Call]) -> list[_Call]:
+    """For each chain of concatenations that share pieces, the innermost call that makes them all."""
+    pieces: dict[_Cat, set[int]] = {}
+    holders: dict[int, list[_Call]] = {}
+    for cat in watcher.cats:
         if opaque.isdisjoint(cat.call.lineage()):
-            pieces[cat] = set().union(*(pieces.get(p, {p}) for p in cat.pieces))  # type: ignore[arg-type]
+            nested = (pieces.get(p, {id(p)}) if isinstance(p, _Cat) else {p} for p in cat.pieces)
+            pieces[cat] = set().union(*nested)
             for piece in pieces[cat] if cat.read else ():
                 holders.setdefault(piece, []).append(cat.call)
-    for calls in {(calls[0], calls[-1]) for calls in holders.values() if len(calls) > 1}:
-        # A call that spans the first and the last spans all between them.
-        last = set(calls[1].lineage())
-        yield next(call for call in calls[0].lineage() if call in last)
+
+    def spanning(calls: list[_Call]) -> _Call:
+        last = set(calls[-1].lineage())  # a call that spans the first and the last spans all
+        return next(call for call in calls[0].lineage() if call in last)
+
+    def outermost(call: _Call) -> _Call | None:
+        return next((one for one in reversed([*call.lineage()]) if one in scopes), None)
+
+    scopes: dict[_Call, None] = {}
+    shared = {piece: spanning(calls) for piece, calls in holders.items() if len(calls) > 1}
+    for piece in sorted(shared, key=lambda piece: -len([*shared[piece].lineage()])):
+        if outermost(shared[piece]) is None:
+            # Blocks that share an input, or that a skip connection joins, stay apart.
+            inner = [outermost(call) for call in holders[piece]]
+            maker = watcher.makers.get(piece)
+            passed_on = maker and outermost(maker) and len(set(inner)) > 2
+            if inner.count(None) > 1 or passed_on:
+                scopes[shared[piece]] = None
+    return [call for call in scopes if outermost(call) is call]
+
+
+def _groups(scopes: list[_Call], stock: Iterable[_Call]) -> dict[_Call, nn.Module]:
+    """The parents of blocks that come in several groups, as ESRGAN's do in threes."""
+    sizes = Counter(call.parent for call in scopes)
+    taken = {one for call in stock for one in call.lineage()}
+    taken |= {one for call in scopes for one in [*call.lineage()][2:]}
+    groups = {call for call, size in sizes.items() if size > 1 and call not in taken}
+    if len(groups) < 2:
+        return {}
+    return {call: call.parent.module for call in scopes if call.parent and call.parent in groups}
 
 
 class _Watcher(OwnMode):
@@ -155,6 +189,8 @@ class _Watcher(OwnMode):
             WeakKeyDictionary()
         )
         self.numbers = itertools.count()
+        self.made_by: WeakKeyDictionary[UntypedStorage, _Call] = WeakKeyDictionary()
+        self.makers: dict[int, _Call | None] = {}  # of each piece
 
     def enter(self, module: nn.Module, args: tuple[object, ...], kwargs: object) -> None:
         call = _Call(module, self.call)
@@ -173,26 +209,42 @@ class _Watcher(OwnMode):
         given = [x for x in tensors_in((args, kwargs)) if _is_dense(x) and x.is_floating_point()]
         if not given or func.is_view:
             return out
-        if func is torch.ops.aten.cat.default and _is_dense(out):
-            self.cats.append(_Cat(self.call, [self._value(x) for x in given if x.numel()]))
-            self._set(out, self.cats[-1])
+        kind, results = describe(func).kind, [x for x in tensors_in(out) if _is_dense(x)]
+        if kind is Kind.CAT and results:
+            pieces = [self._value(x) for x in given if x.numel()]
+            self.cats.append(_Cat(self.call, pieces, results[0].shape))
+            self._set(results[0], self.cats[-1])
             for call in self.call.lineage():
                 call.cats += 1
-        elif _torch.schema(func).name == "aten::_to_copy" and _is_dense(out):  # as by autocast
-            self._set(out, self._value(given[0]))
+        elif _torch.schema(func).name == "aten::_to_copy" and results:  # as by autocast
+            self._set(results[0], self._value(given[0]))
         else:
             for x in given:
-                for value in self.values.get(x.untyped_storage(), {}).values():
-                    if isinstance(value, _Cat):
-                        value.read = True
+                for cat in self._cats_in(x):
+                    cat.read = True
+                    # Scaled, normalised or dropped out, it still carries its pieces.
+                    carries = kind in (Kind.NORM, Kind.OTHER) and x.shape == cat.size
+                    if carries and results and results[0].shape == x.shape:
+                        self._set(results[0], cat)
+        for x in results:
+            self.made_by.setdefault(x.untyped_storage(), self.call)
         return out
+
+    def _cats_in(self, x: Tensor) -> list[_Cat]:
+        return [v for v in self.values.get(x.untyped_storage(), {}).values() if isinstance(v, _Cat)]
 
     def _set(self, x: Tensor, value: int | _Cat) -> None:
         self.values.setdefault(x.untyped_storage(), {})[x.storage_offset(), x.numel()] = value
 
     def _value(self, x: Tensor) -> int | _Cat:
+        for cat in self._cats_in(x):
+            if (x.dim(), x.shape[:2]) == (len(cat.size), cat.size[:2]):  # whole, or cropped
+                return cat
         values = self.values.setdefault(x.untyped_storage(), {})
-        return values.setdefault((x.storage_offset(), x.numel()), next(self.numbers))
+        value = values.setdefault((x.storage_offset(), x.numel()), next(self.numbers))
+        if isinstance(value, int):
+            self.makers[value] = self.made_by.get(x.untyped_storage())
+        return value
 
 
 def _is_dense(x: Tensor) -> bool:

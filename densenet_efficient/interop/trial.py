@@ -14,6 +14,8 @@ from .._trees import map_tensors, tensors_in
 from ..errors import MemoryFallbackWarning
 from ..ops.context import autocast_dtype
 from ..ops.snapshot import Snapshot
+from ..routes.plan import meter
+from .meter import Meter
 
 # Relative errors that rounding explains: in values, and in gradients where two orders of summing
 # may put a value on either side of a ReLU.
@@ -42,6 +44,9 @@ class Outcome(NamedTuple):
     values: dict[str, Tensor]  # outputs, and buffers after the forward pass
     gradients: dict[str, Tensor]
     precision: torch.dtype
+    peak: int  # in bytes, beside the weights and their gradients
+    kept: dict[nn.Module, tuple[str, int]]  # each block's route, and the bytes left by its forward
+    warns: bool  # that a saving is lost
 
 
 def trial(model: nn.Module, example: Example, nudged: bool = False) -> Outcome:
@@ -63,21 +68,26 @@ def trial(model: nn.Module, example: Example, nudged: bool = False) -> Outcome:
         torch.inference_mode(False),
         torch.enable_grad(),
         Snapshot([model], list(model.parameters())),
-        warnings.catch_warnings(),
+        warnings.catch_warnings(record=True) as said,
         _stand_in_parameters(model),
     ):
-        warnings.simplefilter("ignore", MemoryFallbackWarning)
+        warnings.simplefilter("always")
         example = map_tensors(leaf, example)
         source.manual_seed(1)
-        outputs = _outputs(example.run(model))
+        with meter.set((measured := Meter()).inside), measured:
+            outputs = _outputs(example.run(model))
+        kept = {block: (route, measured.live[block]) for block, route in measured.routes.items()}
         values = {f"output {number}": x.detach().clone() for number, x in enumerate(outputs)}
         values |= {f"buffer {name}": x.detach().clone() for name, x in model.named_buffers()}
         inputs = {f"input {number}": x for number, x in enumerate(tensors_in(example))}
         leaves = {k: x for k, x in (*inputs.items(), *model.named_parameters()) if x.requires_grad}
         wanted = [x for x in outputs if x.requires_grad]
-        if wanted:  # not autograd.grad, which reentrant checkpoints refuse
-            torch.autograd.backward(wanted, [noise(x) for x in wanted])
-        grads = [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves.values()]
+        for x in leaves.values():
+            x.grad = torch.zeros_like(x)
+        if incoming := [noise(x) for x in wanted]:
+            with measured:  # not autograd.grad, which reentrant checkpoints refuse
+                torch.autograd.backward(wanted, incoming)
+        grads = {f"the gradient of {k}": x.grad for k, x in leaves.items() if x.grad is not None}
     if not outputs:
         raise ValueError("the model returns no tensor on example_inputs, so nothing can be checked")
     reals = [x for x in (*outputs, *leaves.values()) if x.is_floating_point()]
@@ -86,7 +96,8 @@ def trial(model: nn.Module, example: Example, nudged: bool = False) -> Outcome:
         for x in reals
     ]
     precision = max(types, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
-    return Outcome(values, {f"the gradient of {k}": g for k, g in zip(leaves, grads)}, precision)
+    warns = any(warning.category is MemoryFallbackWarning for warning in said)
+    return Outcome(values, grads, precision, measured.peak, kept if wanted else {}, warns)
 
 
 @contextmanager

@@ -173,17 +173,6 @@ class _Recorder(OwnMode):
         if any(x.dim() and x.device != out.device for x in operands):
             return False
 
-        def part(arg: object) -> object:
-            if isinstance(arg, (list, tuple)):
-                return [part(item) for item in arg]
-            if not isinstance(arg, Tensor):
-                return arg
-            if id(arg) in views:
-                return views[id(arg)]
-            # A norm's vectors and the like may change unseen, as running statistics do.
-            is_vector = arg.numel() == max(arg.shape, default=1) and arg.numel() < out.numel()
-            return arg.detach().clone() if is_vector else self._source(arg)
-
         if target is not None:
             wanted, layouts = {0: out}, {0: target.recipe.layouts[target.result]}
         else:
@@ -197,8 +186,9 @@ class _Recorder(OwnMode):
             layouts = {index: Layout.of(x) for index, x in wanted.items()}
         if 0 not in wanted:
             return False
-        keywords = {name: part(arg) for name, arg in kwargs.items()}
-        recipe = Recipe(func, [*map(part, args)], keywords, layouts, out.device, target is not None)
+        parts = [self._part(arg, views, out) for arg in args]
+        keywords = {name: self._part(arg, views, out) for name, arg in kwargs.items()}
+        recipe = Recipe(func, parts, keywords, layouts, out.device, target is not None)
         costly = kind is Kind.PRODUCT or any(fact.costly for fact in facts)
         expands &= kind is Kind.OTHER
         self._add(recipe, _Facts(layer, depth, costly, expands, kind), wanted)
@@ -207,6 +197,17 @@ class _Recorder(OwnMode):
         elif expands and self.keep != "inputs" and (costly or layer is None):
             self.recent += (x for x in operands if id(x) in views)
         return kind is not Kind.FACTORY
+
+    def _part(self, arg: object, views: dict[int, View], out: Tensor) -> object:
+        if isinstance(arg, (list, tuple)):
+            return [self._part(item, views, out) for item in arg]
+        if not isinstance(arg, Tensor):
+            return arg
+        if id(arg) in views:
+            return views[id(arg)]
+        # A norm's vectors and the like may change unseen, as running statistics do.
+        is_vector = arg.numel() == max(arg.shape, default=1) and arg.numel() < out.numel()
+        return arg.detach().clone() if is_vector else self._source(arg)
 
     def _note_cat(self, args: Args, kwargs: Kwargs, views: dict[int, View], out: Tensor) -> None:
         axis = (args[1] if len(args) > 1 else kwargs.get("dim", 0)) % out.dim()

@@ -30,6 +30,7 @@ class Explanation(tuple[BlockChoice, ...]):
 def explain(model: nn.Module, x: object = ..., *args: object, **kwargs: object) -> Explanation:
     """Which route and backend each dense block of `model` takes on these arguments, and why.
 
+    The reason of a block that `convert` measured ends with its memory before and after.
     It runs one forward pass, so hooks fire. Buffers and random state are put back afterwards.
     """
     args = args if x is ... else (x, *args)
@@ -38,5 +39,13 @@ def explain(model: nn.Module, x: object = ..., *args: object, **kwargs: object) 
         model(*args, **kwargs)
     names = {module: name or type(module).__name__ for name, module in model.named_modules()}
     return Explanation(
-        BlockChoice(names.get(block, block._dense_label[0]), *rest) for block, *rest in log
+        BlockChoice(names.get(block, block._dense_label[0]), route, backend, why + _saving(block, route))
+        for block, route, backend, why in log
     )
+
+
+def _saving(block: Routed, route: str) -> str:
+    measured, before, after = vars(block._identity()).get("_dense_memory", (None, 0, 0))
+    if measured != route:
+        return ""
+    return f"; on example_inputs it kept {before / 2**20:.2f} MiB, and now {after / 2**20:.2f} MiB"

@@ -13,7 +13,7 @@ from .. import _torch
 from .._setting import Setting
 from ..kernels.selection import forced_backend
 
-ROUTES = ("fused", "layerwise", "plain")
+ROUTES = ("fused", "layerwise", "recipes", "plain")
 
 forced_route: Setting[str] = Setting()
 

@@ -1,14 +1,17 @@
 """How one call of a block will run, and what running it tells `explain` and the user."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from .._setting import Setting
 from .._trees import tensors_in
 from ..kernels.selection import choose_backend
 from ..ops.context import Fallback
+from ..ops.recorder import Keep, with_recipes
 from .fallback import Label, Warned, warn_of, warn_of_higher_orders
 from .forcing import forced_route
 from .fused import run_fused
@@ -32,6 +35,8 @@ class Plan(NamedTuple):
 
 # While `explain` runs: each block called, with its route, its backend and the reason.
 choices: Setting[list[tuple["Routed", str, str, str]]] = Setting()
+# While `convert` measures: a context in which each block is to run, given its route.
+meter: Setting[Callable[["Routed", str], AbstractContextManager[None]]] = Setting()
 
 
 class Routed(nn.Module):
@@ -53,6 +58,10 @@ class Routed(nn.Module):
 
     def _wants_saving(self) -> bool:
         return True
+
+    def _identity(self) -> nn.Module:
+        """The module of the user's model that stands for it from one call to the next."""
+        return self
 
     def _only_routes(self) -> bool:
         """Whether calling it would do nothing but choose a route and run that."""
@@ -81,7 +90,8 @@ def run_plan(
     warns = forced is None and block._wants_saving()
     if warns and plan.fallback is not None:
         warn_of(plan.fallback, block._dense_label, block, list(tensors_in((args, kwargs))))
-    out = plan.run(*args, **kwargs)
+    with nullcontext() if meter.value is None else meter.value(block, plan.route):
+        out = plan.run(*args, **kwargs)
     if warns and plan.route != "plain":
         warn_of_higher_orders(out, block._dense_label, batched_too=plan.route == "fused")
     return out
@@ -97,3 +107,22 @@ def fused_plan(x: Tensor, layers: Layers, pooling: Pooling | None, recompute: bo
 
     neighbours = 0 if pooling is None else pooling.modules
     return Plan("fused", backend, f"stock layers{paired}; {why}", run, neighbours)
+
+
+def recipes_plan(block: Routed, reason: str, keep: Keep) -> Plan:
+    def run(*args: Any, **kwargs: Any) -> Tensor:
+        if not torch.is_grad_enabled():
+            return block._forward_plain(*args, **kwargs)
+        out, culprit = with_recipes(lambda: block._forward_plain(*args, **kwargs), keep)
+        if culprit is not None and forced_route.value is None:
+            name = next((name for name, m in block.named_modules() if m is culprit), "")
+            lost = Fallback(
+                f"backward cannot rebuild what {name or 'its own forward'} ({type(culprit).__name__}) "
+                "makes of its concatenations",
+                "Use torch's operators there in place of an autograd Function or an extension, "
+                "or put that layer and its concatenation in torch.utils.checkpoint",
+            )
+            warn_of(lost, block._dense_label, block, list(tensors_in(out)))
+        return out
+
+    return Plan("recipes", "torch", reason, run)

@@ -39,7 +39,7 @@ def run_sequence(sequence: nn.Sequential, x: Tensor) -> Tensor:
 
 def _pooling_plan(modules: Sequence[nn.Module], x: Tensor) -> Plan | None:
     """For a stem, with or without its convolution, or a transition with no block before it."""
-    if forced_route.value == "layerwise":
+    if forced_route.value in ("layerwise", "recipes"):
         return None
     values = bare(x) if is_python_subclass(x) else x
     if (plan := stem_plan(modules, values)) is None:

@@ -13,12 +13,12 @@ from .._trees import tensors_in
 from ..ops.context import Fallback, autocast_dtype, transformed
 from ..ops.layout import is_channels_last
 from ..ops.modules import has_hooks_within
-from ..ops.recorder import with_recipes
+from ..ops.recorder import Keep
 from ..ops.snapshot import Snapshot
 from . import fallback
 from .choose import FORCED, call_block, why_stock_operators
 from .forcing import as_first_forced, forced_route
-from .plan import Plan, Routed, fused_plan, run_plan
+from .plan import Plan, Routed, fused_plan, recipes_plan, run_plan
 from .read import Reader
 from .sketch import sketch
 from .subclasses import bare, for_subclass, is_python_subclass
@@ -38,6 +38,7 @@ class Options(NamedTuple):
 
     unfusable: str | None  # why it was not a copy of the stock block when it was converted
     recompute_bottleneck: bool = False
+    lean: Keep = "pieces"  # what recipes then keep
 
 
 class UnknownBlock(Routed):
@@ -53,7 +54,8 @@ class UnknownBlock(Routed):
     def _plan(self, x: Tensor, following: Sequence[nn.Module]) -> Plan:
         if torch.compiler.is_compiling():
             return Plan.plain(self._forward_plain, COMPILING)
-        reason = FORCED if forced_route.value == "layerwise" else self._dense_options.unfusable
+        forced = forced_route.value in ("layerwise", "recipes")
+        reason = FORCED if forced else self._dense_options.unfusable
         if reason is None and has_hooks_within(self.children()):
             reason = "a module in it has a hook"
         if reason is not None:
@@ -75,9 +77,6 @@ class UnknownBlock(Routed):
     def _only_routes(self) -> bool:
         return type(self).forward is type(self)._dense_forward
 
-    def _identity(self) -> nn.Module:
-        return self
-
     def _fused_plan(
         self, x: Tensor, following: Sequence[nn.Module], before: Snapshot
     ) -> Plan | str:
@@ -97,19 +96,8 @@ class UnknownBlock(Routed):
         return rewrapped or "its input's class changes the arithmetic"
 
     def _recipes_plan(self, reason: str) -> Plan:
-        def run(*args: object, **kwargs: object) -> Tensor:
-            if not torch.is_grad_enabled():
-                return self._forward_plain(*args, **kwargs)
-            out, operator = with_recipes(lambda: self._forward_plain(*args, **kwargs))
-            if operator is not None and forced_route.value is None:
-                lost = Fallback(
-                    f"it applies {type(operator).__name__} to its concatenations, and that cannot be rebuilt",
-                    "Apply it to each layer's new channels instead",
-                )
-                fallback.warn_of(lost, self._dense_label, self, list(tensors_in(out)))
-            return out
-
-        return Plan("recipes", "torch", reason, run)
+        options = self._dense_options
+        return recipes_plan(self, reason, options.lean if options.recompute_bottleneck else "narrow")
 
     def __prepare_scriptable__(self) -> nn.Module:
         raise RuntimeError(
