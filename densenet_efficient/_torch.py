@@ -6,6 +6,7 @@ only the plain route runs, which uses none. The others have a slower way round, 
 
 import functools
 import importlib
+import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -238,6 +239,15 @@ def has_backward_hooks(module: nn.Module) -> bool:
     """Whether torch may wrap its output for a hook, and then forbid changing that in place."""
     own = module._backward_hooks or module._backward_pre_hooks
     return bool(own or _module._global_backward_hooks or _module._global_backward_pre_hooks)
+
+
+def running_module() -> nn.Module | None:
+    """The innermost module that this thread is calling."""
+    frame = inspect.currentframe()
+    # Reading any other frame's locals would keep its tensors alive.
+    while frame is not None and frame.f_code.co_name != "_call_impl":
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals.get("self")
 
 
 def children(module: nn.Module) -> Mapping[str, nn.Module]:

@@ -158,7 +158,11 @@ class _Conversion:
             route, size = after.kept[module]
             vars(module)["_dense_memory"] = route, before[module][1], size
         if after.warns:  # now, and so not again at the first step of training
-            with torch.inference_mode(False), torch.enable_grad(), Snapshot([self.model], [*self.model.parameters()]):
+            with (
+                torch.inference_mode(False),
+                torch.enable_grad(),
+                Snapshot([self.model], [*self.model.parameters()]),
+            ):
                 self.example.run(self.model)
         return None
 
@@ -206,5 +210,8 @@ def _leaner(blocks: Blocks) -> Iterator[Blocks]:
     if any(block.unfusable for block in blocks):
         yield [block._replace(lean="inputs") for block in blocks]
     if any(block.group is not None for block in blocks):
-        grouped = (b._replace(module=b.module if b.group is None else b.group, lean="inputs") for b in blocks)
+        grouped = (
+            b._replace(module=b.module if b.group is None else b.group, lean="inputs")
+            for b in blocks
+        )
         yield list({(block.module, block.span): block for block in grouped}.values())

@@ -139,7 +139,7 @@ def _why_not_stock(module: nn.Module, call: _Call) -> str | None:
 
 
 def _scopes(watcher: "_Watcher", opaque: set[_Call]) -> list[_Call]:
-    """For each chain of concatenations that share pieces, the innermost call that makes them all."""
+    """For each chain of concatenations that share pieces, the innermost call around it."""
     pieces: dict[_Cat, set[int]] = {}
     holders: dict[int, list[_Call]] = {}
     for cat in watcher.cats:
@@ -238,7 +238,7 @@ class _Watcher(OwnMode):
 
     def _value(self, x: Tensor) -> int | _Cat:
         for cat in self._cats_in(x):
-            if (x.dim(), x.shape[:2]) == (len(cat.size), cat.size[:2]):  # whole, or cropped
+            if x.dim() == len(cat.size):  # whole, cropped, or some of its channels
                 return cat
         values = self.values.setdefault(x.untyped_storage(), {})
         value = values.setdefault((x.storage_offset(), x.numel()), next(self.numbers))

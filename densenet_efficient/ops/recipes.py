@@ -38,7 +38,7 @@ class Source:
             self.values, self.original = self.values.clone(), None
 
     def release(self) -> weakref.ref[Tensor] | None:
-        """Let go of the originalal. If it lives on, someone can write to it unseen."""
+        """Let go of the original. If it lives on, someone can write to it unseen."""
         original, self.original = self.original, None
         if original is None:
             return None

@@ -9,7 +9,6 @@ storage, so views need no recipe of their own.
 """
 
 import functools
-import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -68,6 +67,7 @@ class _Facts(NamedTuple):
     costly: bool = False  # whether a product lies between it and the concatenation
     expands: bool = False  # whether it is larger than its operands, as a widening cast is
     kind: Kind = Kind.OTHER
+    holds: bool = False  # whether it alone keeps an operand of about its own size alive
 
     @property
     def blank(self) -> bool:
@@ -149,6 +149,7 @@ class _Recorder(OwnMode):
         others = [x for x in operands if id(x) not in views]
         largest = max((x.numel() for x in operands if id(x) in views or lean), default=0)
         expands = not operator.in_place and out.nbytes > sum(x.nbytes for x in operands)
+        holds = any(x.numel() * _SMALL > out.numel() and not self._is_kept(x) for x in others)
         if operator.in_place and target is None:
             return False
         if kind is Kind.PRODUCT:
@@ -164,7 +165,6 @@ class _Recorder(OwnMode):
         elif layer is None and not lean:
             # A norm saves its input anyway, so its result can be rebuilt from that.
             starts = expands or (kind is Kind.NORM and self.outer is None)
-            holds = any(x.numel() * _SMALL > out.numel() and not self._is_kept(x) for x in others)
             if not starts and (holds or not views):
                 return False
         depth = 1 + max((fact.depth for fact in facts), default=0)
@@ -191,7 +191,8 @@ class _Recorder(OwnMode):
         recipe = Recipe(func, parts, keywords, layouts, out.device, target is not None)
         costly = kind is Kind.PRODUCT or any(fact.costly for fact in facts)
         expands &= kind is Kind.OTHER
-        self._add(recipe, _Facts(layer, depth, costly, expands, kind), wanted)
+        holds = holds and not expands and kind is Kind.OTHER
+        self._add(recipe, _Facts(layer, depth, costly, expands, kind, holds), wanted)
         if kind is Kind.PRODUCT and not lean:
             self.recent.append(out)
         elif expands and self.keep != "inputs" and (costly or layer is None):
@@ -242,7 +243,7 @@ class _Recorder(OwnMode):
     def _as_piece(self, x: Tensor, view: View | None, fact: _Facts | None) -> Source | View:
         """A piece is kept, unless it is a cheap function of a concatenation or of less than it."""
         if view is not None and fact is not None and not (fact.blank or view.recipe.is_read):
-            if fact.layer and not fact.costly and fact.depth < _LONGEST // 3:
+            if fact.layer and not (fact.costly or fact.holds) and fact.depth < _LONGEST // 3:
                 return view
             if self.keep == "inputs":
                 for recipe in view.recipe.earlier if fact.expands else [view.recipe]:
@@ -250,7 +251,7 @@ class _Recorder(OwnMode):
                 return view
             if fact.expands and self._keep_recent(view.recipe.earlier):
                 return view
-            if fact.layer and 2 * x.numel() > fact.layer.elements:
+            if fact.layer and not fact.holds and 2 * x.numel() > fact.layer.elements:
                 self._blame(x)
             self.recent.append(x)
             self._keep_recent([view.recipe])
@@ -354,7 +355,9 @@ class _Recorder(OwnMode):
                 if tensor is None or not _is_weight(tensor):
                     guarded = self.guarded.get(source.values.untyped_storage()) == source.version
                     source.settle(tensor is not None and not guarded, self.outer)
-        return next((next(iter(kept.values())) for kept in self.kept.values() if len(kept) > 2), None)
+        return next(
+            (next(iter(kept.values())) for kept in self.kept.values() if len(kept) > 2), None
+        )
 
     def _needed_sources(self) -> list[Source]:
         """In the same order on every run, which a checkpoint around the block relies on."""
@@ -377,16 +380,13 @@ class _Recorder(OwnMode):
                     self._blame(out)
 
     def _blame(self, x: Tensor) -> None:
-        """On the innermost module that is running."""
-        frame = inspect.currentframe()
-        while frame is not None and not isinstance(frame.f_locals.get("self"), nn.Module):
-            frame = frame.f_back
-        if frame is not None:
-            self.lost[x.untyped_storage()] = frame.f_locals["self"]
+        self.lost[x.untyped_storage()] = _torch.running_module() or nn.Module()
 
     def _note_kept(self, x: Tensor) -> None:
         if self.lost and (storage := _storage(x)) is not None and storage in self.lost:
-            self.kept.setdefault(type(self.lost[storage]), {}).setdefault(x.shape, self.lost[storage])
+            self.kept.setdefault(type(self.lost[storage]), {}).setdefault(
+                x.shape, self.lost[storage]
+            )
 
 
 _CAT = torch.ops.aten.cat.default

@@ -17,8 +17,8 @@ from ..kernels.selection import triton_is_default
 from ..ops.context import Fallback, needs_plain, operators_observed
 from ..ops.modules import is_patched, patched_function
 from ..ops.peers import Group
-from . import together
-from .forcing import as_first_forced, forced_route
+from . import sync_norm
+from .forcing import forced_route, restore_forced_choices
 from .layerwise import layers_that_run_plain, run_layerwise, what_runs_again
 from .plan import Plan, Routed, fused_plan, run_plan
 from .read import Reader
@@ -76,7 +76,7 @@ class RoutedBlock(Routed):
 
 
 def call_block(block: Routed, x: Tensor) -> Tensor:
-    with as_first_forced(block):
+    with restore_forced_choices(block):
         return run_block(block, x, (), why_plain(x, [block]))[0]
 
 
@@ -112,19 +112,19 @@ def run_block(
         if (library := _patched_base(block)) is not None:
             run_plain = library.forward.__get__(block)
             plain = plain or Fallback(f"{library.__name__}.forward has been replaced", "Restore it")
-    if isinstance(block, RoutedBlock) and (groups := together.groups_in(block, x)):
+    if isinstance(block, RoutedBlock) and (groups := sync_norm.groups_in(block, x)):
         # The compiler cannot wait for a vote, so the graph breaks around such a block.
         run = (
-            torch.compiler.disable(_run_together)
+            torch.compiler.disable(_run_synchronised)
             if torch.compiler.is_compiling()
-            else _run_together
+            else _run_synchronised
         )
         return run(block, x, following, plain, run_plain, groups)
     plan = block._plan(x, following) if plain is None else Plan.plain(run_plain, plain)
     return run_plan(plan, block, (x,), {}), plan.neighbours
 
 
-def _run_together(
+def _run_synchronised(
     block: RoutedBlock,
     x: Tensor,
     following: Sequence[nn.Module],
@@ -143,13 +143,13 @@ def _run_together(
     plan = None if plain else block._plan(given, following, group)
 
     fuses = plan is not None and plan.route == "fused"
-    peers, paired = together.vote_to_fuse(group, x, fuses, plan.neighbours if plan else 0)
+    peers, paired = sync_norm.vote_to_fuse(group, x, fuses, plan.neighbours if plan else 0)
     if plan is not None and peers is not None:
         plan = plan if paired else block._plan(given, (), group)
         if plan.backend == "triton" and triton_is_default(x.device, x.dtype, ()):
             plan = plan._replace(backend="torch", reason="stock layers; not triton unless forced")
         plan = plan._replace(reason=f"{plan.reason}; SyncBatchNorm shares only new channels")
-        with together.agreed.set(peers):
+        with sync_norm.agreed.set(peers):
             out = run_plan(plan, block, (given,), {})
         return out if given is x else out[:0], plan.neighbours
 
@@ -159,7 +159,7 @@ def _run_together(
     replays = (
         plan and plan.route == "layerwise" and what_runs_again(block, block.recompute_bottleneck)
     )
-    alike = together.all_alike(group, x.device, (replays, forced_route.value == "fused"))
+    alike = sync_norm.all_alike(group, x.device, (replays, forced_route.value == "fused"))
     if plan is None or not alike:
         plain = plain or _UNLIKE
         plan = Plan.plain(run_plain, plain)

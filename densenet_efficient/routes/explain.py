@@ -39,7 +39,9 @@ def explain(model: nn.Module, x: object = ..., *args: object, **kwargs: object) 
         model(*args, **kwargs)
     names = {module: name or type(module).__name__ for name, module in model.named_modules()}
     return Explanation(
-        BlockChoice(names.get(block, block._dense_label[0]), route, backend, why + _saving(block, route))
+        BlockChoice(
+            names.get(block, block._dense_label[0]), route, backend, why + _saving(block, route)
+        )
         for block, route, backend, why in log
     )
 

@@ -13,7 +13,7 @@ from .. import _torch
 from .._setting import Setting
 from ..kernels.selection import forced_backend
 
-ROUTES = ("fused", "layerwise", "recipes", "plain")
+ROUTES = ("fused", "layerwise", "plain", "recipes")
 
 forced_route: Setting[str] = Setting()
 
@@ -44,7 +44,7 @@ class _Forwards:
 _forwards: WeakKeyDictionary[nn.Module, _Forwards] = WeakKeyDictionary()
 
 
-def as_first_forced(module: nn.Module) -> AbstractContextManager[None]:
+def restore_forced_choices(module: nn.Module) -> AbstractContextManager[None]:
     """In backward, fill in what this thread does not force from the pass that is being repeated."""
     if torch.compiler.is_compiling() or _torch.missing_name():
         return nullcontext()

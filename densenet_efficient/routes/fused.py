@@ -15,7 +15,7 @@ from ..ops.context import autocast_dtype
 from ..ops.layout import empty_in_format, is_channels_last
 from ..ops.running import move_towards, unbiased
 from .records import Conv, Layers, Order, Pooling, Step
-from .together import agreed
+from .sync_norm import agreed
 
 
 def run_fused(

@@ -116,9 +116,9 @@ def recipes_plan(block: Routed, reason: str, keep: Keep) -> Plan:
         out, culprit = with_recipes(lambda: block._forward_plain(*args, **kwargs), keep)
         if culprit is not None and forced_route.value is None:
             name = next((name for name, m in block.named_modules() if m is culprit), "")
+            maker = f"{name} ({type(culprit).__name__})" if name else "its own forward"
             lost = Fallback(
-                f"backward cannot rebuild what {name or 'its own forward'} ({type(culprit).__name__}) "
-                "makes of its concatenations",
+                f"what {maker} makes of its concatenations cannot be rebuilt",
                 "Use torch's operators there in place of an autograd Function or an extension, "
                 "or put that layer and its concatenation in torch.utils.checkpoint",
             )

@@ -14,7 +14,7 @@ from ..kernels.activations import KINDS, Activation, activation
 from ..ops.modules import has_hooks, is_stock, qualified_name
 from ..ops.peers import Group
 from .records import BatchNorm, Dropout, Unit
-from .together import group_of
+from .sync_norm import group_of
 
 NormParts = tuple[BatchNorm, list[nn.Module]]  # with the modules that the norm calls after it
 

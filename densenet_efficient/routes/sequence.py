@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from .. import _torch
 from ..ops.modules import has_hooks, is_patched
 from .choose import run_block, why_plain
-from .forcing import as_first_forced, forced_route
+from .forcing import forced_route, restore_forced_choices
 from .plan import Plan, Routed, fused_plan
 from .read import Reader
 from .records import Layers
@@ -19,7 +19,7 @@ def run_sequence(sequence: nn.Sequential, x: Tensor) -> Tensor:
     """Run modules in turn, fusing neighbours where no hook could see what passes between them."""
     if is_patched(nn.Sequential):
         return nn.Sequential.forward(sequence, x)
-    with as_first_forced(sequence):
+    with restore_forced_choices(sequence):
         runs = getattr(sequence, "_dense_runs", None)
         rest = list(sequence) if runs is None else runs.grouped(sequence, x)
         while rest:

@@ -18,7 +18,7 @@ from .._trees import map_tensors, tensors_in
 from ..ops.context import ORDINARY_TENSORS, Args, Kwargs, OwnMode
 from ..ops.modules import has_hooks_within
 from ..ops.snapshot import Snapshot
-from . import together
+from . import sync_norm
 from .plan import Plan, Routed
 
 _aten = torch.ops.aten
@@ -54,7 +54,7 @@ def for_subclass(
 
     with (
         Snapshot(modules if plan.route != "fused" else [], buffers=False),
-        together.unshared(modules),
+        sync_norm.without_collectives(modules),
     ):
         rewrap = _rewrapper(plain, others if block is None else [block, *others], x)
     return None if rewrap is None else plan._replace(run=lambda x: rewrap(plan.run(bare(x))))

@@ -9,15 +9,13 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from .._trees import tensors_in
 from ..ops.context import Fallback, autocast_dtype, transformed
 from ..ops.layout import is_channels_last
 from ..ops.modules import has_hooks_within
 from ..ops.recorder import Keep
 from ..ops.snapshot import Snapshot
-from . import fallback
 from .choose import FORCED, call_block, why_stock_operators
-from .forcing import as_first_forced, forced_route
+from .forcing import forced_route, restore_forced_choices
 from .plan import Plan, Routed, fused_plan, recipes_plan, run_plan
 from .read import Reader
 from .sketch import sketch
@@ -97,7 +95,9 @@ class UnknownBlock(Routed):
 
     def _recipes_plan(self, reason: str) -> Plan:
         options = self._dense_options
-        return recipes_plan(self, reason, options.lean if options.recompute_bottleneck else "narrow")
+        return recipes_plan(
+            self, reason, options.lean if options.recompute_bottleneck else "narrow"
+        )
 
     def __prepare_scriptable__(self) -> nn.Module:
         raise RuntimeError(
@@ -125,7 +125,7 @@ def _call(block: UnknownBlock, args: tuple[object, ...], kwargs: dict[str, objec
             return call_block(block, x)  # type: ignore[arg-type]
     if any(isinstance(value, torch.fx.Proxy) for value in (*args, *kwargs.values())):
         return block._forward_plain(*args, **kwargs)
-    with as_first_forced(block):
+    with restore_forced_choices(block):
         plain = (
             transformed()
             or why_stock_operators()

@@ -178,7 +178,10 @@ def test_a_dispatch_mode_sees_a_copy_and_is_told_of_a_packed_block():
 def test_what_it_cannot_read_at_all():
     with pytest.raises(ValueError, match="lazy modules"):
         freeze(nn.Sequential(small(), nn.LazyLinear(2)))
-    with mock.patch.object(_torch, "lacking", lambda: "torch.name"), packing_nothing("torch.name"):
+    with (
+        mock.patch.object(_torch, "missing_name", lambda: "torch.name"),
+        packing_nothing("torch.name"),
+    ):
         freeze(small())
 
 

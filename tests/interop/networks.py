@@ -94,6 +94,20 @@ class Conditioned(Residual):
         return {"image": super().forward(x if shift is None else x + shift) * gain, "gain": gain}
 
 
+class Grows(nn.Module):
+    """`make(channels)` gives a layer that adds 4. `carry` is done to the earlier features."""
+
+    def __init__(self, make, depth, carry=None):
+        super().__init__()
+        self.layers = nn.ModuleList(make(4 * (i + 1)) for i in range(depth))
+        self.carry = carry or nn.Identity()
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = torch.cat([self.carry(x), layer(x)], 1)
+        return x
+
+
 def flat():
     first, second = nested(), nested(new_first=True)
     return nn.Sequential(first[0], *first[1], *first[2:], *second[1])

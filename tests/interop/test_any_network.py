@@ -21,7 +21,16 @@ from torch.nn.utils.parametrizations import spectral_norm
 from torch.utils.checkpoint import checkpoint
 
 from densenet_efficient import MemoryFallbackWarning, convert, explain, measure_memory, use_route
-from tests.interop.networks import NETWORKS, Conditioned, Grow, PostNorm, Residual, build, nested
+from tests.interop.networks import (
+    NETWORKS,
+    Conditioned,
+    Grow,
+    Grows,
+    PostNorm,
+    Residual,
+    build,
+    nested,
+)
 from tests.models.test_variants import frozen_norm
 from tests.support import images, library, loss_of, relative_error, routes, same, state, step
 
@@ -348,17 +357,37 @@ def test_an_example_of_zeros():
     ]
 
 
-@pytest.mark.parametrize(
-    "change", [F.dropout, lambda x: F.avg_pool2d(F.interpolate(x, scale_factor=2), 2)]
-)
-def test_what_cannot_be_rebuilt_is_said(change):
-    class Drops(Residual):
-        def read(self, joined):
-            return change(joined)
+class Opaque(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
 
-    ours, theirs, x = pair(Drops())
-    with pytest.warns(MemoryFallbackWarning, match="Drops needs .* cannot be rebuilt"):
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
+
+
+class Doubles(nn.Module):
+    def forward(self, x):
+        return Opaque.apply(x)
+
+
+def test_what_cannot_be_rebuilt_is_said_once_by_convert():
+    def layer(c):
+        return nn.Sequential(nn.BatchNorm2d(c), nn.ReLU(), Doubles(), nn.Conv2d(c, 4, 1))
+
+    with pytest.warns(MemoryFallbackWarning, match=r"layers.\d.2 \(Doubles\) .* cannot be rebuilt"):
+        ours, theirs, x = pair(Grows(layer, 8), images(size=(2, 4, 8, 8)))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", MemoryFallbackWarning)
         same(step(ours, x), step(theirs, x))
+
+
+def test_a_block_that_gains_nothing_is_left_alone():
+    model = nn.Sequential(Grows(lambda c: nn.Sequential(Doubles(), nn.Conv2d(c, 4, 1)), 8))
+    with pytest.warns(MemoryFallbackWarning, match="as it was.*checkpoint"):
+        convert(model, example_inputs=(torch.randn(2, 4, 8, 8),))
+    assert [type(model), type(model[0])] == [nn.Sequential, Grows]
 
 
 def test_nothing_to_save():

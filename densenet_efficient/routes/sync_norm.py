@@ -45,7 +45,7 @@ def groups_in(block: nn.Module, x: object) -> list[Group]:
 
 
 @contextmanager
-def unshared(roots: Sequence[nn.Module]) -> Iterator[None]:
+def without_collectives(roots: Sequence[nn.Module]) -> Iterator[None]:
     """For a trial run, which the other processes know nothing of."""
     norms = [norm for root in roots for norm in root.modules() if group_of(norm) is not None]
     for norm in norms:
