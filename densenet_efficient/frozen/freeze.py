@@ -121,7 +121,7 @@ class _Packer:
             if child is not None and (packed := self.visit(child, f"{name}.{key}")) is not child:
                 setattr(module, key, packed)
         if is_stock(module, (Features,)) and (runs := self._runs(module, name)):
-            module.__class__ = PackedSequential  # type: ignore[assignment]
+            module.__class__ = PackedSequential
             vars(module).pop("_dense_runs", None)
             vars(module)["runs"] = runs
             self.runs += runs
