@@ -158,6 +158,7 @@ class Step:
     def __call__(self, on_launch: Callable[[Launch], None] = lambda _: None) -> None:
         with use_route("fused"), as_on_accelerator.set(True), dry_run.set(on_launch):
             self.contender()
+        del self.contender.logits  # torch's allocator warns if a later, measured step frees them
 
     def count(self) -> Counts:
         with Counter() as counter, as_with_cudnn.set(True):
