@@ -52,6 +52,7 @@ EXTRAS["test"] = [
         "pytest-xdist",
         "hypothesis",
         "onnxruntime",
+        "nibabel",
         "grad-cam",
         "higher",
         "accelerate",

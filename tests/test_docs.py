@@ -1,7 +1,11 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+from densenet_efficient import explain
+from tests.support import library
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -24,6 +28,19 @@ EXAMPLES = [
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_examples_run(code):
     exec(code, {"__name__": "example"})
+
+
+@pytest.mark.slow
+def test_the_monai_loop_trains_on_volumes(tmp_path, monkeypatch):
+    nibabel, _ = library("nibabel"), library("monai")
+    monkeypatch.chdir(tmp_path)
+    Path("scans").mkdir()
+    for number, values in enumerate(np.random.default_rng(0).random((4, 12, 10, 8), "float32")):
+        nibabel.save(nibabel.Nifti1Image(values, np.eye(4)), f"scans/{number}.nii.gz")
+    page, names = (ROOT / "docs/data.md").read_text(encoding="utf-8"), {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    assert {x.route for x in explain(names["model"], names["batch"]["image"])} == {"fused"}
+    assert all(x.grad.isfinite().all() for x in names["model"].parameters())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

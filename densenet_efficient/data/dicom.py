@@ -36,7 +36,11 @@ class Dicom:
 
         # pydicom's reader of pixels alone fails on deflated files, and on a wrong transfer syntax.
         self.file.seek(0)
-        return dcmread(self.file).pixel_array
+        try:
+            return dcmread(self.file).pixel_array
+        except RuntimeError as error:  # it lists the decoders that failed or are not installed
+            reason = " ".join(str(error).split())
+            raise InputError(f"its compression may need another decoder ({reason})") from None
 
     def values(self, stored: np.ndarray) -> np.ndarray:
         """Rows x width x (1 or 3): float32 if `deep`, and otherwise uint8."""

@@ -86,7 +86,8 @@ def label_columns(sheet: Sheet, rest: list[Column]) -> list[Column]:
     used, texts = set(found), []
     for column in (column for column in possible if column not in used):
         odd = _odd_cells(column)
-        if is_finding(column) or (len(odd) < 3 and {0, 1} & set(map(_state, column.counts))):
+        few = sum(column.counts[cell] for cell in odd) < 3
+        if is_finding(column) or (few and {0, 1} & set(map(_state, column.counts))):
             sheet.warnings.append(
                 f"column {column.name} is not used as a finding, since row "
                 f"{sheet.numbers[column.cells.index(odd[0])]} has {odd[0][:80]!r}. Correct that, "
@@ -239,8 +240,10 @@ class Labels:
         names = self.names
         parts = {name: {x.strip() for x in re.split("[;,]", name)} for name in names}
         single = {part for own in parts.values() if len(own) == 1 for part in own}
-        # Classes are few, or count up from 0 or 1, and each has several images.
-        counted = names in ([str(n + first) for n in range(len(names))] for first in (0, 1))
+        # Classes are few, or are called so and count up from 0 or 1, and each has several images.
+        counted = LABEL_NAMES.search(column.key) and names in (
+            [str(n + first) for n in range(len(names))] for first in (0, 1)
+        )
         sparse = (len(names) > 10 and not counted) or 2 * len(names) > max(len(column.cells), 10)
         measured = (sparse or sum(map(_is_fraction, names)) > 4) and not self.lists
         kinds = {
@@ -255,9 +258,9 @@ class Labels:
             ),
         }
         self.sheet.warnings += [
-            f"in column {column.name}, these are learnt as labels of their own: {some(found)}. {why}"
-            for why, found in kinds.items()
-            if found
+            f"in column {column.name}, these are learnt as labels of their own: {some(xs)}. {why}"
+            for why, xs in kinds.items()
+            if xs
         ]
 
 

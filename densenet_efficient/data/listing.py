@@ -56,7 +56,7 @@ class Lister:
             if not (os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()):
                 yield entry.path
                 continue
-            real = os.path.join(chain[-1], entry.name)
+            real = chain[-1] + os.sep + entry.name
             if (real := os.path.realpath(real) if entry.is_symlink() else real) not in chain:
                 yield from self.walk(entry.path, (*chain, real))
 

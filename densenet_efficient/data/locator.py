@@ -10,6 +10,8 @@ from pathlib import Path
 from .._text import with_progress
 from .listing import EXTENSIONS, Lister
 
+Parts = tuple[str, ...]  # of a path
+
 
 class Locator:
     """Looks for a path from the table's folder, and then for the end of a path below it."""
@@ -58,37 +60,35 @@ class _Index:
 
     def __init__(self, root: Path, paths: Iterable[str], short_name: re.Pattern[str]) -> None:
         self.root, self.paths, self.short_name = root, list(paths), short_name
-        self.by_length: dict[int, dict[str, list[str]]] = {}
+        self.by_length: dict[int, dict[Parts, tuple[str, ...]]] = {}
 
     def find(self, cell: str) -> list[str]:
         """Those whose folders agree with the cell's as far as both go."""
         parts = _parts(cell)
         ends = self._ends(len(parts)) if parts else {}
-        tails = ("/".join(parts[start:]) for start in range(len(parts)))
-        return [path for tail in tails for path in ends.get(tail, ())[:2]][:2]
+        return [path for at in range(len(parts)) for path in ends.get(parts[at:], ())][:2]
 
-    def _ends(self, length: int) -> dict[str, list[str]]:
+    def _ends(self, length: int) -> dict[Parts, tuple[str, ...]]:
         length = min(length, self._deepest)
         if length not in self.by_length:
             ends = self.by_length[length] = {}
             for path, parts in zip(self.paths, self._parts):
-                *folders, name = parts[-length:]
-                short = self.short_name.fullmatch(name)
-                for last in (name, short[1]) if short else (name,):
-                    ends.setdefault("/".join((*folders, last)), []).append(path)
+                end, short = parts[-length:], self.short_name.fullmatch(parts[-1])
+                for key in (end, (*end[:-1], short[1])) if short else (end,):
+                    ends[key] = (*ends.get(key, ())[:1], path)
         return self.by_length[length]
 
     @cached_property
-    def _parts(self) -> list[list[str]]:
+    def _parts(self) -> list[Parts]:
         """From the root, whose own name stands in for the folder of what lies directly in it."""
-        below = (_parts(path[len(str(self.root)) :]) for path in self.paths)
-        return [parts if parts[1:] else [*_parts(self.root.name), *parts] for parts in below]
+        start, name = len(str(self.root)), _parts(self.root.name)
+        return [x if x[1:] else name + x for x in (_parts(path[start:]) for path in self.paths)]
 
     @cached_property
     def _deepest(self) -> int:
         return max(map(len, self._parts), default=1)
 
 
-def _parts(path: str) -> list[str]:
+def _parts(path: str) -> Parts:
     comparable = unicodedata.normalize("NFC", path.replace("\\", "/")).casefold()
-    return [part for part in comparable.split("/") if part not in ("", ".")]
+    return tuple([part for part in comparable.split("/") if part not in ("", ".")])

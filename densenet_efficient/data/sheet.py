@@ -1,10 +1,12 @@
 """A CSV or Excel file as named columns of text, and the image files that its cells name."""
 
 import csv
+import gzip
 import io
 import os
 import re
 import unicodedata
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -15,7 +17,7 @@ from ..errors import InputError, require, suggest
 from .listing import EXTENSIONS
 from .locator import Locator
 
-TABLE_EXTENSIONS = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls", ".ods")
+TABLE_EXTENSIONS = (".csv", ".csv.gz", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls", ".ods")
 MAX_BYTES = 2**29
 _MISSING_SHOWN = 10
 _IMAGE_ON_A_NEW_LINE = re.compile(rf"\n.*({'|'.join(map(re.escape, EXTENSIONS))})", re.IGNORECASE)
@@ -25,7 +27,7 @@ LABEL_NAMES = re.compile(
     r"(finding|class)?(labels?|class(es|name)?|category|target|diagnosis)|findings?|tags"
 )
 
-Row = tuple[int, list[str]]  # its number, as a spreadsheet shows it, and its cells
+Row = tuple[int, tuple[str, ...]]  # its number, as a spreadsheet shows it, and its cells
 
 
 def fold(name: str) -> str:
@@ -58,7 +60,7 @@ class Sheet:
             if any(cells) and cells[0][:3] != "```"
         ]
         start = self._header_index(rows)
-        self.header_row, header = rows[start] if start >= 0 else (0, ["file"])
+        self.header_row, header = rows[start] if start >= 0 else (0, ("file",))
         body = rows[start + 1 :]
         self.numbers = [number for number, _ in body]
         width = max(index for index, name in enumerate(header) if name) + 1
@@ -68,7 +70,7 @@ class Sheet:
                 raise self.error(
                     index, f"{extra[:80]!r} is in a column with no name; name it, or quote the cell"
                 )
-        padded = (cells + [""] * (width - len(cells)) for _, cells in body)
+        padded = (cells + ("",) * (width - len(cells)) for _, cells in body)
         self.columns = [Column(name, [*cells]) for name, cells in zip(header, zip(*padded)) if name]
         self.by_key: dict[str, list[Column]] = {}
         for column in self.columns:
@@ -205,11 +207,22 @@ def _past_values(rows: list[Row], first: int) -> int:
 def _read_rows(path: Path) -> list[Row]:
     if path.suffix.lower() in (".xls", ".ods"):
         raise InputError(f"{path} is in a format that is not read; save it as CSV or .xlsx")
-    if path.stat().st_size > MAX_BYTES:
+    if path.stat().st_size > MAX_BYTES or len(raw := _content(path)) > MAX_BYTES:
         raise InputError(f"{path} is too large for a table; the limit is 512 MiB")
     is_workbook = path.suffix.lower() in (".xlsx", ".xlsm")
-    rows = _workbook(path) if is_workbook else _delimited(path)
-    return [(number, [*map(_clean, cells)]) for number, cells in enumerate(rows, 1)]
+    rows = _workbook(path, raw) if is_workbook else _delimited(path, decode(raw))
+    clean = cache(_clean)  # most cells repeat
+    return [(number, tuple(map(clean, cells))) for number, cells in enumerate(rows, 1)]
+
+
+def _content(path: Path) -> bytes:
+    if path.suffix.lower() != ".gz":
+        return path.read_bytes()
+    try:
+        with gzip.open(path) as file:
+            return file.read(MAX_BYTES + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is not a whole gzip file ({error})") from None
 
 
 def _clean(cell: str) -> str:
@@ -218,9 +231,7 @@ def _clean(cell: str) -> str:
     return unicodedata.normalize("NFC", re.sub("[\0\x1a\ufeff\u200b]", "", cell)).strip()
 
 
-def _delimited(path: Path) -> list[list[str]]:
-    text = decode(path.read_bytes())
-
+def _delimited(path: Path, text: str) -> Iterator[list[str]]:
     def reader(text: str, separator: str) -> Iterator[list[str]]:
         return csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
 
@@ -230,33 +241,30 @@ def _delimited(path: Path) -> list[list[str]]:
         width, count = (widths.most_common(1) or [(0, 0)])[0]
         return widths.total() + count, separator != "|", width
 
-    rows: list[list[str]] = []
+    number = 1
     try:
-        lines = reader(text, max(",;\t|", key=regularity))
-        for row in lines:
+        for row in reader(text, max(",;\t|", key=regularity)):
             # Without its closing quote, a cell swallows the rows after it.
-            if any(cell.count("\n") and _IMAGE_ON_A_NEW_LINE.search(cell) for cell in row):
+            if "\n" in "".join(row) and any(map(_IMAGE_ON_A_NEW_LINE.search, row)):
                 raise csv.Error("a quote is not closed")
-            rows.append(row)
+            yield row
+            number += 1
     except csv.Error as error:
-        raise InputError(f"{path}, row {len(rows) + 1}: not valid CSV ({error})") from None
-    return rows
+        raise InputError(f"{path}, row {number}: not valid CSV ({error})") from None
 
 
-def _workbook(path: Path) -> list[list[str]]:
+def _workbook(path: Path, raw: bytes) -> list[list[str]]:
     require(str(path), "openpyxl")
     from openpyxl import load_workbook
 
     try:
-        with path.open("rb") as file:
-            book = load_workbook(file, read_only=True, data_only=True)
-            sheets = {}
-            for sheet in book.worksheets:
-                sheet.reset_dimensions()  # some programs write them wrongly
-                rows = [["" if x is None else str(x) for x in row] for row in sheet.values]
-                if any(map(any, rows)):
-                    width = max(map(len, rows))
-                    sheets[sheet.title] = [row + [""] * (width - len(row)) for row in rows]
+        sheets = {}
+        for sheet in load_workbook(io.BytesIO(raw), read_only=True, data_only=True).worksheets:
+            sheet.reset_dimensions()  # some programs write them wrongly
+            rows = [["" if x is None else str(x) for x in row] for row in sheet.values]
+            if any(map(any, rows)):
+                width = max(map(len, rows))
+                sheets[sheet.title] = [row + [""] * (width - len(row)) for row in rows]
     except MemoryError:
         raise
     except Exception as error:  # a damaged workbook can fail in any way

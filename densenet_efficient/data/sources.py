@@ -19,7 +19,7 @@ from .folders import NoImagesError, read_folders
 from .generated import generate
 from .groups import with_groups
 from .labels import is_no_finding
-from .listing import visible_entries
+from .listing import ONLY_2D, VOLUME_EXTENSIONS, visible_entries
 from .sheet import TABLE_EXTENSIONS, Sheet, fold
 from .svhn import SVHN, SVHN_EXTRA
 from .table import read_table
@@ -201,6 +201,8 @@ def relabel(
 def _recognise(path: Path, may_download: bool) -> str:
     if is_table(path):
         return "table"
+    if path.name.lower().endswith(VOLUME_EXTENSIONS):
+        raise InputError(f"--data {path} is a volume, and {ONLY_2D}")
     if not path.exists():
         if may_download:
             return "cifar10"

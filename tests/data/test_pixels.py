@@ -1,9 +1,11 @@
 import struct
 import threading
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from PIL import Image
 
@@ -189,3 +191,92 @@ def test_running_out_of_memory_in_a_decoder_names_the_file(tmp_path, monkeypatch
     monkeypatch.setattr(decoding, "_upright", lambda _: np.empty(2**60, "uint8"))
     with pytest.raises(RunError, match=r"out of memory while decoding .*a\.png"):
         ImageReader(4).read(str(tmp_path / "a.png"))
+
+
+def decoded(path):
+    with decoding.open_picture(str(path)) as picture:
+        image = picture.load()
+        return image.rows(0, image.height).squeeze()
+
+
+@pytest.mark.parametrize("window", [None, (0, 4095), "image"])
+@pytest.mark.parametrize("dtype", ["uint8", "uint16"])
+def test_the_same_pixels_read_alike_in_any_format(tmp_path, dtype, window):
+    values = (RAMP // 5).astype(dtype)
+    save(tmp_path / "a.png", values)
+    tifffile.imwrite(tmp_path / "a.tif", values)
+    write_dicom(tmp_path / "a.dcm", values, bits=8 * values.itemsize)
+    first, *others = (ImageReader(16, window=window).read(str(x)) for x in tmp_path.iterdir())
+    assert first.any() and all(np.array_equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize("compression", [None, "zlib", "lzw"])
+@pytest.mark.parametrize("byteorder", "<>")
+@pytest.mark.parametrize(
+    "values",
+    [(RAMP - 500).astype("int16"), (RAMP / 8).astype("float32"), (RAMP << 22).astype("uint32")],
+)
+def test_a_deep_tiff_however_it_is_saved(tmp_path, values, byteorder, compression):
+    tifffile.imwrite(tmp_path / "a.tif", values, byteorder=byteorder, compression=compression)
+    np.testing.assert_array_equal(decoded(tmp_path / "a.tif"), values)
+
+
+def test_a_planar_colour_tiff(tmp_path):
+    planes = np.stack([RAMP, 60 * RAMP, RAMP.T]).astype("uint16")
+    tifffile.imwrite(tmp_path / "a.tif", planes, photometric="rgb", planarconfig="separate")
+    np.testing.assert_array_equal(decoded(tmp_path / "a.tif"), np.moveaxis(planes, 0, 2))
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_deep_tiff_is_turned_as_pillow_turns_a_shallow_one(tmp_path, orientation):
+    for dtype in ("uint8", "uint16"):
+        values = RAMP[:4, :6].astype(dtype)
+        tifffile.imwrite(tmp_path / f"{dtype}.tif", values, extratags=[(274, 3, 1, orientation)])
+    np.testing.assert_array_equal(*map(decoded, tmp_path.iterdir()))
+
+
+@pytest.mark.filterwarnings("ignore:Expected explicit VR")
+@pytest.mark.parametrize("name", ["image_dfl.dcm", "SC_rgb_jpeg.dcm"])
+def test_pydicoms_deflated_and_mislabelled_samples(name):
+    pydicom = pytest.importorskip("pydicom")
+    path = Path(pydicom.__file__).parent / "data/test_files" / name
+    np.testing.assert_array_equal(decoded(path), pydicom.dcmread(path).pixel_array)
+
+
+@pytest.mark.parametrize("scale", [1, 256, 257])
+def test_a_dicom_palette_whichever_byte_holds_it(tmp_path, scale):
+    tags, values = {}, (RAMP // 4).astype("uint8")
+    for colour in ("Red", "Green", "Blue"):
+        tags[f"{colour}PaletteColorLookupTableDescriptor"] = [256, 0, 16]
+        entries = (255 - np.arange(256)) * scale
+        tags[f"{colour}PaletteColorLookupTableData"] = entries.astype("<u2").tobytes()
+    write_dicom(tmp_path / "a.dcm", values, kind="PALETTE COLOR", bits=8, **tags)
+    np.testing.assert_array_equal(decoded(tmp_path / "a.dcm"), np.dstack([255 - values] * 3))
+
+
+def test_monochrome1_is_inverted_after_the_modality_table(tmp_path):
+    table, entries = pytest.importorskip("pydicom").Dataset(), np.arange(1024) ** 2 // 16
+    table.add_new("LUTDescriptor", "US", [1024, 0, 16])
+    table.add_new("LUTData", "OW", entries.astype("<u2").tobytes())
+    tags = {"kind": "MONOCHROME1", "bits": 10, "ModalityLUTSequence": [table]}
+    write_dicom(tmp_path / "a.dcm", RAMP.astype("uint16"), **tags)
+    np.testing.assert_array_equal(decoded(tmp_path / "a.dcm"), 65535 - entries[RAMP])
+
+
+def test_each_images_own_window_evens_out_depths(tmp_path):
+    for name, scale in {"a": 1, "b": 64}.items():
+        (tmp_path / name).mkdir()
+        save(tmp_path / name / "x.png", (RAMP * scale).astype("uint16"))
+    assert "--window image" in prepare.load_data(DataConfig(data=tmp_path))[1].warnings[0]
+    config, data = prepare.load_data(DataConfig(data=tmp_path, window="image", in_channels=1))
+    assert config.window == "image" and not data.warnings
+    np.testing.assert_allclose(data.train.images[..., 0], [RAMP * 255 / 1023] * 2, atol=1e-3)
+
+
+def test_volumes_are_told_where_to_go(tmp_path):
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/scan.nii.gz").write_bytes(b"")
+    (tmp_path / "t.csv").write_text("file,label\na/scan.nii.gz,a\na/scan.nii.gz,b\n")
+    for data in (tmp_path, tmp_path / "t.csv", tmp_path / "a/scan.nii.gz"):
+        with pytest.raises(InputError, match=r"the trainer is 2D.*MONAI"):
+            prepare.load_data(DataConfig(data=data))

@@ -1,13 +1,15 @@
+import gzip
 import re
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from densenet_efficient.data import locator, sheet
 from densenet_efficient.data.config import DataConfig
 from densenet_efficient.data.images import ImageReader
 from densenet_efficient.data.prepare import load_data
-from densenet_efficient.data.sources import relabel
+from densenet_efficient.data.sources import open_source, relabel
 from densenet_efficient.data.table import read_table
 from densenet_efficient.errors import InputError
 
@@ -215,3 +217,190 @@ def test_a_signed_tiff_of_8_bits_keeps_its_order(tmp_path):
     values = np.array([[-128, -3], [0, 127]], np.int8)
     Image.fromarray(values.view(np.uint8)).save(tmp_path / "a.tif", tiffinfo={339: 2})
     assert ImageReader(2, 1).read(str(tmp_path / "a.tif")).flatten().tolist() == [0, 125, 128, 255]
+
+
+def table(header, *cells):
+    return "\n".join([header, *(f"scans/{n}.png,{cell}" for n, cell in enumerate(cells))])
+
+
+def test_a_gzipped_table(root, monkeypatch):
+    path, packed = root / "labels.csv.gz", gzip.compress((CLEAN + "\n" * 1000).encode())
+    path.write_bytes(packed)
+    assert open_source(DataConfig(data=path))[1].train.labels.tolist() == LABELS
+    path.write_bytes(packed[:-9])
+    with pytest.raises(InputError, match="not a whole gzip file"):
+        read_table(path, DataConfig())
+    path.write_bytes(packed)
+    monkeypatch.setattr(sheet, "MAX_BYTES", 500)
+    with pytest.raises(InputError, match="too large"):
+        read_table(path, DataConfig())
+
+
+@pytest.mark.parametrize(
+    ("flags", "labels", "warned"),
+    [
+        ({}, [[1, -1], [-1, 0], [-1, -1]], ["--blank 0"]),
+        ({"blank": "unknown"}, [[1, -1], [-1, 0], [-1, -1]], []),
+        ({"blank": 0}, [[1, 0], [-1, 0], [0, 0]], []),
+        ({"blank": 0, "uncertain": 1}, [[1, 0], [1, 0], [0, 0]], []),
+        ({"blank": 1, "uncertain": 0}, [[1, 1], [0, 0], [1, 1]], []),
+    ],
+)
+def test_blank_and_uncertain_cells(read, flags, labels, warned):
+    source = read(table("file,a,b", "1.0,", "-1.0,0.0", ",NaN"), **flags)
+    assert source.train.labels.tolist() == labels
+    assert re.findall("--blank 0", "".join(source.warnings)) == warned
+
+
+@pytest.mark.parametrize(
+    ("cells", "classes", "labels"),
+    [
+        (["1", "0", "10", "2"], ["0", "1", "2", "10"], [1, 0, 3, 2]),
+        (["yes", "no"], ["no", "yes"], [1, 0]),
+        (["1.0", "1", "0"], ["0", "1"], [1, 1, 0]),
+        (["401.1", "250.00", "250.0"], ["250.0", "250.00", "401.1"], [2, 1, 0]),
+        (["grey\xa0cat", "grey  cat", "dog"], ["grey cat", "dog"], [0, 0, 1]),
+        (
+            ["\"['a, b', ' c']\"", "[]", "['c']", ""],
+            ["a, b", "c"],
+            [[1, 1], [0, 0], [0, 1], [-1, -1]],
+        ),
+        (['"[""a"", ""b""]"', "['b' 'a']"], ["a", "b"], [[1, 1], [1, 1]]),
+    ],
+)
+def test_classes_by_their_spelling(read, cells, classes, labels):
+    source = read(table("file,label", *cells))
+    assert (source.classes, source.train.labels.tolist()) == (classes, labels)
+
+
+def test_a_note_in_an_unnamed_column(read):
+    assert read(table("file,label,", "a,", "b,ask the author")).classes == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("header", "cell", "flags", "warned"),
+    [
+        ("dx,a,b", lambda n: f"{'xyz'[n % 3]},{n % 2},0", {}, "not the classes in dx"),
+        ("label,a", lambda n: f"x,{n % 2 if n != 3 else '?'}", {}, "a is not used.*row 5 has"),
+        ("months", lambda n: 7 * n % 190, {"label_columns": "months"}, "like measurements"),
+        ("age", lambda n: n % 12, {"label_columns": "age"}, "like measurements"),
+        ("label", lambda n: n % 12, {}, None),
+        ("label", lambda n: ("250.0", "250.00")[n % 2], {}, "separate classes: 250.0, 250.00"),
+    ],
+)
+def test_a_doubtful_reading_is_warned_of(read, header, cell, flags, warned):
+    warnings = read(table(f"file,{header}", *map(cell, range(40))), **flags).warnings
+    assert [bool(re.search(warned, text)) for text in warnings] == ([True] if warned else [])
+
+
+@pytest.mark.parametrize(
+    ("header", "rows", "classes", "labels"),
+    [
+        ("class_name", ["Mass", "No finding", "Edema"], ["Mass", "Edema"], [[1, 1], [0, 0]]),
+        ("Target", ["1", "0", "1"], ["0", "1"], [1, 0]),
+        ("a,b,c", ["0,,0", "0,0,", "1,,"], ["a", "b", "c"], [[1, -1, 0], [0, 0, -1]]),
+    ],
+)
+def test_rows_that_name_one_file_are_one_image(read, header, rows, classes, labels):
+    lines = map("{},{}".format, ["file", "0.png", "1.png", "scans/0.png"], [header, *rows])
+    source = read("\n".join(lines))
+    assert (source.classes, source.train.labels.tolist()) == (classes, labels)
+
+
+def test_an_image_with_rows_in_two_splits_is_held_out(read):
+    source = read("file,label,split\n0.png,a,train\n1.png,b,train\n0.png,a,test\n")
+    assert (source.train.labels.tolist(), source.test.labels.tolist()) == ([1], [0])
+    assert "rows in two splits" in source.warnings[0]
+
+
+def write_patients(root, count):
+    """Two studies each, of two views."""
+    for number in range(4 * count):
+        folder = root / f"files/p{1000 + number // 4}/s{5000 + number // 2}"
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (4, 4), number).save(folder / f"view{number % 2}.png")
+    return [path.relative_to(root).as_posix() for path in sorted(root.rglob("*.png"))]
+
+
+def test_finding_namesakes_takes_work_in_proportion_to_the_rows(tmp_path, monkeypatch):
+    paths, calls, parts = write_patients(tmp_path, 20), [], locator._parts
+    monkeypatch.setattr(locator, "_parts", lambda path: calls.append(path) or parts(path))
+    (tmp_path / "t.csv").write_text("Path,label\n" + "".join(f"v1.0/{x},a\n" for x in paths))
+    found = read_table(tmp_path / "t.csv", DataConfig()).train.paths
+    assert found == [str(tmp_path / path) for path in paths] and len(calls) < 3 * len(paths)
+
+
+def test_patients_in_the_paths(tmp_path):
+    rows = [f"{path},{'ab'[n % 2]}" for n, path in enumerate(write_patients(tmp_path, 6))]
+    (tmp_path / "t.csv").write_text("\n".join(["Path,label", *rows]))
+    (warning,) = open_source(DataConfig(data=tmp_path / "t.csv"))[1].warnings
+    pattern = re.search('--group_pattern "(.*)"', warning)[1]
+    _, data = load_data(DataConfig(data=tmp_path / "t.csv", group_pattern=pattern, valid_size=7))
+    assert len(data.valid) == 8 and len({n // 4 for n in numbers(data.valid)}) == 2
+    with pytest.raises(InputError, match="matches nothing in files/p1000"):
+        open_source(DataConfig(data=tmp_path / "t.csv", group_pattern="patient"))
+
+
+def test_a_row_may_name_a_studys_folder(tmp_path):
+    paths = write_patients(tmp_path, 3)
+    rows = [f"{1000 + n // 2},{5000 + n},{n % 2},1" for n in range(6)]
+    (tmp_path / "t.csv").write_text("\n".join(["subject_id,study_id,Mass,Edema", *rows]))
+    source = read_table(tmp_path / "t.csv", DataConfig())
+    assert source.train.paths == [str(tmp_path / path) for path in paths]
+    assert source.train.labels[:, 0].tolist() == [0, 0, 1, 1] * 3
+    assert len(set(source.groups.values())) == 6 and "subject_id" in source.warnings[0]
+
+
+def test_skip_missing_counts_what_it_leaves_out(tmp_path):
+    paths = write_patients(tmp_path, 2)
+    (tmp_path / paths[0]).unlink()
+    (tmp_path / paths[1]).write_text("not an image")
+    rows = [f"{path},{'ab'[n % 2]}" for n, path in enumerate(paths)]
+    (tmp_path / "t.csv").write_text("\n".join(["file,label", *rows]))
+    with pytest.raises(InputError, match="--skip_missing"):
+        load_data(DataConfig(data=tmp_path / "t.csv"))
+    _, data = load_data(DataConfig(data=tmp_path / "t.csv", skip_missing=True))
+    assert sorted(data.train.images[:, 0, 0, 0].tolist()) == [*range(2, 8)]
+    assert data.train.labels.tolist() == (data.train.images[:, 0, 0, 0] % 2).tolist()
+    assert re.findall(r"skipped 1 of \d \w+", "".join(data.warnings)) == [
+        "skipped 1 of 8 rows",
+        "skipped 1 of 7 images",
+    ]
+
+
+@pytest.mark.parametrize("kind", ["table", "list", "folder"])
+def test_test_data_is_matched_by_name_and_never_trained_on(root, tmp_path, kind):
+    (root / "own.csv").write_text(table("file,label", *"ababab"))
+    other = root / "other.txt"
+    other.write_text("4.png\n5.png\n" if kind == "list" else "file,label\n5.png,B\n4.png,A\n")
+    if kind == "folder":
+        other = tmp_path
+        for name, value in {"A": 4, "B": 5}.items():
+            (other / name).mkdir()
+            Image.new("L", (4, 4), value).save(other / name / "x.png")
+    _, data = load_data(DataConfig(data=root / "own.csv", test_data=other))
+    assert (data.test.images[:, 0, 0, 0].tolist(), data.test.labels.tolist()) == ([4, 5], [0, 1])
+    if kind == "folder":  # copies
+        assert "in two splits" in data.warnings[0]
+    else:
+        assert numbers(data.train) == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize("findings", [False, True])
+def test_folds_are_stratified_and_cover_each_group_once(root, findings):
+    cells = (f"{n // 2},{int(n < 8)}" + f",{n % 2}" * findings for n in range(40))
+    (root / "folds.csv").write_text(
+        table("file,patient," + ("a,b" if findings else "label"), *cells)
+    )
+    flags = {"data": root / "folds.csv", "group_column": "patient", "folds": 4}
+    folds = [load_data(DataConfig(**flags, fold=n, seed=n, image_size=4 + n))[1] for n in range(4)]
+    assert sorted(n for data in folds for n in numbers(data.valid)) == [*range(40)]
+    for data in folds:
+        assert not {n // 2 for n in numbers(data.valid)} & {n // 2 for n in numbers(data.train)}
+        assert len(data.valid) == 10 and sum(n < 8 for n in numbers(data.valid)) == 2
+
+
+def test_validation_that_lacks_a_class_is_warned_of(root):
+    (root / "t.csv").write_text(table("file,label,split", "a,train", "b,train", "a,val"))
+    (warning,) = load_data(DataConfig(data=root / "t.csv"))[1].warnings
+    assert "validation has no images of b" in warning

@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+import torch
+from sklearn import metrics
+
+from densenet_efficient.inference.figures import figures, resampled
+from densenet_efficient.inference.metrics import Scores
+
+
+def made_up(findings, count=60, outputs=3):
+    """With many tied scores."""
+    labels = torch.randint(-1, 2, (count, outputs)) if findings else torch.arange(count) % outputs
+    hint = labels if findings else torch.nn.functional.one_hot(labels)
+    return Scores.of((torch.randn(count, outputs) + hint).round(), labels)
+
+
+@pytest.mark.parametrize("findings", [False, True])
+def test_a_resample_scores_as_scikit_learn_scores_the_drawn_images(findings):
+    scores, members = made_up(findings), np.arange(60) // 2
+    weights = np.random.default_rng(0).multinomial(30, [1 / 30] * 30, 3).T
+    found = resampled(scores, [0.4] * 3, members, weights.astype(float))
+    for draw, counts in enumerate(weights.T):
+        rows = np.repeat(np.arange(60), counts[members])
+        drawn = Scores.of(scores.logits[rows], scores.labels[rows])
+        expected = {("loss", None): drawn.loss, ("error", None): drawn.error}
+        expected["mean AUROC", None] = drawn.mean_auroc
+        expected["mean average precision", None] = drawn.mean_average_precision
+        for output, (truth, chances) in enumerate(drawn.known()):
+            expected["auroc", output] = metrics.roc_auc_score(truth, chances)
+            expected["average_precision", output] = metrics.average_precision_score(truth, chances)
+            recalls = metrics.recall_score(truth, chances >= 0.4, average=None)
+            expected["specificity", output], expected["sensitivity", output] = recalls
+        if not findings:
+            balanced = metrics.balanced_accuracy_score(drawn.labels, drawn.logits.argmax(1))
+            expected["balanced accuracy", None] = balanced
+            assert drawn.balanced_accuracy == pytest.approx(balanced)
+        assert {key: found[key][draw] for key in expected} == pytest.approx(expected)
+
+
+def test_intervals_are_binomial_and_copies_within_a_group_do_not_narrow_them():
+    scores = made_up(False, 400, 2)
+    copies = Scores.join([scores] * 4)
+    width = 2 * 1.96 * (scores.error * (1 - scores.error) / 400) ** 0.5
+    for groups, share in ((range(1600), 0.5), ([*range(400)] * 4, 1)):
+        found = figures(copies, None, [*map(str, groups)])
+        value, low, high = found["error", None]
+        assert low < value < high and high - low == pytest.approx(share * width, rel=0.1)
+    assert ("top-5 error", None) not in found
+
+
+def test_a_finding_with_one_positive_or_none():
+    labels = torch.zeros(20, 2, dtype=torch.int8)
+    labels[19, 0] = 1
+    scores = Scores.of(torch.linspace(-1, 1, 20)[:, None].expand(20, 2), labels)
+    found = figures(scores, scores.thresholds(), [*map(str, range(20))])
+    assert found["auroc", 0] == found["sensitivity", 0] == found["specificity", 0] == (1, 1, 1)
+    assert found["auroc", 1] == found["sensitivity", 1] == (None, None, None)
