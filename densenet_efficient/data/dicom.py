@@ -29,7 +29,9 @@ class Dicom:
             bits = self.bits if self.table is None else self.table.LUTDescriptor[2]
             self.deep: bool = old or rescaled or bits > 8
         else:
-            self.deep = self.kind != "PALETTE COLOR" and self.bits > 8
+            self.deep = (
+                self.kind != "PALETTE COLOR" and (header.BitsAllocated if old else self.bits) > 8
+            )
 
     def stored(self) -> np.ndarray:
         from pydicom import dcmread

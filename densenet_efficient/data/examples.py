@@ -14,6 +14,7 @@ from torch import Tensor
 from ..errors import InputError
 
 UNKNOWN = -1
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # as East Asian keyboards type
 
 
 @dataclass(frozen=True)
@@ -78,8 +79,8 @@ class Source:
 
 
 def class_key(name: str) -> str:
-    """Equal for names that differ only in letter case or in the kind and number of spaces."""
-    return " ".join(name.split()).casefold()
+    """Equal for names that differ only in letter case, width, or the kind and number of spaces."""
+    return " ".join(name.translate(_FULL_WIDTH).split()).casefold()
 
 
 def checked_labels(labels: object, count: int, valid: range, where: object) -> np.ndarray:

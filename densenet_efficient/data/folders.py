@@ -9,11 +9,12 @@ from pathlib import Path
 import torch
 
 from .._files import LOCK, PICTURES, RUNS, SPEC
-from .._text import decode, some, with_progress
+from .._text import some, with_progress
 from ..errors import InputError
 from .examples import Files, Source, class_key
 from .layouts import Layout
 from .listing import EXTENSIONS, Lister
+from .sheet import read_rows
 
 Listed = dict[str, dict[str, list[str]]]  # paths by split and class
 
@@ -107,15 +108,14 @@ def _annotated(folder: Path, lister: Lister, notes: list[str]) -> dict[str, list
         return None
     unused = {os.path.basename(path): path for path in lister.walk(folder / "images")}
     classes: dict[str, list[str]] = {}
-    for row, line in enumerate(decode(table.read_bytes()).splitlines(), 1):
-        if not (cells := line.split("\t" if "\t" in line else None)):
-            continue
+    for row, written in read_rows(table):
+        cells = written if written[1:] else written[0].split()
         if len(cells) < 2 or cells[0] not in unused:
             raise InputError(
                 f"{table}, row {row}: expected a file of {folder / 'images'} that no other row "
-                f"names, and its class; found {line[:80]!r}"
+                f"names, and its class; found {' '.join(cells)[:80]!r}"
             )
-        classes.setdefault(cells[1].strip(), []).append(unused.pop(cells[0]))
+        classes.setdefault(cells[1], []).append(unused.pop(cells[0]))
     notes.append(f"the classes of {folder} are those in {table.name}")
     if unused:
         notes.append(f"skipped, as not in {table.name}: {some(list(unused.values()))}")

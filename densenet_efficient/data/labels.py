@@ -13,7 +13,7 @@ from .._text import printable, some
 from ..errors import InputError
 from .config import DataConfig
 from .examples import UNKNOWN, class_key
-from .sheet import IMAGE_NAMES, LABEL_NAMES, Column, Sheet, fold
+from .sheet import IMAGE_NAMES, LABEL_NAMES, Column, Sheet, fold, plain_number, whole
 
 # Columns' names, folded.
 GROUP_NAMES = re.compile(r"(patient|subject|study|case|group|lesion)(id|number|no)?")
@@ -26,7 +26,6 @@ _STATES = {
     **dict.fromkeys(("true", "yes", "y"), 1),
     **dict.fromkeys(("false", "no", "n"), 0),
     **dict.fromkeys(("", "na", "n/a", "#n/a", "nan", "null"), _BLANK),
-    "\u22121": _UNCERTAIN,
 }
 _MANY_UNKNOWN = 0.2  # of the findings' cells
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)")
@@ -36,7 +35,7 @@ _BRACKETS = re.compile(r"\[.*\]", re.DOTALL)
 @lru_cache(4096)
 def _state(cell: str) -> int | None:
     """What a cell says of a finding, if it says anything."""
-    text = fold(cell) if cell.isalpha() else cell.lower()
+    text = fold(cell) if cell.isalpha() else plain_number(cell).lower()
     with suppress(ValueError):
         if (number := float(text.replace(",", "."))) in (1, 0, _UNCERTAIN):
             return int(number)
@@ -52,13 +51,16 @@ def is_finding(column: Column, strictly: bool = False) -> bool:
     return not _odd_cells(column) if strictly else column.mostly(lambda x: _state(x) is not None)
 
 
+def is_missing(cell: str) -> bool:
+    return _state(cell) == _BLANK or _is_error(cell)
+
+
+def _is_error(cell: str) -> bool:
+    return cell.startswith("#") and cell.isupper()  # as in #N/A and #REF!
+
+
 def is_no_finding(name: str) -> bool:
     return fold(name) in ("", "nofinding", "nofindings", "none")
-
-
-def whole(cell: str) -> str:
-    """A column with blanks often comes out of a program as 1.0, or 1,0."""
-    return found[1] if (found := re.fullmatch(r"\+?(-?\d+)(?:[.,]0{1,2})?", cell)) else cell
 
 
 def label_columns(sheet: Sheet, rest: list[Column]) -> list[Column]:
@@ -174,7 +176,7 @@ class Labels:
     def _classes(self, column: Column) -> tuple[list[str], Tensor]:
         """With a label for each distinct cell."""
         for cell in column.counts:
-            if not cell or (cell.startswith("#") and cell.isupper()):  # as in #N/A and #REF!
+            if not cell or _is_error(cell):
                 raise self.sheet.cell_error(column, cell, "; every image needs a class")
         names, rows = self._number([[name] for name in self._without_decimals(column)])
         self.sheet.notes.append(f"classes from column {column.name}: {some(names, 12)}")
@@ -185,7 +187,8 @@ class Labels:
         cells = list(column.counts)
         if self.old:
             return [whole(cell) for cell in cells]
-        padded = Counter(whole(cell) for cell in cells if re.search("[.,]", cell))
+        cells = [cell if cell in self.known else plain_number(cell) for cell in cells]
+        padded = Counter(whole(cell) for cell in set(cells) if re.search("[.,]", cell))
         codes = any(map(_is_fraction, cells)) or max(padded.values(), default=0) > 1
         spellings = Counter(map(whole, cells))
         if alike := sorted(cell for cell in cells if spellings[whole(cell)] > 1):

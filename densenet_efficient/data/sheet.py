@@ -9,6 +9,7 @@ import unicodedata
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
+from decimal import Decimal
 from functools import cache
 from pathlib import Path
 
@@ -34,6 +35,20 @@ def fold(name: str) -> str:
     return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
+def whole(cell: str) -> str:
+    """A column with blanks often comes out of a program as 1.0, or 1,0."""
+    return found[1] if (found := re.fullmatch(r"\+?(-?\d+)(?:[.,]0{1,2})?", cell)) else cell
+
+
+def plain_number(cell: str) -> str:
+    """With ASCII's digits and minus sign, and no exponent. Other text stays as it is."""
+    text = unicodedata.normalize("NFKC", cell).replace("\u2212", "-")
+    # Without its sign, 1e5 may as well be a name.
+    if re.fullmatch(r"-?\d(\.\d+)?[eE][+-]\d\d?", text):
+        return f"{Decimal(text).normalize():f}"
+    return text if re.fullmatch(r"[+-]?[\d.,]+", text) else cell
+
+
 class Column:
     def __init__(self, name: str, cells: list[str]) -> None:
         self.name, self.key, self.cells = name, fold(name), cells
@@ -53,12 +68,8 @@ class Sheet:
             raise InputError(f"{path} must be a table: a CSV or Excel file")
         self.path, self.notes, self.warnings = path, list[str](), list[str]()
         self.locator = Locator(Path(os.path.abspath(path)).parent)
-        self._files, self._folders = cache(self.locator.files), cache(self.locator.folders)
-        rows = [
-            (number, cells)
-            for number, cells in _read_rows(path)
-            if any(cells) and cells[0][:3] != "```"
-        ]
+        self._files, self._folders = map(_by_cell, (self.locator.files, self.locator.folders))
+        rows = read_rows(path)
         start = self._header_index(rows)
         self.header_row, header = rows[start] if start >= 0 else (0, ("file",))
         body = rows[start + 1 :]
@@ -188,6 +199,11 @@ class Sheet:
         return header
 
 
+def _by_cell(find: Callable[[str], list[str]]) -> Callable[[str], list[str]]:
+    """It also tries 17 for 17.0."""
+    return cache(lambda cell: find(cell) or (find(name) if (name := whole(cell)) != cell else []))
+
+
 def _has_extension(cell: str) -> bool:
     return cell.lower().endswith(EXTENSIONS)
 
@@ -204,7 +220,8 @@ def _past_values(rows: list[Row], first: int) -> int:
     return index
 
 
-def _read_rows(path: Path) -> list[Row]:
+def read_rows(path: Path) -> list[Row]:
+    """Those that are not empty."""
     if path.suffix.lower() in (".xls", ".ods"):
         raise InputError(f"{path} is in a format that is not read; save it as CSV or .xlsx")
     if path.stat().st_size > MAX_BYTES or len(raw := _content(path)) > MAX_BYTES:
@@ -212,7 +229,8 @@ def _read_rows(path: Path) -> list[Row]:
     is_workbook = path.suffix.lower() in (".xlsx", ".xlsm")
     rows = _workbook(path, raw) if is_workbook else _delimited(path, decode(raw))
     clean = cache(_clean)  # most cells repeat
-    return [(number, tuple(map(clean, cells))) for number, cells in enumerate(rows, 1)]
+    cleaned = enumerate((tuple(map(clean, cells)) for cells in rows), 1)
+    return [(number, cells) for number, cells in cleaned if any(cells) and cells[0][:3] != "```"]
 
 
 def _content(path: Path) -> bytes:

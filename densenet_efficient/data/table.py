@@ -10,11 +10,11 @@ from torch import Tensor
 from .._text import some
 from ..errors import InputError
 from .config import DataConfig
-from .examples import Files, Source
+from .examples import Files, Source, class_key
 from .groups import group_of
-from .labels import GROUP_NAMES, Labels, is_finding, is_no_finding, label_columns, whole
+from .labels import GROUP_NAMES, Labels, is_finding, is_missing, is_no_finding, label_columns
 from .layouts import MORE_SPLITS
-from .sheet import LABEL_NAMES, Column, Sheet, fold
+from .sheet import LABEL_NAMES, Column, Sheet, fold, plain_number, whole
 
 _SPLIT_FLAG = re.compile(r"(is|in)?(train(ing)?|val(id(ation)?)?|test(ing)?)(set)?")
 _HELD_OUT_FIRST = ("test", "valid", "train")
@@ -49,7 +49,7 @@ def read_table(path: Path, config: DataConfig, known: Collection[str] = ()) -> S
         groups = _groups(sheet, group, config)
         notes.append(f"{len(set(groups)):,} groups from column {group.name}")
     elif any(paths[1:] for paths in found):  # the images of a study stay together
-        groups = [paths[0] if paths else "" for paths in found]
+        groups = files.cells
     notes += [f"splits from column {split.name}"] if split else []
     notes += [f"columns not used: {some([c.name for c in unused], 12)}"] if unused else []
     warnings += sheet.locator.lister.warnings() + [
@@ -148,11 +148,16 @@ def _splits(sheet: Sheet, column: Column) -> list[str]:
 def _groups(sheet: Sheet, column: Column, config: DataConfig) -> list[str]:
     if "" in column.counts:
         raise sheet.cell_error(column, "", "; every image needs a group")
+    if missing := [*filter(is_missing, column.counts)]:
+        sheet.warnings.append(
+            f"in column {column.name}, these are each taken as one group: {some(missing)}. If they "
+            "mean unknown, one patient may be in training and in validation"
+        )
     cells = column.cells
     if config.group_pattern:
         cells = [group_of(cell, config.group_pattern) for cell in cells]
     if config.reading_version > 2:
-        cells = [" ".join(cell.split()) for cell in cells]
+        cells = [class_key(plain_number(cell)) for cell in cells]
     return [whole(cell).casefold() for cell in cells]
 
 

@@ -49,6 +49,8 @@ def read(root):
         "Study of 2024, final\nexported,today,by me\n\n" + CLEAN,
         CLEAN.replace(",1", ",1.0").replace(",0", ",0.0E+00").replace(",,", ",NaN,"),
         CLEAN.replace(",1", ",TRUE").replace(",0", ",No"),
+        CLEAN.replace(",1", ",\uff11").replace("-1", "\u22121.0"),
+        CLEAN.replace("scans/", "").replace(".png", ".0").replace("file", "image_id"),
         CLEAN.replace("scans/", "scans\\"),
         CLEAN.replace("scans/", "C:\\study\\scans\\"),
         CLEAN.replace("scans/", "").replace("png", "PNG"),
@@ -256,6 +258,8 @@ def test_blank_and_uncertain_cells(read, flags, labels, warned):
     ("cells", "classes", "labels"),
     [
         (["1", "0", "10", "2"], ["0", "1", "2", "10"], [1, 0, 3, 2]),
+        (["1.00E+01", "\uff11", "10", "1"], ["1", "10"], [1, 0, 1, 0]),
+        (["Mass", "\uff2d\uff41\uff53\uff53", "1e5"], ["Mass", "1e5"], [0, 0, 1]),
         (["yes", "no"], ["no", "yes"], [1, 0]),
         (["1.0", "1", "0"], ["0", "1"], [1, 1, 0]),
         (["401.1", "250.00", "250.0"], ["250.0", "250.00", "401.1"], [2, 1, 0]),
@@ -349,6 +353,14 @@ def test_a_row_may_name_a_studys_folder(tmp_path):
     assert source.train.paths == [str(tmp_path / path) for path in paths]
     assert source.train.labels[:, 0].tolist() == [0, 0, 1, 1] * 3
     assert len(set(source.groups.values())) == 6 and "subject_id" in source.warnings[0]
+    before = load_data(DataConfig(data=tmp_path / "t.csv"))[1].fingerprint
+    moved = tmp_path.rename(tmp_path.with_name(tmp_path.name + "-moved"))
+    assert load_data(DataConfig(data=moved / "t.csv"))[1].fingerprint == before
+
+
+def test_a_group_by_its_spelling(read):
+    source = read(table("file,label,p", "a,100", "a,1.00E+02", "a,N/A"), group_column="p")
+    assert list(source.groups.values()) == ["100", "100", "n/a"] and "N/A" in source.warnings[0]
 
 
 def test_skip_missing_counts_what_it_leaves_out(tmp_path):
