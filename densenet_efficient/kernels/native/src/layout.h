@@ -141,10 +141,28 @@ class Arena {
   Index used_ = 0;
 };
 
+// Each thread's share of some work, cut again into pieces that halve. Cores differ in speed, and the
+// one that ends first takes over the small last pieces of another.
+struct Taper {
+  Index pieces = 1;
+
+  Taper() = default;
+  // A share has `count` items. No piece is to have fewer than `least`.
+  Taper(const Job& job, Index count, Index least, Index most_pieces) {
+    while (job.threads.count > 1 && pieces < std::min<Index>(most_pieces, 5) && count >> pieces >= least)
+      ++pieces;
+  }
+
+  Range piece(Range share, Index i) const {
+    return {share.end - (share.size() >> i), share.end - (i + 1 < pieces ? share.size() >> (i + 1) : 0)};
+  }
+};
+
 // Work cut along tiles and along channels. The cut depends on the shapes and the thread count
 // alone, and partial sums are added in order, so results repeat bit for bit.
 struct Split {
   Index tile_count = 0, channel_count = 0, tile_parts = 1, channel_parts = 1;
+  Taper taper;
 
   Split() = default;
 
@@ -166,13 +184,20 @@ struct Split {
       const std::pair rank{rows * columns < threads, cost};  // leaving a thread idle comes last
       if (rank < best) best = rank, tile_parts = rows, channel_parts = columns;
     }
+    taper = Taper(job, tile_count / tile_parts, 4, affordable / tile_parts);
+    tile_parts *= taper.pieces;
   }
 
   Index parts() const { return tile_parts * channel_parts; }
-  Index tile_part(Index part) const { return part / channel_parts; }
-  Range tiles(Index part) const { return share(tile_count, tile_parts, tile_part(part)); }
+  Index tile_part(Index part) const {
+    return part / (channel_parts * taper.pieces) * taper.pieces + part % taper.pieces;
+  }
+  Range tiles(Index part) const {
+    const Range whole = share(tile_count, tile_parts / taper.pieces, tile_part(part) / taper.pieces);
+    return taper.piece(whole, part % taper.pieces);
+  }
   Range channels(Index part) const {
-    return share(channel_count, channel_parts, part % channel_parts);
+    return share(channel_count, channel_parts, part / taper.pieces % channel_parts);
   }
   Index widest() const { return ceil_div(channel_count, channel_parts); }
 };

@@ -33,7 +33,7 @@ class SquaresBackward {
         squares{job.grid.batch * job.grid.size[0], {1, ceil_div(height, 2), ceil_div(width, 2)}},
         rows(squares.batch * squares.size[1]), band_rows(ceil_div(kBand, squares.size[2])),
         panels(ceil_div(inputs, kWidth)),
-        parts(job.threads.count / std::gcd(job.threads.count, panels)) {}
+        shares(job.threads.count / std::gcd(job.threads.count, panels)), parts(shares) {}
 
   // Whether this is the faster way, and fits in the scratch.
   bool suits() {
@@ -46,7 +46,11 @@ class SquaresBackward {
     Arena arena(asking);
     take_scratch(arena);
     const Index weights_and_sums = 2 * inputs * terms * 9 * sizeof(R);
-    return arena.used() <= job.threads.count * kScratchBytes + weights_and_sums;
+    const Index spare = job.threads.count * kScratchBytes + weights_and_sums - arena.used();
+    const Index part_bytes = padded_inputs * (16 * even_terms * sizeof(R) + sizeof(Totals));
+    taper = Taper(job, rows / shares, 4 * band_rows, 1 + spare / (shares * part_bytes));
+    parts = shares * taper.pieces;
+    return spare >= 0;
   }
 
   Index run(const Norm& norm, R* filter_grad, const NormGrads& norm_grads) {
@@ -205,7 +209,8 @@ class SquaresBackward {
   }
 
   void run_task(Index part, Index panel) const {
-    const Range mine = share(rows, parts, part), channels = channels_of(panel);
+    const Range mine = taper.piece(share(rows, shares, part / taper.pieces), part % taper.pieces);
+    const Range channels = channels_of(panel);
     const Range real{channels.begin, std::min(channels.end, inputs)};
     const Index across = squares.size[2], span = channels.size(), end = job.grid.positions();
     const Index offset = 16 * even_terms * channels.begin, weight_plane = even_terms * span;
@@ -427,7 +432,9 @@ class SquaresBackward {
   const Index inputs, outputs, terms, even_terms, padded_inputs, height, width;
   const Grid squares;
   const Index rows, band_rows;  // of squares
-  const Index panels, parts;    // the cuts along channels and along rows
+  const Index panels, shares;   // the cuts along channels and along rows
+  Taper taper;
+  Index parts;                  // the pieces of all shares
   R *weights, *weight_sums;     // U, and [parts] of its gradient
   Affine<R>* affine;
   Activation act;
