@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -182,6 +183,10 @@ class Backend(ABC):
     def sole_reader_type(self, weight: Tensor) -> torch.dtype:
         """The type of sums that one `conv_backward`, by `weight`, overwrites and another reads."""
         return self.sum_dtype
+
+    def deferring(self) -> AbstractContextManager[None]:
+        """Within it only `conv` and `conv_backward` are called, and they may wait for its end."""
+        return nullcontext()
 
     @abstractmethod
     def layout(self, channels: int) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -9,6 +9,7 @@ Both passes are pure: they change none of their arguments, and their buffers bel
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -51,16 +52,16 @@ class BlockPass:
             backend.statistics(features[:, : self.inputs], self.statistics.channels(0, self.inputs))
             self._share(self.statistics.channels(0, self.inputs))
         saved = [features]
-        # Sliced ahead: between two kernels the same Python runs on cold caches.
-        writes = [self.places[last].writes for _, last in self.layers]
-        slices = [(features[:, :start], features[:, start:stop]) for start, stop in writes]
         keep = save and not spec.recompute_bottleneck
-        for (first, last), (source, new) in zip(self.layers, slices):
-            if spec.bottleneck:
-                source = self._bottleneck(first, source, spec.steps[last].batch, keep)
-                if keep:
-                    saved.append(source)
-            self._conv(last, source, new, measure)
+        with self._deferring():
+            for first, last in self.layers:
+                start, stop = self.places[last].writes
+                source = features[:, :start]
+                if spec.bottleneck:
+                    source = self._bottleneck(first, source, spec.steps[last].batch, keep)
+                    if keep:
+                        saved.append(source)
+                self._conv(last, source, features[:, start:stop], measure)
 
         result, owner = features, self.pooled or backend
         if spec.window is not None:
@@ -130,8 +131,9 @@ class BlockPass:
             del pooled
         else:
             backend.load(grad, total.sums)
-        for layer in reversed(self.layers):
-            layer_backward(*layer)
+        with self._deferring():
+            for layer in reversed(self.layers):
+                layer_backward(*layer)
         self.spares.clear()
 
         incoming = total.channels(0, self.inputs)
@@ -213,6 +215,13 @@ class BlockPass:
     def _has_epilogue(self, step: int) -> bool:
         """Whether a bias or dropout comes between the convolution and the statistics."""
         return self.tensors[step].conv_bias is not None or self.tensors[step].keep is not None
+
+    def _deferring(self) -> AbstractContextManager[None]:
+        """Convolutions may wait unless something else reads them, or they would hold old spares."""
+        alone = not any(map(self._has_epilogue, range(len(self.tensors))))
+        widths = {self._weight_size(first)[0] for first, _ in self.layers}
+        may_wait = alone and self.spec.peers is None and len(widths) == 1
+        return self.backend.deferring() if may_wait else nullcontext()
 
     def _spare(self, role: str, width: int, dtype: torch.dtype) -> Tensor:
         """One buffer for every layer. A new one each time would riddle glibc's heap with holes."""

@@ -2,6 +2,8 @@
 
 import functools
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from ctypes import CDLL
 
 import torch
@@ -76,6 +78,7 @@ class NativeBackend(Backend):
 
     activations = _ACTIVATIONS
     layers = LAYER_KERNELS
+    _waiting: list[tuple[tuple, object]] | None = None  # calls, and the tensors that they point to
 
     @staticmethod
     @constant_when_compiled
@@ -87,6 +90,17 @@ class NativeBackend(Backend):
         if device.type != "cpu":
             return f"it runs on the CPU, not on {device.type}"
         return None if dtype in abi.DTYPES else f"it has no kernels for {dtype}"
+
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        """Between two kernels Python runs on cold caches, and takes three times as long."""
+        self._waiting = waiting = []
+        try:
+            yield
+        finally:
+            self._waiting = None
+        for call, _ in waiting:
+            self._call(*call)
 
     def layout(self, channels: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         tiles = (self.batch * math.prod(self.shape) + abi.TILE - 1) // abi.TILE
@@ -118,9 +132,10 @@ class NativeBackend(Backend):
     def conv(
         self, x: Tensor, norm: Norm, conv: Filter, out: Tensor, statistics: Statistics | None
     ) -> None:
-        _weight, filter_ = self._filter(*conv)
+        weight, filter_ = self._filter(*conv)
         measured = (None, None) if statistics is None else map(_address, statistics)
-        self._call("de_conv", _view(x), norm_struct(norm), filter_, _view(out), *measured)
+        call = "de_conv", _view(x), norm_struct(norm), filter_, _view(out), *measured
+        self._defer(call, (x, norm, weight, out, statistics), copied=weight is not conv.weight)
 
     def conv_backward(
         self, norm: Norm, conv: Filter, grad: Pending, into: Pending, add: bool, weight_grad: bool
@@ -129,15 +144,9 @@ class NativeBackend(Backend):
         total = torch.empty_like(weight) if weight_grad else None
         grads = torch.empty_like(norm.mean), torch.empty_like(norm.mean)
         outputs = _address(total), abi.NormGrads(*map(_address, grads))
-        self._call(
-            "de_conv_backward",
-            norm_struct(norm),
-            filter_,
-            _pending(grad),
-            _pending(into),
-            add,
-            *outputs,
-        )
+        call = "de_conv_backward", norm_struct(norm), filter_, _pending(grad), _pending(into), add
+        tensors = norm, weight, grad, into, total, grads
+        self._defer((*call, *outputs), tensors, copied=weight is not conv.weight)
         return *grads, total
 
     def pool(self, x: Tensor, norm: Norm, window: Window, out: Tensor) -> None:
@@ -177,6 +186,13 @@ class NativeBackend(Backend):
     def _session(self) -> tuple[CDLL, abi.Job]:
         job = abi.Job(self.batch, axes_struct(self.shape), abi.DTYPES[self.dtype], abi.threads())
         return abi.library(), job
+
+    def _defer(self, call: tuple, tensors: object, copied: bool) -> None:
+        """A call that has `copied` its weight runs now, or the copies would pile up."""
+        waiting = [] if self._waiting is None else self._waiting
+        waiting.append((call, tensors))
+        while waiting and (copied or self._waiting is None):
+            self._call(*waiting.pop(0)[0])
 
     def _call(self, name: str, *arguments: object) -> None:
         library, job = self._session
