@@ -4,8 +4,10 @@
 // of Winograd's planes, with a filter one tap wide. "Tile" then means a tile of that grid.
 #pragma once
 
+#include "buffers.h"
 #include "filter.h"
 #include "norm.h"
+#include "squares_forward.h"
 #include "winograd.h"
 
 template <class S, bool Paired>
@@ -243,6 +245,11 @@ class ConvForward {
 template <class S>
 Index conv_forward(const Job& job, const View& x, const Norm& norm, const Filter& filter,
                    const View& out, void* mean, void* var) {
+  if constexpr (std::is_same_v<S, RealOf<S>>)
+    if (SquaresForward<S>::suits(job, filter, out.channels)) {
+      const Index lacking = SquaresForward<S>(job, x, filter, out).run(norm);
+      return lacking || !mean ? lacking : statistics<S>(job, out, mean, var);
+    }
   // Rounding Winograd's differences to bfloat16 would cost accuracy, and under two tiles of
   // positions cannot repay transforming the weights.
   if constexpr (MathOf<S>::kPack == 1)
