@@ -115,6 +115,22 @@ def saved_tensor_hooks() -> Hooks | None:
     return _top_hooks(False)
 
 
+# As `torch.compiler.disable`, but it imports the compiler only when the function is called.
+never_compiled = _probe("torch", "_disable_dynamo") or (lambda function: function)
+
+
+@constant_when_compiled
+def needs_one_graph() -> bool:
+    """While compiling: whether a graph break would be an error, as with `fullgraph=True`."""
+    try:
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+
+        tracer = InstructionTranslator.current_tx()
+        return tracer.one_graph or tracer.error_on_graph_break
+    except (ImportError, AttributeError):
+        return True
+
+
 functional_kernels = _probe("torch._C", "_nn")  # what torch.nn.functional hands its work to
 
 

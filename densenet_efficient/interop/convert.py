@@ -16,6 +16,7 @@ from ..models.blocks import Features
 from ..ops.modules import qualified_name
 from ..ops.snapshot import Snapshot
 from ..routes.choose import RoutedBlock
+from ..routes.fallback import warn_once
 from ..routes.forcing import use_route
 from ..routes.plan import Routed, label_blocks
 from ..routes.runs import Runs
@@ -47,7 +48,7 @@ def convert(
         raise TypeError(f"convert takes an nn.Module, not {type(model).__name__}")
     if recompute_bottleneck is not None:
         recompute_bottleneck = arguments.flag("recompute_bottleneck", recompute_bottleneck)
-    blocks = [Block(module) for module in model.modules() if is_known(module)]
+    blocks = [_known_block(module) for module in model.modules() if is_known(module)]
     example = None if example_inputs is None else Example.of(example_inputs)
     if example is not None:
         if name := _torch.missing_name():
@@ -81,6 +82,12 @@ def convert(
     return model
 
 
+def _known_block(module: nn.Module) -> Block:
+    if isinstance(module, UnknownBlock):  # it was converted before
+        return Block(module, module._dense_options.unfusable, lean=module._dense_options.lean)
+    return Block(module)
+
+
 def _apply(model: nn.Module, blocks: Blocks, recompute: bool | None) -> None:
     for block, unfusable, span, lean, _ in blocks:
         if recompute is not None:
@@ -96,9 +103,9 @@ def _apply(model: nn.Module, blocks: Blocks, recompute: bool | None) -> None:
             block.__class__ = adapter()
         elif not isinstance(block, Routed):
             block.__class__ = efficient_class(type(block))
-            vars(block)["_dense_options"] = Options(unfusable, lean=lean)
+            vars(block)["_dense_options"] = Options(unfusable)
         if isinstance(block, UnknownBlock) and recompute is not None:
-            block._dense_options = block._dense_options._replace(recompute_bottleneck=recompute)
+            block._dense_options = Options(block._dense_options.unfusable, recompute, lean)
         if isinstance(block, RoutedBlock):
             block.efficient = True
             block.recompute_bottleneck = (
@@ -140,31 +147,26 @@ class _Conversion:
             before = self._attempt(blocks).kept
 
         def gains(module: nn.Module) -> bool:
-            if module not in before or module not in after.kept:
-                return True  # the example needs no gradients there, so it cannot tell
+            if is_known(module) or module not in before or module not in after.kept:
+                return True  # it is converted already, or the example needs no gradients there
             lighter = after.kept[module][1] < _WORTHWHILE * before[module][1]
             return lighter and after.peak <= self.expected.peak / _WORTHWHILE
 
         blocks = [block for block in blocks if block.unfusable is None or gains(block.module)]
-        if not blocks:
-            message = (
-                f"convert left {type(self.model).__name__} as it was, because its dense blocks "
-                "would need no less memory on example_inputs. Use torch.utils.checkpoint instead"
-            )
-            return warnings.warn(message, MemoryFallbackWarning, stacklevel=3)
         _apply(self.model, blocks, self.recompute)
         converted = {module for block in blocks for module in block.module.modules()}
         for module in converted & before.keys() & after.kept.keys():
             route, size = after.kept[module]
             vars(module)["_dense_memory"] = route, before[module][1], size
-        if after.warns:  # now, and so not again at the first step of training
-            with (
-                torch.inference_mode(False),
-                torch.enable_grad(),
-                Snapshot([self.model], [*self.model.parameters()]),
-            ):
-                self.example.run(self.model)
-        return None
+        warned = label_blocks(self.model)
+        for warning in after.warnings:  # now, and so not again at the first step of training
+            warn_once(warned.key, *warning)
+        if not blocks:
+            message = (
+                f"convert left {type(self.model).__name__} as it was, because its dense blocks "
+                "would need no less memory on example_inputs. Use torch.utils.checkpoint instead"
+            )
+            warnings.warn(message, MemoryFallbackWarning, stacklevel=3)
 
     def _attempt(self, blocks: Blocks) -> Outcome:
         with ExitStack() as undo:

@@ -1,7 +1,6 @@
 """One forward and backward that leaves no trace, and the comparison of two."""
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -11,9 +10,9 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._trees import map_tensors, tensors_in
-from ..errors import MemoryFallbackWarning
 from ..ops.context import autocast_dtype
 from ..ops.snapshot import Snapshot
+from ..routes.fallback import withheld
 from ..routes.plan import meter
 from .meter import Meter
 
@@ -46,12 +45,13 @@ class Outcome(NamedTuple):
     precision: torch.dtype
     peak: int  # in bytes, beside the weights and their gradients
     kept: dict[nn.Module, tuple[str, int]]  # each block's route, and the bytes left by its forward
-    warns: bool  # that a saving is lost
+    warnings: list[tuple[str, str, str | None]]  # of a lost saving, withheld
 
 
 def trial(model: nn.Module, example: Example, nudged: bool = False) -> Outcome:
     """With `nudged`, on inputs that differ by rounding, to show how much that matters."""
     source = torch.Generator().manual_seed(0)
+    said: list[tuple[str, str, str | None]] = []
 
     def noise(like: Tensor) -> Tensor:
         return torch.randn(like.shape, generator=source, device="cpu").to(like.device, like.dtype)
@@ -68,10 +68,9 @@ def trial(model: nn.Module, example: Example, nudged: bool = False) -> Outcome:
         torch.inference_mode(False),
         torch.enable_grad(),
         Snapshot([model], list(model.parameters())),
-        warnings.catch_warnings(record=True) as said,
+        withheld.set(said),
         _stand_in_parameters(model),
     ):
-        warnings.simplefilter("always")
         example = map_tensors(leaf, example)
         source.manual_seed(1)
         with meter.set((measured := Meter()).inside), measured:
@@ -96,8 +95,7 @@ def trial(model: nn.Module, example: Example, nudged: bool = False) -> Outcome:
         for x in reals
     ]
     precision = max(types, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
-    warns = any(warning.category is MemoryFallbackWarning for warning in said)
-    return Outcome(values, grads, precision, measured.peak, kept if wanted else {}, warns)
+    return Outcome(values, grads, precision, measured.peak, kept if wanted else {}, said)
 
 
 @contextmanager

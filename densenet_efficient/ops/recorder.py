@@ -106,7 +106,7 @@ class _Recorder(OwnMode):
             if operator.counts_its_writes:
                 torch.autograd.graph.increment_version(written)
         # Inside an autograd Function, where gradients are off, kernels may write unseen.
-        repeatable = torch.is_grad_enabled() and not self.paused
+        repeatable = (torch.is_grad_enabled() or func is _SYNC_NORM) and not self.paused
         repeatable &= operator.kind is not Kind.UNREPEATABLE
         first = again = func
         if operator.random and repeatable:
@@ -390,6 +390,7 @@ class _Recorder(OwnMode):
 
 
 _CAT = torch.ops.aten.cat.default
+_SYNC_NORM = torch.ops.aten.batch_norm_elemt.default  # the last step of SyncBatchNorm's Function
 
 
 def _operands(args: Args) -> list[Tensor]:
@@ -411,6 +412,7 @@ def _is_weight(x: Tensor) -> bool:
     return isinstance(_torch.base_of(x), nn.Parameter)
 
 
+@_torch.never_compiled
 def _rebuild(builder: Builder, view: View, recipes_before: int, version: Version) -> Tensor:
     version.check()
     with _torch.without_subclasses(), torch.no_grad(), no_autocast(view.recipe.device):

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from ..kernels.interface import sum_dtype
 from .context import autocast_dtype, is_capturing, may_use_tf32
 from .modules import runs_only_known_code
-from .snapshot import Modules, OutsideState, stand_ins
+from .snapshot import Modules, Snapshot, stand_ins
 from .versions import unchecked_versions
 
 # Given the modules to use, whether this is the run in backward, and the inputs.
@@ -47,8 +47,9 @@ def replayed(
         return checkpoint(lambda *xs: body(modules, False, xs), *inputs, use_reentrant=False)
 
     before, count = stand_ins(modules), len(inputs)
-    # Other people's code may have state anywhere, so more is rewound and the result is checked.
-    outside = None if runs_only_known_code(roots) else OutsideState(roots)
+    # Other people's code may have generators of its own, or reach the real modules' buffers
+    # through a closure. So those are rewound too, and the result is checked.
+    outside = None if runs_only_known_code(roots) else Snapshot(roots, attributes=False)
     first: list[Tensor | None] = []
     versions = unchecked_versions(inputs)
 
@@ -59,7 +60,9 @@ def replayed(
             return out
         for version in versions:
             version.check()
-        with nullcontext() if outside is None else outside.rewound():
+        with nullcontext() if outside is None else Snapshot(roots, attributes=False):
+            if outside is not None:
+                outside.restore()
             out = body(stand_ins(before), True, tensors[:count])
         if first[0] is not None:
             _check_same(first[0], out, autocast_dtype(out) or out.dtype)

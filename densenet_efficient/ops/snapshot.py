@@ -1,12 +1,10 @@
 """The state that modules have now, kept so that they can run from it again."""
 
-import functools
 import operator
 import pickle
 import random
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,22 +42,26 @@ class Snapshot:
     Args:
         others: more tensors whose values, and whose devices' random state, are to be kept.
         buffers: False keeps attributes alone. Another thread may be drawing random numbers.
+        attributes: False keeps the rest alone. Another thread may be calling the modules.
     """
 
     def __init__(
-        self, roots: Sequence[nn.Module], others: Sequence[Tensor] = (), buffers: bool = True
+        self,
+        roots: Sequence[nn.Module],
+        others: Sequence[Tensor] = (),
+        buffers: bool = True,
+        attributes: bool = True,
     ) -> None:
         modules = [module for root in roots for module in root.modules()]
         owned = [x for root in roots for x in root.buffers()] if buffers else []
         self._values = [(x, x.detach().clone()) for x in (*owned, *others) if _has_values(x)]
         # A module keeps its parameters, buffers and children in dictionaries too.
         # A lazy one's first call is for good: it makes the parameters and changes the class.
-        settled = (m for m in modules if not isinstance(m, LazyModuleMixin))
+        settled = (m for m in modules if attributes and not isinstance(m, LazyModuleMixin))
         held = (value for m in settled for value in (vars(m), *vars(m).values()))
         self._containers = [(c, c.copy()) for c in held if isinstance(c, (dict, list, set, deque))]
-        devices = {x.device for root in roots for x in root.parameters()} | {
-            x.device for x in others
-        }
+        parameters = (x for root in roots for x in root.parameters())
+        devices = {x.device for x in (*parameters, *others)}
         accessors: list[Accessors] = [(torch.get_rng_state, torch.set_rng_state)]
         accessors += [random_state_of(d) for d in devices if d.type not in ("cpu", "meta")]
         self._torch = [(read, read()) for read, _ in accessors]
@@ -87,36 +89,6 @@ class Snapshot:
 
     def __exit__(self, *_: object) -> None:
         self.restore()
-
-
-class OutsideState:
-    """What stand-ins do not cover.
-
-    That is Python's and NumPy's random state, generators kept as attributes, and the real
-    modules' buffers, which a closure or a plain list can still reach.
-    """
-
-    def __init__(self, roots: Sequence[nn.Module]) -> None:
-        self._accessors = _random_accessors([m for root in roots for m in root.modules()])
-        for buffer in (b for root in roots for b in root.buffers()):
-            self._accessors.append((buffer.data.clone, functools.partial(_put_back, buffer)))
-        self._before = self._read()
-
-    @contextmanager
-    def rewound(self) -> Iterator[None]:
-        now = self._read()
-        self._write(self._before)
-        try:
-            yield
-        finally:
-            self._write(now)
-
-    def _read(self) -> list[object]:
-        return [read() for read, _ in self._accessors]
-
-    def _write(self, values: list[object]) -> None:
-        for (_, write), value in zip(self._accessors, values):
-            write(value)
 
 
 def _refill(container: Any, before: Any) -> None:

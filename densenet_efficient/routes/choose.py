@@ -2,8 +2,8 @@
 
 plain       `why_plain` objects to the input or to what torch is doing; or efficient=False
 fused       `Reader` reads the block as stock layers; `fused_plan` then picks the backend
-layerwise   any other block whose layers' classes are known
-recipes     any other block that `convert` found: see `unknown`. Forcing "layerwise" picks it too.
+layerwise   any other block whose layers' classes are known, if they can be run twice
+recipes     the rest: several layers have hooks, or `convert` found the block (see `unknown`)
 
 With SyncBatchNorm, all processes first agree on one of these.
 """
@@ -20,7 +20,7 @@ from ..ops.peers import Group
 from . import sync_norm
 from .forcing import forced_route, restore_forced_choices
 from .layerwise import layers_that_run_plain, run_layerwise, what_runs_again
-from .plan import Plan, Routed, fused_plan, run_plan
+from .plan import Plan, Routed, fused_plan, recipes_plan, run_plan
 from .read import Reader
 from .subclasses import bare, for_subclass, is_python_subclass
 
@@ -62,14 +62,18 @@ class RoutedBlock(Routed):
             plan = self._plan(bare(x), following, group)
             rewrapped = for_subclass(plan, self, following[: plan.neighbours], x)
             return rewrapped or Plan.plain(self._forward_plain, _SUBCLASS)
-        reader = Reader(x, group)
-        layers = FORCED if forced_route.value == "layerwise" else reader.layers(self)
+        reader, forced = Reader(x, group), forced_route.value
+        layers = FORCED if forced in ("layerwise", "recipes") else reader.layers(self)
         if not isinstance(layers, str):
             pooling = reader.pooling(following, layers.channels)
             if group is not None and pooling and pooling.step.norm.eps != layers.steps[0].norm.eps:
                 pooling = None
             return fused_plan(x, layers, pooling, self.recompute_bottleneck)
         recompute, lost = self.recompute_bottleneck, layers_that_run_plain(self)
+        if forced == "recipes" or (lost is not None and forced is None):
+            plan = recipes_plan(self, layers, "pieces" if recompute else "narrow")
+            if plan.route == "recipes" or forced:
+                return plan
         return Plan(
             "layerwise", "torch", layers, lambda x: run_layerwise(self, x, recompute), fallback=lost
         )
@@ -81,15 +85,15 @@ def call_block(block: Routed, x: Tensor) -> Tensor:
 
 
 def why_plain(x: Tensor, modules: Sequence[nn.Module]) -> Fallback | None:
-    """What, around this call, only the plain modules are exact under."""
+    """Why this call must run the plain modules, if it must."""
     if plain := needs_plain(bare(x) if is_python_subclass(x) else x):
         return plain
     if name := patched_function(modules):
         return Fallback(f"{name} has been replaced", "Replace the modules that call it instead")
-    return why_stock_operators()
+    return why_plain_operators()
 
 
-def why_stock_operators() -> Fallback | None:
+def why_plain_operators() -> Fallback | None:
     """Whether the user, or a dispatch mode, wants the plain network's own operators."""
     if forced_route.value == "plain":
         return Fallback(FORCED)
@@ -143,7 +147,12 @@ def _run_synchronised(
     plan = None if plain else block._plan(given, following, group)
 
     fuses = plan is not None and plan.route == "fused"
-    peers, paired = sync_norm.vote_to_fuse(group, x, fuses, plan.neighbours if plan else 0)
+    # The layer-wise route runs norms again in backward. Recipes exchange what plain modules do.
+    layerwise = plan is not None and given is x and plan.route in ("fused", "layerwise")
+    replays = layerwise and what_runs_again(block, block.recompute_bottleneck)
+    otherwise = replays, forced_route.value == "fused"
+    neighbours = plan.neighbours if plan else 0
+    peers, paired, alike = sync_norm.vote(group, x, fuses, neighbours, otherwise)
     if plan is not None and peers is not None:
         plan = plan if paired else block._plan(given, (), group)
         if plan.backend == "triton" and triton_is_default(x.device, x.dtype, ()):
@@ -156,10 +165,6 @@ def _run_synchronised(
     if plan is not None:
         reason = "another process cannot fuse it" if fuses else plan.reason
         plan = block._plan(x, ())._replace(reason=reason) if given is x else None
-    replays = (
-        plan and plan.route == "layerwise" and what_runs_again(block, block.recompute_bottleneck)
-    )
-    alike = sync_norm.all_alike(group, x.device, (replays, forced_route.value == "fused"))
     if plan is None or not alike:
         plain = plain or _UNLIKE
         plan = Plan.plain(run_plain, plain)

@@ -50,4 +50,5 @@ def _saving(block: Routed, route: str) -> str:
     measured, before, after = vars(block._identity()).get("_dense_memory", (None, 0, 0))
     if measured != route:
         return ""
-    return f"; on example_inputs it kept {before / 2**20:.2f} MiB, and now {after / 2**20:.2f} MiB"
+    unit, name = (2**20, "MiB") if before >= 2**20 else (2**10, "KiB")
+    return f"; on example_inputs it kept {before / unit:.1f} {name}, now {after / unit:.1f} {name}"

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from .._setting import Setting
 from .._trees import tensors_in
 from ..errors import MemoryFallbackWarning
 from ..ops.context import Fallback, needs_plain_backward
@@ -17,6 +18,8 @@ _HIGHER_ORDER = Fallback(
     "its backward pass is itself differentiated, batched or transformed",
     "Take that pass over a part of the batch at a time",
 )
+# While `convert` tries a model: the name, reason and cure of each warning, in its place.
+withheld: Setting[list[tuple[str, str, str | None]]] = Setting()
 _given: dict[str, set[str]] = {}  # the reasons, by the key of a living `Warned`
 
 
@@ -39,7 +42,7 @@ def warn_of(fallback: Fallback, label: Label, block: nn.Module, inputs: Sequence
     if fallback.cure is None or not torch.is_grad_enabled():
         return
     if any(x.requires_grad for x in inputs) or any(p.requires_grad for p in block.parameters()):
-        _warn(label[1].key, label[0], fallback.reason, fallback.cure)
+        warn_once(label[1].key, label[0], fallback.reason, fallback.cure)
 
 
 def warn_of_higher_orders(out: object, label: Label, batched_too: bool) -> None:
@@ -50,7 +53,7 @@ def warn_of_higher_orders(out: object, label: Label, batched_too: bool) -> None:
     def before_backward(grads: Sequence[Tensor | None]) -> None:
         batched = batched_too and grads[0] is not None and needs_plain_backward(grads[0])
         if torch.is_grad_enabled() or batched:
-            _warn(label[1].key, label[0], *_HIGHER_ORDER)
+            warn_once(label[1].key, label[0], *_HIGHER_ORDER)
 
     for x in tensors_in(out):
         if x.grad_fn is not None:
@@ -58,9 +61,11 @@ def warn_of_higher_orders(out: object, label: Label, batched_too: bool) -> None:
 
 
 @_torch.constant_when_compiled
-def _warn(model: str, name: str, reason: str, cure: str | None) -> None:
+def warn_once(model: str, name: str, reason: str, cure: str | None) -> None:
     given = _given.setdefault(model, set())
-    if reason not in given:
+    if withheld.value is not None:
+        withheld.value.append((name, reason, cure))
+    elif reason not in given:
         message = f"{name} needs memory quadratic in its depth, because {reason}. {cure}"
         # With no registry, Python does not hide a second model's warning as a repeat.
         warnings.warn_explicit(message, MemoryFallbackWarning, "densenet_efficient", 0, __name__)

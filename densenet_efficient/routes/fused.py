@@ -93,12 +93,18 @@ def _pointwise(conv: nn.Module, x: Tensor) -> Tensor:
     return out if _answers_channels_last(x, conv.weight) else out.contiguous()
 
 
-@functools.lru_cache(maxsize=1024)
 def _places(order: Order, device: torch.device) -> tuple[Tensor, Tensor]:
     """Where in the buffer each of a reader's channels lies, and the reverse."""
+    return (_find_places if torch.compiler.is_compiling() else _cached_places)(order, device)
+
+
+def _find_places(order: Order, device: torch.device) -> tuple[Tensor, Tensor]:
     with torch.inference_mode(False):
         places = order.arrange(torch.arange(sum(order.widths), device=device)[None])[0]
         return places, places.argsort()
+
+
+_cached_places = functools.lru_cache(maxsize=1024)(_find_places)
 
 
 def _in_the_buffers_order(own: StepTensors, places: Tensor) -> StepTensors:

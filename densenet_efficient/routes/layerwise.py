@@ -50,21 +50,15 @@ def run_layerwise(block: nn.Module, x: Tensor, recompute_bottleneck: bool) -> Te
 
 def layers_that_run_plain(block: nn.Module) -> Fallback | None:
     """Why memory is quadratic on this route, if it is. One such layer costs a constant."""
-    layers = list(_torch.children(block).values())
-    plain = [not (_units_of(layer) or _can_run_again(block, layer)) for layer in layers]
-    if sum(plain) > 1 and _torch.has_global_hooks():
-        cure = "Remove it, or hook only the modules that you need"
-        return Fallback("a global module hook or a parametrization cache is active", cure)
-    if sum(plain) > 1:
+    layers, cure = list(_torch.children(block).values()), "Compile without fullgraph=True"
+    if sum([not (_units_of(layer) or _can_run_again(block, layer)) for layer in layers]) > 1:
         return Fallback(
-            "several of its layers have a hook (as pruning adds) or replaced code",
-            "Hook the block or a layer's conv2 instead, or use torch.nn.utils.parametrize",
+            "several of its layers have a hook (as pruning adds) or replaced code", cure
         )
     if torch.compiler.is_compiling() and sum([updates_a_weight([m]) for m in layers]) > 1:
-        reason = (
-            "torch.compile cannot run a parametrization with state, such as spectral_norm, again"
+        return Fallback(
+            "torch.compile cannot run a layer with state, as spectral_norm has, again", cure
         )
-        return Fallback(reason, "Leave this model uncompiled")
     return None
 
 

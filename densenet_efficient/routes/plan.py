@@ -1,5 +1,6 @@
 """How one call of a block will run, and what running it tells `explain` and the user."""
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .. import _torch
 from .._setting import Setting
 from .._trees import tensors_in
 from ..kernels.selection import choose_backend
@@ -16,6 +18,11 @@ from .fallback import Label, Warned, warn_of, warn_of_higher_orders
 from .forcing import forced_route
 from .fused import run_fused
 from .records import Layers, Pooling
+
+_ONE_GRAPH = Fallback(
+    "it cannot be fused, and torch.compile may not break the graph to run it apart",
+    "Compile without fullgraph=True",
+)
 
 
 class Plan(NamedTuple):
@@ -68,7 +75,7 @@ class Routed(nn.Module):
         raise NotImplementedError
 
 
-def label_blocks(model: nn.Module) -> None:
+def label_blocks(model: nn.Module) -> Warned:
     """Tell each block its name, and which others belong to the same model."""
     warned = Warned()
     for name, module in model.named_modules():
@@ -76,6 +83,7 @@ def label_blocks(model: nn.Module) -> None:
             module._dense_label = name or type(module).__name__, warned
         if (runs := vars(module).get("_dense_runs")) is not None:
             runs.label = name or type(module).__name__, warned
+    return warned
 
 
 def run_plan(
@@ -110,19 +118,24 @@ def fused_plan(x: Tensor, layers: Layers, pooling: Pooling | None, recompute: bo
 
 
 def recipes_plan(block: Routed, reason: str, keep: Keep) -> Plan:
-    def run(*args: Any, **kwargs: Any) -> Tensor:
-        if not torch.is_grad_enabled():
-            return block._forward_plain(*args, **kwargs)
-        out, culprit = with_recipes(lambda: block._forward_plain(*args, **kwargs), keep)
-        if culprit is not None and forced_route.value is None:
-            name = next((name for name, m in block.named_modules() if m is culprit), "")
-            maker = f"{name} ({type(culprit).__name__})" if name else "its own forward"
-            lost = Fallback(
-                f"what {maker} makes of its concatenations cannot be rebuilt",
-                "Use torch's operators there in place of an autograd Function or an extension, "
-                "or put that layer and its concatenation in torch.utils.checkpoint",
-            )
-            warn_of(lost, block._dense_label, block, list(tensors_in(out)))
-        return out
+    """Its own forward, with recipes saved in place of wide tensors. It breaks a compiled graph."""
+    if not torch.is_grad_enabled():
+        return Plan("recipes", "torch", reason, block._forward_plain)
+    if torch.compiler.is_compiling() and _torch.needs_one_graph():
+        return Plan.plain(block._forward_plain, _ONE_GRAPH)
+    return Plan("recipes", "torch", reason, functools.partial(_run_with_recipes, block, keep))
 
-    return Plan("recipes", "torch", reason, run)
+
+@_torch.never_compiled
+def _run_with_recipes(block: Routed, keep: Keep, /, *args: Any, **kwargs: Any) -> Tensor:
+    out, culprit = with_recipes(lambda: block._forward_plain(*args, **kwargs), keep)
+    if culprit is not None and forced_route.value is None and block._wants_saving():
+        name = next((name for name, module in block.named_modules() if module is culprit), "")
+        maker = f"{name} ({type(culprit).__name__})" if name else "its own forward"
+        lost = Fallback(
+            f"what {maker} makes of its concatenations cannot be rebuilt",
+            "Use torch's operators there in place of an autograd Function or an extension, "
+            "or put that layer and its concatenation in torch.utils.checkpoint",
+        )
+        warn_of(lost, block._dense_label, block, list(tensors_in(out)))
+    return out

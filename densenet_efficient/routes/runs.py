@@ -3,14 +3,13 @@
 from collections import OrderedDict
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 
 from .. import _torch
 from ..ops.context import needs_plain
 from . import fallback
 from .choose import call_block
-from .unknown import COMPILING, Options, UnknownBlock
+from .unknown import Options, UnknownBlock
 
 
 class _Run(UnknownBlock, nn.Sequential):
@@ -26,6 +25,9 @@ class _Run(UnknownBlock, nn.Sequential):
 
     def _identity(self) -> nn.Module:
         return self[0]
+
+    def _in_turn(self) -> list[nn.Module]:
+        return list(self)
 
     _dense_forward = forward
 
@@ -43,9 +45,6 @@ class Runs:
         children = dict(_torch.children(sequence))
         plain = needs_plain(x)
         if plain is not None and plain.cure is None:  # a tracer wants the modules that it knows
-            return list(children.values())
-        if torch.compiler.is_compiling():
-            fallback.warn_of(COMPILING, self.label, sequence, [x])
             return list(children.values())
         for span in self.spans:
             inside = [name for name in children if name in span]  # a slice has only some

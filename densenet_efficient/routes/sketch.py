@@ -7,11 +7,13 @@ rate, are always current. Work on other tensors, such as a parametrization's, is
 import functools
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from .. import _torch
 from .._trees import tensors_in
@@ -21,6 +23,7 @@ from ..ops.layout import is_channels_last, per_axis
 from .read import Reader
 from .records import BatchNorm, Conv, Layers, Order, Step
 
+_CATS = (torch.cat, torch.concat, torch.concatenate)
 _QUESTIONS = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda")),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__),
@@ -59,73 +62,127 @@ class _Blank(Tensor):
             return blank.sketch.call(func, args, kwargs or {})
 
 
-def sketch(forward: Callable[[Tensor], object], x: Tensor) -> Layers | str:
-    """The stock layers that `forward(x)` amounts to, or why it does not. It has side effects."""
+def sketch(forward: Callable[[Tensor], object], x: Tensor, traced: bool = False) -> Layers | str:
+    """The stock layers that `forward(x)` amounts to, or why it does not. It has side effects.
+
+    Args:
+        traced: for torch.compile to trace, so that it guards on all that `forward` reads. That
+            leaves out `_Guard`, so the caller must also have read the block outside the graph.
+    """
     reader = Reader(x)
     if reader.refusal:
         return reader.refusal
-    drawn = _Sketch(x)
-    try:
-        with drawn:
-            order = drawn.output(forward(drawn.blank(x.shape[1], _Value((0,)))))
-    except Exception as error:  # a real one comes again when the module really runs
-        return drawn.failure or f"it does not run on a blank input ({type(error).__name__})"
-    finally:
-        drawn.undo_replacements()
+    if traced:
+        drawn = _Sketch(x, None)
+        order = drawn.draw(forward)
+    else:
+        drawn = _Sketch(x, guard := _Guard())
+        with guard:
+            order = drawn.draw(forward)
+        drawn.failure = guard.finish(drawn.failure, drawn.element)
     if drawn.failure:
         return drawn.failure
-    if any(blank() is not None for blank in drawn.blanks) or _torch.version(drawn.element):
-        return "it keeps or changes a tensor of its own"
     steps = [step for layer in drawn.layers.values() for step in layer]
-    tracked = [id(step.norm.running_mean) for step in steps if step.norm.tracks]
-    if drawn.norms != len(steps) or len(set(tracked)) < len(tracked):
-        return "it runs a norm twice, or one whose result no layer reads"
-    if drawn.dropouts != sum(step.dropout is not None for step in steps):
+    if drawn.norms != len(steps):
+        return _TWICE
+    if drawn.dropouts != len([step for step in steps if step.dropout is not None]):
         return "it draws a dropout mask that no layer's output goes through"
     layers = reader.checked(drawn.layers)
     return layers if isinstance(layers, str) else layers._replace(order=order)
 
 
-class _Sketch(OwnMode):
-    def __init__(self, x: Tensor) -> None:
+class _CatsOfLists(TorchFunctionMode):
+    """The compiler finds a tensor subclass in a list, but not in a tuple."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
+        if func in _CATS and args:
+            args = (list(args[0]), *args[1:])
+        return func(*args, **(kwargs or {}))
+
+
+class _Guard(OwnMode):
+    """The layers will run later, so what they read or write must be left alone till then."""
+
+    def __init__(self) -> None:
         super().__init__()
-        with torch.inference_mode(False):  # or it would have no version
-            self.x, self.element = x, x.new_zeros(())
         # The weights that layers have read, and the statistics that they are yet to move.
         self.read: list[tuple[Tensor, Tensor]] = []
         self.storages: dict[torch.UntypedStorage, bool] = {}
+        self.moved: set[int] = set()
+        self.blanks: list[weakref.ref[_Blank]] = []
+        self.failure: str | None = None
+
+    def run(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
+        if self.storages and not func.is_view:
+            moved = (self.storages.get(x.untyped_storage()) for x in tensors_in((args, kwargs)))
+            written = (x.untyped_storage() for x in written_by(func, args, kwargs))
+            if any(moved) or not self.storages.keys().isdisjoint(written):
+                self.failure = _TOUCHES
+                raise _NotStock
+        return func(*args, **kwargs)
+
+    def note(self, x: Tensor, moves: bool) -> None:
+        if moves and id(x) in self.moved:
+            self.failure = _TWICE
+        elif moves:
+            self.moved.add(id(x))
+        self.read.append((x, x.data))
+        self.storages[x.untyped_storage()] = moves
+
+    def finish(self, failure: str | None, element: Tensor) -> str | None:
+        """Undoes assignments to `.data`, and returns the reason not to fuse."""
+        for x, values in self.read:
+            if x.untyped_storage() is not values.untyped_storage():
+                x.data, self.failure = values, _TOUCHES
+        if any(blank() is not None for blank in self.blanks) or _torch.version(element):
+            failure = failure or "it keeps or changes a tensor of its own"
+        return self.failure or failure
+
+
+class _Sketch:
+    def __init__(self, x: Tensor, guard: _Guard | None) -> None:
+        self.x, self.guard = x, guard
+        # An inference tensor would have no version.
+        with nullcontext() if guard is None else torch.inference_mode(False):
+            self.element = x.new_zeros(())
         self.modes = torch.is_grad_enabled(), autocast_dtype(x)
         self.widths = [x.shape[1]]
         self.layers: dict[str, list[Step]] = {}
-        self.blanks: list[weakref.ref[_Blank]] = []
         self.norms = self.dropouts = 0
         self.failure: str | None = None  # kept here too, since the module may catch exceptions
+
+    def draw(self, forward: Callable[[Tensor], object]) -> Order | None:
+        def run() -> Order | None:
+            blank = self.blank(self.x.shape[1], _Value((0,)))
+            with _CatsOfLists() if self.guard is None else nullcontext():
+                out = forward(blank)
+            return self.output(out)
+
+        try:  # after a graph break in `forward`, blanks must not become the inputs of a graph
+            return run() if torch.compiler.is_compiling() else _torch.never_compiled(run)()
+        except Exception as error:  # a real one comes again when the module really runs
+            kind = type(error).__name__
+            self.failure = self.failure or f"it does not run on a blank input ({kind})"
+            return None
 
     def blank(self, channels: int, value: _Value) -> _Blank:
         size = (self.x.shape[0], channels, *self.x.shape[2:])
         blank = self.element.expand(size).as_subclass(_Blank)
         blank.sketch, blank.value = self, value
-        self.blanks.append(weakref.ref(blank))
+        if self.guard is not None:
+            self.guard.blanks.append(weakref.ref(blank))
         return blank
-
-    def run(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
-        """The layers will run later, so what they read or write must be left alone till then."""
-        if self.storages and not func.is_view:
-            moved = (self.storages.get(x.untyped_storage()) for x in tensors_in((args, kwargs)))
-            written = (x.untyped_storage() for x in written_by(func, args, kwargs))
-            self._require(not any(moved) and self.storages.keys().isdisjoint(written), _TOUCHES)
-        return func(*args, **kwargs)
-
-    def undo_replacements(self) -> None:
-        for x, values in self.read:
-            if x.untyped_storage() is not values.untyped_storage():
-                x.data, self.failure = values, _TOUCHES
 
     def _reads(self, *tensors: Tensor | None, moves: bool = False) -> None:
         for x in tensors:
-            if x is not None and type(x) in ORDINARY_TENSORS:
-                self.read.append((x, x.data))
-                self.storages[x.untyped_storage()] = moves
+            if self.guard is not None and x is not None and type(x) in ORDINARY_TENSORS:
+                self.guard.note(x, moves)
 
     def call(self, func: object, args: Args, kwargs: Kwargs) -> object:
         name = getattr(func, "__name__", "?")
@@ -272,6 +329,7 @@ class _Sketch(OwnMode):
 
 
 _TOUCHES = "it changes a weight, or reads a statistic, after a layer has used it"
+_TWICE = "it runs a norm twice, or one whose result no layer reads"
 _ORDER = "its layers are not one or two of batch norm, activation, convolution and dropout"
 
 
@@ -290,7 +348,7 @@ def _activation_call(
 
 
 _CALLS: dict[object, Callable[..., _Blank]] = {
-    **dict.fromkeys([torch.cat, torch.concat, torch.concatenate], _Sketch.cat),
+    **dict.fromkeys(_CATS, _Sketch.cat),
     **dict.fromkeys([torch.conv1d, torch.conv2d, torch.conv3d], _Sketch.conv),
     F.batch_norm: _Sketch.batch_norm,
     Tensor.mul: _Sketch.scale,

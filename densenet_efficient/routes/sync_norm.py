@@ -7,6 +7,7 @@ import math
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -57,26 +58,23 @@ def without_collectives(roots: Sequence[nn.Module]) -> Iterator[None]:
             norm.training = True
 
 
-def _gather(group: Group, device: torch.device, own: Sequence[int]) -> list[list[int]]:
-    """For each of these numbers, every process's. The host waits, as SyncBatchNorm's does."""
-    sent = torch.tensor(own, device=device)
-    gathered = sent.new_empty(dist.get_world_size(group), len(own))
+class Vote(NamedTuple):
+    peers: Peers | None  # if all can fuse the block
+    same_neighbours: bool  # whether all would then take the same neighbours along
+    same_otherwise: bool  # whether all would make the same exchanges without fusing
+
+
+def vote(group: Group, x: Tensor, fuses: bool, neighbours: int, otherwise: object) -> Vote:
+    """The host waits for it, as SyncBatchNorm's does. `otherwise` is compared by its repr."""
+    own = x.shape[0] * math.prod(x.shape[2:])
+    ballot = [fuses, neighbours, own, zlib.crc32(repr(otherwise).encode())]
+    sent = torch.tensor(ballot, device=x.device)
+    gathered = sent.new_empty(dist.get_world_size(group), len(ballot))
     dist.all_gather(list(gathered), sent, group)
-    return gathered.T.tolist()
-
-
-def vote_to_fuse(
-    group: Group, x: Tensor, fuses: bool, neighbours: int
-) -> tuple[Peers | None, bool]:
-    """The peers if all can fuse the block, and whether all would take the same neighbours along."""
-    own = fuses, neighbours, x.shape[0] * math.prod(x.shape[2:])
-    votes, pairings, counts = _gather(group, x.device, own)
-    total = sum(counts)
-    if not all(votes) or total < 2:
-        return None, False
-    shares = torch.tensor([[n / total] for n in counts], dtype=sum_dtype(x.dtype), device=x.device)
-    return Peers(group, total, shares, idle=not own[2]), len(set(pairings)) == 1
-
-
-def all_alike(group: Group, device: torch.device, description: object) -> bool:
-    return len(set(_gather(group, device, [zlib.crc32(repr(description).encode())])[0])) == 1
+    votes, pairings, counts, fallbacks = gathered.T.tolist()
+    peers, total = None, sum(counts)
+    if all(votes) and total > 1:
+        shares = [[count / total] for count in counts]
+        weights = torch.tensor(shares, dtype=sum_dtype(x.dtype), device=x.device)
+        peers = Peers(group, total, weights, idle=not own)
+    return Vote(peers, len(set(pairings)) == 1, len(set(fallbacks)) == 1)

@@ -1,30 +1,28 @@
 """Blocks of a class that the package has never seen: fused if they amount to stock layers, and
 otherwise run unchanged with recipes saved in place of their concatenations."""
 
+import ctypes
 import functools
-from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
-from ..ops.context import Fallback, autocast_dtype, transformed
-from ..ops.layout import is_channels_last
+from .. import _torch
+from ..ops.context import autocast_dtype, transformed
+from ..ops.layout import empty_in_format, is_channels_last
 from ..ops.modules import has_hooks_within
 from ..ops.recorder import Keep
 from ..ops.snapshot import Snapshot
-from .choose import FORCED, call_block, why_stock_operators
+from .choose import FORCED, call_block, why_plain_operators
 from .forcing import forced_route, restore_forced_choices
 from .plan import Plan, Routed, fused_plan, recipes_plan, run_plan
 from .read import Reader
+from .records import Layers
 from .sketch import sketch
 from .subclasses import bare, for_subclass, is_python_subclass
-
-COMPILING = Fallback(
-    "torch.compile cannot follow how a block of an unknown class is made efficient",
-    "Leave this part of the model uncompiled",
-)
 
 _classes: dict[type, type["UnknownBlock"]] = {}
 _failures: WeakKeyDictionary[nn.Module, dict[object, str]] = WeakKeyDictionary()
@@ -50,14 +48,14 @@ class UnknownBlock(Routed):
         return self._dense_base.forward(self, *args, **kwargs)
 
     def _plan(self, x: Tensor, following: Sequence[nn.Module]) -> Plan:
-        if torch.compiler.is_compiling():
-            return Plan.plain(self._forward_plain, COMPILING)
         forced = forced_route.value in ("layerwise", "recipes")
         reason = FORCED if forced else self._dense_options.unfusable
         if reason is None and has_hooks_within(self.children()):
             reason = "a module in it has a hook"
         if reason is not None:
             return self._recipes_plan(reason)
+        if torch.compiler.is_compiling():
+            return self._compiled_plan(x, following)
         # A failed attempt is undone by rewinding random state, so it is not made on every call.
         failures = _failures.get(self._identity(), {})
         if failures and (known := failures.get(_circumstances(self, x))) is not None:
@@ -79,19 +77,40 @@ class UnknownBlock(Routed):
         self, x: Tensor, following: Sequence[nn.Module], before: Snapshot
     ) -> Plan | str:
         values = bare(x) if is_python_subclass(x) else x
-        layers = sketch(self._forward_plain, values)
+        layers = _read(self._forward_plain, values, before)
         if isinstance(layers, str):
             return layers
-        if any(step.dropout for step in layers.steps) and before.torch_drew():
-            return "it draws random numbers between those of its dropout"
-        whole = layers.order is None or layers.order.is_permutation()
-        pooling = Reader(values).pooling(following, layers.channels) if whole else None
-        plan = fused_plan(values, layers, pooling, self._dense_options.recompute_bottleneck)
+        plan = self._plan_of(layers, values, following)
         if values is x:
             return plan
         with Snapshot([self], buffers=False):
             rewrapped = for_subclass(plan, self, following[: plan.neighbours], x)
         return rewrapped or "its input's class changes the arithmetic"
+
+    def _compiled_plan(self, x: Tensor, following: Sequence[nn.Module]) -> Plan:
+        from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
+
+        batch, _, *sides = [n if has_static_value(n) else 8 for n in x.shape]
+        size = batch, guard_scalar(x.shape[1]), *sides
+        like = size, is_channels_last(x), x.dtype, x.device, x.requires_grad
+        if reason := _why_not_stock(like, *[id(module) for module in self._in_turn()]):
+            return self._recipes_plan(reason)
+        layers = sketch(self._forward_plain, x, traced=True)
+        if isinstance(layers, str):
+            raise RuntimeError(
+                f"{self._dense_label[0]} cannot be compiled for inputs of this size, because "
+                f"{layers}. Compile with dynamic=False"
+            )
+        return self._plan_of(layers, x, following)
+
+    def _in_turn(self) -> Sequence[nn.Module]:
+        """The modules of the user's model that it amounts to calling, one after another."""
+        return [self]
+
+    def _plan_of(self, layers: Layers, x: Tensor, following: Sequence[nn.Module]) -> Plan:
+        whole = layers.order is None or layers.order.is_permutation()
+        pooling = Reader(x).pooling(following, layers.channels) if whole else None
+        return fused_plan(x, layers, pooling, self._dense_options.recompute_bottleneck)
 
     def _recipes_plan(self, reason: str) -> Plan:
         options = self._dense_options
@@ -107,6 +126,27 @@ class UnknownBlock(Routed):
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return new_block, (self._dense_base,), self.__getstate__()
+
+
+def _read(forward: Callable[[Tensor], object], x: Tensor, before: Snapshot) -> Layers | str:
+    layers = sketch(forward, x)
+    if not isinstance(layers, str) and any(s.dropout for s in layers.steps) and before.torch_drew():
+        return "it draws random numbers between those of its dropout"
+    return layers
+
+
+@_torch.constant_when_compiled
+def _why_not_stock(like: tuple[Any, ...], *ids: int) -> str | None:
+    """The compiler calls this as it is, each time that it compiles the block.
+
+    That of torch 2.11 passes only constants, so the modules, which it holds, come by their ids.
+    """
+    modules = [ctypes.cast(address, ctypes.py_object).value for address in ids]
+    first, x = modules[0], empty_in_format(*like[:4]).requires_grad_(like[4])
+    forward = first._forward_plain if isinstance(first, UnknownBlock) else nn.Sequential(*modules)
+    with (before := Snapshot(modules, [p for module in modules for p in module.parameters()])):
+        layers = _read(forward, x, before)
+    return layers if isinstance(layers, str) else None
 
 
 def _circumstances(block: nn.Module, x: Tensor) -> object:
@@ -126,11 +166,7 @@ def _call(block: UnknownBlock, args: tuple[object, ...], kwargs: dict[str, objec
     if any(isinstance(value, torch.fx.Proxy) for value in (*args, *kwargs.values())):
         return block._forward_plain(*args, **kwargs)
     with restore_forced_choices(block):
-        plain = (
-            transformed()
-            or why_stock_operators()
-            or (COMPILING if torch.compiler.is_compiling() else None)
-        )
+        plain = transformed() or why_plain_operators()
         plan = block._recipes_plan("it takes more than one tensor of features")
         if plain is not None:
             plan = Plan.plain(block._forward_plain, plain)

@@ -88,13 +88,84 @@ def test_copies_pickles_exports_and_traces(name):
         same(torch.fx.symbolic_trace(nn.Sequential(ours))(x), theirs(x))
 
 
-@pytest.mark.parametrize("name", ["nested", "flat", "residual"])
-def test_compiled_it_is_exact_and_says_what_it_loses(name):
+def with_momentum(name):
+    """Without one, torch's own norm reads its counter, which breaks the graph."""
+    model = build(name)
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 0.1
+    return model
+
+
+def fused_blocks_compiled(model, **options):
+    """Compiles it, and returns a list that gets an entry for each fused block in a graph."""
     torch.compiler.reset()
-    ours, theirs, x = pair(name)
-    ours.eval().compile(fullgraph=True, backend="aot_eager")
-    with pytest.warns(MemoryFallbackWarning, match="torch.compile"):
-        same(step(ours, x), step(theirs.eval(), x))
+    found = []
+
+    def backend(graph, inputs):
+        nodes = (n for m in graph.modules() if hasattr(m, "graph") for n in m.graph.nodes)
+        found.extend(n for n in nodes if str(n.target) == "densenet_efficient.block.default")
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    model.compile(backend=backend, **options)
+    return found
+
+
+@pytest.mark.filterwarnings("error::densenet_efficient.MemoryFallbackWarning")
+@pytest.mark.parametrize(
+    ("name", "blocks"), [("lists", 1), pytest.param("flat", 2, marks=pytest.mark.slow)]
+)
+def test_a_copy_stays_fused_in_one_graph(name, blocks):
+    ours, theirs, x = pair(with_momentum(name))
+    fused = fused_blocks_compiled(ours, fullgraph=True)
+    same(step(ours, x), step(theirs, x))
+    assert len(fused) == blocks
+
+
+@pytest.mark.slow
+def test_a_compiled_copy_is_read_again_when_anything_that_it_reads_changes():
+    class Switched(Grow):
+        odd = None
+
+        def forward(self, x):
+            return (Switched.odd or Grow.forward)(self, x)
+
+    original = nested(2)
+    for layer in original[1]:
+        layer.__class__, layer.b.momentum = Switched, 0.1
+    *models, x = pair(original)
+    fused = fused_blocks_compiled(models[0], dynamic=True)
+    for change, odd, graphs in (({}, None, 1), ({"rate": 0.4}, None, 2), ({}, clips, 2)):
+        Switched.odd = odd
+        for model in models:
+            vars(model[1][1]).update(change)
+        same(*(step(model, x) for model in models))
+        assert len(fused) == graphs
+
+
+@pytest.mark.slow
+def test_a_copy_whose_forward_breaks_the_graph():
+    ours, theirs, x = pair(nested(2))
+    fused = fused_blocks_compiled(ours)
+    same(step(ours, x), step(theirs, x))
+    assert fused
+
+
+@pytest.mark.filterwarnings("error::densenet_efficient.MemoryFallbackWarning")
+def test_compiled_recipes_keep_their_saving():
+    model = nn.Sequential(Residual(8, 8, 8), nn.Tanh(), Residual(8, 8, 8))
+    ours, theirs, x = pair(model, images(size=(2, 8, 16, 16)))
+    eager = peak(ours, x)
+    fused_blocks_compiled(ours)
+    same(step(ours, x), step(theirs, x))
+    assert peak(ours, x) <= 1.1 * eager < 0.6 * peak(theirs, x)
+
+
+def test_in_one_graph_recipes_are_exact_and_say_what_they_lose():
+    ours, theirs, x = pair("residual")
+    fused_blocks_compiled(ours, fullgraph=True)
+    with pytest.warns(MemoryFallbackWarning, match="without fullgraph"):
+        same(step(ours, x), step(theirs, x))
 
 
 def penalty(model, x):
@@ -148,16 +219,18 @@ def test_autocast(name):
         )
 
 
+def peak(model, x, context=contextlib.nullcontext):
+    def run():
+        with context():
+            out = model(x)
+        out.sum().backward()
+
+    return measure_memory(run)
+
+
 def share(model, x, context=contextlib.nullcontext):
-    def peak(model):
-        def run():
-            with context():
-                out = model(x)
-            out.sum().backward()
-
-        return measure_memory(run)
-
-    return peak(convert(copy.deepcopy(model), example_inputs=(x,))) / peak(model)
+    ours = convert(copy.deepcopy(model), example_inputs=(x,))
+    return peak(ours, x, context) / peak(model, x, context)
 
 
 @pytest.mark.parametrize(
@@ -181,12 +254,12 @@ def test_memory_under_autocast():
 
 @pytest.mark.parametrize("retain", [False, True])
 def test_rebuilt_tensors_do_not_pile_up(retain):
-    def peak(layers):
+    def highest(layers):
         x = torch.randn(2, 4, 32, 32)
         model = convert(Residual(4, 4, layers), example_inputs=(x,))
         return measure_memory(lambda: model(x).sum().backward(retain_graph=retain))
 
-    assert peak(32) <= 2.1 * peak(16)
+    assert highest(32) <= 2.1 * highest(16)
 
 
 @every_network
@@ -385,8 +458,9 @@ def test_what_cannot_be_rebuilt_is_said_once_by_convert():
 
 def test_a_block_that_gains_nothing_is_left_alone():
     model = nn.Sequential(Grows(lambda c: nn.Sequential(Doubles(), nn.Conv2d(c, 4, 1)), 8))
-    with pytest.warns(MemoryFallbackWarning, match="as it was.*checkpoint"):
+    with pytest.warns(MemoryFallbackWarning) as said:
         convert(model, example_inputs=(torch.randn(2, 4, 8, 8),))
+    assert "(Doubles)" in str(said[0].message) and "as it was" in str(said[1].message)
     assert [type(model), type(model[0])] == [nn.Sequential, Grows]
 
 
@@ -395,7 +469,7 @@ def test_nothing_to_save():
         def forward(self, x):
             return torch.cat([torch.cat([x.sin(), x], 1), x.cos()], 1).square()
 
-    with pytest.raises(ValueError, match="nothing to convert"):
+    with pytest.raises(ValueError, match=r"nothing to convert.*torch.utils.checkpoint"):
         convert(Skip(), example_inputs=(images(),))
     with pytest.raises(ValueError, match="example_inputs"):
         convert(Residual())

@@ -54,14 +54,40 @@ def test_hooks_fire_once_and_see_the_same(path, kind, recompute):
     assert routes(ours, x) == ["layerwise" if LAYER in path else "fused", "fused"]
 
 
-def test_only_hooked_layers_give_up_their_saving():
-    def peak(hooked):
-        block, x = DenseBlock(24, 8, 2, 8), torch.randn(4, 8, 16, 16)
-        for layer in list(block.values())[:hooked]:
-            layer.norm1.register_forward_hook(lambda *_: None)
-        return measure_memory(lambda: block(x).sum().backward())
+HOOKED = {
+    "hooked": lambda layer: layer.norm1.register_forward_hook(lambda *_: None),
+    "pruned": lambda layer: prune.l1_unstructured(layer.conv1, "weight", 0.5),
+}
 
-    assert peak(1) < 0.35 * peak(24)
+
+@pytest.mark.filterwarnings("error::densenet_efficient.MemoryFallbackWarning")
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize(("count", "route"), [(1, "layerwise"), (24, "recipes")])
+@pytest.mark.parametrize("change", HOOKED)
+def test_hooked_layers_keep_the_saving(change, count, route, recompute):
+    block, x = DenseBlock(24, 8, 2, 8, recompute_bottleneck=recompute), torch.randn(4, 8, 16, 16)
+    for layer in list(block.values())[:count]:
+        HOOKED[change](layer)
+    assert routes(block, x) == [route]
+    ours = measure_memory(lambda: block(x).sum().backward())
+    with use_route("plain"):
+        assert ours < 0.35 * measure_memory(lambda: block(x).sum().backward())
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_forced_recipes_give_the_plain_networks_bits(recompute):
+    (ours, theirs), x = twins(drop_rate=0.2, recompute_bottleneck=recompute), images()
+    same(step(ours, x, lambda: use_route("recipes")), step(theirs, x), 0)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::densenet_efficient.MemoryFallbackWarning")
+def test_hooked_layers_keep_the_saving_when_compiled():
+    ours, theirs = (replace(model, *OTHERS["pruned"]) for model in twins())
+    torch.compiler.reset()
+    ours.compile(backend="aot_eager")
+    x = images()
+    same(step(ours, x), step(theirs, x))
 
 
 @pytest.mark.parametrize("path", ["features.norm5", "features.denseblock1", f"{LAYER}.conv2"])
@@ -106,6 +132,7 @@ OTHERS = {
     "flat filter": ("conv2", lambda conv: like(conv, kernel_size=(3, 1), padding=(1, 0))),
 }
 FUSED = {"flat filter", "second activation", "frozen norm", "dilated", "biased", "sync norm"}
+ROUTES = {**dict.fromkeys(FUSED, "fused"), "pruned": "recipes"}
 
 
 def replace(model, name, make):
@@ -123,7 +150,7 @@ def test_replaced_children(kind, recompute):
     x = images()
     same(step(ours, x), step(theirs, x))
     same(step(ours, x, lambda: use_route("layerwise")), step(theirs, x))
-    assert routes(ours, x) == ["fused" if kind in FUSED else "layerwise"] * 2
+    assert routes(ours, x) == [ROUTES.get(kind, "layerwise")] * 2
 
 
 @pytest.mark.parametrize("kind", LINEAR)

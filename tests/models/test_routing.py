@@ -44,7 +44,7 @@ def test_explain():
     assert {choice.reason for choice in explain(small(efficient=False), x)} == {"efficient=False"}
 
 
-@pytest.mark.parametrize("route", ["fused", "layerwise", "plain"])
+@pytest.mark.parametrize("route", ["fused", "layerwise", "recipes", "plain"])
 @pytest.mark.parametrize("efficient", [True, False])
 def test_use_route(route, efficient):
     model, x = small(efficient=efficient), images()

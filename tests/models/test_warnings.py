@@ -8,9 +8,9 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 from torch.autograd import forward_ad
-from torch.nn.utils import parametrizations, prune
+from torch.nn.modules.module import register_module_forward_hook
+from torch.nn.utils import parametrizations
 from torch.utils.flop_counter import FlopCounterMode
 
 from densenet_efficient import MemoryFallbackWarning, convert, explain, use_route
@@ -33,42 +33,30 @@ def under(context):
     return run
 
 
-def on_every_layer(change):
-    def run(model, x):
-        for layer in [m for m in model.modules() if hasattr(m, "conv1")]:
-            change(layer)
-        model(x)
-
-    return run
-
-
 def penalty(model, x):
     x = x.requires_grad_()
     torch.autograd.grad(model(x).sum(), x, create_graph=True)
 
 
-def compiled_with_spectral_norm(model, x):
-    for layer in model.features.denseblock1.values():
-        if not hasattr(layer.conv1, "parametrizations"):
-            parametrizations.spectral_norm(layer.conv1)
-    torch.compile(model.features.denseblock1, backend="eager", fullgraph=True)(
-        model.features[0](x).detach()
-    )
+def in_one_graph(change):
+    def run(model, x):
+        block = model.features.denseblock1
+        for layer in () if hasattr(block, "changed") else block.values():
+            block.changed = bool(change(layer.conv1))
+        torch.compile(block, backend="eager", fullgraph=True)(model.features[0](x).detach())
+
+    return run
 
 
 LOSSES = {
-    "global module hook": under(
-        lambda: nn.modules.module.register_module_forward_hook(lambda *_: None)
-    ),
     "function mode": under(torch.overrides.BaseTorchFunctionMode),
     "TorchDispatchMode": under(lambda: FlopCounterMode(display=False)),
     "forward-mode": under(forward_ad.dual_level),
     "functional.relu": under(lambda: mock.patch.object(F, "relu", F.silu)),
-    "a hook": on_every_layer(lambda layer: layer.register_forward_hook(lambda *_: None)),
-    "pruning": on_every_layer(lambda layer: prune.identity(layer.conv1, "weight")),
+    "a hook": in_one_graph(lambda conv: conv.register_forward_hook(lambda *_: None)),
     "torch.func": lambda model, x: torch.func.grad(lambda x: model.eval()(x).sum())(x),
     "itself differentiated": penalty,
-    "spectral_norm": compiled_with_spectral_norm,
+    "spectral_norm": in_one_graph(parametrizations.spectral_norm),
 }
 
 
@@ -92,7 +80,7 @@ def test_each_reason_and_each_copy_has_its_own():
 )
 def test_not_without_gradients_or_on_a_forced_route(quiet):
     with quiet():
-        assert said(lambda: LOSSES["a hook"](small(), images())) == []
+        assert said(lambda: LOSSES["TorchDispatchMode"](small(), images())) == []
 
 
 def test_not_where_nothing_is_lost_or_the_user_asked():
@@ -101,8 +89,9 @@ def test_not_where_nothing_is_lost_or_the_user_asked():
     assert not said(
         lambda: model(x).sum().backward(),
         lambda: explain(model, x),
+        lambda: under(lambda: register_module_forward_hook(lambda *_: None))(model, x),
         lambda: penalty(small(efficient=False), x),
-        lambda: LOSSES["a hook"](small().requires_grad_(False), x.detach()),
+        lambda: LOSSES["TorchDispatchMode"](small().requires_grad_(False), x.detach()),
         lambda: torch.export.export(small(), (x.detach(),)),
         lambda: torch.fx.symbolic_trace(small()),
         lambda: small().to("meta")(x.to("meta")),

@@ -1,6 +1,7 @@
 """Drawn programs of concatenations, norms, activations, views and writes, against plain torch."""
 
 import contextlib
+import weakref
 
 import pytest
 import torch
@@ -61,6 +62,16 @@ STEPS = {
     "cat mixed": lambda p, x, y: torch.cat([x.float(), y, torch.empty(0)], 1),
     "conv": Program.read,
     "conv again": Program.read,
+    "wide conv": lambda p, x, y: F.conv2d(x, p.vector(x.shape[1] + 1, x.shape[1], 1, 1)),
+    "product": lambda p, x, y: (x @ y[:, :1]).softmax(-1),
+    "gate": lambda p, x, y: x * x.mean((2, 3), keepdim=True),
+    "sum": lambda p, x, y: x + y[:, :1],
+    "maximum": lambda p, x, y: F.max_pool2d(x, 3, 1, 1),
+    "gather": lambda p, x, y: x[:, :, torch.randint(4, (4,))],
+    "circular": lambda p, x, y: F.pad(x, (1, 1, 1, 1), "circular")[:, :, 1:5, :4],
+    "dropout": lambda p, x, y: F.dropout(x, 0.3),
+    "noise": lambda p, x, y: x * torch.randn_like(x),
+    "rrelu": lambda p, x, y: F.rrelu(x, training=True),
     "batch norm": lambda p, x, y: p.norm(x, True),
     "frozen norm": lambda p, x, y: p.norm(x, False),
     "instance norm": lambda p, x, y: F.instance_norm(x, weight=p.vector(x.shape[1])),
@@ -108,17 +119,19 @@ def outcome(inside, after, scope):
         if "inplace" not in str(error) and "in-place" not in str(error):
             raise
         return "refused"
-    return loss.detach(), grads, program.buffers
+    return loss.detach(), grads, program.buffers, torch.get_rng_state()
 
 
 @settings(max_examples=400)
 @given(
-    steps_of([*STEPS, *["cat", "conv"] * 3], min_size=3, max_size=14), steps_of(WRITES, max_size=2)
+    steps_of([*STEPS, *["cat", "conv"] * 3], min_size=3, max_size=14),
+    steps_of(WRITES, max_size=2),
+    st.sampled_from(["narrow", "pieces", "inputs"]),
 )
-def test_drawn_programs(inside, after):
+def test_drawn_programs(inside, after, keep):
     expected, actual = (
         outcome(inside, after, lambda run: run()),
-        outcome(inside, after, with_recipes),
+        outcome(inside, after, lambda run: with_recipes(run, keep)),
     )
     if "refused" in (expected, actual):
         assert actual == expected
@@ -203,3 +216,25 @@ def test_a_concatenation_is_rebuilt_once(monkeypatch):
     leaves = inputs()
     with_recipes(lambda: dense_step(*leaves))[0][0].sum().backward()
     assert sorted(built) == [False, False, True]  # the norm and the ReLU, too
+
+
+def test_the_result_of_sync_batch_norms_function_is_rebuilt():
+    def elementwise(x, weight, bias, mean, inverse, eps):
+        return (x - mean[:, None, None]) * inverse[:, None, None]
+
+    def forward():
+        joined = torch.cat([x, x.sin()], 1)
+        with torch.no_grad():
+            out = torch.batch_norm_elemt(joined, None, None, *torch.rand(2, 4).double(), 0)
+        made.append(weakref.ref(out.untyped_storage()))
+        return F.conv2d(out, weight).square().sum()
+
+    (x, weight), made, grads = inputs(), [], []
+    with torch.library._scoped_library("aten", "IMPL") as kernels:  # torch has one only for CUDA
+        kernels.impl("batch_norm_elemt", elementwise, "CPU")
+        for run, kept in ((forward, True), (lambda: with_recipes(forward)[0], False)):
+            torch.manual_seed(0)
+            loss = run()
+            assert (made[-1]() is not None) == kept
+            grads.append(torch.autograd.grad(loss, weight))
+    same(*grads, 0)
