@@ -84,6 +84,7 @@ has_storage = _probe("torch._C", "_has_storage")
 TorchDispatchMode: Any = _probe("torch.utils._python_dispatch", "TorchDispatchMode") or object
 dispatch_modes = _probe("torch.utils._python_dispatch", "_get_current_dispatch_mode_stack")
 without_subclasses = _probe("torch._C", "DisableTorchFunctionSubclass")
+without_dispatch_modes = _probe("torch._C", "_DisableTorchDispatch")
 _function_modes = _probe("torch.overrides", "_get_current_function_mode_stack")
 _DeviceContext = _probe("torch.utils._device", "DeviceContext")
 _top_hooks = _probe("torch._C._autograd", "_top_saved_tensors_default_hooks")
@@ -116,7 +117,7 @@ def saved_tensor_hooks() -> Hooks | None:
 
 
 # As `torch.compiler.disable`, but it imports the compiler only when the function is called.
-never_compiled = _probe("torch", "_disable_dynamo") or (lambda function: function)
+never_compiled = getattr(torch, "_disable_dynamo", torch.compiler.disable)
 
 
 @constant_when_compiled

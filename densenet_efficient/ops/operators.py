@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -94,3 +94,22 @@ def with_the_same_draws(
             write(now)
 
     return func, again
+
+
+def without_measuring(func: object, args: Args, results: Sequence[Tensor]) -> Args | None:
+    """Arguments with which a batch norm repeats these results and skips their statistics.
+
+    The CPU's kernel computes `x * a + (bias - mean * a)` with `a = weight * invstd` in either
+    mode, so the bits are the same. Other kernels round in another order.
+    """
+    if func is not torch.ops.aten.native_batch_norm.default:
+        return None
+    (x, weight, bias, _, _, training, *_), (_, mean, invstd) = args, results
+    dense = x.is_contiguous() or (
+        x.dim() == 4 and x.is_contiguous(memory_format=torch.channels_last)
+    )
+    vectors = all(v is None or v.is_contiguous() for v in args[1:5])
+    if not (training and x.is_cpu and x.dtype.itemsize >= 4 and dense and vectors):
+        return None
+    scale = invstd if weight is None else invstd * weight
+    return x, scale, bias, mean, torch.ones_like(mean), False, 0.0, 0.0

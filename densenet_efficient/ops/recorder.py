@@ -20,7 +20,7 @@ from torch import Tensor, UntypedStorage, nn
 from .. import _torch
 from .._trees import tensors_in
 from .context import Args, Kwargs, OwnMode, is_capturing, no_autocast, written_by
-from .operators import Kind, Operator, describe, with_the_same_draws
+from .operators import Kind, Operator, describe, with_the_same_draws, without_measuring
 from .recipes import Builder, Layout, Piece, Recipe, Source, View, Widths, pieces_of
 from .versions import Version, changed_in_place
 
@@ -119,7 +119,7 @@ class _Recorder(OwnMode):
         result = first(*args, **kwargs)
 
         results = result if isinstance(result, (tuple, list)) else [result]
-        if not results or _storage(out := results[0]) is None or not out.numel():
+        if not results or _storage(out := results[0]) is None or out.numel() < 2:
             return result
         if repeatable and all(_storage(x) is not None for x in operands):
             if operator.kind is Kind.CAT:
@@ -186,6 +186,7 @@ class _Recorder(OwnMode):
             layouts = {index: Layout.of(x) for index, x in wanted.items()}
         if 0 not in wanted:
             return False
+        args = without_measuring(func, args, results) or args
         parts = [self._part(arg, views, out) for arg in args]
         keywords = {name: self._part(arg, views, out) for name, arg in kwargs.items()}
         recipe = Recipe(func, parts, keywords, layouts, out.device, target is not None)
@@ -319,27 +320,25 @@ class _Recorder(OwnMode):
 
     def pack(self, x: Tensor) -> Callable[[], Tensor]:
         """Hooks switch torch's check of versions off, so it is made here."""
-        paused, self.paused = self.paused, True
-        try:
-            with _torch.without_subclasses():
-                return self._pack(x)
-        finally:
-            self.paused = paused
-
-    def _pack(self, x: Tensor) -> Callable[[], Tensor]:
-        view = self._view(x)
-        if view is not None and not self.facts[view.recipe].blank:
-            view.recipe.saved = True
-            self.saved.add(view.recipe)
-            self.guarded[x.untyped_storage()] = _torch.version(x)
-            return functools.partial(_rebuild, self.builder, view, self.count, Version(x))
-        self._note_kept(x)
-        if self.outer is not None:
-            return functools.partial(self.outer[1], self.outer[0](x))
-        if (storage := _storage(x)) is not None:
-            self.guarded[storage] = _torch.version(x)
-        # An output that held itself would never be freed.
-        return functools.partial(_checked, x if x.is_leaf else x.detach(), _torch.version(x))
+        with _torch.without_subclasses():
+            view, storage = self._view(x), _storage(x)
+            if view is not None and not self.facts[view.recipe].blank:
+                view.recipe.saved = True
+                self.saved.add(view.recipe)
+                self.guarded[x.untyped_storage()] = _torch.version(x)
+                with _torch.without_dispatch_modes():  # for speed
+                    return functools.partial(_rebuild, self.builder, view, self.count, Version(x))
+            self._note_kept(x)
+            if self.outer is not None:
+                paused, self.paused = self.paused, True
+                try:
+                    return functools.partial(self.outer[1], self.outer[0](x))
+                finally:
+                    self.paused = paused
+            if storage is not None:
+                self.guarded[storage] = _torch.version(x)
+            # An output that held itself would never be freed.
+            return functools.partial(_checked, x if x.is_leaf else x.detach(), _torch.version(x))
 
     def finish(self, out: object) -> nn.Module | None:
         """Writes are unseen from now on, so copy what the caller or a hook can still reach."""

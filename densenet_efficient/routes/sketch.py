@@ -158,18 +158,20 @@ class _Sketch:
         self.failure: str | None = None  # kept here too, since the module may catch exceptions
 
     def draw(self, forward: Callable[[Tensor], object]) -> Order | None:
-        def run() -> Order | None:
-            blank = self.blank(self.x.shape[1], _Value((0,)))
-            with _CatsOfLists() if self.guard is None else nullcontext():
-                out = forward(blank)
-            return self.output(out)
-
         try:  # after a graph break in `forward`, blanks must not become the inputs of a graph
-            return run() if torch.compiler.is_compiling() else _torch.never_compiled(run)()
+            return (self._draw if torch.compiler.is_compiling() else self._draw_eagerly)(forward)
         except Exception as error:  # a real one comes again when the module really runs
             kind = type(error).__name__
             self.failure = self.failure or f"it does not run on a blank input ({kind})"
             return None
+
+    def _draw(self, forward: Callable[[Tensor], object]) -> Order | None:
+        blank = self.blank(self.x.shape[1], _Value((0,)))
+        with _CatsOfLists() if self.guard is None else nullcontext():
+            out = forward(blank)
+        return self.output(out)
+
+    _draw_eagerly = _torch.never_compiled(_draw)
 
     def blank(self, channels: int, value: _Value) -> _Blank:
         size = (self.x.shape[0], channels, *self.x.shape[2:])

@@ -135,12 +135,13 @@ def test_a_compiled_copy_is_read_again_when_anything_that_it_reads_changes():
         layer.__class__, layer.b.momentum = Switched, 0.1
     *models, x = pair(original)
     fused = fused_blocks_compiled(models[0], dynamic=True)
-    for change, odd, graphs in (({}, None, 1), ({"rate": 0.4}, None, 2), ({}, clips, 2)):
+    for change, odd, fuses in (({}, None, True), ({"rate": 0.4}, None, True), ({}, clips, False)):
+        fused.clear()
         Switched.odd = odd
         for model in models:
             vars(model[1][1]).update(change)
         same(*(step(model, x) for model in models))
-        assert len(fused) == graphs
+        assert bool(fused) == fuses
 
 
 @pytest.mark.slow
@@ -155,7 +156,7 @@ def test_a_copy_whose_forward_breaks_the_graph():
 def test_compiled_recipes_keep_their_saving():
     model = nn.Sequential(Residual(8, 8, 8), nn.Tanh(), Residual(8, 8, 8))
     ours, theirs, x = pair(model, images(size=(2, 8, 16, 16)))
-    eager = peak(ours, x)
+    eager = peak(ours, x.requires_grad_())
     fused_blocks_compiled(ours)
     same(step(ours, x), step(theirs, x))
     assert peak(ours, x) <= 1.1 * eager < 0.6 * peak(theirs, x)
