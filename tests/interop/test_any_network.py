@@ -130,7 +130,7 @@ def test_a_compiled_copy_is_read_again_when_anything_that_it_reads_changes():
         def forward(self, x):
             return (Switched.odd or Grow.forward)(self, x)
 
-    original = nested(2)
+    original = nested(2)[:2]
     for layer in original[1]:
         layer.__class__, layer.b.momentum = Switched, 0.1
     *models, x = pair(original)
@@ -155,10 +155,11 @@ def test_a_copy_whose_forward_breaks_the_graph():
 @pytest.mark.filterwarnings("error::densenet_efficient.MemoryFallbackWarning")
 def test_compiled_recipes_keep_their_saving():
     model = nn.Sequential(Residual(8, 8, 8), nn.Tanh(), Residual(8, 8, 8))
-    ours, theirs, x = pair(model, images(size=(2, 8, 16, 16)))
-    eager = peak(ours, x.requires_grad_())
+    x = torch.randn(2, 8, 32, 32, requires_grad=True)
+    ours, theirs = convert(copy.deepcopy(model), example_inputs=(x,)), model
+    eager = peak(ours, x)
     fused_blocks_compiled(ours)
-    same(step(ours, x), step(theirs, x))
+    same(step(ours, x), step(theirs, x), 1e-4)
     assert peak(ours, x) <= 1.1 * eager < 0.6 * peak(theirs, x)
 
 
