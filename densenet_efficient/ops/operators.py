@@ -13,6 +13,7 @@ from .context import Args, Kwargs, writes
 from .snapshot import random_state_of
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_addmm_activation", "_trilinear"}
+_FILLS = {"copy_", "fill_", "zero_", "bernoulli_", "uniform_", "normal_"}
 # These return a workspace only while gradients are on.
 _RECURRENT = ("rnn", "lstm", "gru")
 
@@ -31,6 +32,7 @@ class Operator(NamedTuple):
     kind: Kind
     writes: bool
     in_place: bool  # it writes its first argument, and no other
+    overwrites: bool  # it does not read what it writes to
     random: bool
     counts_its_writes: bool  # which it fails to do beneath a dispatch mode
     channel_axis: int  # of a product's result
@@ -61,7 +63,7 @@ def describe(func: _torch.Operator) -> Operator:
     else:
         kind = Kind.OTHER
     counts, axis = name.startswith(("_foreach", "_fused")), 1 if "convolution" in name else -1
-    return Operator(kind, bool(written), in_place, random, counts, axis)
+    return Operator(kind, bool(written), in_place, name in _FILLS, random, counts, axis)
 
 
 def with_the_same_draws(

@@ -101,6 +101,8 @@ class _Recorder(OwnMode):
             return func(*args, **kwargs)
         operands = _operands((*args, *kwargs.values()))
         views = {id(x): view for x in operands if (view := self._view(x)) is not None}
+        if operator.in_place and not operator.overwrites and self._filled_unseen(args[0], views):
+            del views[id(args[0])]
         if operator.writes:
             self._before_write(written := written_by(func, args, kwargs))
             if operator.counts_its_writes:
@@ -129,6 +131,12 @@ class _Recorder(OwnMode):
                 return result
         self._note_lost(operands, views, out)
         return result
+
+    def _filled_unseen(self, x: Tensor, views: dict[int, View]) -> bool:
+        """Whether an extension may have written to this new tensor. Zeros can be checked."""
+        if id(x) not in views or not self.facts[recipe := views[id(x)].recipe].blank:
+            return False
+        return "zeros" not in str(recipe.operator) or is_capturing(x.device) or bool(x.any())
 
     def _note(
         self,

@@ -291,9 +291,8 @@ class _Sketch:
         if not (training and p > 0):
             return input
         value = input.value
-        self._require(
-            bool(value.steps) and value.norm is None and not value.steps[-1].dropout, _ORDER
-        )
+        after_conv = len(value.steps) > 0 and value.norm is None
+        self._require(after_conv and value.steps[-1].dropout is None, _ORDER)
         self.dropouts += 1
         step = value.steps[-1]._replace(dropout=functools.partial(function, p=p), drop_rate=p)
         return self._result(input, value._replace(steps=(*value.steps[:-1], step)), inplace)

@@ -71,6 +71,7 @@ STEPS = {
     "circular": lambda p, x, y: F.pad(x, (1, 1, 1, 1), "circular")[:, :, 1:5, :4],
     "dropout": lambda p, x, y: F.dropout(x, 0.3),
     "noise": lambda p, x, y: x * torch.randn_like(x),
+    "scatter": lambda p, x, y: torch.zeros_like(x).index_add_(2, torch.tensor([0, 0, 3, 1]), x),
     "rrelu": lambda p, x, y: F.rrelu(x, training=True),
     "batch norm": lambda p, x, y: p.norm(x, True),
     "frozen norm": lambda p, x, y: p.norm(x, False),
@@ -238,3 +239,16 @@ def test_the_result_of_sync_batch_norms_function_is_rebuilt():
             assert (made[-1]() is not None) == kept
             grads.append(torch.autograd.grad(loss, weight))
     same(*grads, 0)
+
+
+@pytest.mark.parametrize("make", [torch.empty_like, torch.zeros_like])
+@pytest.mark.parametrize("value", [0.0, 3.0])
+def test_a_new_tensor_that_an_extension_fills(make, value):
+    def forward():
+        joined = torch.cat([x, x.sin()], 1)
+        gain = make(joined)
+        gain.numpy()[:] = value
+        return F.conv2d(joined * gain.add_(1), weight).square().sum()
+
+    x, weight = inputs()
+    same(*(torch.autograd.grad(loss, weight) for loss in (with_recipes(forward)[0], forward())), 0)
