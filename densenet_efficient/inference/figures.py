@@ -98,10 +98,10 @@ def resampled(
         errors = tally(scores.misses.numpy(), labels, outputs) / images
         found |= {("error", output): error for output, error in enumerate(errors)}
         found["balanced accuracy", None] = 1 - np.nanmean(errors, 0)
-    for output, (truth, chances) in enumerate(scores.by_output()):
-        found["auroc", output], found["average_precision", output] = _areas(truth, chances, tally)
+    for output, (truth, odds) in enumerate(scores.by_output()):
+        found["auroc", output], found["average_precision", output] = _areas(truth, odds, tally)
         if thresholds:
-            threshold = thresholds[output]
+            threshold, chances = thresholds[output], scores.probabilities[:, output].numpy()
             for name, label in (("sensitivity", 1), ("specificity", 0)):
                 right = ((chances >= (threshold or 0)) == label).astype(int)
                 counts = tally((truth == label) & (threshold is not None), right, 2)
@@ -111,11 +111,11 @@ def resampled(
     return found
 
 
-def _areas(truth: np.ndarray, chances: np.ndarray, tally: Tally) -> tuple[np.ndarray, np.ndarray]:
+def _areas(truth: np.ndarray, odds: np.ndarray, tally: Tally) -> tuple[np.ndarray, np.ndarray]:
     """AUROC and average precision."""
     # Odd bins are the positives' distinct scores from the highest down, and even ones the gaps.
-    cuts = np.unique(-chances[truth == 1])
-    bins = cuts.searchsorted(-chances, "left") + cuts.searchsorted(-chances, "right")
+    cuts = np.unique(-odds[truth == 1])
+    bins = cuts.searchsorted(-odds, "left") + cuts.searchsorted(-odds, "right")
     positives = tally(truth == 1, bins // 2, len(cuts))
     false = tally(truth == 0, bins, 2 * len(cuts) + 1).cumsum(0)
     above, reached, true = false[:-1:2], false[1::2], positives.cumsum(0)

@@ -54,6 +54,15 @@ class Scores:
             self.logits.double().sigmoid() if self.multi_label else self.logits.double().softmax(1)
         )
 
+    @cached_property
+    def log_odds(self) -> Tensor:
+        """In the order of the probabilities, but apart where those round to 0 or 1."""
+        if self.multi_label:
+            return self.logits.double()
+        logs, top = self.logits.double().log_softmax(1), self.logits.argmax(1, keepdim=True)
+        rest = logs.scatter(1, top, -torch.inf).logsumexp(1, keepdim=True)
+        return logs - (-logs.exp()).log1p().scatter(1, top, rest)
+
     @property
     def misses(self) -> Tensor:
         """Of each image. A finding is taken to be present if its probability is above a half."""
@@ -89,16 +98,16 @@ class Scores:
         return list(zip(*(x.bincount(minlength=classes).tolist() for x in (self.labels, missed))))
 
     def by_output(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Each finding, or each class against the rest: 1, 0 or UNKNOWN, and the probability."""
-        for index, chances in enumerate(self.probabilities.T.numpy()):
+        """Each finding, or each class against the rest: 1, 0 or UNKNOWN, and the log odds."""
+        for index, odds in enumerate(self.log_odds.T.numpy()):
             truth = self.labels[:, index] if self.multi_label else (self.labels == index).char()
-            yield truth.numpy(), chances
+            yield truth.numpy(), odds
 
     def known(self) -> Iterator[tuple[np.ndarray, np.ndarray] | None]:
         """Likewise, without the unknown. None for an output that lacks positives or negatives."""
-        for truth, chances in self.by_output():
-            usable = (truth == 1).any() and (truth == 0).any() and np.isfinite(chances).all()
-            yield (truth[truth != UNKNOWN], chances[truth != UNKNOWN]) if usable else None
+        for truth, odds in self.by_output():
+            usable = (truth == 1).any() and (truth == 0).any() and np.isfinite(odds).all()
+            yield (truth[truth != UNKNOWN], odds[truth != UNKNOWN]) if usable else None
 
     @cached_property
     def aurocs(self) -> list[float | None]:
@@ -135,10 +144,12 @@ def _mean_of_defined(values: list[float | None]) -> float | None:
     return statistics.fmean(defined) if defined else None
 
 
-def _youden(truth: np.ndarray, chances: np.ndarray) -> float:
+def _youden(truth: np.ndarray, odds: np.ndarray) -> float:
+    """A probability."""
+    from scipy.special import expit
     from sklearn.metrics import roc_curve
 
-    false, true, cuts = (x[1:] for x in roc_curve(truth, chances, drop_intermediate=False))
+    false, true, cuts = (x[1:] for x in roc_curve(truth, expit(odds), drop_intermediate=False))
     best = int((true - false).argmax())
     # Halfway to the next image, so that rounding moves none across.
     return float(np.append(cuts, 0)[best : best + 2].mean())

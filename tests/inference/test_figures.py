@@ -25,10 +25,10 @@ def test_a_resample_scores_as_scikit_learn_scores_the_drawn_images(findings):
         expected = {("loss", None): drawn.loss, ("error", None): drawn.error}
         expected["mean AUROC", None] = drawn.mean_auroc
         expected["mean average precision", None] = drawn.mean_average_precision
-        for output, (truth, chances) in enumerate(drawn.known()):
-            expected["auroc", output] = metrics.roc_auc_score(truth, chances)
-            expected["average_precision", output] = metrics.average_precision_score(truth, chances)
-            recalls = metrics.recall_score(truth, chances >= 0.4, average=None)
+        for output, (truth, odds) in enumerate(drawn.known()):
+            expected["auroc", output] = metrics.roc_auc_score(truth, odds)
+            expected["average_precision", output] = metrics.average_precision_score(truth, odds)
+            recalls = metrics.recall_score(truth, odds >= np.log(0.4 / 0.6), average=None)
             expected["specificity", output], expected["sensitivity", output] = recalls
         if not findings:
             balanced = metrics.balanced_accuracy_score(drawn.labels, drawn.logits.argmax(1))

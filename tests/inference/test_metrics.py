@@ -21,3 +21,11 @@ def test_findings_skip_what_is_unknown():
     assert scores.aurocs == [0.875, 1.0, None] and scores.mean_auroc == 0.9375
     expected = F.binary_cross_entropy_with_logits(logits[known], labels[known].float())
     assert (scores.loss, scores.error) == pytest.approx((expected.item(), 5 / 9))
+
+
+def test_scores_are_ranked_where_probabilities_round_to_one():
+    logits, labels = torch.tensor([[0.0, 800], [0, 900], [0, 1000]]), torch.tensor([0, 1, 1])
+    assert Scores.of(logits, labels).aurocs == [1, 1]
+    assert Scores.of(logits[:, 1:], labels[:, None]).aurocs == [1]
+    scores = Scores.of(torch.randn(9, 4), torch.arange(9) % 4)
+    torch.testing.assert_close(scores.log_odds.sigmoid(), scores.probabilities)
