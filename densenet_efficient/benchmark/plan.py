@@ -8,7 +8,7 @@ import torch
 
 from .._device import autocast, can_measure, memory_format, memory_of
 from ..memory.estimate import Estimate, smallest_side
-from ..memory.largest import Line, measure_steps
+from ..memory.largest import MOST_ELEMENTS, Line, measure_steps
 from .contenders import build
 
 _CONTENDERS = {
@@ -35,7 +35,7 @@ class Fit:
 
 def fit(step: Estimate, batch_size: int, budget: int) -> Fit:
     """Varies one of the step's sizes at a time. The formula is scaled to a measured step."""
-    batch, scale = int(max(0, _AIM * budget - step.fixed_bytes) // step.image_bytes), 1.0
+    batch, scale = _most_images(step, budget, 1.0), 1.0
     affordable = min(_LARGEST_PROBE, memory_of(step.device)[0] / 2)
     measured = can_measure(step.device) and step.fixed_bytes + 2 * step.image_bytes <= affordable
     if measured:
@@ -45,8 +45,7 @@ def fit(step: Estimate, batch_size: int, budget: int) -> Fit:
 
     def largest(most: int, own: int, resized: Callable[[int], Estimate]) -> int:
         def exceeds(size: int) -> bool:
-            other = resized(size)
-            return other.fixed_bytes + batch_size * scale * other.image_bytes > _AIM * budget
+            return _most_images(resized(size), budget, scale) < batch_size
 
         found = bisect.bisect_left(range(1, most + 1), True, key=exceeds)
         # The answers must agree about this very step.
@@ -57,6 +56,11 @@ def fit(step: Estimate, batch_size: int, budget: int) -> Fit:
     deepest = _deepened(step, layers).network["block_config"] if layers else None
     longest = side if side >= smallest_side(step.network) else None
     return Fit(step.variant, batch, measured, longest, deepest)
+
+
+def _most_images(step: Estimate, budget: int, scale: float) -> int:
+    count = int(max(0, _AIM * budget - step.fixed_bytes) // (scale * step.image_bytes))
+    return count if step.device.type == "cpu" else min(count, MOST_ELEMENTS // step.largest_tensor)
 
 
 def _measure(step: Estimate, budget: int) -> Line:

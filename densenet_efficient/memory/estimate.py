@@ -74,6 +74,16 @@ class Estimate(NamedTuple):
     def image_bytes(self) -> int:
         return max(self._moments()) * getattr(torch, self.precision).itemsize
 
+    @property
+    def largest_tensor(self) -> int:
+        """Its elements for each image: the stem's convolution, or the first block's features."""
+        network, dims = self.network, self.network.get("spatial_dims", 2)
+        features = next(_blocks(network)).channels
+        if network["small_inputs"]:
+            return features * self.side**dims
+        stem = WIDTH if self.variant == "recompute_bottleneck" else network["num_init_features"]
+        return max(stem * ((self.side + 1) // 2) ** dims, features * ((self.side + 3) // 4) ** dims)
+
     def _moments(self) -> Iterator[int]:
         """The values that an image takes while backward is in the stem, and in each block."""
         network, side, variant = self[:3]

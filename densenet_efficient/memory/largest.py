@@ -23,7 +23,7 @@ _MARGIN = 0.025  # of the budget, left for the line's error
 # Probes end at this share of the budget or at these bytes, where what does not grow with the batch
 # no longer bends the line.
 _PROBE_SHARE, _ENOUGH_BYTES = 0.4, 2**29
-_MOST_ELEMENTS = 2**31 - 1  # past this, batch norm's backward on a GPU takes a very slow kernel
+MOST_ELEMENTS = 2**31 - 1  # past this, batch norm's backward on a GPU takes a very slow kernel
 
 
 def largest_batch(
@@ -114,7 +114,7 @@ def measure_steps(
             return measure_memory(lambda: step(count, vectors if light else None), device)
 
         if not inputs[0].is_cpu and any(map(_is_batch_norm, model.modules())):
-            most = _MOST_ELEMENTS // _most_elements_an_image(model, inputs)
+            most = MOST_ELEMENTS // _most_elements_an_image(model, inputs)
             limit = min(limit or math.inf, max(most, 1))
         fixed = resident + state
         search = _Search(

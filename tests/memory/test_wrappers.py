@@ -124,6 +124,12 @@ def test_what_cannot_be_probed_is_refused_by_name():
     torch.testing.assert_close(model.state_dict(), before)
 
 
+def test_a_profiler_without_the_tree_of_events_is_named(monkeypatch):
+    monkeypatch.delattr(torch._C._autograd._ProfilerResult, "experimental_event_tree")
+    with pytest.raises(RuntimeError, match="does not report the CPU's allocations"):
+        measure_memory(lambda: torch.empty(4))
+
+
 @pytest.mark.parametrize("profile", [torch.profiler.profile, torch.autograd.profiler.profile])
 def test_measuring_around_a_profiler_is_refused(profile):
     def work():

@@ -1,11 +1,15 @@
 """Memory on an accelerator that has a caching allocator."""
 
+import math
+import re
+
 import pytest
 import torch
 from torch import nn
 
 from densenet_efficient import DenseNet, largest_batch, measure_memory
 from densenet_efficient._device import memory_of
+from densenet_efficient.cli import main
 
 MIB = 2**20
 
@@ -61,6 +65,16 @@ def test_no_tensor_of_a_batch_norm_reaches_2_to_the_31_elements(sim, monkeypatch
     widest = (24 + 3 * 8) * 16 * 16  # the first block's features
     assert largest_batch(model, x, 2**42) == (2**31 - 1) // widest
     assert largest_batch(nn.Conv2d(3, 48, 1).to(sim), x, 2**42) > 2**31 // widest
+
+
+def test_nor_does_one_at_the_side_that_plan_gives(sim, monkeypatch, capsys):
+    monkeypatch.setattr("densenet_efficient.benchmark.plan._LARGEST_PROBE", 0)
+    flags = "--block_config 3,3 --growth_rate 8 --batch_size 2 --budget 100000 --device sim"
+    assert main(["plan", *flags.split()]) == 0
+    batch, side = re.search(r"^default +~(\d+) +(\d+)", capsys.readouterr().out, re.M).groups()
+    features = 16 + 3 * 8
+    assert int(batch) == (2**31 - 1) // (features * 32**2)
+    assert int(side) == math.isqrt((2**31 - 1) // (2 * features))
 
 
 def test_the_device_is_measured_unless_the_work_is_on_the_cpu(sim):
