@@ -145,8 +145,8 @@ def test_block_and_transition_alone(engine, layout):
     x = images(engine.device, (2, 5, 7, 6)).contiguous(memory_format=layout)
     for module in (DenseBlock(3, 5, growth_rate=3), Transition(5, 2)):
         matches_plain(scramble(module).double().to(engine.device), x, engine)
-        with engine():
-            result = step(module, x)
+        with engine():  # cuDNN has no float64 channels-last
+            result = step(module.float(), x.float())
         assert result["out"].is_contiguous(memory_format=layout)
         assert result["input_grad"].is_contiguous(memory_format=layout)
 

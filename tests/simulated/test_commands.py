@@ -106,4 +106,5 @@ def test_check(sim, run, monkeypatch, tmp_path):
     assert report["device"] == "sim" and result["status"] == "agrees"
     assert {row["precision"] for row in result["agreement"]} == {"float32", "bfloat16", "float16"}
     peaks = result["costs"][0]["tensor_bytes"]
-    assert 0 < peaks["torch"] < 0.7 * peaks["torchvision-checkpoint"]
+    share = 0.7 if os.environ["SIMULATED"] == "cuda" else 0.75  # which makes contiguous copies
+    assert 0 < peaks["torch"] < share * peaks["torchvision-checkpoint"]
