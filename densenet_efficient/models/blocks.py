@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _arguments as arguments
-from ..routes.choose import RoutedBlock
+from ..routes.choose import RoutedBlock, call_block
 from ..routes.plan import label_blocks
 from ..routes.sequence import run_sequence
 from .layers import ActLayer, DenseLayer, NormLayer
@@ -54,15 +54,23 @@ class DenseBlock(RoutedBlock, nn.ModuleDict):
             )
         label_blocks(self)
 
-    def _forward_plain(self, init_features: Tensor) -> Tensor:
-        """What the block computes. `routes.choose.run_block` gives the same in less memory.
+    def forward(self, init_features: Tensor) -> Tensor:
+        """`_forward_plain`'s result, by the route that is exact here and needs the least memory."""
+        if not torch.jit.is_scripting():
+            return call_block(self, init_features)
+        return self._forward_plain(init_features)
 
-        The inherited `forward` calls that, and so does `Features` when no hook could tell.
-        """
+    def _forward_plain(self, init_features: Tensor) -> Tensor:
         features = [init_features]
         for layer in self.values():
             features.append(layer(features))
         return torch.cat(features, 1)
+
+    def _only_routes(self) -> bool:
+        return type(self).forward is _OWN_FORWARD
+
+
+_OWN_FORWARD = DenseBlock.forward  # as it is before anyone patches it
 
 
 class Features(nn.Sequential):

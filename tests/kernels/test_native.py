@@ -184,7 +184,7 @@ EVERYTHING = (True,) * 5
 @example((2, 5, (14, 38)), 70, 13, (3, 3, 3), EVERYTHING, RELU, (1, 1, 1))  # forward by squares
 @example((1, 3, (2, 256)), 3, 48, (3, 3, 3), (True, True, False, True, False), SILU, (1, 1, 1))
 @example((3, 7, (8, 6, 12)), 9, 8, (1, 3, 3), EVERYTHING, RELU, (1, 1, 1))  # the same, by slice
-@example((2, 29, (17, 19)), 33, 5, (1, 1, 1), EVERYTHING, RELU, (1, 1, 1))  # shares in five pieces
+@example((2, 29, (17, 19)), 33, 5, (1, 1, 1), EVERYTHING, RELU, (1, 1, 1))  # shares in four pieces
 @example((2, 29, (17, 19)), 33, 5, (3, 3, 3), EVERYTHING, RELU, (1, 1, 1))
 def test_convolution(build, dtype, grid, inputs, outputs, sizes, flags, activation, dilation):
     affine, batch_statistics, add, weight_grad, last = flags

@@ -240,5 +240,6 @@ def library() -> ctypes.CDLL:
 def call(library: ctypes.CDLL, name: str, job: Job, *arguments: object) -> None:
     """Scratch is a tensor, so that it is measured with the rest and ends with `job`."""
     while wanted := getattr(library, name)(job, *arguments):
+        job.tensor, job.scratch_bytes = None, 0  # the old one goes first
         job.tensor = torch.empty(wanted, dtype=torch.uint8, device="cpu")
         job.scratch, job.scratch_bytes = job.tensor.data_ptr(), wanted

@@ -235,9 +235,11 @@ template <class S, class R = RealOf<S>>
 Index conv_backward(const Job& job, const Norm& norm, const Filter& filter, const Pending& grad,
                     const Pending& into, bool add, void* filter_grad, const NormGrads& norm_grads) {
   if constexpr (std::is_same_v<S, R>) {
-    if (SquaresBackward<R, 1> squares(job, filter, grad, into, add); squares.suits())
+    if (SquaresBackward<R, 1, 16> squares(job, filter, grad, into, add); squares.suits())
       return squares.run(norm, static_cast<R*>(filter_grad), norm_grads);
-    if (SquaresBackward<R, 3> squares(job, filter, grad, into, add); squares.suits())
+    if (SquaresBackward<R, 1, 48> squares(job, filter, grad, into, add); squares.suits())
+      return squares.run(norm, static_cast<R*>(filter_grad), norm_grads);
+    if (SquaresBackward<R, 3, 48> squares(job, filter, grad, into, add); squares.suits())
       return squares.run(norm, static_cast<R*>(filter_grad), norm_grads);
   }
 

@@ -149,7 +149,7 @@ struct Taper {
   Taper() = default;
   // A share has `count` items. No piece is to have fewer than `least`.
   Taper(const Job& job, Index count, Index least, Index most_pieces) {
-    while (job.threads.count > 1 && pieces < std::min<Index>(most_pieces, 5) && count >> pieces >= least)
+    while (job.threads.count > 1 && pieces < std::min<Index>(most_pieces, 4) && count >> pieces >= least)
       ++pieces;
   }
 
@@ -184,7 +184,8 @@ struct Split {
       const std::pair rank{rows * columns < threads, cost};  // leaving a thread idle comes last
       if (rank < best) best = rank, tile_parts = rows, channel_parts = columns;
     }
-    taper = Taper(job, tile_count / tile_parts, 4, affordable / tile_parts);
+    // Scratch counts towards a step's peak, so the pieces take only half of what is left.
+    taper = Taper(job, tile_count / tile_parts, 6, (affordable / tile_parts + 1) / 2);
     tile_parts *= taper.pieces;
   }
 

@@ -15,11 +15,11 @@
 #include "norm.h"
 #include "squares.h"
 
-template <class R, int Slices>
+template <class R, int Slices, Index MostOutputs>
 class SquaresBackward {
   static constexpr int L = kLanes<R>;
   static constexpr Index kWidth = 64;        // input channels in a task
-  static constexpr Index kMostOutputs = 48, kMostTerms = Slices * kMostOutputs;
+  static constexpr Index kMostTerms = Slices * MostOutputs;
   static constexpr Index kChunk = 32;        // squares multiplied at once
   static constexpr Index kBand = 56;         // squares transposed at once, at least
   static constexpr Index kGradPlane = odd_lines(kChunk * kMostTerms);
@@ -39,7 +39,7 @@ class SquaresBackward {
   bool suits() {
     const bool usual = filter.size[0] == Slices && filter.size[1] == 3 && filter.size[2] == 3 &&
                        filter.dilation[1] == 1 && filter.dilation[2] == 1;
-    if (!usual || inputs < 32 || outputs > kMostOutputs || std::min(height, width) < 4) return false;
+    if (!usual || inputs < 32 || outputs > MostOutputs || std::min(height, width) < 4) return false;
     if (rows < parts || squares.positions() < kChunk * 2) return false;
     Job asking = job;
     asking.scratch_bytes = 0;
