@@ -1,5 +1,6 @@
 """The largest batch that fits in a budget, from measured steps of a few images."""
 
+import gc
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -94,6 +95,7 @@ def measure_steps(
     resident = _bytes((*model.parameters(), *model.buffers()))
     if resident + gradients > budget:
         return Line(0, None)
+    gc.collect()  # torch's CPU allocator prints a warning if older tensors are freed in a step
     with _in_training(model, inputs), torch.enable_grad():
         state, update = optimizer_bytes(optimizer, device) if optimizer else (0, 0)
         if resident + state + gradients + update > budget:

@@ -1,9 +1,11 @@
+import gc
 import itertools
 import json
 import os
 import shlex
 import shutil
 import signal
+import weakref
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,7 @@ import torch
 import yaml
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from densenet_efficient import DenseNet
+from densenet_efficient import DenseNet, largest_batch
 from densenet_efficient.cli import main
 from densenet_efficient.training import learner, loop
 
@@ -226,3 +228,14 @@ def test_a_stop_that_kills_the_workers_still_saves(tiny, cli, run_at, monkeypatc
     outcome = cli(*tiny, "--image_size", 66, "--save", "a", status=130)
     assert "--resume --save a" in outcome.out and "memory" not in outcome.err
     assert run_at("a").position() == (0, 0)
+
+
+def test_no_older_garbage_is_left_to_be_freed_in_a_measured_step():
+    """As after --weights. torch's warning of it comes once in a thousand, so cannot be tested."""
+    model, alive, cycle = torch.nn.Linear(2, 2), [], torch.zeros(2)
+    cycle.itself, garbage = cycle, weakref.ref(cycle)
+    model.register_forward_pre_hook(lambda *_: alive.append(garbage() is not None))
+    gc.collect()  # it is now too old for the frequent collections
+    del cycle
+    largest_batch(model, torch.zeros(1, 2), 2**20, limit=4)
+    assert alive and not any(alive)
