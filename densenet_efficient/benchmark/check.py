@@ -70,6 +70,13 @@ def _types(device: torch.device) -> list[str]:
     )
 
 
+def _timed_types(device: torch.device, scale: str) -> list[str]:
+    """On a CPU, bfloat16 only where it has instructions for that, as with Intel's AMX."""
+    has = torch.cpu.get_capabilities()
+    fast = scale == "cpu" and any(has.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
+    return _types(device) if fast or scale == "accelerator" else ["float32"]
+
+
 def _workloads(scale: str) -> list[Workload]:
     if scale == "interpreter":
         shape: Architecture = {"growth_rate": 2, "block_config": [1], "num_init_features": 4}
@@ -81,7 +88,7 @@ def _costs(backend: str, device: torch.device, scale: str) -> Iterator[Json]:
     """A training step beside its peers', in rounds that take turns."""
     backends = [backend, "torch"] if backend == "triton" else [backend]
     for workload in _workloads(scale):
-        for precision in _types(device) if scale == "accelerator" else ["float32"]:
+        for precision in _timed_types(device, scale):
             workload = replace(workload, precision=precision, device=str(device))
             steps = {row: Contender("efficient", workload, backend=row) for row in backends}
             steps |= {row: Contender(row, workload) for row in PEERS}

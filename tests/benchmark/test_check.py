@@ -53,6 +53,15 @@ def test_a_wrong_sum_shows(monkeypatch, case, factors, worst):
     assert not outcome.agrees and worst in outcome.worst
 
 
+@pytest.mark.parametrize("amx", [False, True])
+def test_bfloat16_is_timed_on_a_cpu_that_has_it(monkeypatch, amx):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": amx})
+    small = check._workloads("interpreter")
+    monkeypatch.setattr(check, "_workloads", lambda _: small)
+    timed = [cost["precision"] for cost in check._costs("torch", CPU, "cpu")]
+    assert timed == ["float32", "bfloat16"][: 1 + amx]
+
+
 def test_each_backend_has_a_process_of_its_own(monkeypatch, tmp_path, capsys):
     """The first one dies, as after an illegal access, and the next is still examined."""
     (tmp_path / "sitecustomize.py").write_text(
