@@ -156,7 +156,8 @@ def _deep_png(file: BinaryIO, image: Image.Image) -> Picture:
         turn = image.getexif().get(ExifTags.Base.Orientation, 1)
         values = png_decode(_bytes(file))
         values = _turned(values[..., : 3 if values.shape[2] > 2 else 1], turn)
-        return Decoded(*values.shape[:2], lambda top, bottom: values[top:bottom].astype(np.float32))
+        height, width = values.shape[:2]
+        return Decoded(height, width, lambda top, bottom: values[top:bottom].astype(np.float32))
 
     return Picture(min(image.size), _check_size(*image.size, 12), True, load)
 
@@ -192,7 +193,7 @@ def _deep_tiff(file: BinaryIO) -> Picture | None:
                 values = 2**bits - 1 - values
             return values.astype(np.float32)
 
-        return Decoded(*stored.shape[:2], rows, dtype.kind == "f")
+        return Decoded(len(stored), stored.shape[1], rows, dtype.kind == "f")
 
     shorter = min(page.imagewidth, page.imagelength)
     return Picture(shorter, cost, dtype.itemsize > 1, load, pages.is_multipage)

@@ -117,7 +117,8 @@ def load_data(config: C) -> tuple[C, Data]:
     trained_on = marks(splits["train"], facts)
     warnings += repeats(files, facts)
     if deep:
-        reader = replace(reader, window=config.window or _window(files["train"], facts))
+        config = replace(config, window=config.window or _window(files["train"], facts))
+        reader = replace(reader, window=config.window)
         if window := reader.fixed_window:
             notes.append("deep images: {:g} is black and {:g} is white".format(*window))
         keep = keep and 4 * len(paths) * size * size * reader.channels <= MAX_RESIDENT_BYTES
@@ -142,7 +143,6 @@ def load_data(config: C) -> tuple[C, Data]:
         test_data=config.test_data and _location(Path(config.test_data)),
         image_size=reader.size,
         in_channels=reader.channels,
-        window=reader.window or config.window,
         valid_size=valid_size,
         mean=_per_channel("mean", config.mean, mean),
         std=_per_channel("std", config.std, std),
@@ -251,7 +251,7 @@ def _hold_out(splits: Splits, config: DataConfig, source: Source, notes: list[st
         if not wanted:
             return 0
         parts = at_random(len(train), _groups(train, source), wanted, config.seed)
-    splits["train"], splits["valid"] = map(train.take, parts)
+    splits["train"], splits["valid"] = train.take(parts[0]), train.take(parts[1])
     return wanted
 
 

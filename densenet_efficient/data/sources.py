@@ -94,7 +94,8 @@ def _with_test_data(source: Source, config: DataConfig) -> Source:
         )
     if source.test:
         source = replace(source, valid=source.test)
-    own, test = source.files(), None
+    own = source.files()
+    test: Examples
     if is_table(path) and len((sheet := Sheet(path)).columns) == 1:  # it picks from our images
         listed = {x for xs in sheet.images(sheet.columns[0], config.skip_missing) for x in xs}
         other = Source(source.classes, None, warnings=sheet.warnings, groups=source.groups)

@@ -59,9 +59,8 @@ class ModelSpec:
         named = self.window if isinstance(self.window, str) else "image"
         if not -math.inf < low < high < math.inf or named != "image":
             raise ValueError("window must have the lowest value and the highest, or be image")
-        if self.thresholds and sum(0 <= (x or 0) <= 1 for x in self.thresholds) != len(
-            self.classes
-        ):
+        usable = [0 <= (threshold or 0) <= 1 for threshold in self.thresholds or ()]
+        if usable and usable != [True] * len(self.classes):
             raise ValueError("thresholds must have a probability for each output")
 
     def build(self, efficient: bool = True, recompute_bottleneck: bool = False) -> DenseNet:

@@ -227,9 +227,8 @@ class Trainer:
         by = self.config.best_by or ("auroc" if self.spec.multi_label else "error")
         if f"valid_{by}" not in row:
             figure = by if by == "balanced_accuracy" else f"mean_{by}"
-            row[f"valid_{by}"], row[f"test_{by}"] = (
-                x and getattr(x, figure) for x in (valid, test)
-            )
+            for split, scores in (("valid", valid), ("test", test)):
+                row[f"{split}_{by}"] = getattr(scores, figure) if scores else None
         best_epoch = done.best_epoch
         if not best_epoch or _badness(row, by) <= _badness(done.rows[best_epoch - 1], by):
             best_epoch, self.best_model = done.epoch + 1, _weights(self.learner.result)

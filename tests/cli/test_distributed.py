@@ -45,7 +45,7 @@ def test_torchrun_equals_one_process_with_the_same_pieces(tiny, cli, run_at):
     )
     assert done.returncode == 0, done.stderr
     assert "Grad strides" not in done.stderr
-    assert done.stdout.count("epoch 2/2") == 1 and "processes: 2" in done.stdout
+    assert done.stdout.count("epoch 2/2  loss") == 1 and "processes: 2" in done.stdout
     assert os.listdir("runs") == ["run-1"]
 
     cli("train", *flags, "--accumulation_steps", 2, "--save", "one")

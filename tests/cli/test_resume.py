@@ -152,8 +152,8 @@ def test_without_a_usable_checkpoint_resume_touches_nothing(finished, recipe, cl
 
 
 def test_a_newer_format_is_refused_rather_than_skipped(finished, cli):
-    torch.save({**finished.load(), "format_version": 3}, "a/checkpoint.pt")
-    assert "format 3" in cli("train", "--resume", "--save", "a", status=2).err
+    torch.save({**finished.load(), "format_version": 99}, "a/checkpoint.pt")
+    assert "format 99" in cli("train", "--resume", "--save", "a", status=2).err
 
 
 @pytest.mark.parametrize(
