@@ -39,7 +39,7 @@ MARKS = {"cpu": [], "cuda": CUDA, "sim": [pytest.mark.simulated]}
 
 def pytest_terminal_summary(terminalreporter):
     """Lists for .ci/run the tests that lacked something which another release of torch may have."""
-    if path := os.environ.get("SKIPPED_TESTS"):
+    if (path := os.environ.get("SKIPPED_TESTS")) and "PYTEST_XDIST_WORKER" not in os.environ:
         with open(path, "a", encoding="utf-8") as file:
             for report in terminalreporter.stats.get("skipped", ()):
                 if re.search("not import|not installed|TorchScript", report.longrepr[2]):

@@ -207,8 +207,8 @@ class DenseNet(nn.Module):
         self.classifier.train(self.training)
 
     def _activate(self, x: Tensor) -> Tensor:
-        if not torch.jit.is_scripting() and self._is_hooked_in_backward():
-            x = x.clone()
+        if not torch.jit.is_scripting():  # alone, or TorchScript would compile the rest
+            x = x.clone() if self._is_hooked_in_backward() else x
         if hasattr(self, "act"):
             return self.act(x)
         # In place as in torchvision, so that hooks on norm5, such as Grad-CAM's, see the same.
