@@ -157,7 +157,8 @@ class _Recorder(OwnMode):
         others = [x for x in operands if id(x) not in views]
         largest = max((x.numel() for x in operands if id(x) in views or lean), default=0)
         expands = not operator.in_place and out.nbytes > sum(x.nbytes for x in operands)
-        holds = any(x.numel() * _SMALL > out.numel() and not self._is_kept(x) for x in others)
+        large = (x for x in others if x.numel() * _SMALL > out.numel())
+        holds = kind is not Kind.PRODUCT and not all(map(self._is_kept, large))
         if operator.in_place and target is None:
             return False
         if kind is Kind.PRODUCT:
@@ -297,8 +298,8 @@ class _Recorder(OwnMode):
             self.recipes[x.untyped_storage()] = recipe, index, version
 
     def _view(self, x: Tensor) -> View | None:
-        storage = _storage(x)
-        if storage is None or (known := self.recipes.get(storage)) is None:
+        known = self.recipes.get(x.untyped_storage()) if _torch.has_storage(x) else None
+        if known is None or _storage(x) is None:
             return None
         recipe, index, version = known
         if (x.dtype, _torch.version(x)) != (recipe.layouts[index].dtype, version):
@@ -329,7 +330,7 @@ class _Recorder(OwnMode):
     def pack(self, x: Tensor) -> Callable[[], Tensor]:
         """Hooks switch torch's check of versions off, so it is made here."""
         with _torch.without_subclasses():
-            view, storage = self._view(x), _storage(x)
+            view = self._view(x)
             if view is not None and not self.facts[view.recipe].blank:
                 view.recipe.saved = True
                 self.saved.add(view.recipe)
@@ -343,7 +344,7 @@ class _Recorder(OwnMode):
                     return functools.partial(self.outer[1], self.outer[0](x))
                 finally:
                     self.paused = paused
-            if storage is not None:
+            if (storage := _storage(x)) is not None:
                 self.guarded[storage] = _torch.version(x)
             # An output that held itself would never be freed.
             return functools.partial(_checked, x if x.is_leaf else x.detach(), _torch.version(x))
