@@ -110,7 +110,8 @@ class _Recorder(OwnMode):
         # Inside an autograd Function, where gradients are off, kernels may write unseen.
         repeatable = (torch.is_grad_enabled() or func is _SYNC_NORM) and not self.paused
         repeatable &= operator.kind is not Kind.UNREPEATABLE
-        first = again = func
+        first: Callable[..., Any] = func
+        again = first
         if operator.random and repeatable:
             device = operands[0].device if operands else kwargs.get("device") or torch.device("cpu")
             repeatable = device.type != "meta" and not is_capturing(device)
