@@ -73,7 +73,7 @@ class Contender:
         self.images, self.labels = workload.batch()
         if channels_last:
             layout = memory_format(self.images.device, self.images.dim())
-            self.model.to(memory_format=layout)  # type: ignore[call-overload]
+            self.model.to(memory_format=layout)
             self.images = self.images.contiguous(memory_format=layout)
         self.forward: Callable[[Tensor], Tensor] = self.model
         if name == COMPILED:

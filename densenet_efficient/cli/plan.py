@@ -53,7 +53,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     base = overlay({}, read_config(find_config(args.config))) if args.config else {}
     dims = args.spatial_dims
-    settings = ({"batch_size": 2} if dims == 3 else {}) | overlay(base, given_keys(args, _KEYS))
+    settings = overlay(base, given_keys(args, _KEYS))
+    if dims == 3:
+        settings.setdefault("batch_size", 2)
     config = Config(**{key: value for key, value in settings.items() if key in _KEYS})
     size = config.image_size or (32 if len(config.blocks) < 4 else 96 if dims == 3 else 224)
     if config.small_inputs is None:

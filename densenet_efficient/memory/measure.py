@@ -26,9 +26,10 @@ def measure_memory(fn: Callable[[], object], device: torch.device | str | None =
             and otherwise the CPU; it is then an error for `fn` to compute anywhere else, such as
             on the meta device. Unless this names an accelerator, `fn` must not start a profiler.
     """
-    if device is not None and (device := torch.device(device)).type == "cpu":
-        return _cpu_peak(fn)
     if device is not None:
+        device = torch.device(device)
+        if device.type == "cpu":
+            return _cpu_peak(fn)
         if not reports_memory(device):
             raise ValueError(
                 "measure_memory measures the CPU, or an accelerator that reports its memory to "
