@@ -12,8 +12,8 @@ from .memory.measure import measure_memory
 from .models.blocks import DenseBlock
 from .models.densenet import DenseNet
 from .models.layers import Transition
-from .ops.concat import concat_bn_relu
-from .ops.storage import SharedStorage
+from .recompute.concat import concat_bn_relu
+from .recompute.storage import SharedStorage
 from .routes.explain import explain
 from .routes.forcing import use_route
 

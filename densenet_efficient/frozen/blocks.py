@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..exact.context import ORDINARY_TENSORS, Args, Kwargs
+from ..exact.modules import CONVS, has_hooks, has_hooks_within, patched_function
 from ..kernels.interface import same_padding
 from ..kernels.native.frozen import Stage
-from ..ops.context import ORDINARY_TENSORS, Args, Kwargs
-from ..ops.modules import CONVS, has_hooks, has_hooks_within, patched_function
-from ..ops.snapshot import Snapshot
+from ..recompute.snapshot import Snapshot
 from ..routes.choose import RoutedBlock
 from ..routes.plan import Routed
 from ..routes.records import Layers

@@ -11,12 +11,12 @@ from torch import nn
 
 from .. import _torch
 from .._text import some
+from ..exact.modules import is_stock
 from ..interop.convert import convert
 from ..kernels.native import abi
 from ..kernels.native.frozen import Packed, Program, pack
 from ..kernels.selection import choose_backend
 from ..models.blocks import Features
-from ..ops.modules import is_stock
 from ..routes.choose import RoutedBlock
 from ..routes.plan import Routed
 from ..routes.unknown import UnknownBlock

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._trees import map_tensors, tensors_in
+from ..exact.context import FunctionContext, autocast_dtype, needs_plain, operators_observed
+from ..exact.layout import is_channels_last
 from ..kernels.interface import in_memory
 from ..kernels.native.frozen import Program
-from ..ops.context import FunctionContext, autocast_dtype, needs_plain, operators_observed
-from ..ops.layout import is_channels_last
 from ..routes.plan import Routed, choices
 from ..routes.records import Order
 from ..routes.subclasses import bare, is_python_subclass

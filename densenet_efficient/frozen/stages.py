@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..exact.context import ORDINARY_TENSORS
+from ..exact.modules import CONVS, is_stock, patched_function
 from ..kernels.activations import Activation
 from ..kernels.native.frozen import DTYPES, Pointwise, Stage, has_kernel
-from ..ops.context import ORDINARY_TENSORS
-from ..ops.modules import CONVS, is_stock, patched_function
 from ..routes.read import Reader
 from ..routes.records import BatchNorm, Order
 from ..routes.registry import read_norm_act

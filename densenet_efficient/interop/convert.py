@@ -12,9 +12,9 @@ from torch import nn
 from .. import _arguments as arguments
 from .. import _torch
 from ..errors import MemoryFallbackWarning, is_out_of_memory
+from ..exact.modules import qualified_name
 from ..models.blocks import Features
-from ..ops.modules import qualified_name
-from ..ops.snapshot import Snapshot
+from ..recompute.snapshot import Snapshot
 from ..routes.choose import RoutedBlock
 from ..routes.fallback import warn_once
 from ..routes.forcing import use_route

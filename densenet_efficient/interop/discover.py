@@ -13,12 +13,12 @@ from torch import Tensor, UntypedStorage, nn
 
 from .. import _torch
 from .._trees import tensors_in
+from ..exact.context import Args, Kwargs, OwnMode, autocast_dtype, needs_plain
+from ..exact.modules import has_hooks_within, qualified_name
 from ..models.blocks import Features
-from ..ops.context import Args, Kwargs, OwnMode, autocast_dtype, needs_plain
-from ..ops.modules import has_hooks_within, qualified_name
-from ..ops.operators import Kind, describe
-from ..ops.recorder import Keep
-from ..ops.snapshot import Snapshot
+from ..recompute.operators import Kind, describe
+from ..recompute.recorder import Keep
+from ..recompute.snapshot import Snapshot
 from ..routes.forcing import use_route
 from ..routes.plan import Routed
 from ..routes.sketch import sketch

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from .. import _torch
-from ..ops.modules import is_stock
+from ..exact.modules import is_stock
 from ..routes.records import Unit
 from ..routes.registry import LAYERS, numbered_units
 from .library import block_adapter

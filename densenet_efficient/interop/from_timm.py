@@ -1,8 +1,8 @@
 """timm's dense block, and how to read its layers and norms."""
 
+from ..exact.modules import METHODS
 from ..kernels.activations import Activation
 from ..models.blocks import DenseBlock as _Ours
-from ..ops.modules import METHODS
 from ..routes.registry import (
     ACTIVATIONS,
     LAYERS,

@@ -1,7 +1,7 @@
 """torchvision's dense block, and how to read its layers and its FrozenBatchNorm2d."""
 
+from ..exact.modules import METHODS
 from ..models.blocks import DenseBlock as _Ours
-from ..ops.modules import METHODS
 from ..routes.registry import (
     LAYERS,
     NORMS,

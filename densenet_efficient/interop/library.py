@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ..ops.modules import LIBRARIES
+from ..exact.modules import LIBRARIES
 from ..routes.choose import RoutedBlock
 
 ADAPTERS: dict[str, Callable[[], type]] = {}  # by the name of the library's own class

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from .. import _torch
-from ..ops.context import Args, Kwargs, OwnMode
+from ..exact.context import Args, Kwargs, OwnMode
 from ..routes.plan import Routed
 
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._trees import map_tensors, tensors_in
-from ..ops.context import autocast_dtype
-from ..ops.snapshot import Snapshot
+from ..exact.context import autocast_dtype
+from ..recompute.snapshot import Snapshot
 from ..routes.fallback import withheld
 from ..routes.plan import meter
 from .meter import Meter

@@ -1,6 +1,6 @@
 """The primitives in torch operations: for a CPU and any type, and the other backends' oracle.
 
-Elsewhere the `torch` backend is `ops/block_accelerator.py`, which takes only its buffers from here.
+Elsewhere the `torch` backend is `block/accelerator.py`, which takes only its buffers from here.
 """
 
 import math

@@ -14,7 +14,7 @@ from .. import _torch
 from .._device import memory_of
 from .._trees import tensors_in
 from ..errors import InputError
-from ..ops.snapshot import Snapshot
+from ..recompute.snapshot import Snapshot
 from .measure import measure_memory
 from .optimizer import optimizer_bytes
 

@@ -9,10 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..kernels.interface import dense, sum_dtype
-from ..kernels.layer_norm import Second
-from ..kernels.selection import layer_backend, layer_kernels
-from ..ops.context import (
+from ..exact.context import (
     ORDINARY_TENSORS,
     FunctionContext,
     autocast_dtype,
@@ -21,7 +18,10 @@ from ..ops.context import (
     no_autocast,
     operators_observed,
 )
-from ..ops.rebuild import plain_backward
+from ..exact.rebuild import plain_backward
+from ..kernels.interface import dense, sum_dtype
+from ..kernels.layer_norm import Second
+from ..kernels.selection import layer_backend, layer_kernels
 
 _first_derivative = torch.ops.aten.native_layer_norm_backward.default
 

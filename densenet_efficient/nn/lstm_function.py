@@ -6,10 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ..kernels.interface import dense
-from ..kernels.lstm import Recurrence, Trace, advance, split_affine
-from ..kernels.selection import BACKENDS, layer_backend, layer_kernels
-from ..ops.context import (
+from ..exact.context import (
     Args,
     FunctionContext,
     needs_plain,
@@ -17,7 +14,10 @@ from ..ops.context import (
     no_autocast,
     operators_observed,
 )
-from ..ops.rebuild import plain_backward
+from ..exact.rebuild import plain_backward
+from ..kernels.interface import dense
+from ..kernels.lstm import Recurrence, Trace, advance, split_affine
+from ..kernels.selection import BACKENDS, layer_backend, layer_kernels
 from .layer_norm import layer_norm
 
 # Backward takes about this many rows at a time, so the projections' gradients never exist whole.

@@ -11,15 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..kernels.interface import sum_dtype
-from ..kernels.selection import layer_backend, layer_kernels
-from ..ops.context import (
+from ..exact.context import (
     FunctionContext,
     autocast_dtype,
     needs_plain,
     needs_plain_backward,
     operators_observed,
 )
+from ..kernels.interface import sum_dtype
+from ..kernels.selection import layer_backend, layer_kernels
 
 
 class Normalize(nn.Module):

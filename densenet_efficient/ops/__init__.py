@@ -1,1 +1,1 @@
-"""The autograd Functions."""
+"""The old names of what users' pickled models may hold."""

@@ -13,10 +13,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from ..block.peers import Group
+from ..exact.context import Fallback, needs_plain, operators_observed
+from ..exact.modules import is_patched, patched_function
 from ..kernels.selection import triton_is_default
-from ..ops.context import Fallback, needs_plain, operators_observed
-from ..ops.modules import is_patched, patched_function
-from ..ops.peers import Group
 from . import sync_norm
 from .forcing import forced_route, restore_forced_choices
 from .layerwise import layers_that_run_plain, run_layerwise, what_runs_again

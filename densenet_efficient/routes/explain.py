@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ..ops.snapshot import Snapshot
+from ..recompute.snapshot import Snapshot
 from .plan import Routed, choices
 
 

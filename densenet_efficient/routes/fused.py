@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import _torch
+from ..block.function import fused_block
+from ..block.spec import BlockSpec, StepSpec, StepTensors, lay_out
+from ..exact.context import autocast_dtype
+from ..exact.layout import empty_in_format, is_channels_last
+from ..exact.running import move_towards, unbiased
 from ..kernels.interface import Stem, sum_dtype
-from ..ops.block_function import fused_block
-from ..ops.block_spec import BlockSpec, StepSpec, StepTensors, lay_out
-from ..ops.context import autocast_dtype
-from ..ops.layout import empty_in_format, is_channels_last
-from ..ops.running import move_towards, unbiased
 from .records import Conv, Layers, Order, Pooling, Step
 from .sync_norm import agreed
 

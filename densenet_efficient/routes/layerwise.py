@@ -6,14 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from ..exact.context import Fallback
+from ..exact.layout import has_either_format
+from ..exact.modules import has_hooks_within
 from ..kernels.activations import RELU
-from ..ops.concat import concat_bn_relu
-from ..ops.context import Fallback
-from ..ops.layout import has_either_format
-from ..ops.modules import has_hooks_within
-from ..ops.prefix import Prefix
-from ..ops.replay import Modules, replayed, updates_a_weight
-from ..ops.storage import SharedStorage
+from ..recompute.concat import concat_bn_relu
+from ..recompute.prefix import Prefix
+from ..recompute.replay import Modules, replayed, updates_a_weight
+from ..recompute.storage import SharedStorage
 from .records import BatchNorm, Dropout, Unit
 from .registry import is_known_layer, read_layer, read_norm_act
 

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from .. import _torch
 from .._setting import Setting
 from .._trees import tensors_in
+from ..exact.context import Fallback
 from ..kernels.selection import choose_backend
-from ..ops.context import Fallback
-from ..ops.recorder import Keep, with_recipes
+from ..recompute.recorder import Keep, with_recipes
 from .fallback import Label, Warned, warn_of, warn_of_higher_orders
 from .forcing import forced_route
 from .fused import run_fused

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from ..block.peers import Group
+from ..exact.context import ORDINARY_TENSORS, autocast_dtype
+from ..exact.layout import is_channels_last, per_axis
+from ..exact.modules import is_stock
 from ..kernels.interface import Window, same_padding, takes_filter
-from ..ops.context import ORDINARY_TENSORS, autocast_dtype
-from ..ops.layout import is_channels_last, per_axis
-from ..ops.modules import is_stock
-from ..ops.peers import Group
 from .records import BatchNorm, Conv, Layers, Pooling, Step, Unit
 from .registry import read_chain, read_layer, read_norm_act
 

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..block.peers import Group
 from ..kernels.activations import Activation
 from ..kernels.interface import Window
-from ..ops.peers import Group
 
 
 class Dropout(NamedTuple):

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from .. import _torch
+from ..block.peers import Group
+from ..exact.modules import has_hooks, is_stock, qualified_name
 from ..kernels.activations import KINDS, Activation, activation
-from ..ops.modules import has_hooks, is_stock, qualified_name
-from ..ops.peers import Group
 from .records import BatchNorm, Dropout, Unit
 from .sync_norm import group_of
 

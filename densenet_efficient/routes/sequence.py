@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from .. import _torch
-from ..ops.modules import has_hooks, is_patched
+from ..exact.modules import has_hooks, is_patched
 from .choose import run_block, why_plain
 from .forcing import forced_route, restore_forced_choices
 from .plan import Plan, Routed, fused_plan

@@ -17,9 +17,9 @@ from torch.overrides import TorchFunctionMode
 
 from .. import _torch
 from .._trees import tensors_in
+from ..exact.context import ORDINARY_TENSORS, Args, Kwargs, OwnMode, autocast_dtype, written_by
+from ..exact.layout import is_channels_last, per_axis
 from ..kernels.activations import KINDS, Activation, activation
-from ..ops.context import ORDINARY_TENSORS, Args, Kwargs, OwnMode, autocast_dtype, written_by
-from ..ops.layout import is_channels_last, per_axis
 from .read import Reader
 from .records import BatchNorm, Conv, Layers, Order, Step
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from ..exact.context import autocast_dtype
+from ..exact.modules import is_stock
 from ..kernels import accelerator
 from ..kernels.interface import Stem
-from ..ops.context import autocast_dtype
-from ..ops.modules import is_stock
 from .fused import run_fused
 from .plan import Plan, fused_plan
 from .read import CONVS, Reader

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._trees import map_tensors, tensors_in
-from ..ops.context import ORDINARY_TENSORS, Args, Kwargs, OwnMode
-from ..ops.modules import has_hooks_within
-from ..ops.snapshot import Snapshot
+from ..exact.context import ORDINARY_TENSORS, Args, Kwargs, OwnMode
+from ..exact.modules import has_hooks_within
+from ..recompute.snapshot import Snapshot
 from . import sync_norm
 from .plan import Plan, Routed
 

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._setting import Setting
+from ..block.peers import Group, Peers
 from ..kernels.interface import sum_dtype
-from ..ops.peers import Group, Peers
 
 agreed: Setting[Peers] = Setting()  # while a block runs that all processes have voted to fuse
 

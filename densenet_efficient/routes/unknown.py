@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from ..ops.context import autocast_dtype, transformed
-from ..ops.layout import empty_in_format, is_channels_last
-from ..ops.modules import has_hooks_within
-from ..ops.recorder import Keep
-from ..ops.snapshot import Snapshot
+from ..exact.context import autocast_dtype, transformed
+from ..exact.layout import empty_in_format, is_channels_last
+from ..exact.modules import has_hooks_within
+from ..recompute.recorder import Keep
+from ..recompute.snapshot import Snapshot
 from .choose import FORCED, call_block, why_plain_operators
 from .forcing import forced_route, restore_forced_choices
 from .plan import Plan, Routed, fused_plan, recipes_plan, run_plan

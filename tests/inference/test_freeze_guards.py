@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from densenet_efficient import DenseBlock, _torch, convert, freeze
+from densenet_efficient.exact.modules import qualified_name
 from densenet_efficient.interop.library import ADAPTERS
-from densenet_efficient.ops.modules import qualified_name
 from densenet_efficient.routes.registry import ACTIVATIONS, CHAINS, LAYERS, NORMS
 from tests.inference.test_freeze import converted, packing_nothing, plain, routes
 from tests.interop import networks

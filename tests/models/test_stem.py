@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from densenet_efficient import convert, measure_memory, use_backend
+from densenet_efficient.block.stem import StemPass
 from densenet_efficient.kernels import accelerator
 from densenet_efficient.kernels.native import abi
 from densenet_efficient.models.blocks import DenseBlock, Features
-from densenet_efficient.ops.block_stem import StemPass
 from tests.support import (
     images,
     library,

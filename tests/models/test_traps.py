@@ -20,9 +20,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from densenet_efficient import DenseBlock, convert, use_backend
+from densenet_efficient.exact.context import may_use_tf32
 from densenet_efficient.kernels.selection import BACKENDS
-from densenet_efficient.ops import concat, replay
-from densenet_efficient.ops.context import may_use_tf32
+from densenet_efficient.recompute import concat, replay
 from tests.support import (
     images,
     library,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .context import Args, Kwargs, writes
+from ..exact.context import Args, Kwargs, writes
 from .snapshot import random_state_of
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_addmm_activation", "_trilinear"}

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .context import FunctionContext
-from .layout import empty_in_format, is_channels_last
+from ..exact.context import FunctionContext
+from ..exact.layout import empty_in_format, is_channels_last
 
 
 class Prefix:

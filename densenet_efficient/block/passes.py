@@ -14,10 +14,10 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
+from ..exact.layout import empty_in_format
 from ..kernels.interface import Backend, Filter, Norm, Pending, Statistics, in_memory, sum_dtype
 from ..kernels.selection import BACKENDS
-from .block_spec import BlockSpec, Place, StepTensors, lay_out
-from .layout import empty_in_format
+from .spec import BlockSpec, Place, StepTensors, lay_out
 
 
 class BlockPass:

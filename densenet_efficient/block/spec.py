@@ -48,8 +48,8 @@ class BlockSpec(NamedTuple):
     recompute_bottleneck: bool
     backend: str
     channels_last: bool  # the input's memory format, which the output and the gradient follow
-    accelerator: bool = False  # whether `block_accelerator.py` runs it, not the primitives
-    # Triton was not forced. Should it fail, `block_accelerator.py` goes on from the same buffers.
+    accelerator: bool = False  # whether `block/accelerator.py` runs it, not the primitives
+    # Triton was not forced. Should it fail, `block/accelerator.py` goes on from the same buffers.
     falls_back: bool = False
     peers: Peers | None = None  # the processes that share every norm's statistics
     stem: Stem | None = None  # comes before a step that pools, and has that step's `conv_weight`

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .context import Kwargs
+from ..exact.context import Kwargs
 from .versions import Version
 
 # For the first product after a concatenation, the second and so on: the widths that it has had.

@@ -19,7 +19,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from .. import _torch
 from .._trees import tensors_in
-from .context import Args, Kwargs, OwnMode, is_capturing, no_autocast, written_by
+from ..exact.context import Args, Kwargs, OwnMode, is_capturing, no_autocast, written_by
 from .operators import Kind, Operator, describe, with_the_same_draws, without_measuring
 from .recipes import Builder, Layout, Piece, Recipe, Source, View, Widths, pieces_of
 from .versions import Version, changed_in_place

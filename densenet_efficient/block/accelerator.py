@@ -1,4 +1,4 @@
-"""The fused block on an accelerator: `block.py`'s trick, in few launches of torch's own kernels.
+"""The fused block on an accelerator: `passes.py`'s trick, in few launches of torch's own kernels.
 
 Where every norm uses the batch's statistics with one eps, as in ordinary training, all readers of
 a channel standardise it alike. The buffer then holds it *standardised*, readers add their scaled
@@ -18,8 +18,8 @@ from ..kernels import accelerator, batch_norm, folding
 from ..kernels.activations import RELU
 from ..kernels.folding import Bounds
 from ..kernels.interface import Filter, Norm, Pending, Statistics, in_memory
-from .block import BlockPass
-from .block_spec import BlockSpec, StepTensors
+from .passes import BlockPass
+from .spec import BlockSpec, StepTensors
 
 # With `recompute_bottleneck`, backward takes at most this share of a block's channels at a time.
 LEAN_SHARE = 0.5

@@ -1,6 +1,6 @@
 """Runs a `BlockPass`: directly, or as a pair of torch operators for torch.compile to call.
 
-They have no derivative of their own. `block_function` binds them to autograd in either case.
+They have no derivative of their own. `block/function.py` binds them to autograd in either case.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -9,15 +9,15 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from ..exact.context import no_autocast
+from ..exact.layout import empty_in_format
 from ..kernels.interface import in_memory, sum_dtype
 from ..kernels.triton import default as triton_default
 from ..kernels.triton.launch import LaunchError
-from .block import BlockPass
-from .block_accelerator import AcceleratorPass
-from .block_spec import BlockSpec, StepTensors, from_text, group_tensors, to_text
-from .block_stem import NativeStemPass, StemPass
-from .context import no_autocast
-from .layout import empty_in_format
+from .accelerator import AcceleratorPass
+from .passes import BlockPass
+from .spec import BlockSpec, StepTensors, from_text, group_tensors, to_text
+from .stem import NativeStemPass, StemPass
 
 T = TypeVar("T")
 Tensors = Sequence[Tensor | None]  # each step's `StepTensors`, end to end

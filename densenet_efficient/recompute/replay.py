@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
+from ..exact.context import autocast_dtype, is_capturing, may_use_tf32
+from ..exact.modules import runs_only_known_code
 from ..kernels.interface import sum_dtype
-from .context import autocast_dtype, is_capturing, may_use_tf32
-from .modules import runs_only_known_code
 from .snapshot import Modules, Snapshot, stand_ins
 from .versions import unchecked_versions
 

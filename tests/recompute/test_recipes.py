@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
-from densenet_efficient.ops import recipes
-from densenet_efficient.ops.recorder import with_recipes
+from densenet_efficient.recompute import recipes
+from densenet_efficient.recompute.recorder import with_recipes
 from tests.support import loss_of, same
 
 

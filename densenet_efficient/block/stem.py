@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from ..exact.layout import empty_in_format
 from ..kernels.interface import Norm, Statistics
 from ..kernels.native.stem import WIDTH, NativeStem
-from .block import BlockPass
-from .block_accelerator import AcceleratorPass
-from .block_spec import BlockSpec, StepTensors
-from .layout import empty_in_format
+from .accelerator import AcceleratorPass
+from .passes import BlockPass
+from .spec import BlockSpec, StepTensors
 
 
 class StemPass(BlockPass):

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from ..exact.context import FunctionContext, needs_plain_backward
+from ..exact.rebuild import plain_backward, plain_norm
 from ..kernels import accelerator
 from ..kernels.interface import Filter
 from ..kernels.selection import triton_is_default
 from ..kernels.torch_backend import apply_window
-from .block_operator import run_backward, run_forward, start_pass
-from .block_spec import BlockSpec, StepTensors, group_tensors
-from .context import FunctionContext, needs_plain_backward
-from .rebuild import plain_backward, plain_norm
+from .operator import run_backward, run_forward, start_pass
+from .spec import BlockSpec, StepTensors, group_tensors
 
 
 def fused_block(spec: BlockSpec, x: Tensor, steps: Sequence[StepTensors]) -> Sequence[Tensor]:
