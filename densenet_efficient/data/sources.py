@@ -131,7 +131,7 @@ def _with_test_data(source: Source, config: DataConfig) -> Source:
         valid=kept.get("valid") or None,
         test=test,
         notes=[*source.notes, note, *(x for x in other.notes if x.startswith("skipped"))],
-        warnings=[*source.warnings, *other.warnings, *warnings],
+        warnings=[*dict.fromkeys((*source.warnings, *other.warnings, *warnings))],
         groups=other.groups | source.groups if source.groups else {},
     )
 
