@@ -54,7 +54,12 @@ def stem_plan(modules: Sequence[nn.Module], x: Tensor) -> Plan | None:
     plan = fused_plan(convolved, layers, pooling, False)
 
     def run(x: Tensor) -> Tensor:
-        return run_fused(x.to(convolved.dtype), layers, pooling, plan.backend, stem=(stem, conv))
+        own, saves = conv, torch.is_grad_enabled()
+        # Backward convolves again. What the plain network would not read then is copied.
+        x = x.to(convolved.dtype, copy=saves and not conv.weight.requires_grad)
+        if saves:
+            own = conv._replace(weight=weight.clone(), bias=bias if bias is None else bias.clone())
+        return run_fused(x, layers, pooling, plan.backend, stem=(stem, own))
 
     return plan._replace(run=run, neighbours=plan.neighbours + 1)
 

@@ -2,11 +2,13 @@
 
 import io
 import lzma
+import pickle
 from pathlib import Path
 
 import pytest
 import torch
 
+import densenet_efficient
 from tests.support import library, routes, same, step
 
 
@@ -37,3 +39,11 @@ def test_a_model_converted_with_example_inputs_loads_and_trains(name):
     model, x = load(stored[name]["pickle"]), stored["input"]
     assert routes(model, x) == stored[name]["routes"]
     same(step(model, x), stored[name]["step"])
+
+
+@pytest.mark.parametrize(
+    ("module", "name"), [("ops.storage", "SharedStorage"), ("ops.concat", "concat_bn_relu")]
+)
+def test_a_pickle_finds_what_has_moved(module, name):
+    named = f"cdensenet_efficient.{module}\n{name}\n.".encode()
+    assert pickle.loads(named) is getattr(densenet_efficient, name)

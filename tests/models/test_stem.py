@@ -12,7 +12,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from densenet_efficient import convert, measure_memory, use_backend
+from densenet_efficient import convert, measure_memory, use_backend, use_route
 from densenet_efficient.block.stem import StemPass
 from densenet_efficient.kernels import accelerator
 from densenet_efficient.kernels.native import abi
@@ -161,6 +161,24 @@ def test_the_memory_format_is_torchs(last):
     with plainly():
         expected = model(x).stride()
     assert model(x).stride() == expected
+
+
+@pytest.mark.parametrize("changed", ["weight", "bias", "input", "inference"])
+def test_backward_reads_nothing_that_the_plain_network_would_not(changed):
+    def gradient(context):
+        torch.manual_seed(0)
+        model = stem()
+        model.conv0.requires_grad_(changed in ("weight", "bias"))
+        with torch.inference_mode(changed == "inference"):
+            x = torch.randn(2, 3, 16, 16, dtype=torch.float64)
+        with context:
+            loss = model(x).square().sum()
+        if changed != "inference":
+            getattr(model.conv0, changed, x).data.clamp_(-0.01, 0.01)
+        loss.backward()
+        return model.norm0.weight.grad
+
+    assert relative_error(gradient(use_route("fused")), gradient(use_route("plain"))) < 1e-9
 
 
 def test_changing_the_input_before_backward_is_an_error():
