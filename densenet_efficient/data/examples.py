@@ -64,6 +64,7 @@ class Source:
     groups: dict[str, str] = field(default_factory=dict)  # such as the patient, by path
     lists: bool = False  # the labels list what is present, so any other finding is absent
     test_is_valid: bool = False  # a validation folder stands in for a missing test one
+    first_seen: list[int] = field(default_factory=list)  # the classes in the table's order
 
     def splits(self) -> dict[str, Examples]:
         stored = {"train": self.train, "valid": self.valid, "test": self.test}

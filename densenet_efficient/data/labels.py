@@ -129,6 +129,8 @@ class Labels:
         self.sheet, self.config, self.known = sheet, config, set(known)
         self.old = config.reading_version < 3
         self.lists = False  # whether a row lists what is present, so that all else is absent
+        self.first_seen: list[int] = []  # the outputs in the table's order
+        self.uncertain: Tensor | None = None  # 1 where a finding's -1 stays unknown
         column, fills = columns[0], config.blank or config.uncertain
         # Alone, a column with a third number may as well hold classes.
         alone = is_finding(column) and not any(whole(x).isdecimal() for x in _odd_cells(column))
@@ -140,12 +142,23 @@ class Labels:
         for cell in column.counts:
             if printable(cell) != cell:
                 raise sheet.cell_error(column, cell, ", with a control character")
-        printed = not self.old and column.mostly(_BRACKETS.fullmatch)
+        printed = not self.old and column.mostly(_BRACKETS.fullmatch) and not self._one_hot(column)
         self.lists = printed or any("|" in cell for cell in column.counts)
         self.names, values = self._lists(column, printed) if self.lists else self._classes(column)
         places = {cell: place for place, cell in enumerate(column.counts)}
         self.values = values[[places[cell] for cell in column.cells]]
         self._doubt(column)
+
+    def _one_hot(self, column: Column) -> bool:
+        """Cells such as [0, 1, 0] are classes."""
+        rows = {cell: [*map(_state, _items(cell))] for cell in column.counts if _items(cell)}
+        widths = {len(row) if set(row) <= {0, 1} else 0 for row in rows.values()}
+        if len(widths) != 1 or min(widths) < 2:
+            return False
+        for cell, row in rows.items():
+            if row.count(1) != 1:
+                raise self.sheet.cell_error(column, cell, "; give each finding a column of its own")
+        return True
 
     def _findings(self, columns: list[Column]) -> Tensor:
         sheet = self.sheet
@@ -168,6 +181,7 @@ class Labels:
                     f"{share:.0%} of the findings' cells are {cells}, and are skipped as unknown. "
                     f"If that means absent, add --{flag} 0; --{flag} unknown keeps it so"
                 )
+        self.uncertain = ((states == _UNCERTAIN) & (labels == UNKNOWN)).char()
         note = f"findings from columns {some([column.name for column in columns], 30)}"
         unknown = int((labels == UNKNOWN).sum())
         sheet.notes.append(note + (f"; {unknown:,} cells unknown" if unknown else ""))
@@ -202,9 +216,6 @@ class Labels:
         """With a row of findings for each distinct cell."""
         cells = list(column.counts)
         items = [_items(cell) if printed else cell.split("|") for cell in cells]
-        for cell, row in zip(cells, items):
-            if printed and set(row) <= {"0", "1"} and len(row) > 2:
-                raise self.sheet.cell_error(column, cell, "; give each finding a column of its own")
         names, rows = self._number(
             [[x.strip() for x in xs if not is_no_finding(x)] for xs in items]
         )
@@ -236,12 +247,13 @@ class Labels:
         elif not self.old and set(map(_state, names)) == {0, 1}:  # so that output 1 is yes
             names.sort(key=lambda name: _state(name) == 1)
         places = {name: place for place, name in enumerate(names)}
+        self.first_seen = [places[name] for name in first.values()]
         return names, [[places[usual[name]] for name in row] for row in lists]
 
     def _doubt(self, column: Column) -> None:
         """Each may be a real class, so none is refused."""
         names = self.names
-        parts = {name: {x.strip() for x in re.split("[;,]", name)} for name in names}
+        parts = {name: {x.strip(" []'\"") for x in re.split("[;,]", name)} for name in names}
         single = {part for own in parts.values() if len(own) == 1 for part in own}
         # Classes are few, or are called so and count up from 0 or 1, and each has several images.
         counted = LABEL_NAMES.search(column.key) and names in (
@@ -275,5 +287,5 @@ def _items(cell: str) -> list[str]:
     if quoted := re.findall(r"""(?:^|(?<=[\s,(\[]))(['"])(.*?)\1""", inside):
         return [item for _, item in quoted]
     return [
-        item.strip() for item in inside.split(None if re.fullmatch(r"[\d\s]+", inside) else ",")
+        item.strip() for item in inside.split(None if re.fullmatch(r"[\d\s.]+", inside) else ",")
     ]

@@ -106,12 +106,12 @@ def load_data(config: C) -> tuple[C, Data]:
     deep = any(x.extremes or config.window == "image" for x in facts.values())
     deep = deep and not config.legacy_reading
     digest = hashlib.sha256()
-    splits = {name: _settle(x, facts, keep, deep, digest) for name, x in splits.items()}
+    splits = {name: _settle(x, source, facts, keep, deep, digest) for name, x in splits.items()}
     if groups := _groups(splits["train"], source):  # they decide the split
         digest.update(repr(groups).encode())
     valid_size = _hold_out(splits, config, source, notes)
     if config.folds:  # another scikit-learn may cut them otherwise
-        _settle(splits["valid"], facts, keep, deep, digest)
+        _settle(splits["valid"], source, facts, keep, deep, digest)
 
     files = {name: split for name, split in splits.items() if isinstance(split, Files)}
     trained_on = marks(splits["train"], facts)
@@ -205,7 +205,12 @@ def _checked_splits(source: Source, config: DataConfig, location: str | None) ->
 
 
 def _settle(
-    examples: Examples, facts: dict[str, Facts], keep: bool, deep: bool, digest: "hashlib._Hash"
+    examples: Examples,
+    source: Source,
+    facts: dict[str, Facts],
+    keep: bool,
+    deep: bool,
+    digest: "hashlib._Hash",
 ) -> Examples:
     """Order a split and add it to `digest`.
 
@@ -223,7 +228,11 @@ def _settle(
         keys = [(label, os.path.getsize(path)) for label, path in zip(labels, examples.paths)]
         digest.update(repr(keys).encode())
         return examples
-    order = sorted(range(len(labels)), key=lambda index: (labels[index], hashes[index]))
+    ranks = labels
+    if source.first_seen:  # so that sorting the classes does not change a seed's split
+        seen, own = torch.tensor(source.first_seen), examples.labels
+        ranks = (own[:, seen] if own.dim() == 2 else seen.argsort()[own]).tolist()
+    order = sorted(range(len(labels)), key=lambda index: (ranks[index], hashes[index]))
     digest.update(b"".join(b"%r:%b" % (labels[index], hashes[index]) for index in order))
     return examples.take(torch.tensor(order))
 

@@ -46,9 +46,9 @@ def open_source(
 ) -> tuple[str, Source]:
     """The data set's name and contents. `known` has names that are certainly classes.
 
-    `other` says that `config` was made for other data, whose group pattern may not fit.
+    `other` says that `config` was made for other data, whose groups may not fit.
     """
-    dataset, source = _read(config, known)
+    dataset, source = _read(config, known, other)
     if not config.group_column:
         path = Path(config.data or DEFAULT_FOLDER)
         try:
@@ -120,8 +120,15 @@ def _with_test_data(source: Source, config: DataConfig) -> Source:
     kept = {name: x.where(lambda x: os.path.abspath(x) not in taken) for name, x in own.items()}
     kept.pop("test", None)
     trained = {source.groups.get(path) for files in kept.values() for path in files.paths}
-    shared = sorted({x for path, x in other.groups.items() if path in taken and x in trained})
+    shared = sorted({x for p, x in other.groups.items() if os.path.abspath(p) in taken} & trained)
     warnings = [f"these groups are in --data and in --test_data: {some(shared)}"] if shared else []
+    if source.groups and not other.groups:
+        warnings.append("--test_data has no groups, so a patient of --data may be in it unnoticed")
+    if (rest := sum(map(len, other.splits().values())) - len(test)) > 0:
+        warnings.append(
+            f"--test_data has splits of its own, so its {len(test):,} {other.held_out()[0]} images "
+            f"are used, and the other {rest:,} are left out"
+        )
     note = f"test images from {path}"
     if both := sum(len(own[name]) - len(files) for name, files in kept.items()):
         note += f"; {both:,} are in --data too, and are left out there"
@@ -136,7 +143,7 @@ def _with_test_data(source: Source, config: DataConfig) -> Source:
     )
 
 
-def _read(config: DataConfig, known: Collection[str]) -> tuple[str, Source]:
+def _read(config: DataConfig, known: Collection[str], other: bool) -> tuple[str, Source]:
     dataset, data = config.dataset, config.data
     if dataset == "generated" and data is not None:
         raise InputError(
@@ -149,7 +156,7 @@ def _read(config: DataConfig, known: Collection[str]) -> tuple[str, Source]:
     if dataset is None:
         dataset = "cifar10" if data is None else _recognise(path, config.download)
     if dataset == "table":
-        return dataset, read_table(path, config, known)
+        return dataset, read_table(path, config, known, other)
     for name in TABLE_KEYS:
         if getattr(config, name):
             raise InputError(f"{name} is set, so --data must name a table, such as labels.csv")

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._text import some
 from ..errors import InputError
 from .config import DataConfig
-from .examples import Files, Source, class_key
+from .examples import UNKNOWN, Files, Source, class_key
 from .groups import group_of
 from .labels import GROUP_NAMES, Labels, is_finding, is_missing, is_no_finding, label_columns
 from .layouts import MORE_SPLITS
@@ -22,8 +22,10 @@ _HELD_OUT_FIRST = ("test", "valid", "train")
 Image = tuple[str, list[int]]  # its path, and the rows that name it
 
 
-def read_table(path: Path, config: DataConfig, known: Collection[str] = ()) -> Source:
-    """`known` has names that are certainly classes."""
+def read_table(
+    path: Path, config: DataConfig, known: Collection[str] = (), other: bool = False
+) -> Source:
+    """`known` has names that are certainly classes. With `other`, faulty groups only warn."""
     sheet = Sheet(path)
     notes, warnings = sheet.notes, sheet.warnings
     files = sheet.image_column(config.image_column)
@@ -46,8 +48,14 @@ def read_table(path: Path, config: DataConfig, known: Collection[str] = ()) -> S
 
     groups: list[str] = []  # of each row
     if group:
-        groups = _groups(sheet, group, config)
-        notes.append(f"{len(set(groups)):,} groups from column {group.name}")
+        try:
+            groups = _groups(sheet, group, config)
+            notes.append(f"{len(set(groups)):,} groups from column {group.name}")
+            _check_groups(sheet, group, groups, splits)
+        except InputError as error:
+            if not other:
+                raise
+            warnings.append(str(error) if groups else f"these images get no groups, since {error}")
     elif any(paths[1:] for paths in found):  # the images of a study stay together
         groups = files.cells
     notes += [f"splits from column {split.name}"] if split else []
@@ -67,8 +75,6 @@ def read_table(path: Path, config: DataConfig, known: Collection[str] = ()) -> S
         for c in rest
         if not split and _SPLIT_FLAG.fullmatch(c.key) and is_finding(c, strictly=True)
     ]
-    if group:
-        _check_groups(sheet, group, groups, splits)
 
     def part(name: str) -> Files | None:
         own = [index for index, (_, rows) in enumerate(images) if splits[rows[0]] == name]
@@ -81,7 +87,8 @@ def read_table(path: Path, config: DataConfig, known: Collection[str] = ()) -> S
         notes += [f"no train images of {some(absent)}"] if absent else []
     by_path = {path: groups[rows[0]] for path, rows in images} if groups else {}
     lists = labels.lists or values.dim() > labels.values.dim()
-    return Source(classes, train, test, valid, notes, warnings, by_path, lists)
+    order = labels.first_seen if values.dim() == labels.values.dim() else []
+    return Source(classes, train, test, valid, notes, warnings, by_path, lists, first_seen=order)
 
 
 def _without(columns: list[Column], *others: Column | None) -> list[Column]:
@@ -105,9 +112,10 @@ def _one_for_each_file(sheet: Sheet, images: list[Image], splits: list[str]) -> 
 
 
 def _merged(sheet: Sheet, labels: Labels, images: list[Image]) -> tuple[list[str], Tensor]:
-    """Each image's labels. A finding is present if any of its rows says so."""
+    """Each image's labels. Of a finding's rows, 1 outranks -1, then 0, then blank."""
     owners = torch.tensor([index for index, (_, rows) in enumerate(images) for _ in rows])
-    names, values = labels.names, labels.values[[row for _, rows in images for row in rows]]
+    used = [row for _, rows in images for row in rows]
+    names, values = labels.names, labels.values[used]
     first = labels.values[[rows[0] for _, rows in images]]
     if values.dim() == 1:
         if not len(mixed := owners[values != first[owners]].unique()):
@@ -120,7 +128,12 @@ def _merged(sheet: Sheet, labels: Labels, images: list[Image]) -> tuple[list[str
         kept = [label for label, name in enumerate(names) if not is_no_finding(name)]
         names = [names[label] for label in kept]
         values, first = ((x[:, None] == torch.tensor(kept)).char() for x in (values, first))
-    return names, first.scatter_reduce_(0, owners[:, None].expand_as(values), values, "amax")
+    places = owners[:, None].expand_as(values)
+    first.scatter_reduce_(0, places, values, "amax")
+    if labels.uncertain is not None:
+        doubted = torch.zeros_like(first).scatter_reduce_(0, places, labels.uncertain[used], "amax")
+        first[doubted > first] = UNKNOWN
+    return names, first
 
 
 def _split_column(sheet: Sheet, name: str | None, rest: list[Column]) -> Column | None:

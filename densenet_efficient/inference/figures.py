@@ -101,9 +101,13 @@ def resampled(
     for output, (truth, odds) in enumerate(scores.by_output()):
         found["auroc", output], found["average_precision", output] = _areas(truth, odds, tally)
         if thresholds:
-            threshold, chances = thresholds[output], scores.probabilities[:, output].numpy()
+            # Two classes share one cut, and the lower of its probabilities is the more exact.
+            pair = outputs == 2 and not scores.multi_label
+            at = int(np.argmin([x or 0 for x in thresholds])) if pair else output
+            threshold, chances = thresholds[at], scores.probabilities[:, at].numpy()
+            called = (chances >= (threshold or 0)) == (at == output)
             for name, label in (("sensitivity", 1), ("specificity", 0)):
-                right = ((chances >= (threshold or 0)) == label).astype(int)
+                right = (called == label).astype(int)
                 counts = tally((truth == label) & (threshold is not None), right, 2)
                 found[name, output] = counts[1] / counts.sum(0)
     for title, name in (("mean AUROC", "auroc"), ("mean average precision", "average_precision")):

@@ -131,9 +131,15 @@ class Scores:
 
     def thresholds(self) -> list[float | None] | None:
         """Where sensitivity plus specificity is highest (Youden). None for over two classes."""
-        if not self.multi_label and self.logits.shape[1] > 2:
+        from scipy.special import expit
+
+        # Past these log odds, a probability rounds to 1, or else its mirror to 0.
+        if self.multi_label:
+            return [float(expit(_youden(*x, 36))) if x else None for x in self.known()]
+        if self.logits.shape[1] > 2:
             return None
-        return [_youden(*x) if x else None for x in self.known()]
+        second = [*self.known()][-1]
+        return expit(np.array([-1, 1]) * _youden(*second, 700)).tolist() if second else [None, None]
 
     def _mean(self, values: Tensor) -> float:
         return values.sum().item() / max(1, int((self.labels != UNKNOWN).sum()))
@@ -144,15 +150,15 @@ def _mean_of_defined(values: list[float | None]) -> float | None:
     return statistics.fmean(defined) if defined else None
 
 
-def _youden(truth: np.ndarray, odds: np.ndarray) -> float:
-    """A probability."""
-    from scipy.special import expit
+def _youden(truth: np.ndarray, odds: np.ndarray, highest: float) -> float:
+    """In log odds."""
     from sklearn.metrics import roc_curve
 
-    false, true, cuts = (x[1:] for x in roc_curve(truth, expit(odds), drop_intermediate=False))
+    curve = roc_curve(truth, odds.clip(-700, highest), drop_intermediate=False)
+    false, true, cuts = (x[1:] for x in curve)
     best = int((true - false).argmax())
     # Halfway to the next image, so that rounding moves none across.
-    return float(np.append(cuts, 0)[best : best + 2].mean())
+    return float(np.append(cuts, cuts[-1] - 2)[best : best + 2].mean())
 
 
 @torch.no_grad()

@@ -15,6 +15,8 @@ MAX_BYTES = 64 * 1024
 MAX_NESTING = 16
 _LISTS = ("mean", "std", "window", "block_config", "label_columns")
 _UNSAVED = ("save", "model")  # `model` has become depth, growth_rate and the rest
+# Every release's runs have written these, and a person would hardly write them all.
+_OF_A_RUN = {"data", "valid_size", "mean", "std", "workers", "weights", "device", "tensorboard"}
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -65,6 +67,8 @@ def read_config(path: Path) -> Settings:
         if not text and KEYS[name].default is None and name != "lr":  # that one was forgotten
             text = "auto"
         settings[name] = parse_value(name, text, f"{where}: {name}")
+    if settings.keys() >= _OF_A_RUN:
+        settings.setdefault("reading_version", 2)  # later runs write theirs
     return settings
 
 

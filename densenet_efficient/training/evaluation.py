@@ -47,7 +47,8 @@ def evaluate(
     if config.dataset is None and data and Path(data).is_dir() and not visible_entries(data):
         raise InputError(f"--data {data} is empty; name a folder that holds images")
 
-    name, source = open_source(config, spec.classes, other=not (own or "group_pattern" in given))
+    inherits_groups = not (own or given.keys() & {"group_column", "group_pattern"})
+    name, source = open_source(config, spec.classes, inherits_groups)
     split, examples = source.held_out()
     if own and split != "test" and (config.folds or not source.valid):
         split, examples = "validation", run.validation()
@@ -63,7 +64,11 @@ def evaluate(
             f"{len(repeated):,} of these {len(files):,} images equal training images, so they may "
             f"have been trained on and the scores be too good: {some(repeated)}"
         )
-    is_validation, thresholds = own and split == "validation", spec.thresholds
+    is_validation, thresholds = split == "validation", spec.thresholds
+    if not own:  # --data may name the run's own
+        is_validation = run.validated_in(data) and (
+            is_validation or bool(source.test_is_valid and run.config.test_data)
+        )
     if thresholds is None and (spec.multi_label or len(spec.classes) == 2):
         thresholds = scores.thresholds() if is_validation else run.thresholds(batch_size)
     where = config.test_data or data
@@ -93,6 +98,11 @@ class _Run:
         if given.keys() & {"group_column", "group_pattern"}:
             inherited = replace(inherited, group_column=None, group_pattern=None)
         return replace(inherited, **given)
+
+    def validated_in(self, data: str | None) -> bool:
+        if not (data and self.folder.config.exists() and self.config.data) or self.config.folds:
+            return False
+        return Path(data).resolve() == Path(self.config.data).resolve()
 
     def validation(self) -> Examples:
         """It is drawn again, and from other images the draw would take in training ones."""

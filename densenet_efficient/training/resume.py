@@ -2,8 +2,10 @@
 
 from dataclasses import asdict
 
+from .._text import warn
 from ..data.prepare import Data
 from ..errors import InputError
+from ..models.presets import IMAGENET
 from .checkpoint import Checkpoint
 from .config import KEYS, Config, Settings, overlay
 from .run_folder import RunFolder
@@ -22,6 +24,12 @@ def resumed_settings(checkpoint: Checkpoint, given: Settings, folder: RunFolder)
     saved = {k: v for k, v in checkpoint.config.items() if k in KEYS}
     given = {k: v for k, v in given.items() if v is not None or k not in _SETTLED}
     given.pop("weights", None)  # the saved config goes on naming what the run began with
+    # Earlier releases took only the depth from --model, if bottleneck was off.
+    named = IMAGENET.get(f"densenet{saved['depth']}")
+    plain = not (saved["bottleneck"] or saved.get("block_config"))
+    if plain and named and given.get("block_config") == tuple(named["block_config"]):
+        given["block_config"] = None
+        warn("the run keeps its blocks, three of equal length; a new run would get --model's own")
     settings = overlay(saved, given)
     old, new = (
         {**asdict(config), "block_config": config.blocks}

@@ -130,3 +130,20 @@ def test_each_images_own_window_is_stored_and_used(cli, study):
     assert float(one["probability"]) == pytest.approx(float(other["probability"]), abs=1e-5)
     cli("train", "--resume", "--save", "run", "--n_epochs", 2)
     assert torch.load("run/checkpoint.pt")["config"]["window"] == "image"
+
+
+def test_an_inherited_group_column_only_warns(cli, study):
+    study()
+    for patient, fault in (("", "every image needs a group"), (1, "keep it in one")):
+        rows = f"0.png,1,train,a\n1.png,{patient},test,b\n2.png,2,test,a"
+        Path("new.csv").write_text("file,patient,split,label\n" + rows)
+        assert fault in cli("evaluate", "run", "--data", "new.csv").err
+        cli("evaluate", "run", "--data", "new.csv", "--group_column", "patient", status=2)
+
+
+def test_the_runs_own_validation_images_are_known_under_data(cli, study):
+    Path("t.csv").write_text(Path("t.csv").read_text().replace(",test,", ",train,"))
+    Path("new.csv").write_text("file,split,label\n0.png,val,a\n1.png,val,b")
+    study()
+    assert "too high" in cli("evaluate", "run", "--data", "t.csv").out
+    assert "too high" not in cli("evaluate", "run", "--data", "new.csv").out

@@ -9,10 +9,16 @@ import json
 import re
 import tarfile
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from PIL import Image
+
+from densenet_efficient.errors import InputError
+from densenet_efficient.training.config import Config, overlay
+from densenet_efficient.training.resume import resumed_settings
+from densenet_efficient.training.run_folder import RunFolder
 
 
 def write_study(kind):
@@ -49,6 +55,8 @@ def test_a_table_run_of_format_2_predicts_scores_and_resumes_as_it_did(cli, run_
     config, expected = Path("run/config.yaml"), json.loads(Path("run/expected.json").read_text())
     config.write_text(re.sub(r"(?m)^data: .*", "data: study/labels.csv", config.read_text()))
     assert run_at("run").load()["format_version"] == 2
+    fingerprint = run_at("run").load()["data_fingerprint"]
+    Path("old.yaml").write_text(config.read_text())
 
     out = cli("predict", "run", *Path("study").glob("3.*"), "--top", 9, "--csv").out
     found = {row["label"]: float(row["probability"]) for row in csv.DictReader(io.StringIO(out))}
@@ -60,3 +68,16 @@ def test_a_table_run_of_format_2_predicts_scores_and_resumes_as_it_did(cli, run_
     losses = [float(last["train_loss"]), float(last["valid_loss"])]
     assert losses == pytest.approx(expected["resumed"], rel=1e-4)
     assert "loss" in cli("evaluate", "run").out  # now stored in the newest format
+
+    cli("train", "--config", "old.yaml", "--n_epochs", 1, "--save", "again")
+    assert run_at("again").load()["data_fingerprint"] == fingerprint
+
+
+def test_a_named_model_without_bottleneck_resumes_with_the_blocks_it_got(tmp_path, capsys):
+    saved = {"depth": 121, "block_config": None, "bottleneck": False, "growth_rate": 32}
+    checkpoint, folder = Mock(config=saved | {"small_inputs": False}), RunFolder(tmp_path)
+    given = overlay({}, {"model": "densenet121", "bottleneck": False})
+    assert Config(**resumed_settings(checkpoint, given, folder)).blocks == (39, 39, 39)
+    assert "keeps its blocks" in capsys.readouterr().err
+    with pytest.raises(InputError, match="cannot resume"):
+        resumed_settings(checkpoint, overlay({}, {"model": "densenet121"}), folder)

@@ -416,3 +416,53 @@ def test_validation_that_lacks_a_class_is_warned_of(root):
     (root / "t.csv").write_text(table("file,label,split", "a,train", "b,train", "a,val"))
     (warning,) = load_data(DataConfig(data=root / "t.csv"))[1].warnings
     assert "validation has no images of b" in warning
+
+
+def table_of(header, cells):
+    return "\n".join([header, *(f"scans/{n}.png,{cell}" for n, cell in enumerate(cells))])
+
+
+def test_groups_shared_with_relative_test_data_are_said(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("one/a/p1", "one/b/p2", "two/a/p2", "two/b/p3"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        Image.new("L", (4, 4)).save(f"{name}.png")
+    source = open_source(DataConfig(data="one", test_data="two", group_pattern=r"p\d"))[1]
+    assert source.warnings == ["these groups are in --data and in --test_data: p2"]
+
+
+def test_test_data_without_groups_or_with_other_splits_is_said(root):
+    (root / "one.csv").write_text(table_of("file,patient,label", ["1,a", "2,b", "3,a", "4,b"]))
+    (root / "two.csv").write_text(table_of("file,split,label", ["test,a", "val,b", "train,a"]))
+    config = DataConfig(data=root / "one.csv", test_data=root / "two.csv", group_column="patient")
+    groups, splits = open_source(config)[1].warnings
+    assert "has no groups" in groups and "the other 2 are left out" in splits
+
+
+@pytest.mark.parametrize("cells", [("1", "0"), ("yes", "no"), ("2", "0", "1"), ("2|3", "1")])
+def test_sorting_the_classes_leaves_the_split_as_it_was(root, cells):
+    (root / "t.csv").write_text(table_of("file,label", cells * 12))
+    old, new = (load_data(DataConfig(data=root / "t.csv", reading_version=n))[1] for n in (2, 3))
+    assert old.classes != new.classes
+    assert all(old.files[x].paths == new.files[x].paths for x in ("train", "valid"))
+
+
+@pytest.mark.parametrize(
+    "cells", [["[1, 0]", "[0, 1]"], ["[1, 0, 0]", "[0, 0, 1]"], ["[1. 0. 0.]", "[0. 1. 0.]"]]
+)
+def test_one_hot_cells_are_classes(read, cells):
+    source = read(table_of("file,label", [f'"{cell}"' for cell in cells]))
+    assert (source.classes, source.train.labels.tolist(), source.warnings) == (cells, [0, 1], [])
+    with pytest.raises(InputError, match="a column of its own"):
+        read(table_of("file,label", [f'"{x}"' for x in (*cells, cells[0].replace("0", "1"))]))
+
+
+def test_a_printed_list_among_classes_is_said(read):
+    (warning,) = read(table_of("file,label", ["a", "a", "b", "\"['a', 'b']\""])).warnings
+    assert "write them as a|b" in warning
+
+
+@pytest.mark.parametrize(("uncertain", "merged"), [(None, -1), (0, 0), (1, 1)])
+def test_an_uncertain_row_outranks_only_an_absent_one(read, uncertain, merged):
+    content = "file,a,b,c,d\nscans/0.png,0,-1,-1,0\nscans/0.png,-1,0,1,"
+    assert read(content, uncertain=uncertain).train.labels.tolist() == [[merged, merged, 1, 0]]

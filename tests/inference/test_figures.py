@@ -55,3 +55,13 @@ def test_a_finding_with_one_positive_or_none():
     found = figures(scores, scores.thresholds(), [*map(str, range(20))])
     assert found["auroc", 0] == found["sensitivity", 0] == found["specificity", 0] == (1, 1, 1)
     assert found["auroc", 1] == found["sensitivity", 1] == (None, None, None)
+
+
+@pytest.mark.parametrize("scale", [1, 100, -100])
+def test_two_classes_share_one_cut_through_ties_and_huge_logits(scale):
+    odds = (scale * torch.tensor([1.0, 2, 3, 4])).sort().values  # two cuts are as good
+    scores = Scores.of(torch.stack([0 * odds, odds], 1), torch.tensor([0, 1, 0, 1]))
+    assert sum(scores.thresholds()) == pytest.approx(1)
+    found = figures(scores, scores.thresholds())
+    assert found["sensitivity", 1].value == found["specificity", 0].value == 0.5
+    assert found["specificity", 1].value == found["sensitivity", 0].value == 1
