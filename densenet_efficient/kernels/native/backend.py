@@ -94,7 +94,8 @@ class NativeBackend(Backend):
     @contextmanager
     def deferring(self) -> Iterator[None]:
         """Between two kernels Python runs on cold caches, and takes three times as long."""
-        self._waiting = waiting = []
+        waiting: list[tuple[tuple, object]] = []
+        self._waiting = waiting
         try:
             yield
         finally:
