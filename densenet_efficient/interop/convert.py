@@ -152,7 +152,8 @@ class _Conversion:
             lighter = after.kept[module][1] < _WORTHWHILE * before[module][1]
             return lighter and after.peak <= self.expected.peak / _WORTHWHILE
 
-        blocks = [block for block in blocks if block.unfusable is None or gains(block.module)]
+        left = {b.module for b in blocks if b.unfusable is not None and not gains(b.module)}
+        blocks = [block for block in blocks if block.module not in left]
         _apply(self.model, blocks, self.recompute)
         converted = {module for block in blocks for module in block.module.modules()}
         for module in converted & before.keys() & after.kept.keys():
@@ -161,10 +162,11 @@ class _Conversion:
         warned = label_blocks(self.model)
         for warning in after.warnings:  # now, and so not again at the first step of training
             warn_once(warned.key, *warning)
-        if not blocks:
+        if left:
+            names = _names(self.model, left) if blocks else type(self.model).__name__
             message = (
-                f"convert left {type(self.model).__name__} as it was, because its dense blocks "
-                "would need no less memory on example_inputs. Use torch.utils.checkpoint instead"
+                f"convert left {names} as it was, because its dense blocks would need no less "
+                "memory on example_inputs. Try a larger example, or torch.utils.checkpoint"
             )
             warnings.warn(message, MemoryFallbackWarning, stacklevel=3)
 
@@ -199,12 +201,15 @@ class _Conversion:
             return found
         culprits = (block for block in blocks if isinstance(self._compared([block], nudged), str))
         blamed = {block.module for block in list(itertools.islice(culprits, 1)) or blocks}
-        names = [n or type(m).__name__ for n, m in model.named_modules() if m in blamed]
         cause = "" if repeats else " The original does not repeat its own results either."
         raise RuntimeError(
-            f"converting {', '.join(names)} changes the model's results on example_inputs: "
+            f"converting {_names(model, blamed)} changes the model's results on example_inputs: "
             f"{found}. The model is as it was.{cause}"
         )
+
+
+def _names(model: nn.Module, modules: set[nn.Module]) -> str:
+    return ", ".join(n or type(m).__name__ for n, m in model.named_modules() if m in modules)
 
 
 def _leaner(blocks: Blocks) -> Iterator[Blocks]:

@@ -12,8 +12,9 @@ from .. import _torch
 from ..exact.context import Kwargs
 from .versions import Version
 
-# For the first product after a concatenation, the second and so on: the widths that it has had.
-Widths = dict[int, set[int]]
+# For the first product after a concatenation, the second and so on: the widths that it has had,
+# each with the number of elements that it first came with.
+Widths = dict[int, dict[int, int]]
 Results = Sequence[Tensor]
 
 
@@ -29,13 +30,14 @@ class Source:
         self._packed: tuple[Callable[..., Tensor], object] | None = None
         self._unpacked_in = -1
 
-    def copy(self) -> None:
+    def copy(self, made_earlier: Tensor | None = None) -> None:
         """The plain network's `cat` has copied it, so it may be written from here on.
 
         After a write that was not seen it is too late, and backward will say so.
         """
         if self.original is not None and _torch.version(self.original) == self.version:
-            self.values, self.original = self.values.clone(), None
+            self.values = self.values.clone() if made_earlier is None else made_earlier
+            self.original = None
 
     def release(self) -> weakref.ref[Tensor] | None:
         """Let go of the original. If it lives on, someone can write to it unseen."""

@@ -51,11 +51,12 @@ class _Layer:
 
     def grows(self, width: int, elements: int) -> bool:
         """Whether its next product, with a result of this size, is one that widens with depth."""
-        earlier = self.widths.setdefault(self.products, set())
+        earlier = self.widths.setdefault(self.products, {})
         self.products += 1
         constant = width in earlier and len(earlier) <= 2
         wider = width > min(earlier, default=width)
-        earlier.add(width)
+        if elements > earlier.setdefault(width, elements):
+            return True  # the concatenation's channels lie along another axis
         return not constant and (wider or elements >= self.elements)
 
 
@@ -87,6 +88,10 @@ class _Recorder(OwnMode):
         self.sources: WeakKeyDictionary[UntypedStorage, WeakValueDictionary[object, Source]]
         self.sources = WeakKeyDictionary()
         self.saved: WeakSet[Recipe] = WeakSet()
+        # Shared by a storage's saved views. It gets the storage itself once that is written.
+        self.written: WeakKeyDictionary[UntypedStorage, list[UntypedStorage]] = WeakKeyDictionary()
+        # Detached since the last operator, perhaps for NumPy, with copies of their sources.
+        self.detached: list[tuple[Tensor, dict[Source, Tensor]]] = []
         # Held until the next concatenation, which shows whether they were a layer's last product.
         self.recent: list[Tensor] = []
         # What the plain network saves too, and at which version. It refuses a write to those.
@@ -97,8 +102,13 @@ class _Recorder(OwnMode):
 
     def run(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
         operator = describe(func)
+        if func is _DETACH:
+            self._note_detached(args[0])
         if operator.kind is Kind.VIEW or (self.paused and not operator.writes):
             return func(*args, **kwargs)
+        self._drop_exposed()
+        if operator.random and args and isinstance(args[-1], torch.Generator):
+            args, kwargs = args[:-1], {**kwargs, "generator": args[-1]}
         operands = _operands((*args, *kwargs.values()))
         views = {id(x): view for x in operands if (view := self._view(x)) is not None}
         if operator.in_place and not operator.overwrites and self._filled_unseen(args[0], views):
@@ -312,8 +322,11 @@ class _Recorder(OwnMode):
         readers = self.sources.setdefault(x.untyped_storage(), WeakValueDictionary())
         key = x.shape, x.stride(), x.storage_offset(), x.dtype, _torch.version(x)
         source = readers.get(key)
-        if source is None:
+        exposed = _is_exposed(x) and not _is_weight(x)
+        if source is None or (exposed and not torch.equal(source.values, x)):
             source = readers[key] = Source(x)
+            if exposed:
+                source.copy()
         return source
 
     def _is_kept(self, x: Tensor) -> bool:
@@ -322,22 +335,47 @@ class _Recorder(OwnMode):
     def _before_write(self, written: list[Tensor]) -> None:
         for x in written:
             if x.layout == torch.strided and _torch.has_storage(x):
-                self.recipes.pop(x.untyped_storage(), None)
-                for source in list(self.sources.pop(x.untyped_storage(), {}).values()):
+                known = self.recipes.pop(storage := x.untyped_storage(), None)
+                # Where the version does not move, as under `.data`, backward reads the new values.
+                if (shared := self.written.pop(storage, None)) is not None:
+                    shared.append(storage)
+                if known and self.facts[known[0]].layer and (shared or _is_exposed(x)):
+                    self._blame(x)
+                for source in list(self.sources.pop(storage, {}).values()):
                     source.copy()
+
+    def _note_detached(self, x: Tensor) -> None:
+        """`numpy()` detaches first. Only afterwards does the storage show that it was called."""
+        storage = _storage(x)
+        if storage is not None and x.is_cpu and storage.resizable():
+            sources = [s for s in self.sources.get(storage, {}).values() if s.original is not None]
+            if sources or storage in self.recipes:
+                self.detached.append((x.detach(), {s: s.values.clone() for s in sources}))
+
+    def _drop_exposed(self) -> None:
+        """NumPy writes unseen, so what it can reach counts as written."""
+        detached, self.detached = self.detached, []
+        for x, copies in detached:
+            if _is_exposed(x):
+                for source, values in copies.items():
+                    source.copy(values)
+                self._before_write([x])
 
     # What autograd saves.
 
     def pack(self, x: Tensor) -> Callable[[], Tensor]:
         """Hooks switch torch's check of versions off, so it is made here."""
         with _torch.without_subclasses():
+            self._drop_exposed()
             view = self._view(x)
             if view is not None and not self.facts[view.recipe].blank:
                 view.recipe.saved = True
                 self.saved.add(view.recipe)
                 self.guarded[x.untyped_storage()] = _torch.version(x)
+                written = self.written.setdefault(x.untyped_storage(), [])
                 with _torch.without_dispatch_modes():  # for speed
-                    return functools.partial(_rebuild, self.builder, view, self.count, Version(x))
+                    version = Version(x)
+                return functools.partial(_rebuild, self.builder, view, self.count, version, written)
             self._note_kept(x)
             if self.outer is not None:
                 paused, self.paused = self.paused, True
@@ -353,6 +391,7 @@ class _Recorder(OwnMode):
     def finish(self, out: object) -> nn.Module | None:
         """Writes are unseen from now on, so copy what the caller or a hook can still reach."""
         with _torch.without_subclasses(), torch.no_grad():
+            self._drop_exposed()
             if self.keep == "narrow":
                 self._keep_recent([v.recipe for x in tensors_in(out) if (v := self._view(x))])
             self.recent = []
@@ -398,7 +437,7 @@ class _Recorder(OwnMode):
             )
 
 
-_CAT = torch.ops.aten.cat.default
+_CAT, _DETACH = torch.ops.aten.cat.default, torch.ops.aten.detach.default
 _SYNC_NORM = torch.ops.aten.batch_norm_elemt.default  # the last step of SyncBatchNorm's Function
 
 
@@ -416,14 +455,28 @@ def _storage(x: object) -> UntypedStorage | None:
     return None if x.is_inference() or _torch.is_symbolic_zero(x) else x.untyped_storage()
 
 
+def _is_exposed(x: Tensor) -> bool:
+    """Whether its memory is shared with something other than torch, such as a NumPy array."""
+    return x.is_cpu and not x.untyped_storage().resizable()
+
+
 def _is_weight(x: Tensor) -> bool:
     """One is never copied. Its version is checked, as where torch saves it."""
     return isinstance(_torch.base_of(x), nn.Parameter)
 
 
 @_torch.never_compiled
-def _rebuild(builder: Builder, view: View, recipes_before: int, version: Version) -> Tensor:
+def _rebuild(
+    builder: Builder,
+    view: View,
+    recipes_before: int,
+    version: Version,
+    written: list[UntypedStorage],
+) -> Tensor:
     version.check()
+    if written:
+        x = torch.empty(0, dtype=view.recipe.layouts[view.result].dtype, device=view.recipe.device)
+        return x.set_(written[0], view.offset, view.size, view.strides)
     with _torch.without_subclasses(), torch.no_grad(), no_autocast(view.recipe.device):
         return builder.build(view, recipes_before)
 

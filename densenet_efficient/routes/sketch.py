@@ -46,6 +46,7 @@ class _Value(NamedTuple):
 class _Blank(Tensor):
     sketch: "_Sketch"
     value: _Value
+    plain: Tensor  # answers `_QUESTIONS`. The compiler would put them to a blank without end.
 
     @classmethod
     def __torch_function__(
@@ -57,7 +58,7 @@ class _Blank(Tensor):
     ) -> object:
         with _torch.without_subclasses():
             if func in _QUESTIONS:
-                return func(*args, **(kwargs or {}))
+                return func(args[0].plain, *args[1:], **(kwargs or {}))
             blank = next(x for x in tensors_in((args, kwargs)) if isinstance(x, _Blank))
             return blank.sketch.call(func, args, kwargs or {})
 
@@ -176,7 +177,7 @@ class _Sketch:
     def blank(self, channels: int, value: _Value) -> _Blank:
         size = (self.x.shape[0], channels, *self.x.shape[2:])
         blank = self.element.expand(size).as_subclass(_Blank)
-        blank.sketch, blank.value = self, value
+        blank.sketch, blank.value, blank.plain = self, value, self.element.expand(size)
         if self.guard is not None:
             self.guard.blanks.append(weakref.ref(blank))
         return blank

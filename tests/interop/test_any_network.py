@@ -122,6 +122,22 @@ def test_a_copy_stays_fused_in_one_graph(name, blocks):
     assert len(fused) == blocks
 
 
+def test_a_compiled_copy_may_ask_about_its_input():
+    class Asks(Grow):
+        def forward(self, x):
+            assert x.shape[1] and x.ndim == 4 and x.dtype.is_floating_point and not x.is_cuda
+            assert x.device.type == "cpu" and x.size(0) == len(x)
+            return super().forward(x)
+
+    original = nested(2)[:2]
+    for layer in original[1]:
+        layer.__class__, layer.b.momentum = Asks, 0.1
+    ours, theirs, x = pair(original)
+    fused = fused_blocks_compiled(ours)
+    same(step(ours, x), step(theirs, x))
+    assert fused
+
+
 @pytest.mark.slow
 def test_a_compiled_copy_is_read_again_when_anything_that_it_reads_changes():
     class Switched(Grow):
@@ -464,6 +480,15 @@ def test_a_block_that_gains_nothing_is_left_alone():
         convert(model, example_inputs=(torch.randn(2, 4, 8, 8),))
     assert "(Doubles)" in str(said[0].message) and "as it was" in str(said[1].message)
     assert [type(model), type(model[0])] == [nn.Sequential, Grows]
+
+
+def test_a_block_that_is_left_beside_a_converted_one_is_named():
+    left = Grows(lambda c: nn.Sequential(Doubles(), nn.Conv2d(c, 4, 1)), 8)
+    model = nn.Sequential(Residual(8, 8, 8), nn.Conv2d(8, 4, 1), left)
+    with pytest.warns(MemoryFallbackWarning) as said:
+        convert(model, example_inputs=(torch.randn(2, 8, 8, 8),))
+    assert "left 2 as it was" in str(said[-1].message)
+    assert type(model[0]) is not Residual and type(left) is Grows
 
 
 def test_nothing_to_save():

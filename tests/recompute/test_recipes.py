@@ -1,6 +1,7 @@
 """Drawn programs of concatenations, norms, activations, views and writes, against plain torch."""
 
 import contextlib
+import itertools
 import weakref
 
 import pytest
@@ -55,6 +56,11 @@ def write_into(x, y):
     return x
 
 
+def through_numpy(x):
+    x.detach().numpy()[:, :1] *= 0.5
+    return x
+
+
 STEPS = {
     "cat": lambda p, x, y: torch.cat([x, y], 1),
     "cat again": lambda p, x, y: torch.cat([y, x], -3),
@@ -71,6 +77,7 @@ STEPS = {
     "circular": lambda p, x, y: F.pad(x, (1, 1, 1, 1), "circular")[:, :, 1:5, :4],
     "dropout": lambda p, x, y: F.dropout(x, 0.3),
     "noise": lambda p, x, y: x * torch.randn_like(x),
+    "poisson": lambda p, x, y: x + torch.poisson(x.detach().sigmoid(), torch.default_generator),
     "scatter": lambda p, x, y: torch.zeros_like(x).index_add_(2, torch.tensor([0, 0, 3, 1]), x),
     "rrelu": lambda p, x, y: F.rrelu(x, training=True),
     "batch norm": lambda p, x, y: p.norm(x, True),
@@ -96,6 +103,9 @@ STEPS = {
     "part_": lambda p, x, y: (x[:, :1].tanh_(), x)[1],
     "assign": lambda p, x, y: write_into(x, y),
     "without grad_": lambda p, x, y: unseen(x),
+    "data": lambda p, x, y: (x.data.mul_(0.5), x)[1],
+    "part of data": lambda p, x, y: (x.data[:, :1].zero_(), x)[1],
+    "numpy": lambda p, x, y: through_numpy(x),
     "foreach_": lambda p, x, y: (torch._foreach_mul_([x], 0.5), x)[1],
     "out=": lambda p, x, y: (torch.mul(y[:, :1].detach().clone(), 2, out=x.detach()[:, :1]), x)[1],
 }
@@ -138,6 +148,50 @@ def test_drawn_programs(inside, after, keep):
         assert actual == expected
     else:
         same(actual, expected, 1e-12)
+
+
+@pytest.mark.parametrize("keep", ["narrow", "pieces", "inputs"])
+@pytest.mark.parametrize("step", ["data", "part of data", "numpy", "poisson"])
+def test_a_write_that_moves_no_version_or_a_draw_at_each_place(step, keep):
+    layer = [(name, 0, 3) for name in ("cat", "batch norm", "relu", "conv")]
+    for place, back in itertools.product(range(1, 9), range(5)):
+        steps = layer * 2
+        steps[place:place] = [(step, back, 0)]
+        scopes = (lambda run: with_recipes(run, keep)), (lambda run: run())
+        same(*(outcome(steps, [], scope) for scope in scopes), 1e-12)
+
+
+def test_an_array_that_is_written_between_two_concatenations():
+    def forward():
+        array = (piece := x * 2).detach().numpy()
+        first = F.conv2d(torch.cat([piece, x], 1), weight)
+        array[:] *= 3
+        second = F.conv2d(torch.cat([piece, x], 1), weight)
+        array[:] = 0
+        return (first * second).sum()
+
+    x, weight = inputs()
+    same(*(torch.autograd.grad(loss, weight) for loss in (with_recipes(forward)[0], forward())), 0)
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda x: torch.einsum("nctv,vw->nctw", x, torch.ones(8, 8)),
+        lambda x: F.conv1d(x.reshape(-1, 8, 8), torch.ones(8, 8, 1)).view(x.shape),
+        lambda x: F.scaled_dot_product_attention(x, x, x),
+    ],
+)
+def test_a_product_that_grows_along_another_axis_is_not_kept(mix):
+    def forward(x):
+        for _ in range(8):
+            made.append(weakref.ref((mixed := mix(x.relu())).untyped_storage()))
+            x = torch.cat([x, F.conv2d(mixed, torch.ones(2, x.shape[1], 1, 1).requires_grad_())], 1)
+        return x
+
+    made = []
+    out, _ = with_recipes(lambda: forward(torch.randn(2, 2, 8, 8)))
+    assert out.requires_grad and all(storage() is None for storage in made[1:])
 
 
 def dense_step(x, weight):
