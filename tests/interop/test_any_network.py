@@ -122,6 +122,7 @@ def test_a_copy_stays_fused_in_one_graph(name, blocks):
     assert len(fused) == blocks
 
 
+@pytest.mark.slow
 def test_a_compiled_copy_may_ask_about_its_input():
     class Asks(Grow):
         def forward(self, x):
