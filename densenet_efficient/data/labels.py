@@ -155,9 +155,11 @@ class Labels:
         widths = {len(row) if set(row) <= {0, 1} else 0 for row in rows.values()}
         if len(widths) != 1 or min(widths) < 2:
             return False
-        for cell, row in rows.items():
-            if row.count(1) != 1:
-                raise self.sheet.cell_error(column, cell, "; give each finding a column of its own")
+        if several := [cell for cell, row in rows.items() if row.count(1) != 1]:
+            self.sheet.warnings.append(
+                f"{several[0]} in column {column.name} is read as one class. If it marks findings, "
+                "give each a column of its own"
+            )
         return True
 
     def _findings(self, columns: list[Column]) -> Tensor:

@@ -453,8 +453,8 @@ def test_sorting_the_classes_leaves_the_split_as_it_was(root, cells):
 def test_one_hot_cells_are_classes(read, cells):
     source = read(table_of("file,label", [f'"{cell}"' for cell in cells]))
     assert (source.classes, source.train.labels.tolist(), source.warnings) == (cells, [0, 1], [])
-    with pytest.raises(InputError, match="a column of its own"):
-        read(table_of("file,label", [f'"{x}"' for x in (*cells, cells[0].replace("0", "1"))]))
+    mixed = read(table_of("file,label", [f'"{x}"' for x in (*cells, cells[0].replace("0", "1"))]))
+    assert len(mixed.classes) == 3 and "a column of its own" in mixed.warnings[0]
 
 
 def test_a_printed_list_among_classes_is_said(read):
