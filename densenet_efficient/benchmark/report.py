@@ -60,7 +60,7 @@ def _aligned(lines: list[list[str]]) -> list[str]:
 
 
 def plot(results: Sequence[Json], subtitle: str, file_format: str) -> bytes:
-    """Memory against depth, and memory against time."""
+    """Memory against depth, and against time if that was measured."""
     from matplotlib.figure import Figure  # without pyplot: no window and no global state
     from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
@@ -89,7 +89,10 @@ def plot(results: Sequence[Json], subtitle: str, file_format: str) -> bytes:
                 axis.set_major_formatter(StrMethodFormatter("{x:g}"))
                 axis.set_minor_formatter(NullFormatter())
     if by_depth.lines:
-        by_time.legend(*by_depth.get_legend_handles_labels(), fontsize="small")
+        by_depth.legend(fontsize="small")
+    if not by_time.lines:
+        by_time.remove()
+        by_depth.set_subplotspec(figure.add_gridspec()[0])
     figure.suptitle(subtitle, fontsize="medium")
     image = io.BytesIO()
     figure.savefig(image, format=file_format)
