@@ -94,14 +94,12 @@ class NativeBackend(Backend):
     @contextmanager
     def deferring(self) -> Iterator[None]:
         """Between two kernels Python runs on cold caches, and takes three times as long."""
-        waiting: list[tuple[tuple, object]] = []
-        self._waiting = waiting
+        self._waiting = []
         try:
             yield
+            self._run_waiting()
         finally:
             self._waiting = None
-        for call, _ in waiting:
-            self._call(*call)
 
     def layout(self, channels: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         tiles = (self.batch * math.prod(self.shape) + abi.TILE - 1) // abi.TILE
@@ -190,10 +188,17 @@ class NativeBackend(Backend):
 
     def _defer(self, call: tuple, tensors: object, copied: bool) -> None:
         """A call that has `copied` its weight runs now, or the copies would pile up."""
-        waiting = [] if self._waiting is None else self._waiting
-        waiting.append((call, tensors))
-        while waiting and (copied or self._waiting is None):
-            self._call(*waiting.pop(0)[0])
+        if self._waiting is None:
+            self._call(*call)
+            return
+        self._waiting.append((call, tensors))
+        if copied:
+            self._run_waiting()
+
+    def _run_waiting(self) -> None:
+        for call, _ in self._waiting or ():
+            self._call(*call)
+        self._waiting = []
 
     def _call(self, name: str, *arguments: object) -> None:
         library, job = self._session
