@@ -1,11 +1,11 @@
-"""One backend's part of `densenet-efficient check`, which runs it in a process of its own."""
+"""One backend's part of `densenet-efficient check`: its agreement, then its costs."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 
 from .._device import can_measure
+from ..errors import RunError
 from ..kernels.selection import BACKENDS
 from ..kernels.triton.launch import LaunchError
 from ..memory.measure import measure_memory
@@ -13,6 +13,7 @@ from ..models.presets import Architecture
 from . import agreement
 from .contenders import Contender
 from .system import median_seconds
+from .worker import in_worker
 from .workload import WORKLOADS, Json, Workload
 
 PEERS = ("torchvision", "torchvision-checkpoint")
@@ -29,9 +30,18 @@ def scale_of(backend: str, device: torch.device) -> str:
     return "interpreter" if backend == "triton" else "cpu"
 
 
-def examine(job: Json) -> Json:
-    """A backend's agreement and, if it has that, its costs."""
-    backend, scale, device = job["name"], job["scale"], torch.device(job["device"])
+def examine(backend: str, device: torch.device) -> Json:
+    """In a process of its own, which a broken kernel may kill."""
+    if reason := unavailable(backend, device):
+        return {"status": "unavailable", "reason": reason}
+    try:
+        answer = in_worker(backend, _examine, backend, device, scale_of(backend, device))
+    except RunError as error:
+        answer = {"failure": str(error)}
+    return {"status": "failed", "reason": answer["failure"]} if "failure" in answer else answer
+
+
+def _examine(backend: str, device: torch.device, scale: str) -> Json:
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)
     types = _types(device)
@@ -63,11 +73,8 @@ def _types(device: torch.device) -> list[str]:
     if device.type == "cpu":
         return ["float32", "bfloat16"]
     old = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
-    return (
-        ["float32", "float16"]
-        if old or device.type == "mps"
-        else ["float32", "bfloat16", "float16"]
-    )
+    halves = ["float16"] if old or device.type == "mps" else ["bfloat16", "float16"]
+    return ["float32", *halves]
 
 
 def _timed_types(device: torch.device, scale: str) -> list[str]:
@@ -77,23 +84,23 @@ def _timed_types(device: torch.device, scale: str) -> list[str]:
     return _types(device) if fast or scale == "accelerator" else ["float32"]
 
 
-def _workloads(scale: str) -> list[Workload]:
+def _workloads(scale: str) -> dict[str, Workload]:
     if scale == "interpreter":
         shape: Architecture = {"growth_rate": 2, "block_config": [1], "num_init_features": 4}
-        return [Workload("one layer", 4, shape | {"num_classes": 2}, 2, 3)]
-    return [replace(WORKLOADS["bc100"], batch_size=8)] if scale == "cpu" else [*WORKLOADS.values()]
+        return {"one layer": Workload(shape | {"num_classes": 2}, 2, 3)}
+    return {"bc100": WORKLOADS["bc100"]._replace(batch_size=8)} if scale == "cpu" else WORKLOADS
 
 
 def _costs(backend: str, device: torch.device, scale: str) -> Iterator[Json]:
     """A training step beside its peers', in rounds that take turns."""
     backends = [backend, "torch"] if backend == "triton" else [backend]
-    for workload in _workloads(scale):
+    for title, workload in _workloads(scale).items():
         for precision in _timed_types(device, scale):
-            workload = replace(workload, precision=precision, device=str(device))
+            workload = workload._replace(precision=precision, device=str(device))
             steps = {row: Contender("efficient", workload, backend=row) for row in backends}
             steps |= {row: Contender(row, workload) for row in PEERS}
             yield {
-                "workload": f"{workload.title}, {'x'.join(map(str, workload.input_size))}",
+                "workload": f"{title}, {'x'.join(map(str, workload.input_size))}",
                 "precision": precision,
                 "seconds": median_seconds(steps, device, ROUNDS[scale]),
                 "tensor_bytes": {

@@ -1,109 +1,80 @@
 """Runs contenders in fresh processes: first their losses and memory, then their times."""
 
-import dataclasses
-import json
 import math
-import os
-import signal
 import statistics
-import subprocess
-import sys
-import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
 from ..errors import RunError
-from . import contenders, layers, system
+from ..memory.measure import measure_memory
+from . import system
+from .contenders import PEERS, Contender, unavailable
+from .layers import DIFFERENT, Timed, layer_cases
 from .runtimes import RUNTIMES
-from .worker import OUT_OF_MEMORY
+from .worker import in_worker
 from .workload import Json, Workload
 
-# With this process's path, so that it imports this very copy of the package and not a checkout
-# in the current folder.
-_WORKER = f"import sys; sys.path[:] = {{!r}}; from {__package__}.worker import main; main()"
+SHORTEST_ROUND = 0.25  # seconds: a quick step is repeated, so that a round outlasts the noise
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     rounds: int
     formats: list[str]  # those tried for time; memory is measured in the first
     allocator: str
     memory_limit: int | None
 
 
+class _Layers(NamedTuple):
+    title: str  # of one of `layer_cases`
+    device: str
+    precision: str
+
+
 def compare_networks(workload: Workload, names: Sequence[str], settings: Settings) -> Json:
-    job = {**_network_job(workload, settings), "formats": settings.formats}
-    absent = {name: why for name in names if (why := contenders.unavailable(name, workload))}
     flops = workload.flops()  # also refuses an input that is too small, before any process starts
-    rows = _compare(job, names, absent, frozenset(), workload.precision, settings)
-    peers = [row for row in rows if row["name"] in (*contenders.PEERS, *RUNTIMES)]
-    title, described = workload.describe(), dataclasses.asdict(workload)
-    return {"title": title, "workload": described, "flops": flops, "rows": _ranked(rows, peers)}
+    absent = {name: unavailable(name, workload) for name in names}
+    rows = _compare(workload, absent, (*PEERS, *RUNTIMES), settings)
+    described = {"title": workload.title, "depth": workload.depth, **workload._asdict()}
+    return {"title": workload.describe(), "workload": described, "flops": flops, "rows": rows}
 
 
 def compare_layers(device: str, precision: str, settings: Settings) -> list[Json]:
     results = []
-    for case, steps in layers.layer_cases(torch.device("meta"), torch.float32).items():
-        job = {"case": case, "device": device, "precision": precision}
-        rows = _compare(job, list(steps), {}, layers.DIFFERENT, precision, settings)
-        results.append({"title": f"{case}, {precision}", "rows": _ranked(rows, rows[1:])})
+    for title, steps in layer_cases(torch.device("meta"), torch.float32).items():
+        case = _Layers(title, device, precision)
+        rows = _compare(case, dict.fromkeys(steps), list(steps)[1:], settings)
+        results.append({"title": f"{title}, {precision}", "rows": rows})
     return results
 
 
-def tensor_bytes(workload: Workload, name: str, settings: Settings) -> int | None:
-    """Parameters and a step's peak together, or None if the step ran out of memory."""
-    job = {**_network_job(workload, settings), "task": "memory", "name": name}
-    row = ask_worker({**job, "limit": settings.memory_limit, "tensors_only": True}, {})
-    return None if "failure" in row else row["parameter_bytes"] + row["tensor_bytes"]
-
-
-def _network_job(workload: Workload, settings: Settings) -> Json:
-    return {
-        "workload": dataclasses.asdict(workload),
-        "device": workload.device,
-        "channels_last": settings.formats[0] == "channels_last",
-    }
-
-
 def _compare(
-    job: Json,
-    names: Sequence[str],
-    absent: dict[str, str],
-    different: frozenset[str],
-    precision: str,
+    case: Workload | _Layers,
+    absent: Mapping[str, str | None],
+    peers: Collection[str],
     settings: Settings,
 ) -> list[Json]:
+    """A row for each name in `absent`, which gives the reason if that contender cannot run."""
     rows = []
-    for name in names:
-        asked = {**job, "task": "memory", "name": name, "limit": settings.memory_limit}
-        rows.append(
-            {
-                "name": name,
-                **({"failure": absent[name]} if name in absent else ask_worker(asked, {})),
-            }
-        )
-    ran = [row for row in rows if "failure" not in row]
-    check_agreement([row for row in ran if row["name"] not in different], precision)
-    for row in ran:
+    for name, why in absent.items():
+        found = {"failure": why} if why else in_worker(name, _memory, case, name, settings)
+        rows.append({"name": name, **found})
+    ran = {row["name"]: row for row in rows if "failure" not in row}
+    check_agreement([row for name, row in ran.items() if name not in DIFFERENT], case.precision)
+    for row in rows:
         row.pop("logits", None)
+    if not (ran and settings.rounds):
+        return rows
 
-    if ran and settings.rounds:
-        asked = {
-            **job,
-            "task": "timing",
-            "names": [r["name"] for r in ran],
-            "rounds": settings.rounds,
-        }
-        times = ask_worker(asked, system.WARM_ALLOCATOR if settings.allocator == "warm" else {})
-        for row in ran:
-            if "failure" in times:
-                row["failure"] = "out of memory when timed beside the others"
-            else:
-                row.update(times[row["name"]])
-                row["median_seconds"] = statistics.median(row["seconds"])
+    warm = settings.allocator == "warm"
+    times = in_worker("the times", _times, case, list(ran), settings, warm=warm)
+    if "failure" in times:
+        times = {name: {"failure": "out of memory when timed beside the others"} for name in ran}
+    medians = {name: t["median_seconds"] for name, t in times.items() if "failure" not in t}
+    fastest = min((medians[name] for name in peers if name in medians), default=None)
+    for name, row in ran.items():
+        row |= times[name] | ({"speed_up": fastest / medians[name]} if fastest else {})
     return rows
 
 
@@ -121,27 +92,45 @@ def check_agreement(rows: Sequence[Json], precision: str) -> None:
             )
 
 
-def _ranked(rows: list[Json], peers: list[Json]) -> list[Json]:
-    fastest = min((row["median_seconds"] for row in peers if "median_seconds" in row), default=None)
-    for row in rows:
-        if fastest is not None and "median_seconds" in row:
-            row["speed_up"] = fastest / row["median_seconds"]
-    return rows
+def _steps(case: Workload | _Layers, name: str, formats: Sequence[str]) -> dict[str | None, Timed]:
+    """A contender's step in each memory format. Layers and runtimes choose their own."""
+    if isinstance(case, _Layers):
+        cases = layer_cases(torch.device(case.device), getattr(torch, case.precision))
+        return {None: cases[case.title][name]}
+    tried = [None] if name in RUNTIMES else formats
+    return {layout: Contender(name, case, layout == "channels_last") for layout in tried}
 
 
-def ask_worker(job: Json, variables: dict[str, str]) -> Json:
-    environment = {k: v for k, v in os.environ.items() if k not in system.WARM_ALLOCATOR}
-    environment |= variables
-    with tempfile.TemporaryDirectory() as folder:
-        answer = Path(folder, "answer.json")
-        command = [sys.executable, "-c", _WORKER.format([*map(str, sys.path)]), str(answer)]
-        done = subprocess.run(
-            command, input=json.dumps(job), text=True, capture_output=True, env=environment
-        )
-        if done.returncode == 0:
-            return json.loads(answer.read_text())
-    killed = done.returncode == -getattr(signal, "SIGKILL", 0)  # as the kernel does when short
-    if killed or any(sign in done.stderr for sign in ("bad_alloc", "Thread creation failed")):
-        return dict(OUT_OF_MEMORY)
-    last = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
-    raise RunError(f"measuring {job.get('name') or 'the times'} failed: {last}")
+def _memory(case: Workload | _Layers, name: str, settings: Settings) -> Json:
+    """One contender's loss and peaks."""
+    device = torch.device(case.device)
+    system.limit_memory(device, settings.memory_limit)
+    (step,) = _steps(case, name, settings.formats[:1]).values()
+    # A step of its own, since the profiler that counts tensors takes memory too.
+    result: Json = {"loss": step().item(), "process_bytes": system.process_peak(device)}
+    if isinstance(step, Contender):
+        result["parameter_bytes"] = step.parameter_bytes()
+        result["logits"] = step.logits.flatten()[:1000].tolist()
+    if name not in RUNTIMES:  # whose tensors are not torch's
+        result["tensor_bytes"] = measure_memory(step, device)
+    return result
+
+
+def _times(case: Workload | _Layers, names: Sequence[str], settings: Settings) -> Json:
+    """Each contender's seconds a step, in its faster memory format."""
+    device = torch.device(case.device)
+    system.limit_memory(device, None)
+    steps, formats, repeats = {}, {}, {}
+    for name in names:
+        options = _steps(case, name, settings.formats)
+        tries = system.take_turns(options, device, 1)  # warms up
+        if len(options) > 1 or max(map(min, tries.values())) < 10 * SHORTEST_ROUND:
+            tries = {f: tries[f] + s for f, s in system.take_turns(options, device, 2).items()}
+        best = formats[name] = min(tries, key=lambda layout: min(tries[layout]))
+        steps[name], repeats[name] = options[best], math.ceil(SHORTEST_ROUND / min(tries[best]))
+    # Each runtime has threads of its own, which spin for a while after its last step.
+    pause = SHORTEST_ROUND if RUNTIMES.keys() & names else 0
+    return {
+        name: {"memory_format": formats[name], "seconds": s, "median_seconds": statistics.median(s)}
+        for name, s in system.take_turns(steps, device, settings.rounds, repeats, pause).items()
+    }

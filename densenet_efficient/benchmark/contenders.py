@@ -21,6 +21,7 @@ OURS = ("efficient", "efficient-recompute", "efficient-torch")
 PEERS = ("torchvision", "torchvision-checkpoint", "timm", "timm-checkpoint", "monai", "plain")
 COMPILED = "torchvision-compile"
 FROZEN = "efficient-frozen"
+_OWN = ("efficient", "plain")  # the first words of those that need no other library
 NAMES = (*OURS, *PEERS, COMPILED, FROZEN, *RUNTIMES)
 
 
@@ -31,12 +32,12 @@ def unavailable(name: str, workload: Workload) -> str | None:
         return "it does not train; add --inference"
     if name in (FROZEN, *RUNTIMES) and (workload.device, workload.precision) != ("cpu", "float32"):
         return "it is measured only in float32 on the CPU"
-    if name in RUNTIMES:
-        return runtimes.unavailable(name)
-    if library in ("efficient", "plain"):
+    needs = (name, "onnx", "onnxscript") if name in RUNTIMES else (library,)
+    for package in needs if library not in _OWN else ():
+        if importlib.util.find_spec(package) is None:
+            return f"{package} is not installed"
+    if library in (*_OWN, *RUNTIMES):
         return None
-    if importlib.util.find_spec(library) is None:
-        return f"{library} is not installed"
     if not architecture["bottleneck"]:
         return f"{library} has only bottleneck networks"
     if name not in ("monai", "torchvision-checkpoint") and architecture["spatial_dims"] != 2:
@@ -70,7 +71,10 @@ class Contender:
     ) -> None:
         self.workload, self.backend = workload, "torch" if name == "efficient-torch" else backend
         self.model = build(name, workload.architecture).to(workload.device).train(workload.training)
-        self.images, self.labels = workload.batch()
+        generator, classes = torch.Generator().manual_seed(0), workload.architecture["num_classes"]
+        self.images = torch.randn(workload.input_size, generator=generator).to(workload.device)
+        labels = torch.randint(classes, (workload.batch_size,), generator=generator)
+        self.labels = labels.to(workload.device)
         if channels_last:
             layout = memory_format(self.images.device, self.images.dim())
             self.model.to(memory_format=layout)
@@ -98,6 +102,9 @@ class Contender:
             self.model.zero_grad()
         return loss.detach()
 
+    def parameter_bytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self.model.parameters())
+
 
 @torch.random.fork_rng(devices=[])
 def build(name: str, arguments: Architecture) -> nn.Module:
@@ -106,7 +113,7 @@ def build(name: str, arguments: Architecture) -> nn.Module:
     ours = DenseNet(
         **arguments, efficient=library == "efficient", recompute_bottleneck=variant == "recompute"
     )
-    if library in ("efficient", "plain", *RUNTIMES):
+    if library in (*_OWN, *RUNTIMES):
         return ours
 
     growth, blocks = arguments["growth_rate"], tuple(arguments["block_config"])

@@ -10,7 +10,7 @@ import argparse
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from torch import Tensor
 
 from .. import _torch
 from .._trees import tensors_in
+from ..exact.context import Args, Kwargs, OwnMode
 from ..kernels.accelerator import as_on_accelerator, as_with_cudnn
 from ..kernels.selection import BACKENDS
 from ..kernels.triton.launch import Launch, dry_run
@@ -27,9 +28,8 @@ from ..models.presets import Architecture
 from ..routes.forcing import use_route
 from .contenders import Contender
 from .system import median_seconds
-from .workload import WORKLOADS, Workload
+from .workload import MIB, WORKLOADS, Workload
 
-MIB = 2**20
 ROWS = ("torchvision", "torchvision-checkpoint", "torch", "triton")
 # The same layers, with so few channels that their arithmetic takes no time.
 THIN: Architecture = {"growth_rate": 2, "num_init_features": 4, "num_classes": 2}
@@ -52,25 +52,18 @@ class Counts:
     reread: int = 0  # further bytes, if batch norm makes one pass to reduce and one to apply
 
 
-class Counter(_torch.TorchDispatchMode):
+class Counter(OwnMode):
     """Adds up the torch operators that run inside it, and the launches that it is given."""
 
     def __init__(self) -> None:
         super().__init__()
         self.counts = Counts()
 
-    def __torch_dispatch__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
-        kwargs = kwargs or {}
+    def run(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
         name = func.__name__.partition(".")[0]
         result = _CUDNN.get(name, func)(*args, **kwargs)
         self.counts.calls += 1
-        if not (getattr(func, "is_view", False) or name == "_unsafe_view" or name in ALLOCATIONS):
+        if not (func.is_view or name == "_unsafe_view" or name in ALLOCATIONS):
             launches, moved = _cost(name, args, kwargs.get("out", result))
             self.counts.launches += launches
             self.counts.bytes += moved
@@ -186,7 +179,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     batch = workload.batch_size if options.batch_size is None else options.batch_size
     if batch < 1:
         parser.error("--batch_size must be at least 1")
-    workload = replace(workload, batch_size=batch, precision=options.precision)
+    workload = workload._replace(batch_size=batch, precision=options.precision)
     rows: dict[str, dict[str, float]] = {}
     for row in ROWS:
         if row not in BACKENDS or not BACKENDS[row].missing():
@@ -194,7 +187,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             rows[row] = {**asdict(step.count()), "tensor_bytes": measure_memory(step, "cpu")}
     if options.host_time:
         shape = workload.architecture | THIN
-        tiny = replace(workload, architecture=shape, batch_size=2, image_size=smallest_side(shape))
+        tiny = Workload(shape, 2, smallest_side(shape), options.precision)
         # Triton's launches are only listed here, so its time would flatter it.
         steps = {row: Step(row, tiny, options.recompute_bottleneck) for row in ROWS[:-1]}
         for row, seconds in median_seconds(steps, torch.device("cpu"), 30).items():

@@ -3,8 +3,45 @@
 from collections.abc import Callable
 
 import numpy as np
+import torch
+
+from ..errors import InputError
+from ..memory.measure import measure_memory
+from .compare import Settings
+from .contenders import Contender, unavailable
+from .system import limit_memory
+from .worker import in_worker
+from .workload import Json, Workload
 
 _FIRST_TRIES = (2, 4, 8)
+
+
+def compare_depths(workload: Workload, names: list[str], settings: Settings, gib: float) -> Json:
+    workload.flops()  # refuses an input that is too small
+    for name in names:
+        if reason := unavailable(name, workload):
+            raise InputError(f"{name} cannot take part: {reason}")
+
+    def deepened(layers: int) -> Workload:
+        return workload.with_network({"block_config": [layers] * 3})
+
+    def search(name: str) -> Json:
+        layers, size, by_budget = most_layers(
+            lambda n: in_worker(name, _bytes, deepened(n), name, settings).get("bytes"),
+            int(gib * 2**30),
+        )
+        depth = deepened(layers).depth if layers else None
+        note = "" if by_budget else "the next depth ran out of memory"
+        return {"name": name, "depth": depth, "bytes": size, "note": note}
+
+    title = f"Deepest within {gib:g} GiB of tensors, parameters included"
+    return {"title": f"{title}, like {workload.describe()}", "rows": list(map(search, names))}
+
+
+def _bytes(workload: Workload, name: str, settings: Settings) -> Json:
+    limit_memory(torch.device(workload.device), settings.memory_limit)
+    step = Contender(name, workload, settings.formats[0] == "channels_last")
+    return {"bytes": step.parameter_bytes() + measure_memory(step, workload.device)}
 
 
 def most_layers(measure: Callable[[int], int | None], budget: int) -> tuple[int, int | None, bool]:

@@ -17,6 +17,7 @@ Layer = Callable[[Tensor], Tensor]
 DIFFERENT = frozenset({"nn.LSTM"})
 
 
+@functools.cache  # so that the contenders in one process share their tensors
 def layer_cases(device: torch.device, dtype: torch.dtype) -> dict[str, dict[str, Timed]]:
     """For each case, each contender's step, ours first. A step returns its loss."""
     generator = torch.Generator().manual_seed(0)

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 
 from .. import _text
 from .contenders import NAMES
-from .workload import Json
-
-MIB = 2**20
+from .workload import MIB, Json
 
 
 def heading(machine: Json) -> str:
@@ -21,42 +19,42 @@ def heading(machine: Json) -> str:
 def table(result: Json, peak: float | None) -> str:
     """`speed-up` is over the fastest peer; `of peak` counts the plain network's arithmetic."""
     rated = peak and "flops" in result and result["workload"]["precision"] == "float32"
-    lines = [
-        ["contender", "tensor MiB", "process MiB", "ms", "range", "speed-up", "of peak", "format"]
+
+    def cells(row: Json) -> dict[str, str]:
+        sizes = {f"{kind} MiB": _mib(row.get(f"{kind}_bytes")) for kind in ("tensor", "process")}
+        if (seconds := row.get("median_seconds")) is None:
+            return sizes
+        return sizes | {
+            "ms": f"{seconds * 1e3:.1f}",
+            "range": f"{min(row['seconds']) * 1e3:.1f}-{max(row['seconds']) * 1e3:.1f}",
+            "speed-up": f"{row['speed_up']:.2f}" if "speed_up" in row else "",
+            "of peak": f"{result['flops'] / seconds / peak:.0%}" if rated else "",
+            "format": row["memory_format"] or "",
+        }
+
+    return _table(result, list(map(cells, result["rows"])))
+
+
+def deepest_table(result: Json) -> str:
+    cells = [
+        {"depth": str(row["depth"] or "none fits"), "MiB": _mib(row["bytes"]), "note": row["note"]}
+        for row in result["rows"]
     ]
-    failures = {}
-    for row in result["rows"]:
-        line = [row["name"], _mib(row.get("tensor_bytes")), _mib(row.get("process_bytes"))]
-        if "failure" in row:
-            failures[len(lines)] = row["failure"]
-        elif seconds := row.get("median_seconds"):
-            line += [
-                f"{seconds * 1e3:.1f}",
-                f"{min(row['seconds']) * 1e3:.1f}-{max(row['seconds']) * 1e3:.1f}",
-                f"{row['speed_up']:.2f}" if "speed_up" in row else "",
-                f"{result['flops'] / seconds / peak:.0%}" if rated else "",
-                row["memory_format"] or "",
-            ]
-        lines.append(line + [""] * (len(lines[0]) - len(line)))
-    text = _aligned(lines)
-    for index, failure in failures.items():
-        text[index] += f"  {failure}"
-    return "\n".join([result["title"], *text])
-
-
-def deepest_table(title: str, rows: Sequence[Json]) -> str:
-    lines = [[r["name"], str(r["depth"] or "none fits"), _mib(r["bytes"]), r["note"]] for r in rows]
-    return "\n".join([title, *_aligned([["contender", "depth", "MiB", "note"], *lines])])
+    return _table(result, cells)
 
 
 def _mib(size: int | None) -> str:
     return "" if size is None else f"{size / MIB:.0f}"
 
 
-def _aligned(lines: list[list[str]]) -> list[str]:
-    columns = [column for column in zip(*lines) if any(column[1:])]
-    header, *rows = zip(*columns)
-    return _text.table(header, rows, "<" + ">" * len(header)).split("\n")
+def _table(result: Json, cells: list[dict[str, str]]) -> str:
+    """Without the columns that are empty. A failure follows its row."""
+    rows = result["rows"]
+    header = [key for key in max(cells, key=len) if any(line.get(key) for line in cells)]
+    body = [[row["name"], *(line.get(key, "") for key in header)] for row, line in zip(rows, cells)]
+    top, *lines = _text.table(["contender", *header], body, "<" + ">" * len(header)).split("\n")
+    lines = [f"{line}  {row.get('failure', '')}".rstrip() for row, line in zip(rows, lines)]
+    return "\n".join([result["title"], top, *lines])
 
 
 def plot(results: Sequence[Json], subtitle: str, file_format: str) -> bytes:

@@ -1,7 +1,6 @@
 """Inference runtimes as peers. Each is given the plain network, through ONNX."""
 
 import functools
-import importlib.util
 import json
 import os
 import sys
@@ -14,11 +13,6 @@ from ..models.densenet import DenseNet
 from .workload import Workload
 
 Forward = Callable[[Tensor], Tensor]
-
-
-def unavailable(name: str) -> str | None:
-    lacking = [p for p in (name, "onnx", "onnxscript") if importlib.util.find_spec(p) is None]
-    return f"{lacking[0]} is not installed" if lacking else None
 
 
 def load(name: str, workload: Workload) -> Forward:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 import torch
@@ -19,9 +20,7 @@ from ..kernels.native import abi
 from ..kernels.selection import choose_backend
 from .workload import Json
 
-# With these glibc keeps freed memory. Otherwise every large tensor is mapped afresh, and the page
-# faults slow whichever contender allocates most.
-WARM_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+K = TypeVar("K")
 _VARIABLES = re.compile("DENSENET_EFFICIENT_|ONEDNN_MAX_CPU_ISA|ATEN_CPU_CAPABILITY")
 
 
@@ -57,21 +56,33 @@ def limit_memory(device: torch.device, limit: int | None) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (soft if hard < 0 else min(soft, hard), hard))
 
 
-def step_seconds(step: Callable[[], object], device: torch.device, repeats: int) -> float:
-    start = time.perf_counter()
-    for _ in range(repeats):
-        step()
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return (time.perf_counter() - start) / repeats
+def take_turns(
+    steps: Mapping[K, Callable[[], object]],
+    device: torch.device,
+    rounds: int,
+    repeats: Mapping[K, int] | None = None,
+    pause: float = 0,
+) -> dict[K, list[float]]:
+    """Each step's seconds in each round. A `pause` is followed by a step that is not timed."""
+    seconds: dict[K, list[float]] = {key: [] for key in steps}
+    for key, step in rounds * list(steps.items()):
+        if pause:
+            time.sleep(pause)
+            step()
+        count, start = repeats[key] if repeats else 1, time.perf_counter()
+        for _ in range(count):
+            step()
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+        seconds[key].append((time.perf_counter() - start) / count)
+    return seconds
 
 
 def median_seconds(
     steps: Mapping[str, Callable[[], object]], device: torch.device, rounds: int
 ) -> dict[str, float]:
-    """Over rounds that take turns, after one that warms up."""
-    times = [[step_seconds(step, device, 1) for step in steps.values()] for _ in range(1 + rounds)]
-    return dict(zip(steps, map(statistics.median, zip(*times[1:]))))
+    """After a round that warms up."""
+    return {k: statistics.median(s[1:]) for k, s in take_turns(steps, device, 1 + rounds).items()}
 
 
 def fma_peak() -> float | None:

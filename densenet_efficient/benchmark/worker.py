@@ -1,93 +1,53 @@
-"""The measurements, each made in a process of its own: reads a job and answers in JSON."""
+"""Makes a measurement in a fresh process, so that its memory and its crashes are its own."""
 
 import json
-import math
+import os
+import pickle
+import signal
+import subprocess
 import sys
-import time
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
-import torch
+from ..errors import RunError, is_out_of_memory
+from .workload import Json
 
-from ..errors import is_out_of_memory
-from ..memory.measure import measure_memory
-from . import system
-from .check import examine
-from .contenders import Contender
-from .layers import Timed, layer_cases
-from .runtimes import RUNTIMES
-from .system import step_seconds
-from .workload import Json, Workload
-
-OUT_OF_MEMORY = {"failure": "out of memory"}
-SHORTEST_ROUND = 0.25  # seconds: a quick step is repeated, so that a round outlasts the noise
+_OUT_OF_MEMORY = {"failure": "out of memory"}
+# With these glibc keeps freed memory. Otherwise every large tensor is mapped afresh, and the page
+# faults slow whichever contender allocates most.
+_WARM_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
 
-def memory(job: Json) -> Json:
-    """One contender's loss and peaks."""
-    device = torch.device(job["device"])
-    system.limit_memory(device, job["limit"])
-    if "workload" in job:
-        last = job["channels_last"] and job["name"] not in RUNTIMES
-        step: Timed = Contender(job["name"], Workload(**job["workload"]), last)
-    else:
-        step = _layer_steps(job)[job["name"]]
-    result: Json = {}
-    if not job.get("tensors_only"):
-        # A step of its own, since the profiler that counts tensors takes memory too.
-        result = {"loss": step().item(), "process_bytes": system.process_peak(device)}
-    if isinstance(step, Contender):
-        result["parameter_bytes"] = sum(p.nbytes for p in step.model.parameters())
-        if "loss" in result:
-            result["logits"] = step.logits.flatten()[:1000].tolist()
-    if job["name"] in RUNTIMES:  # whose tensors are not torch's
-        return result
-    return {**result, "tensor_bytes": measure_memory(step, device)}
-
-
-def timing(job: Json) -> Json:
-    """Each contender's seconds a step, over rounds that take turns."""
-    device = torch.device(job["device"])
-    system.limit_memory(device, None)
-    results: dict[str, Json] = {}
-    steps: dict[str, Timed] = {}
-    repeats: dict[str, int] = {}
-    layers = None if "workload" in job else _layer_steps(job)
-    for name in job["names"]:
-        if layers is not None:
-            options = {"": layers[name]}
-        else:
-            workload = Workload(**job["workload"])
-            formats = [""] if name in RUNTIMES else job["formats"]  # they choose their own
-            options = {f: Contender(name, workload, f == "channels_last") for f in formats}
-        seconds = {key: step_seconds(step, device, 1) for key, step in options.items()}  # warms up
-        if len(options) > 1 or max(seconds.values()) < 10 * SHORTEST_ROUND:
-            for _ in range(2):
-                for key, step in options.items():
-                    seconds[key] = min(seconds[key], step_seconds(step, device, 1))
-        best = min(seconds, key=seconds.__getitem__)
-        steps[name], repeats[name] = options[best], math.ceil(SHORTEST_ROUND / seconds[best])
-        results[name] = {"memory_format": best or None, "seconds": []}
-    for _ in range(job["rounds"]):
-        for name, step in steps.items():
-            if not RUNTIMES.keys().isdisjoint(steps):
-                # Each has threads of its own, which spin for a while after its last step.
-                time.sleep(SHORTEST_ROUND)
-                step()
-            results[name]["seconds"].append(step_seconds(step, device, repeats[name]))
-    return results
-
-
-def _layer_steps(job: Json) -> dict[str, Timed]:
-    return layer_cases(torch.device(job["device"]), getattr(torch, job["precision"]))[job["case"]]
+def in_worker(title: str, measure: Callable[..., Json], *args: object, warm: bool = False) -> Json:
+    """`measure(*args)`, or a "failure" if that runs out of memory. Other failures raise."""
+    environment = {k: v for k, v in os.environ.items() if k not in _WARM_ALLOCATOR}
+    environment |= _WARM_ALLOCATOR if warm else {}
+    # With this process's path, so that it imports this very copy of the package and not a checkout
+    # in the current folder.
+    path = [*map(str, sys.path)]
+    program = f"import sys; sys.path[:] = {path!r}; from {__name__} import main; main()"
+    with tempfile.TemporaryDirectory() as folder:
+        answer = Path(folder, "answer.json")
+        command, job = [sys.executable, "-c", program, str(answer)], pickle.dumps((measure, args))
+        done = subprocess.run(command, input=job, capture_output=True, env=environment)
+        if done.returncode == 0:
+            return json.loads(answer.read_text())
+    errors = done.stderr.decode(errors="replace").strip()
+    killed = done.returncode == -getattr(signal, "SIGKILL", 0)  # as the kernel does when short
+    if killed or "bad_alloc" in errors or "Thread creation failed" in errors:
+        return _OUT_OF_MEMORY
+    last = errors.rpartition("\n")[2] or f"exit status {done.returncode}"
+    raise RunError(f"measuring {title} failed: {last}")
 
 
 def main() -> None:
-    job = json.load(sys.stdin)
+    measure, args = pickle.load(sys.stdin.buffer)
     try:
-        result = {"memory": memory, "timing": timing, "check": examine}[job["task"]](job)
+        result = measure(*args)
     except (RuntimeError, MemoryError) as error:
         # oneDNN reports a failed allocation in these words.
         if not is_out_of_memory(error) and "could not create a" not in str(error):
             raise
-        result = OUT_OF_MEMORY
+        result = _OUT_OF_MEMORY
     Path(sys.argv[1]).write_text(json.dumps(result))

@@ -1,30 +1,35 @@
 """One network and input to measure."""
 
-import dataclasses
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..errors import InputError
 from ..models.densenet import DenseNet
-from ..models.presets import IMAGENET, Architecture, architecture
+from ..models.presets import IMAGENET, Architecture, architecture, depth_of
 
-Json = dict[str, Any]  # a job, an answer or a result: what passes between processes and into files
+Json = dict[str, Any]  # a result, as it passes between processes and into files
+MIB = 2**20
 
 
-@dataclass(frozen=True)
-class Workload:
-    title: str
-    depth: int
+class Workload(NamedTuple):
     architecture: Architecture
     batch_size: int
     image_size: int
     precision: str = "float32"  # or the type of autocast
     device: str = "cpu"
     training: bool = True  # forward and backward, rather than an eval forward with no gradients
+
+    @property
+    def depth(self) -> int:
+        return depth_of(self.architecture["block_config"], self.architecture["bottleneck"])
+
+    @property
+    def title(self) -> str:
+        cifar = "BC" if self.architecture["bottleneck"] else "L"
+        family = cifar if self.architecture["small_inputs"] else "DenseNet"
+        return f"{family}-{self.depth} (k={self.architecture['growth_rate']})"
 
     @property
     def input_size(self) -> tuple[int, ...]:
@@ -35,20 +40,8 @@ class Workload:
         size = "x".join(map(str, self.input_size))
         return f"{self.title}, input {size}, {self.precision}, {step}"
 
-    def batch(self) -> tuple[Tensor, Tensor]:
-        generator = torch.Generator().manual_seed(0)
-        images = torch.randn(self.input_size, generator=generator)
-        labels = torch.randint(
-            self.architecture["num_classes"], (self.batch_size,), generator=generator
-        )
-        return images.to(self.device), labels.to(self.device)
-
-    def with_layers(self, layers: int) -> "Workload":
-        """The three-block network with that many layers in each block."""
-        depth = 4 + layers * (6 if self.architecture["bottleneck"] else 3)
-        architecture: Architecture = {**self.architecture, "block_config": [layers] * 3}
-        title = cifar_title(depth, architecture)
-        return dataclasses.replace(self, title=title, depth=depth, architecture=architecture)
+    def with_network(self, changes: Architecture) -> "Workload":
+        return self._replace(architecture=self.architecture | changes)
 
     def flops(self) -> int:
         """The plain network's arithmetic in convolutions and the classifier, for one step."""
@@ -65,14 +58,7 @@ class Workload:
 
 
 _BC100: Architecture = {**architecture(12, [16] * 3), "num_classes": 10, "small_inputs": True}
+PRESETS = {"bc100": Workload(_BC100, 64, 32)}
+PRESETS |= {name: Workload(network, 16, 224) for name, network in IMAGENET.items()}
 # The two steps that `check` times and `counts` counts.
-WORKLOADS = {
-    "bc100": Workload("bc100", 100, _BC100, 64, 32),
-    "densenet121": Workload("densenet121", 121, IMAGENET["densenet121"], 16, 224),
-}
-
-
-def cifar_title(depth: int, architecture: Architecture) -> str:
-    return (
-        f"{'BC' if architecture['bottleneck'] else 'L'}-{depth} (k={architecture['growth_rate']})"
-    )
+WORKLOADS = {name: PRESETS[name] for name in ("bc100", "densenet121")}

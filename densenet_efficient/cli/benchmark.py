@@ -1,35 +1,31 @@
 """`densenet-efficient benchmark`"""
 
 import argparse
-import dataclasses
+import functools
 import json
 import math
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from .._device import pick_device
 from .._files import write_atomically
 from ..benchmark import contenders, report, system
-from ..benchmark.compare import Settings, compare_layers, compare_networks, tensor_bytes
-from ..benchmark.deepest import most_layers
+from ..benchmark.compare import Settings, compare_layers, compare_networks
+from ..benchmark.deepest import compare_depths
 from ..benchmark.runtimes import RUNTIMES
-from ..benchmark.workload import Json, Workload, cifar_title
+from ..benchmark.workload import PRESETS, Json, Workload
 from ..errors import InputError
-from ..models.presets import IMAGENET, Architecture, architecture, block_config
-from .keys import spellings
+from ..models.presets import architecture, block_config
+from .keys import add_flag
 
 FORMATS = ("channels_last", "contiguous")
 PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def flag(name: str, text: str, **options: Any) -> None:
-        default = "" if options.get("default") is None else " (default: %(default)s)"
-        parser.add_argument(*spellings(name), help=text + default, **options)
-
-    presets = ("bc100", *IMAGENET, "layers")
+    flag = functools.partial(add_flag, parser)
+    presets = (*PRESETS, "layers")
     flag(
         "preset",
         "a network, or the layers of densenet_efficient.nn",
@@ -81,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
         print("\n" + text, flush=True)
         results.append(result)
         if args.json:  # after each result, so that an interrupted sweep keeps what it has
-            whole = {"format_version": 1, **machine, "settings": dataclasses.asdict(settings)}
+            whole = {"format_version": 1, **machine, "settings": settings._asdict()}
             write_atomically(args.json, json.dumps({**whole, "results": results}, indent=1) + "\n")
 
     if args.preset == "layers":
@@ -91,8 +87,8 @@ def run(args: argparse.Namespace) -> int:
         usual = contenders.inference_names if args.inference else contenders.default_names
         names = list(dict.fromkeys(args.contenders or usual(workload)))
         if args.deepest:
-            result = _deepest(workload, names, settings, args.deepest)
-            record(result, report.deepest_table(result["title"], result["rows"]))
+            result = compare_depths(workload, names, settings, args.deepest)
+            record(result, report.deepest_table(result))
         else:
             result = compare_networks(workload, names, settings)
             record(result, report.table(result, machine["hardware"]["fma_peak_flops"]))
@@ -132,42 +128,10 @@ def _check(args: argparse.Namespace) -> torch.device:
 
 
 def _workloads(args: argparse.Namespace, device: str) -> list[Workload]:
-    imagenet, bottleneck = args.preset in IMAGENET, not args.no_bottleneck
-    cifar: Architecture = {"growth_rate": 12, "num_classes": 10, "small_inputs": True}
-    base = IMAGENET.get(args.preset, cifar)
-    growth = args.growth_rate or base["growth_rate"]
-    workloads = []
-    for depth in [int(args.preset[-3:])] if imagenet else args.depth or [100]:
-        blocks = base.get("block_config") or block_config(depth, bottleneck)
-        network: Architecture = {**base, **architecture(growth, blocks, bottleneck)}
-        network["spatial_dims"] = args.spatial_dims
-        title = f"DenseNet-{depth} (k={growth})" if imagenet else cifar_title(depth, network)
-        batch = args.batch_size or (16 if imagenet else 64)
-        size = args.image_size or (224 if imagenet else 32)
-        workloads.append(
-            Workload(title, depth, network, batch, size, args.precision, device, not args.eval)
-        )
-    return workloads
-
-
-def _deepest(workload: Workload, names: list[str], settings: Settings, gib: float) -> Json:
-    workload.flops()  # refuses an input that is too small
-    for name in names:
-        if reason := contenders.unavailable(name, workload):
-            raise InputError(f"{name} cannot take part: {reason}")
-
-    def search(name: str) -> Json:
-        layers, size, by_budget = most_layers(
-            lambda n: tensor_bytes(workload.with_layers(n), name, settings), int(gib * 2**30)
-        )
-        return {
-            "name": name,
-            "depth": workload.with_layers(layers).depth if layers else None,
-            "bytes": size,
-            "note": "" if by_budget else "the next depth ran out of memory",
-        }
-
-    title = (
-        f"Deepest within {gib:g} GiB of tensors, parameters included, like {workload.describe()}"
-    )
-    return {"title": title, "rows": [search(name) for name in names]}
+    preset, bottleneck = PRESETS[args.preset], not args.no_bottleneck
+    growth = args.growth_rate or preset.architecture["growth_rate"]
+    batch, size = args.batch_size or preset.batch_size, args.image_size or preset.image_size
+    network = preset.architecture | {"spatial_dims": args.spatial_dims}
+    base = Workload(network, batch, size, args.precision, device, not args.eval)
+    blocks = (block_config(depth, bottleneck) for depth in args.depth or [preset.depth])
+    return [base.with_network(architecture(growth, layers, bottleneck)) for layers in blocks]

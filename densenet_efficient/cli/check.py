@@ -2,20 +2,15 @@
 
 import argparse
 import json
-import math
 
 import torch
 
 from .._device import pick_device
 from .._text import printable, table
 from ..benchmark import check, system
-from ..benchmark.compare import ask_worker
-from ..benchmark.workload import Json
-from ..errors import RunError
+from ..benchmark.workload import MIB, Json
 from ..kernels.selection import BACKENDS
 from ..kernels.triton import default as triton_default
-
-MIB = 2**20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
 
     show(_machine(report))
     for name in BACKENDS:
-        report["backends"][name] = _examine(name, device)
+        report["backends"][name] = check.examine(name, device)
         show("\n" + _backend(name, report["backends"][name]))
     report["ok"] = all(
         b["status"] in ("agrees", "unavailable") for b in report["backends"].values()
@@ -50,28 +45,9 @@ def run(args: argparse.Namespace) -> int:
         report["saved"] = str(triton_default.save(device, faster))
     show("\n" + _verdict(report, args.save))
     if args.json:
-        print(json.dumps(_finite(report), indent=2))
+        finite = json.loads(json.dumps(report), parse_constant=lambda _: None)  # JSON has no inf
+        print(json.dumps(finite, indent=2))
     return 0 if report["ok"] else 1
-
-
-def _examine(name: str, device: torch.device) -> Json:
-    if reason := check.unavailable(name, device):
-        return {"status": "unavailable", "reason": reason}
-    job = {"task": "check", "name": name, "device": str(device)}
-    try:
-        answer = ask_worker({**job, "scale": check.scale_of(name, device)}, {})
-    except RunError as error:
-        return {"status": "failed", "reason": str(error)}
-    return {"status": "failed", "reason": answer["failure"]} if "failure" in answer else answer
-
-
-def _finite(value: object) -> object:
-    """JSON has no infinity."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _machine(report: Json) -> str:

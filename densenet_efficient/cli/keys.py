@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Iterable, Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 from .._keys import boolean
 from ..training.config import KEYS, Settings, parse_value
@@ -17,6 +17,12 @@ class _Flags(Protocol):
 
 def spellings(name: str) -> list[str]:
     return list(dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]))
+
+
+def add_flag(parser: argparse.ArgumentParser, name: str, text: str, **options: Any) -> None:
+    """One that is no config key."""
+    default = "" if options.get("default") is None else " (default: %(default)s)"
+    parser.add_argument(*spellings(name), help=text + default, **options)
 
 
 def add_keys(flags: _Flags, names: Iterable[str], texts: Mapping[str, str] | None = None) -> None:

@@ -14,7 +14,7 @@ from ..models.presets import depth_of
 from ..training.budget import state_copies
 from ..training.config import Config, overlay
 from ..training.config_file import find_config, read_config
-from .keys import add_keys, given_keys, spellings
+from .keys import add_flag, add_keys, given_keys
 
 _KEYS = (
     *("memory_budget", "model", "depth", "block_config", "growth_rate", "bottleneck"),
@@ -35,19 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--budget", dest="memory_budget", metavar="X", help="the same as --memory_budget"
     )
-    parser.add_argument(
-        *spellings("num_classes"),
-        type=int,
-        metavar="N",
-        help="default: 10, or 1000 above 64 pixels",
-    )
-    parser.add_argument(
-        *spellings("spatial_dims"),
-        type=int,
-        choices=(1, 2, 3),
-        default=2,
-        help="3 for volumes (default: 2)",
-    )
+    add_flag(parser, "num_classes", "default: 10, or 1000 above 64 pixels", type=int, metavar="N")
+    add_flag(parser, "spatial_dims", "3 for volumes", type=int, choices=(1, 2, 3), default=2)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -49,7 +49,7 @@ def workload(small_inputs=True, **changes):
         "num_classes": 3,
     }
     architecture |= {"small_inputs": small_inputs, "bottleneck": True, "spatial_dims": 2}
-    return Workload("tiny", 9, architecture | changes, 2, 16, "float32", "cpu", True)
+    return Workload(architecture | changes, 2, 16, "float32", "cpu", True)
 
 
 @pytest.mark.parametrize("small_inputs", [True, False])

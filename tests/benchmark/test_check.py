@@ -104,7 +104,7 @@ def gpu(monkeypatch, cache):
         status = "agrees" if outcome.agrees else "disagrees"
         rows = [{**outcome._asdict(), "agrees": outcome.agrees}]
         answer = {"status": status, "agreement": rows, "costs": costs}
-        monkeypatch.setattr(command, "ask_worker", lambda *_: answer)
+        monkeypatch.setattr(check, "in_worker", lambda *_: answer)
         return main(["check", *flags])
 
     return run
@@ -143,7 +143,7 @@ def test_a_kernel_that_does_not_compile_is_a_reason(monkeypatch, cache):
 
     monkeypatch.setattr(TritonBackend, "refuses", lambda *_: None)
     monkeypatch.setattr(launch, "find_kernel", find_kernel)
-    result = check.examine({"name": "triton", "scale": "interpreter", "device": "cpu"})
+    result = check._examine("triton", CPU, "interpreter")
     assert result["status"] == "unavailable" and "C compiler" in result["reason"]
     assert check.faster_types(result) == [] and triton_default.failure() is None
 
@@ -158,5 +158,5 @@ def test_a_worker_imports_the_same_copy_of_the_package(monkeypatch, tmp_path):
     (tmp_path / "densenet_efficient").mkdir()
     (tmp_path / "densenet_efficient" / "__init__.py").write_text("raise SystemExit('another copy')")
     monkeypatch.chdir(tmp_path)
-    job = {"task": "check", "name": "torch", "device": "cpu", "scale": "interpreter"}
-    assert command.ask_worker(job, {})["status"] == "agrees"
+    monkeypatch.setattr(check, "scale_of", lambda *_: "interpreter")
+    assert check.examine("torch", CPU)["status"] == "agrees"

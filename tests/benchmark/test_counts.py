@@ -1,7 +1,6 @@
 """What the torch backend would ask of a GPU, beside torchvision's checkpointing."""
 
 import json
-from dataclasses import replace
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ from densenet_efficient.kernels.selection import BACKENDS
 
 def step(row, preset, batch, precision, side=None):
     sizes = {"batch_size": batch, "image_size": side or WORKLOADS[preset].image_size}
-    return counts.Step(row, replace(WORKLOADS[preset], precision=precision, **sizes))
+    return counts.Step(row, WORKLOADS[preset]._replace(precision=precision, **sizes))
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])

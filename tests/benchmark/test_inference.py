@@ -3,7 +3,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from densenet_efficient.benchmark import compare, system, worker
+from densenet_efficient.benchmark import compare, system
 from densenet_efficient.cli import main
 
 TINY = ["benchmark", "--depth", "10", "--batch_size", "1", "--image_size", "8", "--device", "cpu"]
@@ -12,7 +12,7 @@ TINY = ["benchmark", "--depth", "10", "--batch_size", "1", "--image_size", "8", 
 @pytest.fixture(autouse=True)
 def _in_this_process(monkeypatch):
     """A process for each measurement would export the network four times."""
-    monkeypatch.setattr(compare, "ask_worker", lambda job, _: getattr(worker, job["task"])(job))
+    monkeypatch.setattr(compare, "in_worker", lambda _, measure, *args, **__: measure(*args))
     monkeypatch.setattr(system, "limit_memory", lambda *_: None)
     monkeypatch.setattr(system, "fma_peak", lambda: None)
 

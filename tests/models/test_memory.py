@@ -22,7 +22,7 @@ WORKLOADS = {
 
 
 def peak(network, contender):
-    workload = Workload("", 0, *WORKLOADS[network], "float32", "cpu", True)
+    workload = Workload(*WORKLOADS[network], "float32", "cpu", True)
     return measure_memory(Contender(contender, workload, channels_last=True))
 
 

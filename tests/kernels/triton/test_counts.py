@@ -1,7 +1,5 @@
 """The model behind the counts, and the launches of a BC-100 step."""
 
-from dataclasses import replace
-
 import torch
 
 from densenet_efficient.benchmark.counts import Counter, Counts, Step
@@ -50,7 +48,7 @@ def test_adding_to_the_gradient_buffer_counts_reading_it():
 
 
 def count(row, batch, precision):
-    return Step(row, replace(WORKLOADS["bc100"], batch_size=batch, precision=precision)).count()
+    return Step(row, WORKLOADS["bc100"]._replace(batch_size=batch, precision=precision)).count()
 
 
 def test_bc100_takes_at_most_half_the_launches_of_torchvision():
