@@ -14,7 +14,7 @@ from torch import nn
 from ..errors import InputError
 from ..models.densenet import DenseNet
 from ..models.presets import IMAGENET
-from .weights import Weights
+from .weights import load_adapted
 
 Pretrained = Enum | str | os.PathLike[str] | bool | None
 
@@ -66,8 +66,8 @@ def _build(name: str, weights: Pretrained, progress: bool, kwargs: dict[str, Any
     if weights is None:
         _initialise_as_torchvision(model)
     else:
-        source = Weights(_file(name, weights, progress))
-        _, notes = source.adapt_into(model, resize_head="num_classes" not in kwargs)
+        file = _file(name, weights, progress)
+        _, notes = load_adapted(model, file, resize_head="num_classes" not in kwargs)
         for note in notes:
             warnings.warn(note, stacklevel=3)
     return model

@@ -1,10 +1,11 @@
 """Other DenseNets' state-dict keys, in torchvision's words."""
 
 import re
-from collections import defaultdict
-from collections.abc import Collection, Iterable
-from typing import Literal
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import Literal, TypeVar
 
+T = TypeVar("T")
 Order = Literal["first", "last"]  # where a layer's new channels go in the concatenation
 
 _SPELLINGS = [
@@ -23,7 +24,7 @@ _OF_A_LAYER = re.compile(
 )
 
 _CIFAR_FIRST_LAYER = re.compile(r"(.*\.|)(?:block1\.layer|dense1)\.0\.conv1\.weight")
-_CIFAR_LAYER = re.compile(r"(?:block(\d+)\.layer|dense(\d+))\.(\d{1,6})\.(bn|conv)([12])")
+_CIFAR_LAYER = re.compile(r"(?:block(\d+)\.layer|dense(\d+))\.(\d{1,6})\.((?:bn|conv)[12])")
 _CIFAR_TRANSITION = re.compile(r"trans(\d+)\.(bn|conv)1?")
 # A family is known by its first layer, its transitions' norm, its last norm and its head.
 _FAMILIES: dict[tuple[str, ...], Order] = {
@@ -51,50 +52,46 @@ def is_spare_buffer(name: str) -> bool:
     return _OF_A_LAYER.search(name) is None
 
 
-def respell(keys: Iterable[str]) -> dict[str, str]:
-    """Each key's name in torchvision, for networks that are laid out as its is."""
-    names = {}
-    for key in keys:
-        names[key] = key
-        for pattern, replacement in _SPELLINGS:
-            names[key] = pattern.sub(replacement, names[key])
+def respelled(state: Mapping[str, T]) -> dict[str, T]:
+    """Under torchvision's names, for networks that are laid out as its is."""
+    names = list(state)
+    for pattern, replacement in _SPELLINGS:
+        names = [pattern.sub(replacement, name) for name in names]
     # A head with one child that has tensors, such as Sequential(Linear, Sigmoid), is that child.
-    heads = {key: head for key, name in names.items() if (head := _HEAD.fullmatch(name))}
-    children = defaultdict(set)
-    for head in heads.values():
-        children[head[1]].add(head[2])
-    return names | {key: h[1] + h[3] for key, h in heads.items() if len(children[h[1]]) == 1}
+    heads = [head for head in map(_HEAD.fullmatch, names) if head]
+    children = Counter(prefix for prefix, _ in {head.group(1, 2) for head in heads})
+    plain = {head[0]: head[1] + head[3] for head in heads if children[head[1]] == 1}
+    return {plain.get(name, name): value for name, value in zip(names, state.values())}
 
 
-def cifar_roots(keys: Iterable[str]) -> list[str]:
-    """The prefix of each network that is named as the widely copied CIFAR DenseNets are."""
-    return [found[1] for key in keys if (found := _CIFAR_FIRST_LAYER.fullmatch(key))]
+def cifar_networks(keys: Collection[str]) -> dict[str, Order | None]:
+    """The prefix of each network that is named as the widely copied CIFAR DenseNets are.
+
+    With it is the order of the family with exactly its names. A mixture may have either.
+    """
+    roots = [found[1] for found in map(_CIFAR_FIRST_LAYER.fullmatch, keys) if found]
+    return dict.fromkeys(roots) | {
+        root: order
+        for root in roots
+        for modules, order in reversed(_FAMILIES.items())
+        if all(f"{root}{module}.weight" in keys for module in modules)
+    }
 
 
-def cifar_order(keys: Collection[str], root: str) -> Order | None:
-    """The order of the family with exactly these names. A copy that mixes them may have either."""
-    for modules, order in _FAMILIES.items():
-        if all(f"{root}{module}.weight" in keys for module in modules):
-            return order
-    return None
-
-
-def from_cifar(keys: Collection[str], root: str) -> dict[str, str]:
-    """torchvision's names for the keys under `root`."""
-    norm = "bn" if f"{root}bn.weight" in keys else "bn1"
-    head = "fc" if f"{root}fc.weight" in keys else "linear"
+def from_cifar(state: Mapping[str, T], root: str) -> dict[str, T]:
+    """With torchvision's names for the keys under `root`."""
+    norm = "bn" if f"{root}bn.weight" in state else "bn1"
+    head = "fc" if f"{root}fc.weight" in state else "linear"
     ends = {"conv1": "features.conv0", norm: "features.norm5", head: "classifier"}
-    words = {"bn": "norm", "conv": "conv"}
-    names = {}
-    for key in keys:
+
+    def renamed(key: str) -> str:
         module, _, tensor = key.removeprefix(root).rpartition(".")
-        if not key.startswith(root):
-            continue
+        name = ends.get(module)
         if layer := _CIFAR_LAYER.fullmatch(module):
-            place = f"denseblock{layer[1] or layer[2]}.denselayer{int(layer[3]) + 1}"
-            names[key] = f"{root}features.{place}.{words[layer[4]]}{layer[5]}.{tensor}"
+            block, number = layer[1] or layer[2], int(layer[3]) + 1
+            name = f"features.denseblock{block}.denselayer{number}.{layer[4]}"
         elif step := _CIFAR_TRANSITION.fullmatch(module):
-            names[key] = f"{root}features.transition{step[1]}.{words[step[2]]}.{tensor}"
-        elif module in ends:
-            names[key] = f"{root}{ends[module]}.{tensor}"
-    return names
+            name = f"features.transition{step[1]}.{step[2]}"
+        return f"{root}{name.replace('bn', 'norm')}.{tensor}" if name else key
+
+    return {renamed(key) if key.startswith(root) else key: value for key, value in state.items()}

@@ -24,7 +24,6 @@ class Meter(OwnMode):
         self.peak = 0
         self.routes: dict[nn.Module, str] = {}  # of the blocks that ran with gradients on
         self.live: Counter[nn.Module | None] = Counter()
-        self._total = 0
         self._block: nn.Module | None = None
         self._seen: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
@@ -40,22 +39,16 @@ class Meter(OwnMode):
 
     def run(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
         result = func(*args, **kwargs)
-        for x, declared in zip(_listed(result), _torch.schema(func).returns):
-            if declared.alias_info is None and isinstance(x, Tensor) and x.layout == torch.strided:
+        results = result if isinstance(result, tuple) else (result,)
+        for x, declared in zip(results, _torch.schema(func).returns):
+            is_dense = isinstance(x, Tensor) and x.layout == torch.strided
+            if is_dense and declared.alias_info is None and x.untyped_storage() not in self._seen:
                 self._count(x.untyped_storage())
         return result
 
     def _count(self, storage: UntypedStorage) -> None:
-        if storage not in self._seen:
-            self._seen.add(storage)
-            self._add(self._block, storage.nbytes())
-            weakref.finalize(storage, self._add, self._block, -storage.nbytes())
-
-    def _add(self, block: nn.Module | None, size: int) -> None:
-        self.live[block] += size
-        self._total += size
-        self.peak = max(self.peak, self._total)
-
-
-def _listed(result: object) -> tuple[object, ...]:
-    return result if isinstance(result, tuple) else (result,)
+        self._seen.add(storage)
+        size = {self._block: storage.nbytes()}
+        self.live.update(size)
+        self.peak = max(self.peak, self.live.total())
+        weakref.finalize(storage, self.live.subtract, size)

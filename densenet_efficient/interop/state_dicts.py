@@ -2,12 +2,13 @@
 
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from itertools import takewhile
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ..errors import InputError
-from .key_names import Order, cifar_order, cifar_roots, from_cifar, head_prefix, is_head, respell
+from .key_names import Order, cifar_networks, from_cifar, head_prefix, is_head, respelled
 from .torch_pickle import Skipped
 
 _USUAL_KEYS = ("state_dict", "model", "model_state_dict", "net")
@@ -16,8 +17,7 @@ _DEEPEST = 8
 _MOST_LETTERS = 2**23
 
 
-@dataclass(frozen=True)
-class Candidate:
+class Candidate(NamedTuple):
     place: tuple[str, ...]  # the keys that lead to it, then its prefix if it has neighbours
     tensors: dict[str, Tensor]
     outside: list[str]  # the keys beside it that belong to no DenseNet
@@ -34,12 +34,11 @@ def find_candidates(source: object, own: Mapping[str, Tensor]) -> Iterator[Candi
     """Whatever in `source` might be weights for a model whose respelled state dict is `own`."""
     anchor = next((name for name in own if "denselayer" in name), None)
     for place, found, is_whole_model in dicts_of_tensors(source):
-        state = {name: found[key] for key, name in respell(found).items()}
+        state = respelled(found)
         # A model with no dense layer of torchvision's may itself have the CIFAR names.
-        orders = {root: cifar_order(state, root) for root in cifar_roots(state) if anchor}
+        orders = cifar_networks(state) if anchor else {}
         for root in orders:
-            renamed = from_cifar(state, root)
-            state = {renamed.get(key, key): tensor for key, tensor in state.items()}
+            state = from_cifar(state, root)
         networks = _networks(state, anchor or next(iter(own), ""))
         keys = {trunk: _keys_of(trunk, networks, state, own) for trunk in networks}
         taken = {key for chosen in keys.values() for key in chosen.values()}
@@ -89,11 +88,8 @@ def _keys_of(
 
 def most_usual(candidates: list[Candidate]) -> Candidate | None:
     """The one under the most usual keys, from where their places part."""
-    shared = 0
-    while all(c.place[shared:] for c in candidates) and (
-        len({c.place[shared] for c in candidates}) == 1
-    ):
-        shared += 1
+    levels = zip(*(c.place for c in candidates))
+    shared = len(list(takewhile(lambda keys: len(set(keys)) == 1, levels)))
     usual = [c for c in candidates if set(c.place[shared:]) <= set(_USUAL_KEYS)]
     return min(usual, key=lambda c: [*map(_USUAL_KEYS.index, c.place[shared:])], default=None)
 
@@ -102,7 +98,7 @@ def dicts_of_tensors(source: object) -> Iterator[tuple[tuple[str, ...], dict[str
     """Each with the keys that lead to it, and whether it was taken from a pickled model."""
     queue: deque[tuple[tuple[str, ...], object]] = deque([((), source)])
     seen = {id(source): source}  # a pickled dict can contain itself
-    models = _PickledModels()
+    letters = 0
     while queue:
         place, value = queue.popleft()
         if isinstance(value, Mapping):
@@ -110,7 +106,12 @@ def dicts_of_tensors(source: object) -> Iterator[tuple[tuple[str, ...], dict[str
         elif isinstance(value, (list, tuple)):
             items = list(enumerate(value))
         else:
-            items = list(models.state_dict(value).items())
+            items = []
+            for key, saved in _entries_of_model(value):
+                items.append((key, saved))
+                letters += len(key) + 1
+                if letters > _MOST_LETTERS:
+                    raise InputError("a pickled model contains itself, or too many modules")
         if tensors := {k: v for k, v in items if isinstance(k, str) and isinstance(v, Tensor)}:
             yield place, tensors, isinstance(value, Skipped)
         # Usual keys go first, so that a dict that is held twice is known by its usual one.
@@ -121,30 +122,20 @@ def dicts_of_tensors(source: object) -> Iterator[tuple[tuple[str, ...], dict[str
                 queue.append(((*place, str(key) if isinstance(key, (str, int)) else "?"), child))
 
 
-class _PickledModels:
-    """Reads the state dicts of the modules in one file, none of which was built."""
-
-    def __init__(self) -> None:
-        self.letters = 0
-
-    def state_dict(self, model: object) -> dict[str, object]:
-        found: dict[str, object] = {}
-        modules = [("", model)]
-        for prefix, module in modules:
-            if not (isinstance(module, Skipped) and isinstance(state := module.state, dict)):
-                continue
-            unsaved = state.get("_non_persistent_buffers_set")
-            for kind in ("_parameters", "_buffers", "_modules"):
-                for name, value in state[kind].items() if isinstance(state.get(kind), dict) else ():
-                    key = prefix + (name if isinstance(name, str) else "?")
-                    self.letters += len(key) + 1
-                    if self.letters > _MOST_LETTERS:
-                        raise InputError("a pickled model contains itself, or too many modules")
-                    if kind == "_modules":
-                        modules.append((f"{key}.", value))
-                    elif not (isinstance(unsaved, set) and name in unsaved):
-                        found[key] = value
-        return found
+def _entries_of_model(model: object) -> Iterator[tuple[str, object]]:
+    """The keys of a module that was not built, with None for all that its state dict leaves out."""
+    modules = [("", model)]
+    for prefix, module in modules:
+        if not (isinstance(module, Skipped) and isinstance(state := module.state, dict)):
+            continue
+        unsaved = state.get("_non_persistent_buffers_set")
+        for kind in ("_parameters", "_buffers", "_modules"):
+            for name, value in state[kind].items() if isinstance(state.get(kind), dict) else ():
+                key = prefix + (name if isinstance(name, str) else "?")
+                if kind == "_modules":
+                    modules.append((f"{key}.", value))
+                is_left_out = kind == "_modules" or (isinstance(unsaved, set) and name in unsaved)
+                yield key, None if is_left_out else value
 
 
 def _networks(keys: Collection[str], anchor: str) -> dict[str, tuple[str, str]]:

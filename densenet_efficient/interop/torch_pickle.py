@@ -6,12 +6,13 @@ The dotted names here belong to the file format. They are compared as text and n
 import io
 import math
 import re
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pickle import UnpicklingError
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,21 +38,6 @@ _STORAGES = {
 }
 
 
-@dataclass(frozen=True)
-class StorageId:
-    """How a pickle refers to numbers that are stored outside it."""
-
-    key: str
-    dtype: torch.dtype
-    nbytes: int
-
-
-@dataclass(frozen=True)
-class _Storage:
-    content: Tensor  # bytes
-    dtype: torch.dtype
-
-
 class Skipped:
     """In place of a class, function or object that was not built."""
 
@@ -67,14 +53,25 @@ class Skipped:
 
 
 class TorchUnpickler(RestrictedUnpickler):
-    """`read_storage` gives a storage's bytes. If it gives None, that tensor is skipped."""
+    """A file's numbers lie outside its pickle, so the tensors are blank until `fill` is called."""
 
-    def __init__(
-        self, stream: io.BytesIO, read_storage: Callable[[StorageId], Tensor | None]
-    ) -> None:
+    def __init__(self, stream: io.BytesIO, room: int = 0) -> None:
+        """`room` is the most bytes that the file can hold for its storages."""
         super().__init__(stream, encoding="utf-8")
-        self._read_storage = read_storage
+        self.storages: dict[str, Tensor] = {}  # flat, by their keys in the file
         self.skipped: list[str] = []
+        self._room = room
+        self._negated: list[Tensor] = []
+
+    def fill(self, stored: dict[str, bytes], byteorder: str) -> None:
+        for key, storage in self.storages.items():
+            if len(content := stored.pop(key, b"")) < storage.nbytes:
+                raise _lacking(key, storage.nbytes)
+            storage.view(torch.uint8).numpy()[:] = np.frombuffer(content, np.uint8, storage.nbytes)
+            if byteorder != sys.byteorder:
+                storage.untyped_storage().byteswap(storage.dtype)
+        for tensor in self._negated:
+            tensor.data = tensor.neg()
 
     def stand_in(self, name: str) -> object:
         if name in _DTYPES:
@@ -112,7 +109,7 @@ class TorchUnpickler(RestrictedUnpickler):
             target.state = state
         # Before torch 0.4, a tensor or a Parameter was pickled empty and then given its state.
         if isinstance(target, Tensor) and isinstance(state, tuple):
-            data = state[0] if isinstance(state[0], (Tensor, Skipped)) else self._tensor(*state)
+            data = self._tensor(*state) if len(state) == 4 else state[0]
             if isinstance(data, Tensor):
                 target.data = data
 
@@ -123,13 +120,15 @@ class TorchUnpickler(RestrictedUnpickler):
         if not isinstance(dtype, torch.dtype) or not isinstance(key, str):
             raise UnpicklingError("a storage is of an unknown type")
         (length,) = _whole_numbers([length])
-        content = self._read_storage(StorageId(key, dtype, length * dtype.itemsize))
-        if content is None:
-            return Skipped()
+        if key not in self.storages:
+            self._room -= length * dtype.itemsize
+            if self._room < 0:
+                raise _lacking(key, length * dtype.itemsize)
+            self.storages[key] = torch.empty(length, dtype=dtype, device="cpu")
+        storage = self.storages[key].view(dtype)
         if view and isinstance(view[0], tuple):  # before torch 0.4, part of another storage
-            start, length = (n * dtype.itemsize for n in _whole_numbers(view[0][1:]))
-            content = content.narrow(0, start, length)
-        return _Storage(content, dtype)
+            return storage.narrow(0, *_whole_numbers(view[0][1:]))
+        return storage
 
     def _skip(self, name: str) -> Skipped:
         self.skipped.append(name)
@@ -137,7 +136,7 @@ class TorchUnpickler(RestrictedUnpickler):
 
     def _tensor(
         self,
-        storage: _Storage | Skipped,
+        storage: Tensor | Skipped,
         offset: int,
         size: Sequence[int],
         stride: Sequence[int],
@@ -148,7 +147,7 @@ class TorchUnpickler(RestrictedUnpickler):
         if isinstance(storage, Skipped):
             return storage
         size, stride, (offset,) = map(_whole_numbers, (size, stride, [offset]))
-        count, stored = math.prod(size), len(storage.content) // storage.dtype.itemsize
+        count, stored = math.prod(size), len(storage)
         if count == 0:
             return torch.empty(size, dtype=storage.dtype, device="cpu")
         if offset + sum((n - 1) * step for n, step in zip(size, stride, strict=True)) >= stored:
@@ -158,17 +157,23 @@ class TorchUnpickler(RestrictedUnpickler):
             )
         if count > max(stored, MOST_REPEATED_ELEMENTS):
             return self._skip(f"a tensor that repeats {stored} numbers to make {count}")
-        flat = storage.content[: stored * storage.dtype.itemsize].view(storage.dtype)
-        tensor = flat[offset:].as_strided(size, stride)
+        tensor = storage[offset:].as_strided(size, stride)
         if flags and flags.get("conj"):
             tensor = tensor.conj()
-        return tensor.neg() if flags and flags.get("neg") else tensor
+        if flags and flags.get("neg"):
+            self._negated.append(tensor)
+        return tensor
 
-    def _tensor_of_dtype(self, storage: _Storage | Skipped, *rest: Any) -> Tensor | Skipped:
+    def _tensor_of_dtype(self, storage: Tensor | Skipped, *rest: Any) -> Tensor | Skipped:
         """For dtypes too new to have a class of storage. The dtype comes before the flags."""
         if isinstance(storage, Skipped) or isinstance(dtype := rest[5], Skipped):
             return Skipped()
-        return self._tensor(_Storage(storage.content, dtype), *rest[:5], *rest[6:])
+        whole = storage[: len(storage) - len(storage) % dtype.itemsize]
+        return self._tensor(whole.view(dtype), *rest[:5], *rest[6:])
+
+
+def _lacking(key: str, size: int) -> UnpicklingError:
+    return UnpicklingError(f"it lacks the {size} bytes that it promises for storage {key}")
 
 
 def _whole_numbers(values: object) -> tuple[int, ...]:

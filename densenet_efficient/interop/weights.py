@@ -3,9 +3,8 @@
 import math
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,14 +15,13 @@ from .._text import some
 from ..errors import InputError
 from ..models.densenet import DenseNet
 from .channel_order import move_new_channels_last, order_in_statistics
-from .key_names import Order, is_head, is_spare_buffer, respell
+from .key_names import Order, is_head, is_spare_buffer, respelled
 from .state_dicts import Candidate, dicts_of_tensors, find_candidates, most_usual
 from .tensor_files import Contents, read_tensor_file
 
 M = TypeVar("M", bound=nn.Module)
 Source = str | os.PathLike[str] | Mapping[str, object]
 
-_COUNTER = "num_batches_tracked"
 _ELSEWHERE = (
     "For --weights or a builder's weights=, load it that way once, and give them the file that "
     "torch.save(model.state_dict(), path) then writes"
@@ -57,26 +55,75 @@ def load_weights(
     """
     if new_channels not in (None, "first", "last"):
         raise InputError(f'new_channels must be "first" or "last", not {new_channels!r}')
-    weights = Weights(path_or_state_dict)
-    fit = weights.choose(model, head=head, key=key)
-    weights.load(fit, model, new_channels)
-    for note in weights.notes(fit, wants_head=any(map(is_head, fit.matched))):
+    loader = _Loader(model, path_or_state_dict)
+    fit = loader.choose(head=head, key=key)
+    for note in loader.load(fit, any(map(is_head, fit.matched)), new_channels):
         warnings.warn(note, stacklevel=2)
     return model
 
 
-@dataclass(frozen=True)
+def load_adapted(
+    model: DenseNet, source: Source, resize_head: bool = False
+) -> tuple[bool, list[str]]:
+    """Load with the filters adapted to the model, and without the head if it does not fit.
+
+    Returns whether the head was loaded, and notes for the user on what was left out. With
+    `resize_head` the model takes the source's number of classes.
+    """
+    loader, wants_head = _Loader(model, source, adapt=True), model.num_classes > 0
+    with suppress(MismatchError):
+        return True, loader.load(loader.choose(), wants_head)
+    fit = loader.choose(head=False)
+    size = fit.candidate.tensors.get("classifier.weight", torch.empty(0)).shape
+    classes = size[0] if size[1:] == (model.num_features,) else None
+    if resize_head:
+        if classes is None:
+            raise InputError(
+                f'{loader.origin} has no single Linear under "classifier"; pass num_classes for '
+                "a new head, or num_classes=0 for none"
+            )
+        model.reset_classifier(classes)
+        return True, loader.load(loader.choose(), wants_head)
+    notes = loader.load(fit, wants_head)
+    # Another number of classes asks for a new head. Any other reason is news to the user.
+    if wants_head and classes in (None, model.num_classes):
+        notes += loader.notes_on_head()
+    return False, notes
+
+
 class _Fit:
-    candidate: Candidate
-    matched: dict[str, Tensor]
-    problems: dict[str, list[str]]  # by kind
-    spare: list[str]  # what the model has no place for, and can do without
+    """How well a candidate suits a model that wants the tensors in `own`."""
+
+    def __init__(
+        self, candidate: Candidate, own: dict[str, Tensor], head: bool, adapt: bool
+    ) -> None:
+        self.candidate = candidate
+        given = {name: x for name, x in candidate.tensors.items() if head or not is_head(name)}
+        self.matched = {
+            name: _adapt_filters(name, tensor, own[name]) if adapt else tensor
+            for name, tensor in given.items()
+            if name in own
+        }
+        extra = _without_counters(name for name in given if name not in own)
+        problems = {
+            "missing": _without_counters(name for name in own if name not in given),
+            "not in the model": [name for name in extra if not is_spare_buffer(name)],
+            "wrong size": [
+                f"{name} is {tuple(tensor.shape)}, not {tuple(own[name].shape)}"
+                for name, tensor in self.matched.items()
+                if tensor.shape != own[name].shape
+            ],
+        }
+        self.problems = {kind: names for kind, names in problems.items() if names}
+        # What the model has no place for, and can do without.
+        self.spare = [*filter(is_spare_buffer, extra), *_without_counters(candidate.outside)]
 
 
-class Weights:
-    """A source of weights, read once."""
+class _Loader:
+    """A model, and a source of weights that is read once."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, model: nn.Module, source: Source, adapt: bool = False) -> None:
+        self.model, self.adapt = model, adapt
         if isinstance(source, Mapping):
             self.origin, self.contents = "the state dict", Contents(source, [])
             return
@@ -90,47 +137,18 @@ class Weights:
                 )
         self.origin, self.contents = f"'{path}'", read_tensor_file(path)
 
-    def adapt_into(self, model: DenseNet, resize_head: bool = False) -> tuple[bool, list[str]]:
-        """Load with the filters adapted to the model, and without the head if it does not fit.
-
-        Returns whether the head was loaded, and notes for the user on what was left out. With
-        `resize_head` the model takes the source's number of classes.
-        """
-        wants_head = model.num_classes > 0
-        with suppress(MismatchError):
-            self.load(fit := self.choose(model, adapt=True), model)
-            return True, self.notes(fit, wants_head)
-        fit = self.choose(model, head=False, adapt=True)
-        size = fit.candidate.tensors.get("classifier.weight", torch.empty(0)).shape
-        classes = size[0] if size[1:] == (model.num_features,) else None
-        if resize_head:
-            if classes is None:
-                raise InputError(
-                    f'{self.origin} has no single Linear under "classifier"; pass num_classes for '
-                    "a new head, or num_classes=0 for none"
-                )
-            model.reset_classifier(classes)
-            fit = self.choose(model, adapt=True)
-        self.load(fit, model)
-        notes = self.notes(fit, wants_head)
-        # Another number of classes asks for a new head. Any other reason is news to the user.
-        if wants_head and not resize_head and classes in (None, model.num_classes):
-            notes += self._notes_on_head(model)
-        return resize_head, notes
-
-    def load(self, fit: _Fit, model: nn.Module, new_channels: Order | None = None) -> None:
-        state, tensors = model.state_dict(), fit.matched
-        keys = {name: key for key, name in respell(state).items()}
-        if self._order(fit, model, new_channels) == "first":
+    def load(self, fit: _Fit, wants_head: bool, new_channels: Order | None = None) -> list[str]:
+        """Returns notes for the user on what was left out."""
+        state, tensors = self.model.state_dict(), fit.matched
+        keys = respelled({key: key for key in state})
+        if self._order(fit, new_channels) == "first":
             tensors = move_new_channels_last(tensors)
-        model.load_state_dict(state | {keys[name]: tensor for name, tensor in tensors.items()})
-
-    def notes(self, fit: _Fit, wants_head: bool) -> list[str]:
+        self.model.load_state_dict(state | {keys[name]: x for name, x in tensors.items()})
         spare = [name for name in fit.spare if wants_head or not is_head(name)]
         note = f"{self.origin} also holds {_listed(spare)}, which the model has no place for"
         return [f"{note}. The rest was loaded"] if spare else []
 
-    def _notes_on_head(self, model: DenseNet) -> list[str]:
+    def notes_on_head(self) -> list[str]:
         """A head may have any name, and may have been saved as a state dict of its own."""
         matrices = [
             f"{'.'.join([*place, key])} {tuple(tensor.shape)}"
@@ -138,22 +156,19 @@ class Weights:
             for key, tensor in tensors.items()
             if "weight" in key and (tensor.dim() == 2 or is_head(key))
         ]
+        wanted = f"Linear({self.model.num_features}, {self.model.num_classes})"
         note = (
             f"the model's classifier is untrained: {self.origin} holds {_listed(matrices)}, but "
-            f'under "classifier" no single Linear({model.num_features}, {model.num_classes}) with '
-            'a bias. To keep that head, save it under "classifier", set model.classifier to a '
-            "module like it, and call load_weights"
+            f'under "classifier" no single {wanted} with a bias. To keep that head, save it under '
+            '"classifier", set model.classifier to a module like it, and call load_weights'
         )
         return [note] if matrices else []
 
-    def choose(
-        self, model: nn.Module, head: bool = True, key: str | None = None, adapt: bool = False
-    ) -> _Fit:
+    def choose(self, head: bool = True, key: str | None = None) -> _Fit:
         """The one state dict that fits the model."""
-        state = model.state_dict()
-        own = {name: state[given] for given, name in respell(state).items()}
+        own = respelled(self.model.state_dict())
         wanted = {name: tensor for name, tensor in own.items() if head or not is_head(name)}
-        fits = [_fit(found, wanted, head, adapt) for found in self._candidates(own, key)]
+        fits = [_Fit(found, wanted, head, self.adapt) for found in self._candidates(own, key)]
         good = [fit for fit in fits if not fit.problems]
         # A model that is pickled beside a state dict is there for its architecture.
         good = [fit for fit in good if not fit.candidate.is_whole_model] or good
@@ -187,8 +202,8 @@ class Weights:
             )
         return under
 
-    def _order(self, fit: _Fit, model: nn.Module, asked: Order | None) -> Order:
-        is_ours = any(isinstance(module, DenseNet) for module in model.modules())
+    def _order(self, fit: _Fit, asked: Order | None) -> Order:
+        is_ours = any(isinstance(module, DenseNet) for module in self.model.modules())
         if not (asked or is_ours or fit.candidate.is_renamed):
             return "last"  # as they are: someone else's model may itself put new channels first
         seen = order_in_statistics(fit.matched)
@@ -230,25 +245,9 @@ class Weights:
         return f" Left unbuilt, since that could run code: {some(names, 4)}." if names else ""
 
 
-def _fit(candidate: Candidate, own: dict[str, Tensor], head: bool, adapt: bool) -> _Fit:
-    given = {name: t for name, t in candidate.tensors.items() if head or not is_head(name)}
-    matched = {name: t for name, t in given.items() if name in own}
-    if adapt:
-        matched = {name: _adapt_filters(name, t, own[name]) for name, t in matched.items()}
-    extra = [name for name in given if name not in own and not name.endswith(_COUNTER)]
-    problems = {
-        # Files older than torch 0.4.1 have no counters.
-        "missing": [name for name in own if name not in given and not name.endswith(_COUNTER)],
-        "not in the model": [name for name in extra if not is_spare_buffer(name)],
-        "wrong size": [
-            f"{name} is {tuple(tensor.shape)}, not {tuple(own[name].shape)}"
-            for name, tensor in matched.items()
-            if tensor.shape != own[name].shape
-        ],
-    }
-    problems = {kind: names for kind, names in problems.items() if names}
-    outside = (key for key in candidate.outside if not key.endswith(_COUNTER))
-    return _Fit(candidate, matched, problems, [*filter(is_spare_buffer, extra), *outside])
+def _without_counters(names: Iterable[str]) -> list[str]:
+    """Files older than torch 0.4.1 have none."""
+    return [name for name in names if not name.endswith("num_batches_tracked")]
 
 
 def _adapt_filters(name: str, given: Tensor, own: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from .._device import autocast
 from .._text import warn
 from ..errors import InputError
 from ..inference.spec import ModelSpec
-from ..interop.weights import MismatchError, Weights
+from ..interop.weights import MismatchError, load_adapted
 from ..models.densenet import DenseNet
 from ..models.presets import IMAGENET
 from ..routes.explain import explain
@@ -45,7 +45,7 @@ def start_from_weights(model: DenseNet, config: Config, classes: list[str]) -> s
     if not path.is_file():
         raise InputError(f"--weights: {path} does not exist; name a weights file or a run's folder")
     try:
-        has_head, notes = Weights(path).adapt_into(model)
+        has_head, notes = load_adapted(model, path)
     except MismatchError as error:
         raise InputError(
             f"--weights {path} cannot be loaded into {config.model_name}; give the --model, or "
