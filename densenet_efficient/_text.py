@@ -39,6 +39,11 @@ def some(names: Sequence[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
+def bullets(lines: Sequence[str], most: int = 20) -> str:
+    """Each on an indented line of its own."""
+    return "".join(f"\n  {line}" for line in lines[:most]) + "\n  ..." * (len(lines) > most)
+
+
 def gib(size: float) -> str:
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
 

@@ -1,7 +1,8 @@
 """The package's errors. The command line reports them as a message rather than a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 import torch
@@ -29,6 +30,19 @@ def suggest(word: str, known: Iterable[str]) -> str:
 def require(purpose: str, *packages: str) -> None:
     if not all(map(find_spec, packages)):
         raise InputError(f"{purpose} needs more packages: pip install {' '.join(packages)}")
+
+
+@contextmanager
+def reading(
+    path: object, fault: str = "is truncated or damaged; replace it with a whole copy"
+) -> Iterator[None]:
+    """A damaged file can fail its reader in any way. A {} in `fault` shows that failure."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        raise InputError(f"{path} {fault.format(error)}") from None
 
 
 def is_out_of_memory(error: BaseException) -> bool:

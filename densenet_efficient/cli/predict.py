@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from .._files import write_atomically
-from .._text import Cell, table, to_csv, warn, with_progress
+from .._text import Cell, table, to_csv, warn
 from ..data.listing import EXTENSIONS, Lister
 from ..data.sheet import Sheet, fold
 from ..data.sources import is_table
@@ -113,14 +113,12 @@ def _image_files(name: str) -> list[str]:
     if not os.path.isdir(name):
         raise InputError(f"{name} is not a file or a folder")
     lister = Lister()
-    found: dict[bool, list[str]] = {True: [], False: []}
-    for path in with_progress(lister.walk(name), "listing"):
-        if not path.endswith(_SUFFIX):
-            found[lister.is_image(path)].append(path)
+    images, others = lister.scan([name])[0]
+    images = [path for path in images if not path.endswith(_SUFFIX)]
     for message in lister.warnings():
         warn(message)
-    if not found[True]:
+    if not images:
         raise InputError(f"{name} holds no images ({' '.join(EXTENSIONS)})")
-    if others := found[False]:
+    if others:
         warn(f"skipped {len(others)} files without an image's extension, such as {others[0]}")
-    return found[True]
+    return images

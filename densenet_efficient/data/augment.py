@@ -63,5 +63,4 @@ def turn_and_shift(images: Tensor, draws: Tensor) -> Tensor:
     down = [zoom * sin, zoom * cos, slack * (2 * top - 1)]
     theta = torch.stack([*across, *down], 1).view(-1, 2, 3)
     grid = F.affine_grid(theta, list(images.shape), align_corners=False)
-    turned = F.grid_sample(images, grid, align_corners=False)
-    return turned
+    return F.grid_sample(images, grid, align_corners=False)

@@ -1,80 +1,21 @@
-"""Opening an image file of any mode or depth, within a budget of memory."""
+"""Opening an image file of any format, mode or depth."""
 
 import os
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from .._text import gib
 from ..errors import InputError, RunError
 from .dicom import Dicom
 from .listing import ONLY_2D, VOLUME_EXTENSIONS, is_dicom
+from .picture import MAX_PIXELS, Picture
 
-MAX_PIXELS = 150_000_000
-WHOLE_PIXELS = 2**24  # up to here an image may be copied whole
-BUDGET_BYTES = 2**30  # for the images that are being decoded at one time
 # Pillow goes by content, not extension, and some of its other readers start programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-_STRIP_PIXELS = 2**20
 _BYTES_A_PIXEL = {"1": 1, "L": 1, "P": 1, "I;16": 2, "I;16B": 2, "I;16L": 2}  # otherwise 4
-
-
-@dataclass(frozen=True)
-class Decoded:
-    """An upright image. Only a strip of it at a time is ever converted."""
-
-    height: int
-    width: int
-    # Rows x width x (1 or 3): uint8 or, if it is deep, float32 in the file's own units.
-    rows: Callable[[int, int], np.ndarray]
-    floating: bool = False  # whether the file holds floats
-
-    def strips(self) -> Iterator[np.ndarray]:
-        step = max(1, _STRIP_PIXELS // self.width)
-        return (self.rows(top, min(top + step, self.height)) for top in range(0, self.height, step))
-
-    def extremes(self) -> tuple[float, float]:
-        """Of the finite values. Without any, the first is above the second."""
-        low, high = np.inf, -np.inf
-        for strip in self.strips():
-            if (finite := strip[np.isfinite(strip)]).size:
-                low, high = min(low, float(finite.min())), max(high, float(finite.max()))
-        return low, high
-
-
-@dataclass(frozen=True)
-class Picture:
-    """An image whose header has been read."""
-
-    shorter_side: int
-    cost: int  # bytes held while it is decoded
-    deep: bool  # its values are measurements or have more than 8 bits
-    load: Callable[[], Decoded]
-    stack: bool = False  # a TIFF of several pages, of which the first is read
-
-
-class Budget:
-    """Makes threads wait until their image fits beside the others."""
-
-    def __init__(self) -> None:
-        self.used, self.changed = 0, threading.Condition()
-
-    @contextmanager
-    def hold(self, cost: int) -> Iterator[None]:
-        with self.changed:
-            self.changed.wait_for(lambda: not self.used or self.used + cost <= BUDGET_BYTES)
-            self.used += cost
-        try:
-            yield
-        finally:
-            with self.changed:
-                self.used -= cost
-                self.changed.notify_all()
 
 
 @contextmanager
@@ -87,10 +28,7 @@ def open_picture(path: str, side: int | None = None, old_dicom: bool = False) ->
             raise InputError(f"it is a volume, and {ONLY_2D}")
         # Given a name, Pillow maps the file, and then garbles a TIFF with an EXIF rotation.
         with open(path, "rb") as file:
-            if is_dicom(path):
-                yield _dicom(Dicom(file, old_dicom))
-            else:
-                yield _deep_tiff(file) or _ordinary(file, side)
+            yield Dicom(file, old_dicom) if is_dicom(path) else _picture(file, side)
     except Image.DecompressionBombError:
         raise InputError(f"{path}: over the limit of {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
@@ -106,97 +44,87 @@ def open_picture(path: str, side: int | None = None, old_dicom: bool = False) ->
         raise InputError(f"{path}: broken image ({error})") from None
 
 
-def _check_size(width: int, height: int, bytes_a_pixel: int) -> int:
-    if width * height > MAX_PIXELS:
-        raise Image.DecompressionBombError
-    if (cost := width * height * bytes_a_pixel) > BUDGET_BYTES:
-        raise InputError(
-            f"decoding its {width}x{height} pixels takes {gib(cost)}, and the limit is "
-            f"{gib(BUDGET_BYTES)}; scale it down"
-        )
-    return cost + 7 * min(width * height, WHOLE_PIXELS)
+def _picture(file: BinaryIO, side: int | None) -> Picture:
+    start = file.read(25)
+    if start[:2] in (b"II", b"MM"):
+        from tifffile import TiffFile
 
-
-def _ordinary(file: BinaryIO, side: int | None) -> Picture:
+        pages = TiffFile(file, offset=0).pages
+        dtype, kind = pages.first.dtype, pages.first.tags.valueof("PhotometricInterpretation", 1)
+        if dtype is not None and kind <= 2 and (dtype.itemsize > 1 or dtype.kind == "i"):
+            return _DeepTiff(pages, kind)
     image = Image.open(file, formats=_FORMATS)
-    shorter = min(image.size)
-    _check_size(*image.size, 1)
-    if side:
+    if image.format == "PNG" and image.mode != "I;16" and start[24] == 16:
+        return _DeepPng(file, image)
+    if side and image.width * image.height <= MAX_PIXELS:  # the limit is on the full size
         image.draft(None, (side, side))
-    if image.format == "PNG" and image.mode != "I;16" and _bytes(file, 25)[24] == 16:
-        return _deep_png(file, image)
-    deep = image.mode == "F" or image.mode.startswith("I")
-    # WebP's decoder keeps copies of its own.
-    depth = 7 if image.format == "WEBP" else _BYTES_A_PIXEL.get(image.mode, 4)
-
-    def load() -> Decoded:
-        upright = _upright(image)
-
-        def rows(top: int, bottom: int) -> np.ndarray:
-            strip = upright.crop((0, top, upright.width, bottom))
-            return np.asarray(strip, np.float32)[..., None] if deep else _eight_bits(strip)
-
-        return Decoded(upright.height, upright.width, rows, upright.mode == "F")
-
-    stack = image.format == "TIFF" and getattr(image, "is_animated", False)
-    return Picture(shorter, _check_size(*image.size, depth), deep, load, stack)
+    return _Ordinary(image)
 
 
-def _bytes(file: BinaryIO, count: int = -1) -> bytes:
-    file.seek(0)
-    return file.read(count)
+class _Ordinary(Picture):
+    def __init__(self, image: Image.Image) -> None:
+        # WebP's decoder keeps copies of its own.
+        depth = 7 if image.format == "WEBP" else _BYTES_A_PIXEL.get(image.mode, 4)
+        super().__init__(*image.size, depth)
+        self.image, self.floating = image, image.mode == "F"
+        self.deep = self.floating or image.mode.startswith("I")
+        self.stack = image.format == "TIFF" and getattr(image, "is_animated", False)
+
+    def load(self) -> None:
+        self.image.load()  # a TIFF turns itself here, and drops the tag
+        if self.image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+            self.image.info.pop("exif", None)  # or Pillow rewrites the tags, and fails on odd ones
+            ImageOps.exif_transpose(self.image, in_place=True)
+        self.width, self.height = self.image.size
+
+    def rows(self, top: int, bottom: int) -> np.ndarray:
+        strip = self.image.crop((0, top, self.width, bottom))
+        return np.asarray(strip, np.float32)[..., None] if self.deep else _eight_bits(strip)
 
 
-def _deep_png(file: BinaryIO, image: Image.Image) -> Picture:
+class _DeepPng(Picture):
     """With colour or transparency. Pillow would keep only the high bytes."""
 
-    def load() -> Decoded:
+    def __init__(self, file: BinaryIO, image: Image.Image) -> None:
+        super().__init__(*image.size, 12)
+        self.file, self.image = file, image
+
+    def decode(self) -> np.ndarray:
         from imagecodecs import png_decode
 
-        turn = image.getexif().get(ExifTags.Base.Orientation, 1)
-        values = png_decode(_bytes(file))
-        values = _turned(values[..., : 3 if values.shape[2] > 2 else 1], turn)
-        height, width = values.shape[:2]
-        return Decoded(height, width, lambda top, bottom: values[top:bottom].astype(np.float32))
-
-    return Picture(min(image.size), _check_size(*image.size, 12), True, load)
+        turn = self.image.getexif().get(ExifTags.Base.Orientation, 1)
+        self.file.seek(0)
+        values = png_decode(self.file.read())
+        return _turned(values[..., : 3 if values.shape[2] > 2 else 1], turn)
 
 
-def _deep_tiff(file: BinaryIO) -> Picture | None:
-    """None unless it is a grey or RGB TIFF that is signed or has more than 8 bits."""
-    if _bytes(file, 2) not in (b"II", b"MM"):
-        return None
-    from tifffile import TiffFile
+class _DeepTiff(Picture):
+    """Grey or RGB, and signed or of more than 8 bits. Its `kind` is 0 where zero is white."""
 
-    pages = TiffFile(file, offset=0).pages
-    page, kind = pages.first, pages.first.tags.valueof("PhotometricInterpretation", 1)
-    bits, dtype = page.bitspersample, page.dtype
-    if dtype is None or kind > 2 or (dtype.itemsize == 1 and dtype.kind != "i"):
-        return None
-    if page.imagedepth > 1:
-        raise InputError(f"it is a volume, and {ONLY_2D}")
-    if dtype.kind == "c":
-        raise InputError("its values are complex; save their magnitudes")
-    cost = _check_size(page.imagewidth, page.imagelength, page.samplesperpixel * dtype.itemsize)
+    def __init__(self, pages: Any, kind: int) -> None:
+        page, dtype = pages.first, pages.first.dtype
+        if page.imagedepth > 1:
+            raise InputError(f"it is a volume, and {ONLY_2D}")
+        if dtype.kind == "c":
+            raise InputError("its values are complex; save their magnitudes")
+        super().__init__(page.imagewidth, page.imagelength, page.samplesperpixel * dtype.itemsize)
+        self.page, self.kind = page, kind
+        self.deep, self.floating = dtype.itemsize > 1, dtype.kind == "f"
+        self.stack = pages.is_multipage
 
-    def load() -> Decoded:
+    def decode(self) -> np.ndarray:
         # Samples lie in planes, along the first axis, or side by side, along the last.
-        stored = np.moveaxis(page.asarray(squeeze=False, maxworkers=1)[:, 0], 0, 2)
-        stored = stored.reshape(*stored.shape[:2], -1)[..., : 3 if kind == 2 else 1]
-        stored = _turned(stored, page.tags.valueof("Orientation", 1))
+        stored = np.moveaxis(self.page.asarray(squeeze=False, maxworkers=1)[:, 0], 0, 2)
+        stored = stored.reshape(*stored.shape[:2], -1)[..., : 3 if self.kind == 2 else 1]
+        return _turned(stored, self.page.tags.valueof("Orientation", 1))
 
-        def rows(top: int, bottom: int) -> np.ndarray:
-            values = stored[top:bottom]
-            if dtype.itemsize == 1:
-                return values.view(np.uint8) ^ 128
-            if kind == 0 and dtype.kind == "u":  # zero is white
-                values = 2**bits - 1 - values
-            return values.astype(np.float32)
-
-        return Decoded(len(stored), stored.shape[1], rows, dtype.kind == "f")
-
-    shorter = min(page.imagewidth, page.imagelength)
-    return Picture(shorter, cost, dtype.itemsize > 1, load, pages.is_multipage)
+    def rows(self, top: int, bottom: int) -> np.ndarray:
+        values = self.stored[top:bottom]
+        if not self.deep:
+            return values.view(np.uint8) ^ 128
+        if self.kind == 0 and values.dtype.kind == "u":
+            values = 2**self.page.bitspersample - 1 - values
+        return values.astype(np.float32)
 
 
 def _turned(values: np.ndarray, orientation: object) -> np.ndarray:
@@ -206,28 +134,7 @@ def _turned(values: np.ndarray, orientation: object) -> np.ndarray:
     return values[:, ::-1] if orientation in (2, 3, 6, 7) else values
 
 
-def _upright(image: Image.Image) -> Image.Image:
-    image.load()  # a TIFF turns itself here, and drops the tag
-    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-        image.info.pop("exif", None)  # or Pillow writes the tags back, and fails on an odd one
-        ImageOps.exif_transpose(image, in_place=True)
-    return image
-
-
 def _eight_bits(image: Image.Image) -> np.ndarray:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.atleast_3d(np.asarray(image if image.mode == "L" else image.convert("RGB")))
-
-
-def _dicom(dicom: Dicom) -> Picture:
-    header = dicom.header
-    height, width = header.Rows, header.Columns
-    # The file's bytes and the array made of them.
-    cost = _check_size(width, height, 2 * header.SamplesPerPixel * -(-header.BitsAllocated // 8))
-
-    def load() -> Decoded:
-        stored = dicom.stored()
-        return Decoded(height, width, lambda top, bottom: dicom.values(stored[top:bottom]))
-
-    return Picture(min(height, width), cost, dicom.deep, load)

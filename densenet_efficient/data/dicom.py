@@ -6,9 +6,10 @@ import numpy as np
 
 from ..errors import InputError, require
 from .listing import ONLY_2D
+from .picture import Picture
 
 
-class Dicom:
+class Dicom(Picture):
     """With `old`, as runs of checkpoint format 2 read it."""
 
     def __init__(self, file: BinaryIO, old: bool) -> None:
@@ -21,19 +22,21 @@ class Dicom:
             raise InputError("this DICOM file holds no image")
         if (frames := int(header.get("NumberOfFrames") or 1)) > 1:
             raise InputError(f"it has {frames} frames, and {ONLY_2D}")
+        # The file's bytes and the array made of them.
+        depth = 2 * header.SamplesPerPixel * -(-header.BitsAllocated // 8)
+        super().__init__(header.Columns, header.Rows, depth)
         self.kind, self.modality = header.PhotometricInterpretation, _modality(header)
         self.table = next(iter(self.modality.get("ModalityLUTSequence") or ()), None)
         self.bits = header.get("BitsStored", header.BitsAllocated)
         rescaled = (self.modality.RescaleSlope, self.modality.RescaleIntercept) != (1, 0)
         if self.kind.startswith("MONOCHROME"):
             bits = self.bits if self.table is None else self.table.LUTDescriptor[2]
-            self.deep: bool = old or rescaled or bits > 8
+            self.deep = old or rescaled or bits > 8
         else:
-            self.deep = (
-                self.kind != "PALETTE COLOR" and (header.BitsAllocated if old else self.bits) > 8
-            )
+            bits = header.BitsAllocated if old else self.bits
+            self.deep = self.kind != "PALETTE COLOR" and bits > 8
 
-    def stored(self) -> np.ndarray:
+    def decode(self) -> np.ndarray:
         from pydicom import dcmread
 
         # pydicom's reader of pixels alone fails on deflated files, and on a wrong transfer syntax.
@@ -44,10 +47,10 @@ class Dicom:
             reason = " ".join(str(error).split())
             raise InputError(f"its compression may need another decoder ({reason})") from None
 
-    def values(self, stored: np.ndarray) -> np.ndarray:
-        """Rows x width x (1 or 3): float32 if `deep`, and otherwise uint8."""
+    def rows(self, top: int, bottom: int) -> np.ndarray:
         from pydicom.pixels import apply_color_lut
 
+        stored = self.stored[top:bottom]
         if self.kind == "PALETTE COLOR":
             # Files differ in which byte of a 16-bit word holds an entry of 8 bits.
             every = np.arange(2**self.bits).astype(stored.dtype)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._device import memory_format, upload
 from .augment import SMALL_IMAGE, Augmentation, flip_and_crop, turn_and_shift
-from .examples import Examples, Pixels
+from .examples import Examples
 from .images import ImageReader
 from .workers import Workers
 
@@ -46,8 +46,7 @@ class Feed:
         """Inputs and labels for each tensor of indices. `augment` has a row for each example."""
         crop = augment if augment and not augment.gentle else None
         fetched: Iterator[Tensor]
-        if isinstance(examples, Pixels):
-            images = examples.images
+        if (images := examples.images) is not None:
             fetched = (images.index_select(0, upload(piece, images.device)) for piece in pieces)
         else:
             # A large image is cropped at its full resolution, so the workers do it.

@@ -2,7 +2,7 @@
 
 import torch
 
-from .examples import Pixels, Source
+from .examples import Examples, Source
 
 _SHAPES = ("disc", "ring", "square", "cross", "rows", "columns")
 _SIZE = 32
@@ -11,10 +11,10 @@ _SIZE = 32
 def generate() -> Source:
     source = torch.Generator().manual_seed(0)
     classes = [f"generated-{shape}" for shape in _SHAPES]
-    return Source(classes, _draw(1920, source), _draw(480, source))
+    return Source(classes, {"train": _draw(1920, source), "test": _draw(480, source)})
 
 
-def _draw(count: int, source: torch.Generator) -> Pixels:
+def _draw(count: int, source: torch.Generator) -> Examples:
     """A light shape on a dark ground, of random place, size and colour, under noise."""
 
     def uniform(low: float, high: float, *shape: int) -> torch.Tensor:
@@ -37,4 +37,4 @@ def _draw(count: int, source: torch.Generator) -> Pixels:
     labels = torch.arange(count) % len(masks)
     mask = torch.stack(masks)[labels, torch.arange(count), :, :, None]
     images = torch.where(mask, uniform(120, 225, 1, 1, 3), uniform(30, 100, 1, 1, 3))
-    return Pixels((images + uniform(-30, 30, _SIZE, _SIZE, 3)).to(torch.uint8), labels)
+    return Examples(labels, images=(images + uniform(-30, 30, _SIZE, _SIZE, 3)).to(torch.uint8))

@@ -1,50 +1,81 @@
-"""Groups, such as patients, that only the images' paths tell."""
+"""Groups, such as patients, that stay in one split: from a table's column, or from the paths."""
 
 import os
 import re
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from .._text import some
 from ..errors import InputError
-from .examples import Source
+from .config import DataConfig
+from .examples import Source, class_key
+from .labels import is_missing
+from .sheet import Column, Sheet, plain_number, whole
 
 _LIKE_A_PATIENT = re.compile(
     r"(?<![a-z])((patient|subject|sub|person|case)[-_ ]?(?=\d)|p(?=\d{4}))", re.IGNORECASE
 )
 
 
-def group_of(text: str, pattern: str) -> str:
-    """What the pattern's parentheses match, or without any all that it matches."""
-    if not (found := re.search(pattern, text)):
-        raise InputError(f"--group_pattern {pattern} matches nothing in {text}")
-    return "/".join(filter(None, found.groups())) or found[0]
+@contextmanager
+def only_warning(source: Source, lenient: bool) -> Iterator[None]:
+    """If `lenient`, a fault in the groups becomes a warning."""
+    try:
+        yield
+    except InputError as error:
+        if not lenient:
+            raise
+        source.warnings.append(
+            "these images get no groups, since " * (not source.groups) + str(error)
+        )
 
 
-def with_groups(source: Source, root: Path, pattern: str | None) -> Source:
+def groups_of_rows(sheet: Sheet, column: Column, config: DataConfig) -> list[str]:
+    if "" in column.counts:
+        raise sheet.cell_error(column, "", "; every image needs a group")
+    if missing := [*filter(is_missing, column.counts)]:
+        sheet.warnings.append(
+            f"in column {column.name}, these are each taken as one group: {some(missing)}. If they "
+            "mean unknown, one patient may be in training and in validation"
+        )
+    cells = column.cells
+    if config.group_pattern:
+        cells = [_match(cell, config.group_pattern) for cell in cells]
+    if config.reading_version > 2:
+        cells = [class_key(plain_number(cell)) for cell in cells]
+    return [whole(cell).casefold() for cell in cells]
+
+
+def group_by_path(source: Source, root: Path, pattern: str | None) -> None:
     """Without a pattern, it warns if the paths below `root` suggest one."""
-    splits, start = source.files(), os.path.join(os.path.abspath(root), "")
-    below = {
-        path: os.path.abspath(path).removeprefix(start).replace(os.sep, "/")
-        for files in splits.values()
-        for path in files.paths
-    }
+    start = os.path.join(os.path.abspath(root), "")
+    below = {x: os.path.abspath(x).removeprefix(start).replace(os.sep, "/") for x in source.paths()}
     if not pattern:
         known = len(set(source.groups.values())) or len(below)
-        return replace(source, warnings=source.warnings + _suggestion([*below.values()], known))
+        source.warnings += _suggestion([*below.values()], known)
+        return
     if not below:
         raise InputError("group_pattern needs image files, and this data set has none")
-    groups = {path: group_of(text, pattern) for path, text in below.items()}
+    groups = {path: _match(text, pattern) for path, text in below.items()}
     first: dict[str, tuple[str, str]] = {}
-    for split, files in splits.items():
-        for path in files.paths:
+    for split, examples in source.splits.items():
+        for path in examples.paths:
             other, where = first.setdefault(groups[path], (path, split))
             if where != split:
                 raise InputError(
                     f"group {groups[path]} has {other} in the {where} split, and {path} in the "
                     f"{split} split; keep it in one, or change --group_pattern"
                 )
-    note = f"{len(first):,} groups from the paths, such as {next(iter(first))}"
-    return replace(source, groups=groups, notes=[*source.notes, note])
+    source.groups = groups
+    source.notes.append(f"{len(first):,} groups from the paths, such as {next(iter(first))}")
+
+
+def _match(text: str, pattern: str) -> str:
+    """What the pattern's parentheses match, or without any all that it matches."""
+    if not (found := re.search(pattern, text)):
+        raise InputError(f"--group_pattern {pattern} matches nothing in {text}")
+    return "/".join(filter(None, found.groups())) or found[0]
 
 
 def _suggestion(paths: list[str], known: int) -> list[str]:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from .decoding import WHOLE_PIXELS, Decoded, Picture, open_picture
+from .decoding import open_picture
+from .picture import WHOLE_PIXELS, Picture
 
 Box = tuple[float, float, float, float]
 
@@ -30,7 +31,8 @@ class ImageReader:
         With `draws` (see `Augmentation`) it shows a random region, perhaps mirrored.
         """
         with self.open(path) as picture:
-            return self.square(picture.load(), draws)
+            picture.load()
+            return self.square(picture, draws)
 
     def open(self, path: str) -> AbstractContextManager[Picture]:
         # JPEG decodes faster at a smaller scale, and this side still leaves enough to crop.
@@ -40,7 +42,7 @@ class ImageReader:
     def fixed_window(self) -> Sequence[float] | None:
         return None if isinstance(self.window, str) else self.window
 
-    def square(self, image: Decoded, draws: Sequence[float] | None = None) -> np.ndarray:
+    def square(self, image: Picture, draws: Sequence[float] | None = None) -> np.ndarray:
         width = height = size = self.size
         box: Box = (0, 0, image.width, image.height)
         if draws or self.fit == "crop":
@@ -57,7 +59,7 @@ class ImageReader:
         out[top : top + height, left : left + width] = scaled
         return out[:, ::-1] if draws and draws[0] < 0.5 else out
 
-    def _levels(self, image: Decoded) -> Iterator[np.ndarray]:
+    def _levels(self, image: Picture) -> Iterator[np.ndarray]:
         white, own = 0, self.window == "image"
         low, high = image.extremes() if own else self.fixed_window or (0, 0)
         for strip in image.strips():
@@ -73,7 +75,7 @@ class ImageReader:
             yield strip
 
 
-def _white(image: Decoded) -> int:
+def _white(image: Picture) -> int:
     if not image.floating:
         return 65535
     return 1 if max(np.nan_to_num(strip).max() for strip in image.strips()) <= 1 else 255

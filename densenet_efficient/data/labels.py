@@ -21,7 +21,9 @@ _ABOUT = re.compile(  # they describe an image, and are labels only if a flag sa
     r"id|index|(patient)?(sex|gender|age)|(is)?(fe)?male|k?fold|notes?|comments?|date"
     r"|is(valid|val|test|train)|followup#?|width|height"
 )
-_UNCERTAIN, _BLANK = -1, -2
+# Of an image's rows the highest counts: 1 outranks uncertain, then 0, then blank.
+_UNCERTAIN, _BLANK = 0.5, UNKNOWN
+_NUMBERS = {1.0: 1, 0.0: 0, -1.0: _UNCERTAIN}
 _STATES = {
     **dict.fromkeys(("true", "yes", "y"), 1),
     **dict.fromkeys(("false", "no", "n"), 0),
@@ -33,12 +35,11 @@ _BRACKETS = re.compile(r"\[.*\]", re.DOTALL)
 
 
 @lru_cache(4096)
-def _state(cell: str) -> int | None:
+def _state(cell: str) -> float | None:
     """What a cell says of a finding, if it says anything."""
     text = fold(cell) if cell.isalpha() else plain_number(cell).lower()
     with suppress(ValueError):
-        if (number := float(text.replace(",", "."))) in (1, 0, _UNCERTAIN):
-            return int(number)
+        return _NUMBERS.get(float(text.replace(",", ".")), _STATES.get(text))
     return _STATES.get(text)
 
 
@@ -63,8 +64,9 @@ def is_no_finding(name: str) -> bool:
     return fold(name) in ("", "nofinding", "nofindings", "none")
 
 
-def label_columns(sheet: Sheet, rest: list[Column]) -> list[Column]:
-    """Those of `rest` that hold the labels, where no other reading is likely."""
+def label_columns(sheet: Sheet) -> list[Column]:
+    """The unused ones that hold the labels, where no other reading is likely."""
+    rest = sheet.unused()
     possible = [
         column
         for column in rest
@@ -85,8 +87,8 @@ def label_columns(sheet: Sheet, rest: list[Column]) -> list[Column]:
             f"{sheet.path}: cannot tell which columns hold the labels ({names}). Name one column "
             "of classes or of a|b lists, or several of findings, with --label_columns A,B"
         )
-    used, texts = set(found), []
-    for column in (column for column in possible if column not in used):
+    texts, found = [], [*map(sheet.use, found)]
+    for column in (column for column in possible if column not in sheet.used):
         odd = _odd_cells(column)
         few = sum(column.counts[cell] for cell in odd) < 3
         if is_finding(column) or (few and {0, 1} & set(map(_state, column.counts))):
@@ -102,7 +104,7 @@ def label_columns(sheet: Sheet, rest: list[Column]) -> list[Column]:
             f"the yes/no columns are learnt, and not the classes in {some(texts, 6)}; "
             "--label_columns chooses"
         )
-    return [sheet.checked(column) for column in found]
+    return found
 
 
 def _repeats(column: Column) -> bool:
@@ -130,7 +132,6 @@ class Labels:
         self.old = config.reading_version < 3
         self.lists = False  # whether a row lists what is present, so that all else is absent
         self.first_seen: list[int] = []  # the outputs in the table's order
-        self.uncertain: Tensor | None = None  # 1 where a finding's -1 stays unknown
         column, fills = columns[0], config.blank or config.uncertain
         # Alone, a column with a third number may as well hold classes.
         alone = is_finding(column) and not any(whole(x).isdecimal() for x in _odd_cells(column))
@@ -148,6 +149,30 @@ class Labels:
         places = {cell: place for place, cell in enumerate(column.counts)}
         self.values = values[[places[cell] for cell in column.cells]]
         self._doubt(column)
+
+    def of_images(self, images: list[list[int]]) -> Tensor:
+        """The labels of images, from the rows that name each."""
+        several = {index: rows for index, rows in enumerate(images) if rows[1:]}
+        if self.values.dim() == 1:
+            classes = self.values.tolist()
+            if mixed := [rows for rows in several.values() if len({classes[x] for x in rows}) > 1]:
+                self._classes_to_findings(mixed)
+        labels = self.values[[rows[0] for rows in images]]
+        for index, rows in several.items():
+            labels[index] = self.values[rows].amax(0)
+        if labels.is_floating_point():
+            return labels.masked_fill_(labels == _UNCERTAIN, UNKNOWN).char()
+        return labels
+
+    def _classes_to_findings(self, mixed: list[list[int]]) -> None:
+        numbers = [str(self.sheet.numbers[row]) for row in mixed[0]]
+        self.sheet.warnings.append(
+            f"{len(mixed):,} images have rows with different labels, as rows {some(numbers)} do, "
+            "so each label is learnt as a finding. If an image has one class, correct those rows"
+        )
+        kept = {label: name for label, name in enumerate(self.names) if not is_no_finding(name)}
+        self.values = (self.values[:, None] == torch.tensor([*kept])).char()
+        self.names, self.lists, self.first_seen = [*kept.values()], True, []
 
     def _one_hot(self, column: Column) -> bool:
         """Cells such as [0, 1, 0] are classes."""
@@ -172,10 +197,9 @@ class Labels:
                     "; a finding must be 1, 0, -1 or blank. If that column is no finding, name "
                     "those that are with --label_columns",
                 )
-        states = torch.tensor([[*map(_state, x.cells)] for x in columns], dtype=torch.int8).T
-        labels = states.contiguous().clamp(min=UNKNOWN)
+        labels = torch.tensor([[*map(_state, x.cells)] for x in columns], dtype=torch.half).T
         for flag, state, cells in (("blank", _BLANK, "blank"), ("uncertain", _UNCERTAIN, "-1")):
-            meaning, where = getattr(self.config, flag), states == state
+            meaning, where = getattr(self.config, flag), labels == state
             if meaning in ("0", "1"):
                 labels[where] = int(meaning)
             elif meaning is None and (share := int(where.sum()) / where.numel()) >= _MANY_UNKNOWN:
@@ -183,11 +207,10 @@ class Labels:
                     f"{share:.0%} of the findings' cells are {cells}, and are skipped as unknown. "
                     f"If that means absent, add --{flag} 0; --{flag} unknown keeps it so"
                 )
-        self.uncertain = ((states == _UNCERTAIN) & (labels == UNKNOWN)).char()
         note = f"findings from columns {some([column.name for column in columns], 30)}"
-        unknown = int((labels == UNKNOWN).sum())
+        unknown = int(((labels == _BLANK) | (labels == _UNCERTAIN)).sum())
         sheet.notes.append(note + (f"; {unknown:,} cells unknown" if unknown else ""))
-        return labels
+        return labels.contiguous()
 
     def _classes(self, column: Column) -> tuple[list[str], Tensor]:
         """With a label for each distinct cell."""
@@ -222,9 +245,8 @@ class Labels:
             [[x.strip() for x in xs if not is_no_finding(x)] for xs in items]
         )
         labels = torch.zeros(len(cells), len(names), dtype=torch.int8)
-        labels[
-            [at for at, row in enumerate(rows) for _ in row], [x for row in rows for x in row]
-        ] = 1
+        for label, row in zip(labels.numpy(), rows):
+            label[row] = 1
         if printed:  # there, no finding is written []
             labels[[_state(cell) == _BLANK for cell in cells]] = UNKNOWN
         self.sheet.notes.append(

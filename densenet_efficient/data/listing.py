@@ -1,11 +1,11 @@
 """Finding image files under a folder."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .._text import some
+from .._text import some, with_progress
 
 PICTURE_EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif"),
@@ -59,6 +59,17 @@ class Lister:
             real = chain[-1] + os.sep + entry.name
             if (real := os.path.realpath(real) if entry.is_symlink() else real) not in chain:
                 yield from self.walk(entry.path, (*chain, real))
+
+    def scan(self, folders: Sequence[str | Path]) -> list[tuple[list[str], list[str]]]:
+        """The images below each folder, and its other files."""
+        found = [(list[str](), list[str]()) for _ in folders]
+        walked = ((lists, x) for lists, folder in zip(found, folders) for x in self.walk(folder))
+        for (images, others), path in with_progress(walked, "listing"):
+            (images if self.is_image(path) else others).append(path)
+        return found
+
+    def loose_images(self, folder: Path) -> list[str]:
+        return [e.path for e in self.entries(folder) if not e.is_dir() and self.is_image(e.path)]
 
     def is_image(self, path: str) -> bool:
         if path.lower().endswith(VOLUME_EXTENSIONS):

@@ -5,32 +5,24 @@ memory. Stand-ins collect the shape, type and bytes, and `np.frombuffer` makes t
 """
 
 import io
-import pickle
 import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..errors import InputError
+from ..errors import InputError, reading
 from ..interop.unpickling import Restorable, RestrictedUnpickler
-
-
-class _Forbidden(pickle.UnpicklingError):
-    pass
-
-
-def _text(value: Any) -> Any:
-    return value.decode("utf-8", "replace") if isinstance(value, bytes) else value
 
 
 class _Dtype(Restorable):
     def __init__(self, code: Any, *_: object) -> None:
-        if not re.fullmatch(r"[iuf][1248]", _text(code)):
-            raise _Forbidden(f"an array of type {_text(code)!r}")
-        self.dtype = np.dtype(_text(code))
+        if not re.fullmatch(r"[iuf][1248]", code := _plain(code)):
+            raise InputError(f"an array of type {code!r}")
+        self.dtype = np.dtype(code)
 
     def restore(self, state: tuple[Any, ...]) -> None:
-        self.dtype = self.dtype.newbyteorder(_text(state[1]))
+        self.dtype = self.dtype.newbyteorder(_plain(state[1]))
 
 
 class _Array(Restorable):
@@ -64,26 +56,26 @@ _STAND_INS = {
 
 class _Unpickler(RestrictedUnpickler):
     def stand_in(self, name: str) -> object:
-        full_name = name.replace("numpy._core.", "numpy.core.")
-        if full_name not in _STAND_INS:
-            raise _Forbidden(full_name)
-        return _STAND_INS[full_name]
+        if (name := name.replace("numpy._core.", "numpy.core.")) not in _STAND_INS:
+            raise InputError(name)
+        return _STAND_INS[name]
 
 
-def read_pickle(content: bytes, where: str) -> dict[str, Any]:
+def read_pickle(content: bytes, where: Path) -> dict[str, Any]:
     """A pickled dictionary from Python 2 or 3, with text for keys and in lists of names."""
-    try:
-        loaded = _Unpickler(io.BytesIO(content), encoding="bytes").load()
-        return {_text(key): _plain(value) for key, value in loaded.items()}
-    except _Forbidden as error:
-        raise InputError(
-            f"{where} asks for {error}; a data set may hold only numeric arrays, lists and text"
-        ) from None
-    except Exception:
-        raise InputError(f"{where} is truncated or damaged; replace it with a whole copy") from None
+    with reading(where):
+        try:
+            loaded = _Unpickler(io.BytesIO(content), encoding="bytes").load()
+        except InputError as error:
+            raise InputError(
+                f"{where} asks for {error}; a data set may hold only numeric arrays, lists and text"
+            ) from None
+        return {_plain(key): _plain(value) for key, value in loaded.items()}
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, _Array):
-        return value.array
-    return [_text(item) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_plain(item) if isinstance(item, bytes) else item for item in value]
+    if isinstance(value, bytes):
+        return value.decode("utf-8", "replace")
+    return value.array if isinstance(value, _Array) else value

@@ -6,21 +6,19 @@ import io
 import os
 import re
 import unicodedata
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from decimal import Decimal
 from functools import cache
 from pathlib import Path
 
-from .._text import decode, some
-from ..errors import InputError, require, suggest
-from .listing import EXTENSIONS
-from .locator import Locator
+from .._text import bullets, decode, some
+from ..errors import InputError, reading, require, suggest
+from .listing import EXTENSIONS, Lister
+from .locator import Find, finders
 
 TABLE_EXTENSIONS = (".csv", ".csv.gz", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls", ".ods")
 MAX_BYTES = 2**29
-_MISSING_SHOWN = 10
 _IMAGE_ON_A_NEW_LINE = re.compile(rf"\n.*({'|'.join(map(re.escape, EXTENSIONS))})", re.IGNORECASE)
 # Columns' names, folded.
 IMAGE_NAMES = re.compile(r"(image|img|file|path)(name|path|id|index|file)?s?")
@@ -67,8 +65,8 @@ class Sheet:
         if not path.is_file():
             raise InputError(f"{path} must be a table: a CSV or Excel file")
         self.path, self.notes, self.warnings = path, list[str](), list[str]()
-        self.locator = Locator(Path(os.path.abspath(path)).parent)
-        self._files, self._folders = map(_by_cell, (self.locator.files, self.locator.folders))
+        self.folder, self.lister = Path(os.path.abspath(path)).parent, Lister()
+        self._files, self._folders = map(_by_cell, finders(self.folder, self.lister))
         rows = read_rows(path)
         start = self._header_index(rows)
         self.header_row, header = rows[start] if start >= 0 else (0, ("file",))
@@ -83,6 +81,7 @@ class Sheet:
                 )
         padded = (cells + ("",) * (width - len(cells)) for _, cells in body)
         self.columns = [Column(name, [*cells]) for name, cells in zip(header, zip(*padded)) if name]
+        self.used: set[Column] = set()
         self.by_key: dict[str, list[Column]] = {}
         for column in self.columns:
             self.by_key.setdefault(column.key, []).append(column)
@@ -97,10 +96,14 @@ class Sheet:
         if not (found := self.by_key.get(fold(name))):
             names = [column.name for column in self.columns]
             raise InputError(f"{flag}: {self.path} has no column {name!r}; {suggest(name, names)}")
-        return self.checked(found[0])
+        return self.use(found[0])
 
-    def checked(self, column: Column) -> Column:
-        """For one that is used. The others may hold anything."""
+    def unused(self) -> list[Column]:
+        return [column for column in self.columns if column not in self.used]
+
+    def use(self, column: Column) -> Column:
+        """Checks it, since only unused columns may hold anything."""
+        self.used.add(column)
         if len(self.by_key[column.key]) > 1:
             raise InputError(
                 f"{self.path}, row {self.header_row}: two columns are named {column.name!r}"
@@ -133,7 +136,7 @@ class Sheet:
         if len(found) != 1:
             names = some([column.name for column in found or self.columns], 12)
             raise InputError(f"{self.path}: name the images' column with --image_column ({names})")
-        return self.checked(found[0])
+        return self.use(found[0])
 
     def images(self, column: Column, skip_missing: bool) -> list[list[str]]:
         """Each row's file, or all the images in its folder."""
@@ -141,23 +144,20 @@ class Sheet:
         for number, cell in zip(self.numbers, column.cells):
             paths = found = self._files(cell)
             if not found and len(found := self._folders(cell)) == 1:
-                paths = self.locator.images_in(found[0])
+                paths = self.lister.scan(found)[0][0]
             images.append(paths)
             if len(found) > 1:
                 unclear[number] = f"{cell} could be {found[0]} or {found[1]}; write its path"
             elif not cell:
                 missing[number] = f"{column.name} is empty"
             elif not paths:
-                missing[number] = f"no file {cell} in or below {self.locator.folder}"
-        skipping = skip_missing and any(images)
-        problems = sorted((unclear if skipping else missing | unclear).items())
-        if problems:
+                missing[number] = f"no file {cell} in or below {self.folder}"
+        if problems := unclear if skip_missing and any(images) else missing | unclear:
             hint = " (--skip_missing goes on without them)" * bool(missing and not skip_missing)
-            lines = [f"row {number}: {text}" for number, text in problems[:_MISSING_SHOWN]]
-            lines += ["..."] if problems[_MISSING_SHOWN:] else []
+            lines = [f"row {number}: {problems[number]}" for number in sorted(problems)]
             raise InputError(
                 f"{self.path}: cannot find the images of {len(problems)} of {len(images)} "
-                f"rows{hint}:\n  " + "\n  ".join(lines + self.locator.lister.warnings())
+                f"rows{hint}:{bullets(lines, 10)}{bullets(self.lister.warnings())}"
             )
         if missing:
             self.warnings.append(
@@ -176,22 +176,25 @@ class Sheet:
                     return self._header_above(rows, first, names_image is _has_extension)
         raise InputError(
             f"{self.path} names no image file. It needs a header and then a row for each image, "
-            f"with its path from {self.locator.folder} or the name of a file below that"
-            + "".join(f"\n{warning}" for warning in self.locator.lister.warnings())
+            f"with its path from {self.folder} or the name of a file below that"
+            + "".join(f"\n{warning}" for warning in self.lister.warnings())
         )
 
     def _header_above(self, rows: list[Row], first: int, by_extension: bool) -> int:
-        if not any(any(cells[1:]) for _, cells in rows):
-            return first - 1 if by_extension else min(first - 1, 0)
-        header = _past_values(rows, first)
-        if not by_extension:
-            # The rows above may name missing files, so take the first that is as full.
-            filled = [sum(map(bool, cells[1:])) for _, cells in rows[: min(first, 100)]]
-            header = filled.index(max(filled)) if filled else -1
-        for index, (_, cells) in enumerate(rows[: min(first, 100)]):  # units may lie between
-            if sum(map(bool, cells)) > 1 and any(IMAGE_NAMES.fullmatch(fold(x)) for x in cells):
-                header = index
-        if header < 0 or sum(map(bool, rows[header][1])) < 2:
+        """It is -1 for a bare list of files."""
+        above = [cells for _, cells in rows[: min(first, 100)]]
+        if named := [index for index, cells in enumerate(above) if _names_image_column(cells)]:
+            return named[-1]  # units may lie between
+        if by_extension:
+            # A row whose file lacks its extension, or has it mistyped, shares cells with the rows
+            # below it, as a header does not.
+            values = {x for _, cells in rows[first:][:1000] for x in enumerate(cells) if x[1]}
+            header = first - 1
+            while header > 0 and not values.isdisjoint(enumerate(rows[header][1])):
+                header -= 1
+        else:  # the rows above may name missing files, so take the first that is as full
+            header = max(range(len(above)), key=lambda at: _filled(above[at][1:]), default=-1)
+        if (header < 0 or _filled(rows[header][1]) < 2) and any(any(x[1:]) for _, x in rows):
             raise InputError(
                 f"{self.path}, row {rows[first][0]}: the row above the first image must name "
                 "the columns, at least two, such as file,label"
@@ -199,7 +202,7 @@ class Sheet:
         return header
 
 
-def _by_cell(find: Callable[[str], list[str]]) -> Callable[[str], list[str]]:
+def _by_cell(find: Find) -> Find:
     """It also tries 17 for 17.0."""
     return cache(lambda cell: find(cell) or (find(name) if (name := whole(cell)) != cell else []))
 
@@ -208,16 +211,12 @@ def _has_extension(cell: str) -> bool:
     return cell.lower().endswith(EXTENSIONS)
 
 
-def _past_values(rows: list[Row], first: int) -> int:
-    """The nearest row above `first` that shares no cell with its columns, as a header does not.
+def _filled(cells: tuple[str, ...]) -> int:
+    return sum(map(bool, cells))
 
-    A row whose file lacks its extension, or has it mistyped, must not be taken for the header.
-    """
-    values = {pair for _, cells in rows[first:][:1000] for pair in enumerate(cells) if pair[1]}
-    index = first - 1
-    while index > 0 and not values.isdisjoint(enumerate(rows[index][1])):
-        index -= 1
-    return index
+
+def _names_image_column(cells: tuple[str, ...]) -> bool:
+    return _filled(cells) > 1 and any(IMAGE_NAMES.fullmatch(fold(cell)) for cell in cells)
 
 
 def read_rows(path: Path) -> list[Row]:
@@ -236,11 +235,8 @@ def read_rows(path: Path) -> list[Row]:
 def _content(path: Path) -> bytes:
     if path.suffix.lower() != ".gz":
         return path.read_bytes()
-    try:
-        with gzip.open(path) as file:
-            return file.read(MAX_BYTES + 1)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is not a whole gzip file ({error})") from None
+    with reading(path, "is not a whole gzip file ({})"), gzip.open(path) as file:
+        return file.read(MAX_BYTES + 1)
 
 
 def _clean(cell: str) -> str:
@@ -275,18 +271,14 @@ def _workbook(path: Path, raw: bytes) -> list[list[str]]:
     require(str(path), "openpyxl")
     from openpyxl import load_workbook
 
-    try:
-        sheets = {}
+    sheets = {}
+    with reading(path, "is not a whole Excel workbook ({})"):
         for sheet in load_workbook(io.BytesIO(raw), read_only=True, data_only=True).worksheets:
             sheet.reset_dimensions()  # some programs write them wrongly
             rows = [["" if x is None else str(x) for x in row] for row in sheet.values]
             if any(map(any, rows)):
                 width = max(map(len, rows))
                 sheets[sheet.title] = [row + [""] * (width - len(row)) for row in rows]
-    except MemoryError:
-        raise
-    except Exception as error:  # a damaged workbook can fail in any way
-        raise InputError(f"{path} is not a whole Excel workbook ({error})") from None
     if len(sheets) > 1:
         raise InputError(f"{path} has several sheets ({some(list(sheets))}); save one as CSV")
     return next(iter(sheets.values()), [])

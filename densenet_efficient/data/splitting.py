@@ -7,12 +7,37 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from .config import DataConfig
+from .examples import Examples, Source, join_files
 from .seeds import generator
 
 
-def at_random(
-    count: int, groups: list[str] | None, wanted: int, seed: int
-) -> tuple[Tensor, Tensor]:
+def hold_out(source: Source, config: DataConfig) -> int | None:
+    """Move validation images out of the training split, and return how many were asked for."""
+    train, wanted = source.train, config.valid_size
+    if config.folds and config.fold is not None:
+        source.notes.append(f"validating on fold {config.fold} of 0 to {config.folds - 1}")
+        if source.valid:
+            train = join_files([train, source.valid])
+            source.notes.append("the folds are cut from the training and the validation split")
+        if train.paths:  # by path, so that runs with other image sizes get the same folds
+            train = train.take(torch.from_numpy(np.argsort(train.paths, kind="stable")))
+        parts = _by_fold(train.labels, groups_of(train, source), config.folds, config.fold)
+    else:
+        if wanted is None:
+            wanted = 0 if source.valid else min(5000, len(train) // 10)
+        if not wanted:
+            return 0
+        parts = _at_random(len(train), groups_of(train, source), wanted, config.seed)
+    source.splits["train"], source.splits["valid"] = map(train.take, parts)
+    return wanted
+
+
+def groups_of(examples: Examples, source: Source) -> list[str]:
+    return [source.groups[path] for path in examples.paths] if source.groups else []
+
+
+def _at_random(count: int, groups: list[str], wanted: int, seed: int) -> tuple[Tensor, Tensor]:
     """Indices for training and for validation, which gets whole groups nearest to `wanted`."""
     if wanted >= count:
         raise InputError(f"valid_size is {wanted}; it must be below the {count} training images")
@@ -30,9 +55,7 @@ def at_random(
     return order[wanted:], order[:wanted]
 
 
-def by_fold(
-    labels: Tensor, groups: list[str] | None, folds: int, fold: int
-) -> tuple[Tensor, Tensor]:
+def _by_fold(labels: Tensor, groups: list[str], folds: int, fold: int) -> tuple[Tensor, Tensor]:
     """Likewise. The seed plays no part, so that the K runs may each have their own."""
     from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold  # slow to import
 

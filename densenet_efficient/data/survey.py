@@ -3,23 +3,26 @@
 import hashlib
 import os
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import NamedTuple, TypeVar
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from .._text import some, with_progress
+from .._text import bullets, some, with_progress
 from ..errors import InputError
-from .decoding import Budget, Decoded, Picture, open_picture
-from .examples import Files
+from . import picture as limits
+from .decoding import open_picture
+from .examples import Examples
 from .images import ImageReader
+from .picture import Picture
 
 T = TypeVar("T")
-
-_BROKEN_SHOWN = 20
 
 
 class Facts(NamedTuple):
@@ -31,12 +34,12 @@ class Facts(NamedTuple):
     stack: bool
 
 
-def typical_size(files: Files) -> int:
+def typical_size(paths: list[str]) -> int:
     """The median shorter side of a sample. The survey names the files that are broken."""
     sides = []
-    for path in files.paths[:: max(1, len(files) // 200)]:
+    for path in paths[:: max(1, len(paths) // 200)]:
         with suppress(InputError), open_picture(path) as picture:
-            sides.append(picture.shorter_side)
+            sides.append(min(picture.width, picture.height))
     return statistics.median_low(sides or [32])
 
 
@@ -52,42 +55,39 @@ def survey(
 ) -> tuple[dict[str, Facts], list[str]]:
     """Facts of the files that can be read, and what is wrong with each of the others."""
 
-    def facts(picture: Picture, image: Decoded) -> Facts:
+    def facts(image: Picture) -> Facts:
         extremes, quantiles = None, None
-        if picture.deep:
+        if image.deep:
             step = max(1, min(image.height, image.width) // 64)
             sample = np.concatenate([x[::step, ::step].flatten() for x in image.strips()])
             extremes = image.extremes()
             quantiles = np.sort(sample)[(2 * np.arange(25) + 1) * len(sample) // 50]
         pixels = reader.square(image) if keep else None
         digest = digest_of(image.width, image.strips())
-        return Facts(digest, extremes, quantiles, picture.cost, pixels, picture.stack)
+        return Facts(digest, extremes, quantiles, image.cost, pixels, image.stack)
 
-    results = dict(zip(paths, _each(paths, reader, facts)))
-    broken = [str(x) for x in results.values() if isinstance(x, InputError)]
-    return {path: x for path, x in results.items() if isinstance(x, Facts)}, broken
+    return _each(paths, reader, facts)
 
 
 def skipped(broken: list[str], total: int, may_skip: bool) -> list[str]:
     """A warning of the files that cannot be read, or else an error."""
     if broken and not (may_skip and len(broken) < total):
-        more = ["..."] if broken[_BROKEN_SHOWN:] else []
         raise InputError(
             f"cannot read {len(broken)} of {total} images"
             + (" (--skip_missing goes on without them)" if len(broken) < total else "")
-            + "\n  ".join([":", *sorted(broken)[:_BROKEN_SHOWN], *more])
+            + f":{bullets(sorted(broken))}"
         )
     warning = f"skipped {len(broken):,} of {total:,} images, which cannot be read: {some(broken)}"
     return [warning] if broken else []
 
 
-def read_all(paths: Sequence[str], reader: ImageReader) -> np.ndarray:
-    images = _each(paths, reader, lambda _, image: reader.square(image))
-    skipped([str(x) for x in images if isinstance(x, InputError)], len(paths), may_skip=False)
-    return np.stack([x for x in images if isinstance(x, np.ndarray)])
+def read_all(paths: Sequence[str], reader: ImageReader) -> Tensor:
+    images, broken = _each(paths, reader, reader.square)
+    skipped(broken, len(paths), may_skip=False)
+    return torch.from_numpy(np.stack([images[path] for path in paths]))
 
 
-def repeats(splits: dict[str, Files], facts: dict[str, Facts]) -> list[str]:
+def repeats(splits: dict[str, Examples], facts: dict[str, Facts]) -> list[str]:
     """Warnings of images that appear under two labels, or in two splits."""
     first: dict[bytes, tuple[str, object, str]] = {}
     labels, leaks = [], []
@@ -136,23 +136,45 @@ def depth_notes(facts: dict[str, Facts], reader: ImageReader) -> list[str]:
     return [note] if shallow and reader.fixed_window else []
 
 
-def _each(
-    paths: Sequence[str], reader: ImageReader, use: Callable[[Picture, Decoded], T]
-) -> list[T | InputError]:
-    budget = Budget()
+class Budget:
+    """Makes threads wait until their image fits beside the others."""
 
-    def read(path: str) -> T | InputError:
+    def __init__(self) -> None:
+        self.used, self.changed = 0, threading.Condition()
+
+    @contextmanager
+    def hold(self, cost: int) -> Iterator[None]:
+        with self.changed:
+            self.changed.wait_for(lambda: not self.used or self.used + cost <= limits.BUDGET_BYTES)
+            self.used += cost
+        try:
+            yield
+        finally:
+            with self.changed:
+                self.used -= cost
+                self.changed.notify_all()
+
+
+def _each(
+    paths: Sequence[str], reader: ImageReader, use: Callable[[Picture], T]
+) -> tuple[dict[str, T], list[str]]:
+    budget, paths = Budget(), list(dict.fromkeys(paths))
+
+    def read(path: str) -> T | str:
         try:
             with reader.open(path) as picture, budget.hold(picture.cost):
-                return use(picture, picture.load())
+                picture.load()
+                return use(picture)
         except InputError as error:
-            return InputError(str(error))  # without the frames, which hold pixels
+            return str(error)  # without the frames, which hold pixels
 
     threads = min(os.cpu_count() or 1, 16)
     step = max(1, min(64, len(paths) // (4 * threads)))
     pool = ThreadPoolExecutor(threads)
     try:
         parts = pool.map(lambda at: [*map(read, paths[at : at + step])], range(0, len(paths), step))
-        return list(with_progress(chain.from_iterable(parts), "checking images", len(paths)))
+        results = list(with_progress(chain.from_iterable(parts), "checking images", len(paths)))
     finally:
         pool.shutdown(cancel_futures=True)
+    broken = [x for x in results if isinstance(x, str)]
+    return {path: x for path, x in zip(paths, results) if not isinstance(x, str)}, broken

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from .._keys import integer_variable
 from ..errors import InputError, RunError
-from . import decoding
+from . import picture
 from .images import ImageReader
 
 Job = tuple[list[str], list[list[float]] | None]  # a batch's files, and each one's draws
@@ -35,7 +35,7 @@ def worker_count(asked: int | None, decoding_cost: int) -> int:
         return asked
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     share = (cores or 1) // max(1, integer_variable("LOCAL_WORLD_SIZE", 1))
-    return max(1, min(8, share, decoding.BUDGET_BYTES // max(1, decoding_cost)))
+    return max(1, min(8, share, picture.BUDGET_BYTES // max(1, decoding_cost)))
 
 
 class Workers:

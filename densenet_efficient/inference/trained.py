@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .._text import warn
-from ..data.examples import Examples, Pixels
-from ..data.prepare import MAX_RESIDENT_BYTES, marks, with_channels
+from ..data.examples import Examples
+from ..data.prepare import MAX_RESIDENT_BYTES, marks, stacked, with_channels
 from ..data.survey import Facts, depth_notes, losses, skipped, survey
 from ..data.workers import worker_count
 from ..errors import InputError
@@ -71,7 +70,7 @@ class TrainedModel:
     ) -> tuple[Scores, list[str], Tensor]:
         """The scores, and each image's path (or number) and mark."""
         reader, workers = self.spec.reader, 0
-        if isinstance(examples, Pixels):
+        if not examples.paths:
             names, marked = [*map(str, range(len(examples)))], marks(examples, {})
             examples = with_channels(examples, reader.channels)
         else:
@@ -84,7 +83,7 @@ class TrainedModel:
             names, marked = examples.paths, marks(examples, facts)
             workers = worker_count(None, max(x.cost for x in facts.values()))
             if keep:
-                examples = Pixels(_stacked([facts[path] for path in names]), examples.labels)
+                examples = Examples(examples.labels, images=stacked(names, facts))
         pieces = list(torch.arange(len(examples)).split(batch_size))
         with closing(self.spec.feed(self.device, workers)) as feed:
             return Scores.join(score(self.frozen, feed.batches(examples, pieces))), names, marked
@@ -100,7 +99,7 @@ class TrainedModel:
                 warn(message)
             seen |= {path: x._replace(pixels=None) for path, x in facts.items()}
             if readable := [path for path in batch if path in facts]:
-                inputs = feed.inputs(_stacked([facts[path] for path in readable]))
+                inputs = feed.inputs(stacked(readable, facts))
                 logits = self.frozen.forward_head(maps := self.frozen.forward_features(inputs))
                 chances = logits.sigmoid() if self.spec.multi_label else logits.softmax(1)
                 yield from zip(readable, map(Prediction, chances.cpu(), maps))
@@ -117,7 +116,3 @@ class TrainedModel:
     def _warn_of(self, facts: dict[str, Facts]) -> None:
         for message in (*losses(facts, self.spec.reader), *depth_notes(facts, self.spec.reader)):
             warn(message)
-
-
-def _stacked(facts: list[Facts]) -> Tensor:
-    return torch.from_numpy(np.stack([x.pixels for x in facts if x.pixels is not None]))

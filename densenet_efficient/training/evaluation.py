@@ -55,7 +55,7 @@ def evaluate(
     skips = [x for x in (*source.notes, *source.warnings) if x.startswith("skipped")]
     for message in dict.fromkeys(skips + ([] if own else source.warnings)):  # training said its own
         warn(message)
-    examples = relabel(examples, source.classes, spec.classes, spec.multi_label, source.lists)
+    examples = relabel(examples, source, spec.classes, spec.multi_label)
     scores, files, marks = trained.evaluate(examples, batch_size, config.skip_missing)
 
     seen = torch.isin(marks, run.trained_on()).tolist()
@@ -116,7 +116,7 @@ class _Run:
                 f"the images in {self.config.data} have changed since training, so the run's "
                 "validation split is lost; name images that it has not seen with --data"
             )
-        return data.files.get("valid", data.valid)
+        return data.valid
 
     def trained_on(self) -> Tensor:
         if self.checkpoint and self.checkpoint.trained_on is not None:
@@ -135,8 +135,7 @@ class _Run:
         if not (data and data.valid):
             warn("there are no validation images to choose thresholds on, and so no sensitivity")
             return None
-        valid = data.files.get("valid", data.valid)
-        return self.trained.evaluate(valid, batch_size)[0].thresholds()
+        return self.trained.evaluate(data.valid, batch_size)[0].thresholds()
 
     @cached_property
     def _loaded(self) -> Data:

@@ -8,7 +8,6 @@ import sys
 import torch
 
 from .._text import say, table, warn
-from ..data.examples import Pixels
 from .config import Config
 from .loop import Trainer
 from .report import headline
@@ -36,7 +35,7 @@ def summarise(trainer: Trainer, routes: str, notes: list[str]) -> None:
         (
             "",
             f"{counts}; {len(data.classes)} {outputs}; {size}x{size}{form}; "
-            + ("in memory" if isinstance(data.train, Pixels) else "streamed"),
+            + ("streamed" if data.train.images is None else "in memory"),
         ),
         ("recipe", _recipe(config)),
         ("folder", str(trainer.folder.path)),

@@ -40,8 +40,8 @@ def write_cifar(root, kind):
     pickles, binary = root / "py" / kind.folders[0], root / "bin" / kind.folders[1]
     pickles.mkdir(parents=True)
     binary.mkdir(parents=True)
-    parts = [*np.split(np.arange(100), len(kind.train)), np.arange(100, 120)]
-    for name, part in zip((*kind.train, kind.test), parts):
+    parts = [*np.split(np.arange(100), len(kind.batches) - 1), np.arange(100, 120)]
+    for name, part in zip(kind.batches, parts):
         rows = PIXELS[part].transpose(0, 3, 1, 2).reshape(-1, 3072)
         batch = {b"data": rows, f"{kind.key_prefix}labels".encode(): labels[part].tolist()}
         (pickles / name).write_bytes(pickle.dumps(batch, protocol=2))

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 from densenet_efficient.data.augment import Augmentation, flip_and_crop
-from densenet_efficient.data.examples import Files, Pixels
+from densenet_efficient.data.examples import Examples
 from densenet_efficient.data.feed import Feed
 from densenet_efficient.data.images import ImageReader
 from densenet_efficient.errors import InputError
@@ -50,7 +50,7 @@ def stored(tmp_path):
         Image.fromarray(image).save(tmp_path / f"{index}.png")
     labels = torch.arange(6) % 2
     paths = [str(tmp_path / f"{index}.png") for index in range(6)]
-    return Pixels(torch.from_numpy(images), labels), Files(paths, labels)
+    return Examples(labels, images=torch.from_numpy(images)), Examples(labels, paths)
 
 
 def test_streamed_batches_equal_resident_ones(stored):

@@ -9,7 +9,6 @@ from PIL import Image, ImageOps
 
 from densenet_efficient.data import prepare
 from densenet_efficient.data.config import DataConfig
-from densenet_efficient.data.examples import Files, Pixels
 from densenet_efficient.data.images import ImageReader
 from densenet_efficient.data.prepare import load_data
 from densenet_efficient.errors import InputError
@@ -147,10 +146,10 @@ def test_unlabelled_test_images_are_skipped_with_a_note(tmp_path):
 def test_large_images_and_large_sets_stream(tmp_path, monkeypatch):
     write(tmp_path, "a/1.png", "b/1.png", size=(400, 300))
     config, data = load(tmp_path)
-    assert (config.image_size, type(data.train)) == (224, Files)
-    assert isinstance(load(tmp_path, image_size=32)[1].train, Pixels)
+    assert (config.image_size, data.train.images) == (224, None)
+    assert load(tmp_path, image_size=32)[1].train.images.shape == (2, 32, 32, 3)
     monkeypatch.setattr(prepare, "MAX_RESIDENT_BYTES", 100)
-    assert isinstance(load(tmp_path, image_size=32)[1].train, Files)
+    assert load(tmp_path, image_size=32)[1].train.images is None
 
 
 @pytest.mark.parametrize("size", [8, 100])

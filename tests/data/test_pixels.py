@@ -9,10 +9,10 @@ import tifffile
 import torch
 from PIL import Image
 
-from densenet_efficient.data import decoding, prepare
+from densenet_efficient.data import decoding, picture, prepare, survey
 from densenet_efficient.data.augment import Augmentation
 from densenet_efficient.data.config import DataConfig
-from densenet_efficient.data.examples import Pixels
+from densenet_efficient.data.examples import Examples
 from densenet_efficient.data.feed import Feed
 from densenet_efficient.data.images import ImageReader
 from densenet_efficient.data.workers import worker_count
@@ -115,8 +115,7 @@ def test_a_dicom_rescale_is_found_wherever_it_is_kept(tmp_path, place, slope):
         group.PixelValueTransformationSequence = [rescale]
         tags = {f"{place}FunctionalGroupsSequence": [group]}
     write_dicom(tmp_path / "a.dcm", RAMP.astype("uint16"), **tags)
-    with decoding.open_picture(str(tmp_path / "a.dcm")) as picture:
-        np.testing.assert_array_equal(picture.load().rows(0, 32)[..., 0], RAMP - 1000)
+    np.testing.assert_array_equal(decoded(tmp_path / "a.dcm"), RAMP - 1000)
 
 
 def test_a_dicom_series_in_one_file_is_refused(tmp_path):
@@ -147,7 +146,9 @@ def test_gentle_augmentation_keeps_a_corner_in_view(flip, vertical):
     images[:, :3, :3] = 255
     augment = Augmentation.draw(200, torch.Generator().manual_seed(0), flip, True, vertical)
     feed = Feed(ImageReader(32, 1), [0.0], [1.0], CPU, 0)
-    ((inputs, _),) = feed.batches(Pixels(images, torch.zeros(200)), [torch.arange(200)], augment)
+    ((inputs, _),) = feed.batches(
+        Examples(torch.zeros(200), images=images), [torch.arange(200)], augment
+    )
     assert inputs.sum((1, 2, 3)).min() > 4.5  # of 9, shrunk by up to a third
     places = {divmod(int(image.argmax()), 32) for image in inputs}
     assert len(places) > 8
@@ -161,20 +162,20 @@ def test_a_large_image_is_scaled_in_strips(tmp_path, monkeypatch):
     )
     whole = ImageReader(16).read(str(tmp_path / "a.png"))
     heights, convert = [], decoding._eight_bits
-    monkeypatch.setattr(decoding, "_STRIP_PIXELS", 700)
+    monkeypatch.setattr(picture, "_STRIP_PIXELS", 700)
     monkeypatch.setattr(decoding, "_eight_bits", lambda x: heights.append(x.height) or convert(x))
     found = ImageReader(16, whole_up_to=0).read(str(tmp_path / "a.png"))
     assert heights == [10] * 9 and np.abs(found.astype(int) - whole).max() <= 1
 
 
 def test_decoding_keeps_to_its_budget(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "BUDGET_BYTES", 1000)
+    monkeypatch.setattr(picture, "BUDGET_BYTES", 1000)
     save(tmp_path / "a.png", np.zeros((20, 20, 3), "uint8"))
     with pytest.raises(InputError, match=r"a\.png: decoding its 20x20 pixels takes"):
         ImageReader(4).read(str(tmp_path / "a.png"))
     assert worker_count(None, 600) == 1 and worker_count(4, 600) == 4
 
-    budget, entered = decoding.Budget(), threading.Event()
+    budget, entered = survey.Budget(), threading.Event()
 
     def second():
         with budget.hold(600):
@@ -188,14 +189,14 @@ def test_decoding_keeps_to_its_budget(tmp_path, monkeypatch):
 
 def test_running_out_of_memory_in_a_decoder_names_the_file(tmp_path, monkeypatch):
     save(tmp_path / "a.png", np.zeros((4, 4), "uint8"))
-    monkeypatch.setattr(decoding, "_upright", lambda _: np.empty(2**60, "uint8"))
+    monkeypatch.setattr(decoding._Ordinary, "load", lambda _: np.empty(2**60, "uint8"))
     with pytest.raises(RunError, match=r"out of memory while decoding .*a\.png"):
         ImageReader(4).read(str(tmp_path / "a.png"))
 
 
 def decoded(path):
-    with decoding.open_picture(str(path)) as picture:
-        image = picture.load()
+    with decoding.open_picture(str(path)) as image:
+        image.load()
         return image.rows(0, image.height).squeeze()
 
 

@@ -186,7 +186,7 @@ def test_a_group_stays_in_one_split(root):
 
 def test_a_finding_that_no_list_names_is_absent(read):
     source = read("file,labels\nscans/0.png,Mass|Edema\nscans/1.png,Mass\n")
-    found = relabel(source.train, source.classes, ["Edema", "Hernia", "Mass"], True, source.lists)
+    found = relabel(source.train, source, ["Edema", "Hernia", "Mass"], multi_label=True)
     assert found.labels.tolist() == [[1, 0, 1], [0, 0, 1]]
 
 
@@ -444,7 +444,7 @@ def test_sorting_the_classes_leaves_the_split_as_it_was(root, cells):
     (root / "t.csv").write_text(table_of("file,label", cells * 12))
     old, new = (load_data(DataConfig(data=root / "t.csv", reading_version=n))[1] for n in (2, 3))
     assert old.classes != new.classes
-    assert all(old.files[x].paths == new.files[x].paths for x in ("train", "valid"))
+    assert all(old.splits[x].paths == new.splits[x].paths for x in ("train", "valid"))
 
 
 @pytest.mark.parametrize(
