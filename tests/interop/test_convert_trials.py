@@ -1,0 +1,166 @@
+"""What `convert` checks on its example, and what it then refuses or warns of."""
+
+import collections
+import copy
+import itertools
+import random
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from densenet_efficient import MemoryFallbackWarning, convert
+from tests.interop.networks import (
+    Grows,
+    Residual,
+    build,
+    nested,
+)
+from tests.interop.support import SIZE, Reversed, every_network, pair
+from tests.support import images, routes, same, step
+
+
+@every_network
+def test_converting_leaves_no_trace(name):
+    model, x = build(name), images(size=SIZE)
+    objects = [*model.parameters(), *model.buffers(), *model.modules()]
+    before = copy.deepcopy((model.state_dict(), torch.get_rng_state(), x)), random.getstate()
+    classes = [type(module) for module in model.modules()]
+    assert convert(convert(model, example_inputs=(x,)), example_inputs=x) is model
+    same((model.state_dict(), torch.get_rng_state(), x), before[0], 0)
+    assert random.getstate() == before[1] and all(p.grad is None for p in model.parameters())
+    assert all(
+        a is b for a, b in zip(objects, [*model.parameters(), *model.buffers(), *model.modules()])
+    )
+    assert all(map(isinstance, model.modules(), classes))
+    assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
+
+
+def test_an_example_of_zeros():
+    assert routes(convert(nested(8), example_inputs=torch.zeros(SIZE)), torch.zeros(SIZE)) == [
+        "fused"
+    ]
+
+
+class Opaque(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
+
+
+class Doubles(nn.Module):
+    def forward(self, x):
+        return Opaque.apply(x)
+
+
+def test_what_cannot_be_rebuilt_is_said_once_by_convert():
+    def layer(c):
+        return nn.Sequential(nn.BatchNorm2d(c), nn.ReLU(), Doubles(), nn.Conv2d(c, 4, 1))
+
+    with pytest.warns(MemoryFallbackWarning, match=r"layers.\d.2 \(Doubles\) .* cannot be rebuilt"):
+        ours, theirs, x = pair(Grows(layer, 8), images(size=(2, 4, 8, 8)))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", MemoryFallbackWarning)
+        same(step(ours, x), step(theirs, x))
+
+
+def test_a_block_that_gains_nothing_is_left_alone():
+    model = nn.Sequential(Grows(lambda c: nn.Sequential(Doubles(), nn.Conv2d(c, 4, 1)), 8))
+    with pytest.warns(MemoryFallbackWarning) as said:
+        convert(model, example_inputs=(torch.randn(2, 4, 8, 8),))
+    assert "(Doubles)" in str(said[0].message) and "as it was" in str(said[1].message)
+    assert [type(model), type(model[0])] == [nn.Sequential, Grows]
+
+
+def test_a_block_that_is_left_beside_a_converted_one_is_named():
+    left = Grows(lambda c: nn.Sequential(Doubles(), nn.Conv2d(c, 4, 1)), 8)
+    model = nn.Sequential(Residual(8, 8, 8), nn.Conv2d(8, 4, 1), left)
+    with pytest.warns(MemoryFallbackWarning) as said:
+        convert(model, example_inputs=(torch.randn(2, 8, 8, 8),))
+    assert "left 2 as it was" in str(said[-1].message)
+    assert type(model[0]) is not Residual and type(left) is Grows
+
+
+def test_nothing_to_save():
+    class Skip(nn.Module):
+        def forward(self, x):
+            return torch.cat([torch.cat([x.sin(), x], 1), x.cos()], 1).square()
+
+    with pytest.raises(ValueError, match=r"nothing to convert.*torch.utils.checkpoint"):
+        convert(Skip(), example_inputs=(images(),))
+    with pytest.raises(ValueError, match="example_inputs"):
+        convert(Residual())
+
+
+@pytest.mark.parametrize("fault", ["output", "gradient", "buffer", "error", "drift"])
+def test_a_difference_is_named_and_changes_nothing(fault):
+    calls = itertools.count()
+
+    class Picky(Residual):
+        def read(self, joined):
+            converted = type(self) is not Picky
+            self.count += converted and fault == "buffer"
+            assert not (converted and fault == "error")
+            if fault == "gradient" and converted:
+                return Reversed.apply(joined, False)
+            return joined * (
+                1 + (next(calls) if fault == "drift" else converted and fault == "output")
+            )
+
+    model = nn.ModuleDict({"fine": Residual(), "picky": Picky()})
+    model["picky"].register_buffer("count", torch.zeros(()))
+    model = nn.Sequential(collections.OrderedDict(model))
+    before = [(type(m), set(vars(m))) for m in model.modules()]
+    with pytest.raises(
+        RuntimeError,
+        match="not repeat"
+        if fault == "drift"
+        else f"converting picky changes.*{fault.replace('error', 'raises')}",
+    ):
+        convert(model, example_inputs=(images(size=SIZE).float(),))
+    assert before == [(type(m), set(vars(m))) for m in model.modules()] and model.picky.count == 0
+
+
+class Wrapper(nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        self.net, self.call = nested(), call
+
+    def forward(self, x):
+        return self.call(self.net, x)
+
+
+def under_autocast(net, x):
+    with torch.autocast("cpu"):
+        return net(x)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda net, x: checkpoint(net[2:], net[:2](x), use_reentrant=True),
+        lambda net, x: net(x) * x.numpy().max(),
+        lambda net, x: torch.distributions.Normal(net(x), 1.0),
+        lambda net, x: torch.fft.fft2(net(x)),
+        under_autocast,
+    ],
+    ids=["reentrant checkpoint", "numpy", "distribution", "complex", "autocast"],
+)
+def test_models_that_are_awkward_to_check(call):
+    model, x, fired = Wrapper(call), torch.randn(SIZE), []
+    model.net[0].weight.register_hook(fired.append)
+    assert routes(convert(model, example_inputs=(x,)), x) == ["fused"]
+    assert not fired and all(p.grad is None for p in model.parameters())
+
+
+def test_a_forward_set_before_converting_is_said():
+    model = Residual()
+    model.forward = model.forward
+    with pytest.warns(MemoryFallbackWarning, match="Convert before"):
+        convert(model, example_inputs=(torch.randn(SIZE),))
