@@ -12,7 +12,7 @@ from ..kernels.activations import KINDS
 
 CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 # The libraries whose modules are known, and all the methods that calling one of those runs.
-# Each library's file in `interop/` adds its own.
+# `interop/library.py` adds to both.
 LIBRARIES = ["torch.nn.", "densenet_efficient."]
 METHODS = ["forward", "__call__", "_check_size", *_torch.MODULE_METHODS]
 

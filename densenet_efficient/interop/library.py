@@ -1,23 +1,31 @@
-"""The classes that `convert` gives other libraries' blocks."""
+"""torchvision's, timm's and MONAI's dense blocks, and how to read their layers and norms."""
 
 import functools
 import pkgutil
 from collections.abc import Callable
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..exact.modules import LIBRARIES
+from .. import _torch
+from ..exact.modules import LIBRARIES, METHODS, is_stock
+from ..kernels.activations import Activation
+from ..models.blocks import DenseBlock
+from ..routes import registry
 from ..routes.choose import RoutedBlock
+from ..routes.records import Unit
+from ..routes.registry import NormKind, batch_norm_of, functional_dropout, numbered_units
 
 ADAPTERS: dict[str, Callable[[], type]] = {}  # by the name of the library's own class
 
 
-def block_adapter(home: str, block: str, plain: Callable[..., Tensor]) -> Callable[[str], type]:
-    """Register a library's block, and return a `__getattr__` for the Python module `home`.
+def _register(block: str, plain: Callable[..., Tensor]) -> Callable[[str], type]:
+    """Register a library's block, and return the `__getattr__` through which pickles find it.
 
-    Pickled models name the class as `home.DenseBlock`. It subclasses the library's, so it is made
-    only when asked for: importing this package imports no other library.
+    Its adapter subclasses the library's class, so it is made only when asked for: importing this
+    package imports no other library.
     """
+    library = block.partition(".")[0]
+    home = f"{__package__}.from_{library}"
 
     @functools.cache
     def adapter() -> type:
@@ -31,5 +39,55 @@ def block_adapter(home: str, block: str, plain: Callable[..., Tensor]) -> Callab
         return adapter()
 
     ADAPTERS[block] = adapter
-    LIBRARIES.append(block.partition(".")[0] + ".")
+    LIBRARIES.append(f"{library}.")
     return attribute
+
+
+def _read_timm_norm(norm: nn.Module, always_eval: bool = False) -> registry.NormParts:
+    held = [getattr(norm, name) for name in ("drop", "act") if hasattr(norm, name)]
+    return batch_norm_of(norm, always_eval), held
+
+
+def _read_monai_layer(layer: nn.Module) -> list[Unit] | None:
+    chain = _torch.children(layer)["layers"]
+    children, usual = _torch.children(chain), ["norm1", "relu1", "conv1", "norm2", "relu2", "conv2"]
+    if list(children) not in (usual, [*usual, "dropout"]) or not is_stock(chain, (nn.Sequential,)):
+        return None
+    return numbered_units(chain, [None, children.get("dropout")])
+
+
+def _monai_forward(self: nn.Sequential, init_features: Tensor) -> Tensor:
+    x = init_features
+    for layer in self:
+        x = layer(x)
+    return x
+
+
+torchvision_block = _register("torchvision.models.densenet._DenseBlock", DenseBlock._forward_plain)
+timm_block = _register("timm.models.densenet.DenseBlock", DenseBlock._forward_plain)
+monai_block = _register("monai.networks.nets.densenet._DenseBlock", _monai_forward)
+
+METHODS += ["bn_function", "bottleneck_fn"]  # which torchvision's and timm's layers call
+registry.LAYERS |= {
+    "torchvision.models.densenet._DenseLayer": lambda layer: numbered_units(
+        layer, [None, functional_dropout(layer)]
+    ),
+    "timm.models.densenet.DenseLayer": lambda layer: numbered_units(
+        layer, [None, functional_dropout(layer)], relu=False
+    ),
+    "monai.networks.nets.densenet._DenseLayer": _read_monai_layer,
+}
+registry.NORMS |= {
+    "torchvision.ops.misc.FrozenBatchNorm2d": NormKind(
+        lambda norm: (batch_norm_of(norm, always_eval=True), []), 4
+    ),
+    "timm.layers.norm_act.BatchNormAct2d": NormKind(_read_timm_norm, 4),
+    "timm.layers.norm_act.FrozenBatchNormAct2d": NormKind(
+        lambda norm: _read_timm_norm(norm, always_eval=True), 4
+    ),
+    "timm.layers.norm_act.SyncBatchNormAct": NormKind(_read_timm_norm, None),
+}
+registry.ACTIVATIONS |= {
+    "timm.layers.activations.GELU": lambda _: Activation("gelu", ("none",)),
+    "timm.layers.activations.GELUTanh": lambda _: Activation("gelu", ("tanh",)),
+}

@@ -1,7 +1,7 @@
 """The classes whose code is known, and how to read each as its parts.
 
-Classes are known by name, so that no other library has to be imported. Each library's file in
-`interop/` adds its own.
+Classes are known by name, so that no other library has to be imported. `interop/library.py`
+adds those of other libraries.
 """
 
 from collections.abc import Callable
