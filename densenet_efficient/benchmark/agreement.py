@@ -7,9 +7,9 @@ network is in the same precision, and must give the same answer every time.
 import copy
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +17,6 @@ from torch import Tensor, nn
 from .._device import autocast, memory_format
 from ..kernels.selection import use_backend
 from ..models.densenet import DenseNet
-from ..models.layers import ActLayer
-from ..models.presets import Architecture
 from ..routes.forcing import use_route
 from .workload import WORKLOADS
 
@@ -34,12 +32,10 @@ LARGE_GRADIENT_ERROR = 3e-2
 
 class Case(NamedTuple):
     title: str
-    shape: Architecture
+    network: Mapping[str, Any]  # DenseNet's arguments
     size: tuple[int, ...]
     large: bool = False
     repeats: int = 3
-    recompute: bool = False
-    act_layer: ActLayer | None = None
     training: bool = True
 
 
@@ -55,8 +51,8 @@ class Outcome(NamedTuple):
         return self.error <= self.limit
 
 
-def _ragged(growth: int, *blocks: int) -> Architecture:
-    return {"growth_rate": growth, "block_config": list(blocks), "num_init_features": 13}
+def _ragged(growth: int, *blocks: int, **more: object) -> Mapping[str, Any]:
+    return {"growth_rate": growth, "block_config": list(blocks), "num_init_features": 13, **more}
 
 
 def cases(scale: str) -> list[Case]:
@@ -65,18 +61,16 @@ def cases(scale: str) -> list[Case]:
         return [Case("ragged", _ragged(3, 1, 1), (2, 3, 5, 3), repeats=2)]
     gpu = scale == "accelerator"
     bc100, densenet121 = (WORKLOADS[name].architecture for name in ("bc100", "densenet121"))
-    ragged = _ragged(7, 3, 2), (67 if gpu else 5, 3, 33, 35), True, 30 if gpu else 5
+    large = (67 if gpu else 5, 3, 33, 35), True, 30 if gpu else 5
     return [
         Case("BC-100", bc100, (32 if gpu else 4, 3, 32, 32), True, 10 if gpu else 2),
         Case("DenseNet-121", densenet121, (8 if gpu else 1, 3, 224, 224), True, 10 if gpu else 2),
-        Case("ragged", *ragged),
-        Case("ragged, SiLU", *ragged, act_layer=nn.SiLU),
-        Case("recomputed", _ragged(5, 2, 1), (3, 3, 11, 7), recompute=True),
-        Case("eval", _ragged(5, 2, 1) | {"small_inputs": False}, (3, 3, 21, 26), training=False),
-        Case("1D", _ragged(5, 2, 2) | {"spatial_dims": 1, "bottleneck": False}, (5, 3, 67)),
-        Case(
-            "3D, SiLU", _ragged(3, 2, 1) | {"spatial_dims": 3}, (2, 3, 5, 6, 7), act_layer=nn.SiLU
-        ),
+        Case("ragged", _ragged(7, 3, 2), *large),
+        Case("ragged, SiLU", _ragged(7, 3, 2, act_layer=nn.SiLU), *large),
+        Case("recomputed", _ragged(5, 2, 1, recompute_bottleneck=True), (3, 3, 11, 7)),
+        Case("eval", _ragged(5, 2, 1, small_inputs=False), (3, 3, 21, 26), training=False),
+        Case("1D", _ragged(5, 2, 2, spatial_dims=1, bottleneck=False), (5, 3, 67)),
+        Case("3D, SiLU", _ragged(3, 2, 1, spatial_dims=3, act_layer=nn.SiLU), (2, 3, 5, 6, 7)),
     ]
 
 
@@ -97,14 +91,18 @@ def compare(
         cast = "float32" if precision == "tf32" else precision
         with _strictly(tf32=precision == "tf32"):
             with use_route("plain"):
-                plain = _step(copy.deepcopy(model), x, cast)
+                plain = _step(model, x, cast)
             with use_route("fused"), use_backend(backend):
-                first, *rest = (_step(copy.deepcopy(model), x, cast) for _ in range(case.repeats))
+                first, *rest = (_step(model, x, cast) for _ in range(case.repeats))
         eps = torch.finfo(getattr(torch, "float16" if precision == "tf32" else precision)).eps
         found = []
         for kind, truth in exact.items():
             floor = max(2e-5, 4 * eps)
-            if "gradient" in kind and case.act_layer is None and (case.large or eps > 1e-6):
+            if (
+                "gradient" in kind
+                and "act_layer" not in case.network
+                and (case.large or eps > 1e-6)
+            ):
                 floor = max(LARGE_GRADIENT_ERROR, 2 * math.sqrt(eps))
             limit = TIMES_PLAIN * _distance(plain[kind], truth) + floor
             found.append(Outcome(title, precision, kind, _distance(first[kind], truth), limit))
@@ -133,8 +131,7 @@ def _strictly(tf32: bool) -> Iterator[None]:
 def _draw(case: Case) -> tuple[nn.Module, Tensor]:
     """On the CPU, so that every device gets the same numbers."""
     torch.manual_seed(0)
-    options = {"recompute_bottleneck": case.recompute, "act_layer": case.act_layer}
-    model = DenseNet(**case.shape, **options).train(case.training)  # type: ignore[arg-type]
+    model = DenseNet(**case.network).train(case.training)
     with torch.no_grad():
         for name, vector in model.named_parameters():
             if "norm" in name:  # as they start, norms would hide most mistakes
@@ -156,7 +153,7 @@ def _nearest_bend(model: nn.Module, x: Tensor) -> float:
 
 
 def _step(model: nn.Module, x: Tensor, precision: str = "float32") -> Results:
-    x = x.detach().requires_grad_()
+    model, x = copy.deepcopy(model), x.detach().requires_grad_()
     with autocast(x.device, precision):
         out = model(x)
     # Large enough that float16's gradients do not vanish, and different for each element.

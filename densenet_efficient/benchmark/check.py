@@ -66,7 +66,7 @@ def _examine(backend: str, device: torch.device, scale: str) -> Json:
 
 
 def _deep(case: agreement.Case) -> bool:
-    return sum(case.shape["block_config"]) > 10
+    return sum(case.network["block_config"]) > 10
 
 
 def _types(device: torch.device) -> list[str]:

@@ -1,7 +1,7 @@
 """The layers of `densenet_efficient.nn` beside their peers, as steps for the benchmark to time."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,9 @@ from ..nn import L2Normalize, LayerNorm, LayerNorm2d, LayerNormLSTM
 
 Timed = Callable[[], Tensor]
 Layer = Callable[[Tensor], Tensor]
+Backward = Callable[
+    [Layer, Tensor], Tensor
+]  # from a loss of the layer on an input, which it returns
 
 # These compute something else, so their loss is not comparable with the others'.
 DIFFERENT = frozenset({"nn.LSTM"})
@@ -31,24 +34,34 @@ def layer_cases(device: torch.device, dtype: torch.dtype) -> dict[str, dict[str,
         critic, plain_critic = _critic(LayerNorm2d, True), _critic(_PermutedNorm, False)
     plain_critic.load_state_dict(critic.state_dict())
     norm, torch_norm = LayerNorm(1024), nn.LayerNorm(1024)
-    modules = nn.ModuleList([lstm, torch_lstm, critic, plain_critic, norm, torch_norm]).to(
-        device, dtype
-    )
-    parameters = list(modules.parameters())
-
-    def case(
-        step: Callable[[Layer, Tensor], Tensor], x: Tensor, layers: dict[str, Layer]
-    ) -> dict[str, Timed]:
-        leaves = [x.requires_grad_(), weights, *parameters]
-        return {
-            name: functools.partial(_from_cleared, leaves, step, layer, x)
-            for name, layer in layers.items()
-        }
-
+    modules = nn.ModuleList([lstm, torch_lstm, critic, plain_critic, norm, torch_norm])
+    parameters = list(modules.to(device, dtype).parameters())
     rows = random(4096, 1024)
     # Correlated with the input, so that a loss is not a sum that cancels to nearly nothing.
     weights = (rows + random(4096, 1024)).requires_grad_()
-    weighted, penalty = functools.partial(_weighted, weights), functools.partial(_penalty, weights)
+
+    def weighted(layer: Layer, x: Tensor) -> Tensor:
+        """The loss is the output's dot product with `weights`, which are thus its gradient."""
+        out = layer(x)
+        out.backward(weights.detach())
+        return _dot(out.detach(), weights.detach())
+
+    def penalty(layer: Layer, x: Tensor) -> Tensor:
+        """On the input's gradient. As inside a network, the output's needs a gradient too."""
+        return _half_square(torch.autograd.grad(layer(x), x, weights, create_graph=True)[0])
+
+    def case(backward: Backward, x: Tensor, layers: dict[str, Layer]) -> dict[str, Timed]:
+        leaves = [x.requires_grad_(), weights, *parameters]
+
+        def step(layer: Layer) -> Tensor:
+            loss = backward(layer, x)
+            # Cleared afterwards, so that no contender's time includes freeing another's gradients.
+            for leaf in leaves:
+                leaf.grad = None
+            return loss
+
+        return {name: functools.partial(step, layer) for name, layer in layers.items()}
+
     norms: dict[str, Layer] = {"LayerNorm": norm, "nn.LayerNorm": torch_norm}
     return {
         "LayerNorm 4096x1024, double backward": case(
@@ -73,26 +86,6 @@ def layer_cases(device: torch.device, dtype: torch.dtype) -> dict[str, dict[str,
             },
         ),
     }
-
-
-def _from_cleared(leaves: Iterable[Tensor], step: Callable[..., Tensor], *args: object) -> Tensor:
-    loss = step(*args)
-    # Cleared afterwards, so that no contender's time includes freeing another's gradients.
-    for leaf in leaves:
-        leaf.grad = None
-    return loss
-
-
-def _weighted(weights: Tensor, layer: Layer, x: Tensor) -> Tensor:
-    """The loss is the output's dot product with `weights`, which are thus the output's gradient."""
-    out, weights = layer(x), weights.detach()
-    out.backward(weights)
-    return _dot(out.detach(), weights)
-
-
-def _penalty(weights: Tensor, layer: Layer, x: Tensor) -> Tensor:
-    """A penalty on the input's gradient. As inside a network, the output's needs a gradient too."""
-    return _half_square(torch.autograd.grad(layer(x), x, weights, create_graph=True)[0])
 
 
 def _critic_penalty(critic: Layer, x: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -24,8 +24,7 @@ _LONGEST_SIDE = 2**40
 _AIM = 0.96  # of the budget, for estimates, which leave out the running statistics too
 
 
-@dataclass(frozen=True)
-class Fit:
+class Fit(NamedTuple):
     variant: str
     largest_batch: int
     measured: bool

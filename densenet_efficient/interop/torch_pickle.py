@@ -41,7 +41,8 @@ _STORAGES = {
 class Skipped:
     """In place of a class, function or object that was not built."""
 
-    state: object = None  # what the object would have been given, such as a module's attributes
+    def __init__(self, state: object = None) -> None:
+        self.state = state  # what the object would have been given, such as a module's attributes
 
     def __call__(self, *_: object) -> "Skipped":
         return Skipped()
@@ -89,7 +90,7 @@ class TorchUnpickler(RestrictedUnpickler):
             "torch.nn.parameter.Parameter": _unwrapped,
             "torch.autograd.variable.Variable": _unwrapped,
             "torch._dynamo.eval_frame.OptimizedModule": _unwrapped,
-            "torch.fx.graph_module.reduce_graph_module": _traced_module,
+            "torch.fx.graph_module.reduce_graph_module": lambda state, *_: Skipped(state),
         }
         if name.startswith("torch."):  # these have moved between modules
             builders |= {
@@ -199,12 +200,6 @@ def _unwrapped(data: object = None, *_: object) -> Tensor | Skipped:
     if data is None:
         return torch.empty(0, device="cpu")
     return data if isinstance(data, (Tensor, Skipped)) else Skipped()
-
-
-def _traced_module(attributes: object, *_: object) -> Skipped:
-    module = Skipped()
-    module.state = attributes
-    return module
 
 
 def _subclass(

@@ -1,8 +1,8 @@
 """One forward and backward that leaves no trace, and the comparison of two."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
@@ -69,8 +69,9 @@ def trial(model: nn.Module, example: Example, nudged: bool = False) -> Outcome:
         torch.enable_grad(),
         Snapshot([model], list(model.parameters())),
         withheld.set(said),
-        _stand_in_parameters(model),
+        ExitStack() as undo,
     ):
+        _stand_in_parameters(model, undo)
         example = map_tensors(leaf, example)
         source.manual_seed(1)
         with meter.set((measured := Meter()).inside), measured:
@@ -98,22 +99,15 @@ def trial(model: nn.Module, example: Example, nudged: bool = False) -> Outcome:
     return Outcome(values, grads, precision, measured.peak, kept if wanted else {}, said)
 
 
-@contextmanager
-def _stand_in_parameters(model: nn.Module) -> Iterator[None]:
+def _stand_in_parameters(model: nn.Module, undo: ExitStack) -> None:
     """They share the real ones' values, but not their gradients or hooks. A Snapshot undoes it."""
-    real = {parameter: parameter.grad for parameter in model.parameters()}
-    stand_ins: dict[Tensor, nn.Parameter] = {
-        x: nn.Parameter(x.detach(), x.requires_grad) for x in real
-    }
+    stand_ins: dict[Tensor, nn.Parameter] = {}
+    for real in model.parameters():
+        stand_ins[real] = nn.Parameter(real.detach(), real.requires_grad)
+        undo.callback(setattr, real, "grad", real.grad)
+        real.grad = None  # a closure may still reach it
     for module in model.modules():
         _torch.replace_parameters(module, stand_ins.__getitem__)
-    try:
-        for parameter in real:
-            parameter.grad = None  # a closure may still reach it
-        yield
-    finally:
-        for parameter, grad in real.items():
-            parameter.grad = grad
 
 
 def _outputs(result: object) -> list[Tensor]:
