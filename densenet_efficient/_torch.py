@@ -1,7 +1,7 @@
 """Every private name of torch that the package uses, probed once.
 
 A release of torch may drop any of them. If an essential one is gone, `missing_name()` says so and
-only the plain route runs, which uses none. The others have a slower way round, which warns.
+only the plain route runs, which uses none. The few others serve only one shortcut or check.
 """
 
 import functools
@@ -68,13 +68,6 @@ def missing_name() -> str | None:
         return None
     _warn_once(_ESSENTIAL[0])
     return _ESSENTIAL[0]
-
-
-@constant_when_compiled
-def _has(name: str) -> bool:
-    if not PROBED[name]:
-        _warn_once(name.replace(":", "."))
-    return PROBED[name]
 
 
 # What torch is doing around a call.
@@ -157,9 +150,9 @@ _probe("torch", "Tensor._version")
 _probe("torch", "Tensor._base")
 _probe("torch", "Tensor._backward_hooks")
 _probe("torch", "ops.aten.add.Tensor._schema")
-_probe("torch", "_foreach_lerp_", essential=False)
-_probe("torch", "_foreach_add_", essential=False)
-_probe("torch", "_foreach_copy_", essential=False)
+lerp_all = _probe("torch", "_foreach_lerp_")
+add_to_all = _probe("torch", "_foreach_add_")
+_copy_all = _probe("torch", "_foreach_copy_")
 _cudnn_reserve = _probe("torch._C", "_get_cudnn_batch_norm_reserve_space_size", essential=False)
 
 
@@ -186,32 +179,15 @@ def schema(operator: Operator) -> torch.FunctionSchema:
 
 def cudnn_needs_reserve(x: Tensor) -> bool:
     """Whether cuDNN's batch norm backward on `x` reads space that its own forward has filled."""
-    name = "torch._C:_get_cudnn_batch_norm_reserve_space_size"
-    return x.is_cuda and (not _has(name) or _cudnn_reserve(x, True) > 0)
-
-
-def lerp_all(starts: Sequence[Tensor], ends: Sequence[Tensor], weight: float) -> None:
-    if _has("torch:_foreach_lerp_"):
-        torch._foreach_lerp_(list(starts), list(ends), weight)
-    else:
-        for start, end in zip(starts, ends):
-            start.lerp_(end, weight)
+    if x.is_cuda and _cudnn_reserve is None:
+        _warn_once("torch._C._get_cudnn_batch_norm_reserve_space_size")
+        return True
+    return x.is_cuda and _cudnn_reserve(x, True) > 0
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    if targets and _has("torch:_foreach_copy_"):
-        torch._foreach_copy_(list(targets), list(sources))
-    else:
-        for target, source in zip(targets, sources):
-            target.copy_(source)
-
-
-def increment_all(counters: Sequence[Tensor]) -> None:
-    if _has("torch:_foreach_add_"):
-        torch._foreach_add_(list(counters), 1)
-    else:
-        for counter in counters:
-            counter.add_(1)
+    if targets:
+        _copy_all(list(targets), list(sources))
 
 
 # Modules. Their dictionaries are several times quicker to read than their attributes.
@@ -284,7 +260,7 @@ def replace_parameters(module: nn.Module, replace: Callable[[Tensor], nn.Paramet
         module._parameters[name] = None if parameter is None else replace(parameter)
 
 
-def twin(
+def copy_module(
     module: nn.Module,
     copy_buffer: Callable[[Tensor], Tensor],
     copy_child: Callable[[nn.Module], nn.Module],

@@ -24,4 +24,4 @@ def move_towards(
         for old, new in zip(running, batch):
             old.copy_(old + (new - old) * momentum)
     else:
-        _torch.lerp_all(running, batch, momentum)
+        _torch.lerp_all(list(running), list(batch), momentum)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..exact.context import ORDINARY_TENSORS, Args, Kwargs
-from ..exact.modules import CONVS, has_hooks, has_hooks_within, patched_function
+from ..exact.modules import CONVS, has_hooks_within, patched_function
 from ..kernels.interface import same_padding
 from ..kernels.native.frozen import Stage
 from ..recompute.snapshot import Snapshot
@@ -24,7 +24,7 @@ _SIZES = {Tensor.shape.__get__, Tensor.size, Tensor.numel, Tensor.__len__}  # ty
 
 def read_block(block: RoutedBlock | UnknownBlock) -> Reading | str:
     """A string says why it cannot be packed."""
-    if not block._only_routes() or has_hooks(block) or patched_function([block]):
+    if not block._only_routes() or patched_function([block]):
         return "it has a hook, or code that it runs has been replaced"
     if isinstance(block, RoutedBlock):
         return _read(block, lambda takes: takes.reader().layers(block))

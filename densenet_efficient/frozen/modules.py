@@ -17,7 +17,7 @@ from ..kernels.interface import in_memory
 from ..kernels.native.frozen import Program
 from ..routes.plan import Routed, choices
 from ..routes.records import Order
-from ..routes.subclasses import bare, is_python_subclass
+from ..routes.subclasses import bare
 from .fingerprint import Fingerprint
 
 M = TypeVar("M", bound=nn.Module)
@@ -44,7 +44,7 @@ class _NoBackward(torch.autograd.Function):
 def _run(program: Program, x: Tensor, blocks: Sequence[Routed]) -> Tensor:
     if torch.compiler.is_compiling():  # there is nothing in it to compile
         return torch.compiler.disable(_run)(program, x, blocks)
-    values = bare(x) if is_python_subclass(x) else x
+    values = bare(x)
     empty = isinstance(values, Tensor) and values.is_cpu and values.numel() == 0
     if (plain := needs_plain(values)) and not empty:
         raise RuntimeError(f"a frozen model cannot run when {plain.reason}; use the original")

@@ -30,7 +30,7 @@ def _register(block: str, plain: Callable[..., Tensor]) -> Callable[[str], type]
     @functools.cache
     def adapter() -> type:
         base = pkgutil.resolve_name(block)
-        members = {"__module__": home, "_forward_plain": plain, "_library_class": lambda _: base}
+        members = {"__module__": home, "_forward_plain": plain, "_dense_base": base}
         return type("DenseBlock", (RoutedBlock, base), members)
 
     def attribute(name: str) -> type:

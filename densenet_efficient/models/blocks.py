@@ -66,11 +66,7 @@ class DenseBlock(RoutedBlock, nn.ModuleDict):
             features.append(layer(features))
         return torch.cat(features, 1)
 
-    def _only_routes(self) -> bool:
-        return type(self).forward is _OWN_FORWARD
-
-
-_OWN_FORWARD = DenseBlock.forward  # as it is before anyone patches it
+    _dense_forward = forward
 
 
 class Features(nn.Sequential):

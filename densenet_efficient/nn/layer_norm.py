@@ -116,7 +116,7 @@ def layer_norm(
 
 
 def _for_torch_alone(tensors: Sequence[Tensor]) -> bool:
-    """Graphs should hold the one operator that their consumers know; odd tensors have their own."""
+    """Whether to call `F.layer_norm`: in a graph, whose readers know it, or for unusual tensors."""
     x = tensors[0]
     return (
         torch.compiler.is_compiling()
@@ -139,7 +139,7 @@ def _standardise(x: Tensor, axes: list[int], eps: float) -> tuple[Tensor, Tensor
 def _plain(
     shape: Sequence[int], eps: float, x: Tensor, weight: Tensor | None, bias: Tensor | None
 ) -> Tensor:
-    """From elementary operations, because `F.layer_norm`'s third derivative is wrong."""
+    """Layer norm from elementary operations, because `F.layer_norm`'s third derivative is wrong."""
     out, _ = _standardise(x, list(range(-len(shape), 0)), eps)
     out = out if weight is None else out * weight
     return (out if bias is None else out + bias).to(x.dtype)

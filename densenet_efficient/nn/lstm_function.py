@@ -115,7 +115,7 @@ def _chunks(sizes: Sequence[int]) -> Iterator[tuple[Sequence[int], slice]]:
 
 
 def _allocate_grads(tensors: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor]:
-    """The input's and the weights' gradients are left empty unless they are needed."""
+    """Allocate the gradients. The input's and the weights' are empty unless they are needed."""
     wanted = needed[0], True, True, needed[3], needed[4], True
     return [t.new_empty(t.shape if want else (0,)) for t, want in zip(tensors, wanted)]
 
@@ -174,7 +174,7 @@ def _gradients(
     needed: Sequence[bool],
     kernel: Callable[..., list[Tensor]] | None,
 ) -> list[Tensor | None]:
-    """By `kernel`, or if there is none by differentiating the plain loop."""
+    """The gradients from `kernel`, or if that is None from autograd on the plain loop."""
     (reverse, eps), (sizes, *saved) = ctx.settings, ctx.saved_tensors
     x, hidden, backend = saved[0], saved[1], saved[6]
     shapes = (*x.shape[:-1], hidden.shape[1]), hidden.shape, hidden.shape

@@ -22,7 +22,7 @@ def check_arguments(
     storage: SharedStorage | None,
     consumer: nn.Module | None,
 ) -> list[Tensor]:
-    """Returns the inputs as a list."""
+    """Raise if an argument is wrong. Returns the inputs as a list."""
     if isinstance(inputs, Tensor):
         raise TypeError("inputs must be a sequence of tensors; write [x] for a single one")
     inputs = list(inputs)

@@ -31,9 +31,9 @@ class Source:
         self._unpacked_in = -1
 
     def copy(self, made_earlier: Tensor | None = None) -> None:
-        """The plain network's `cat` has copied it, so it may be written from here on.
+        """Keep a private copy before a write, which the plain network's `cat` would survive.
 
-        After a write that was not seen it is too late, and backward will say so.
+        After a write that was not seen it is too late, and backward raises.
         """
         if self.original is not None and _torch.version(self.original) == self.version:
             self.values = self.values.clone() if made_earlier is None else made_earlier
@@ -48,6 +48,7 @@ class Source:
         return weakref.ref(_torch.base_of(original))
 
     def settle(self, reachable: bool, outer: _torch.Hooks | None) -> None:
+        """After forward: copy the values if others can write them, and apply outer hooks."""
         if reachable and self._guard is not None and self._guard.holds():
             self.values, self._guard = self.values.clone(), None
         if outer is not None:
@@ -108,7 +109,7 @@ class Recipe:
         return self.operator is Tensor.detach
 
     def read_from(self, source: Source) -> None:
-        """Its one result turns out to be kept, so nothing needs to run."""
+        """Read the result from `source`, which is kept anyway, instead of computing it."""
         self.operator, self.args, self.kwargs = Tensor.detach, (source,), {}
         self.sources, self.earlier, self.in_place = [source], [], False
 
@@ -163,7 +164,7 @@ Part = Source | View | Piece
 
 
 def pieces_of(view: View, axis: int, dtype: torch.dtype) -> list[Piece] | None:
-    """If it is a concatenation on this axis or a crop of one: the crops of its pieces."""
+    """The pieces of `view`, or None unless it is a concatenation on `axis` or a crop of one."""
     size, strides, own_dtype = view.recipe.layouts[view.result]
     if not view.recipe.is_cat or (view.recipe.args[1], own_dtype) != (axis, dtype):
         return None
@@ -200,7 +201,7 @@ class Builder:
         self._keeping: list[weakref.ref[Recipe]] = []
 
     def build(self, view: View, recipes_before: int) -> Tensor:
-        """For a node that saved `view` when the recorder had written that many recipes."""
+        """Rebuild `view`, which was saved when the recorder had written that many recipes."""
         keeping, self._keeping = self._keeping, []
         for reference in keeping:
             if (recipe := reference()) is not None and recipe.number > recipes_before:

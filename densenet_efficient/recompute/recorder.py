@@ -34,7 +34,7 @@ _LONGEST, _LONGEST_ELSEWHERE = 96, 16
 
 
 def with_recipes(forward: Callable[[], T], keep: Keep = "narrow") -> tuple[T, nn.Module | None]:
-    """Its result, and a module whose wide results were kept at many depths for want of a recipe."""
+    """Run `forward` with recipes. Also returns any module that kept memory quadratic in depth."""
     recorder = _Recorder(keep)
     with recorder, torch.autograd.graph.saved_tensors_hooks(recorder.pack, lambda read: read()):
         out = forward()
@@ -71,8 +71,8 @@ class _Facts(NamedTuple):
     holds: bool = False  # whether it alone keeps an operand of about its own size alive
 
     @property
-    def blank(self) -> bool:
-        """No operator has written to it yet, so code that torch does not see may have."""
+    def is_new(self) -> bool:
+        """Whether no operator has written to it yet. Code that torch does not see may have."""
         return self.kind is Kind.FACTORY
 
 
@@ -145,7 +145,7 @@ class _Recorder(OwnMode):
 
     def _filled_unseen(self, x: Tensor, views: dict[int, View]) -> bool:
         """Whether an extension may have written to this new tensor. Zeros can be checked."""
-        if id(x) not in views or not self.facts[recipe := views[id(x)].recipe].blank:
+        if id(x) not in views or not self.facts[recipe := views[id(x)].recipe].is_new:
             return False
         return "zeros" not in str(recipe.operator) or is_capturing(x.device) or bool(x.any())
 
@@ -159,10 +159,10 @@ class _Recorder(OwnMode):
         views: dict[int, View],
         results: Sequence[Any],
     ) -> bool:
-        """Write a recipe if the rule asks for one. False if it does and there can be none."""
+        """Write a recipe if the rule asks for one. Returns False if that is not possible."""
         out, kind, lean = results[0], operator.kind, self.keep != "narrow"
         target = views.get(id(args[0])) if operator.in_place else None
-        views = {k: v for k, v in views.items() if v is target or not self.facts[v.recipe].blank}
+        views = {k: v for k, v in views.items() if v is target or not self.facts[v.recipe].is_new}
         facts = [self.facts[view.recipe] for view in views.values()]
         layer = next((fact.layer for fact in facts if fact.layer is not None), None)
         others = [x for x in operands if id(x) not in views]
@@ -236,7 +236,7 @@ class _Recorder(OwnMode):
         given = [(x, views.get(id(x))) for x in args[0] if x.numel()]
         facts = [None if view is None else self.facts[view.recipe] for _, view in given]
         # One that only joins branches of a layer is an operator like any other.
-        within = all(fact and fact.layer and not fact.blank for fact in facts)
+        within = all(fact and fact.layer and not fact.is_new for fact in facts)
         within = within and not any(view and view.recipe.is_cat for _, view in given)
         pieces: list[Piece] = []
         for (x, view), fact in zip(given, facts):
@@ -263,7 +263,7 @@ class _Recorder(OwnMode):
 
     def _as_piece(self, x: Tensor, view: View | None, fact: _Facts | None) -> Source | View:
         """A piece is kept, unless it is a cheap function of a concatenation or of less than it."""
-        if view is not None and fact is not None and not (fact.blank or view.recipe.is_read):
+        if view is not None and fact is not None and not (fact.is_new or view.recipe.is_read):
             if fact.layer and not (fact.costly or fact.holds) and fact.depth < _LONGEST // 3:
                 return view
             if self.keep == "inputs":
@@ -364,11 +364,11 @@ class _Recorder(OwnMode):
     # What autograd saves.
 
     def pack(self, x: Tensor) -> Callable[[], Tensor]:
-        """Hooks switch torch's check of versions off, so it is made here."""
+        """Save `x` or its recipe. Under such hooks torch checks no version, so this does."""
         with _torch.without_subclasses():
             self._drop_exposed()
             view = self._view(x)
-            if view is not None and not self.facts[view.recipe].blank:
+            if view is not None and not self.facts[view.recipe].is_new:
                 view.recipe.saved = True
                 self.saved.add(view.recipe)
                 self.guarded[x.untyped_storage()] = _torch.version(x)
@@ -408,7 +408,7 @@ class _Recorder(OwnMode):
         )
 
     def _needed_sources(self) -> list[Source]:
-        """In the same order on every run, which a checkpoint around the block relies on."""
+        """The sources of the saved recipes, in a fixed order that an outer checkpoint relies on."""
         needed, pending = set(), list(self.saved)
         while pending:
             if (recipe := pending.pop()) not in needed:
@@ -461,7 +461,7 @@ def _is_exposed(x: Tensor) -> bool:
 
 
 def _is_weight(x: Tensor) -> bool:
-    """One is never copied. Its version is checked, as where torch saves it."""
+    """A weight is never copied. Its version is checked, as when torch saves it."""
     return isinstance(_torch.base_of(x), nn.Parameter)
 
 

@@ -90,7 +90,7 @@ def _sample(out: object) -> Tensor | None:
 
 
 def _check_same(first: Tensor, out: Tensor, precision: torch.dtype) -> None:
-    """The host waits for this. An assertion on the device would end the process's CUDA context."""
+    """Raise if the runs differ. The host waits: an assertion on CUDA would end its context."""
     second = _sample(out)
     assert second is not None
     if is_capturing(first.device):
@@ -101,7 +101,7 @@ def _check_same(first: Tensor, out: Tensor, precision: torch.dtype) -> None:
 
 
 def _tolerance(precision: torch.dtype, device: torch.device) -> float:
-    """What a sum in another order explains. Half types are summed in float32, and rounded once."""
+    """The error of summing in another order. Half types are summed in float32 and rounded once."""
     if precision == torch.float32 and may_use_tf32(device):
         return 2**-7
     return max(torch.finfo(precision).eps, 64 * torch.finfo(sum_dtype(precision)).eps)

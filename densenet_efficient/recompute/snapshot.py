@@ -30,7 +30,7 @@ def stand_ins(modules: Modules) -> Modules:
 
     def copy(module: nn.Module) -> nn.Module:
         if id(module) not in copies:
-            copies[id(module)] = _torch.twin(module, copy_buffer, copy)
+            copies[id(module)] = _torch.copy_module(module, copy_buffer, copy)
         return copies[id(module)]
 
     return [copy(module) if isinstance(module, nn.Module) else module for module in modules]
@@ -69,7 +69,7 @@ class Snapshot:
         self._random = [(write, read()) for read, write in accessors] if buffers else []
 
     def torch_drew(self) -> bool:
-        """Whether torch has drawn a random number since."""
+        """Whether torch has drawn a random number since the snapshot was taken."""
         return not all(torch.equal(read(), state) for read, state in self._torch)
 
     def random_state(self) -> bytes:
@@ -92,7 +92,7 @@ class Snapshot:
 
 
 def _refill(container: Any, before: Any) -> None:
-    """Without ever emptying a dictionary, which another thread may be reading."""
+    """Restore its items. A dictionary is never emptied, as another thread may be reading it."""
     if isinstance(container, (list, deque)):
         if len(container) != len(before) or any(map(operator.is_not, container, before)):
             container.clear()
@@ -108,7 +108,7 @@ def _has_values(x: Tensor) -> bool:
 
 
 def _put_back(x: Tensor, before: Tensor) -> None:
-    """Unseen by autograd. An expanded tensor is written through the elements that it holds."""
+    """Restore its values without changing its version, even if it is an expanded tensor."""
     if x.layout != torch.strided or x.shape != before.shape:
         x.data = before
         return

@@ -25,7 +25,7 @@ class Version:
 
 
 def changed_in_place(size: tuple[int, ...], first: int, now: int) -> RuntimeError:
-    """It begins as torch's own does."""
+    """An error that begins with the words of torch's own."""
     return RuntimeError(
         "one of the variables needed for gradient computation has been modified by an inplace "
         f"operation: a tensor of size {size} is at version {now}; expected version {first}. "
@@ -34,7 +34,7 @@ def changed_in_place(size: tuple[int, ...], first: int, now: int) -> RuntimeErro
 
 
 def unchecked_versions(tensors: Iterable[Tensor]) -> list[Version]:
-    """For tensors that are saved where the plain network would have saved a copy."""
+    """The versions to check in backward: none, unless hooks stop torch from checking them."""
     if torch.compiler.is_compiling() or _torch.saved_tensor_hooks() is None:
         return []
     return [Version(x) for x in tensors if not x.is_inference()]

@@ -8,11 +8,12 @@ recipes     the rest: several layers have hooks, or `convert` found the block (s
 With SyncBatchNorm, all processes first agree on one of these.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
+from .. import _torch
 from ..block.peers import Group
 from ..exact.context import Fallback, needs_plain, operators_observed
 from ..exact.modules import is_patched, patched_function
@@ -22,7 +23,7 @@ from .forcing import forced_route, restore_forced_choices
 from .layerwise import layers_that_run_plain, run_layerwise, what_runs_again
 from .plan import Plan, Routed, fused_plan, recipes_plan, run_plan
 from .read import Reader
-from .subclasses import bare, for_subclass, is_python_subclass
+from .subclasses import bare, for_subclass
 
 FORCED = "use_route forces it"
 _SUBCLASS = Fallback(
@@ -47,21 +48,24 @@ class RoutedBlock(Routed):
             return call_block(self, init_features)
         return self._forward_plain(init_features)
 
-    def _library_class(self) -> type[nn.Module] | None:
-        """The class that it had before it was converted."""
-        return None
+    _dense_forward = forward
 
     def _wants_saving(self) -> bool:
         return self.efficient
 
-    def _only_routes(self) -> bool:
-        return type(self).forward is RoutedBlock.forward
+    def _plain_plan(self, why: Fallback | None) -> Plan | None:
+        """A plan for the plain modules, if `why` or the block's own settings require them."""
+        if why is None and forced_route.value is None and not self.efficient:
+            why = Fallback("efficient=False")
+        if (base := self._dense_base) is not None and is_patched(base):
+            why = why or Fallback(f"{base.__name__}.forward has been replaced", "Restore it")
+            return Plan.plain(base.forward.__get__(self), why)
+        return super()._plain_plan(why)
 
     def _plan(self, x: Tensor, following: Sequence[nn.Module], group: Group | None = None) -> Plan:
-        if is_python_subclass(x):
-            plan = self._plan(bare(x), following, group)
-            rewrapped = for_subclass(plan, self, following[: plan.neighbours], x)
-            return rewrapped or Plan.plain(self._forward_plain, _SUBCLASS)
+        if (values := bare(x)) is not x:
+            plan = for_subclass(self._plan(values, following, group), self, following, x)
+            return plan or Plan.plain(self._forward_plain, _SUBCLASS)
         reader, forced = Reader(x, group), forced_route.value
         layers = FORCED if forced in ("layerwise", "recipes") else reader.layers(self)
         if not isinstance(layers, str):
@@ -86,7 +90,7 @@ def call_block(block: Routed, x: Tensor) -> Tensor:
 
 def why_plain(x: Tensor, modules: Sequence[nn.Module]) -> Fallback | None:
     """Why this call must run the plain modules, if it must."""
-    if plain := needs_plain(bare(x) if is_python_subclass(x) else x):
+    if plain := needs_plain(bare(x)):
         return plain
     if name := patched_function(modules):
         return Fallback(f"{name} has been replaced", "Replace the modules that call it instead")
@@ -109,69 +113,47 @@ def run_block(
     block: Routed, x: Tensor, following: Sequence[nn.Module], plain: Fallback | None
 ) -> tuple[Tensor, int]:
     """The output, and how many of the `following` modules have run as one with the block."""
-    run_plain = block._forward_plain
-    if isinstance(block, RoutedBlock):
-        if plain is None and forced_route.value is None and not block.efficient:
-            plain = Fallback("efficient=False")
-        if (library := _patched_base(block)) is not None:
-            run_plain = library.forward.__get__(block)
-            plain = plain or Fallback(f"{library.__name__}.forward has been replaced", "Restore it")
     if isinstance(block, RoutedBlock) and (groups := sync_norm.groups_in(block, x)):
-        # The compiler cannot wait for a vote, so the graph breaks around such a block.
-        run = (
-            torch.compiler.disable(_run_synchronised)
-            if torch.compiler.is_compiling()
-            else _run_synchronised
-        )
-        return run(block, x, following, plain, run_plain, groups)
-    plan = block._plan(x, following) if plain is None else Plan.plain(run_plain, plain)
+        return _run_synchronised(block, x, following, plain, groups)
+    plan = block._plain_plan(plain) or block._plan(x, following)
     return run_plan(plan, block, (x,), {}), plan.neighbours
 
 
+@_torch.never_compiled  # the compiler cannot wait for a vote
 def _run_synchronised(
     block: RoutedBlock,
     x: Tensor,
     following: Sequence[nn.Module],
     plain: Fallback | None,
-    run_plain: Callable[[Tensor], Tensor],
     groups: list[Group],
 ) -> tuple[Tensor, int]:
     """`run_block` on the best route that every process can take."""
     group, given = groups[0], x
     if len(groups) > 1:
         plain = _SEVERAL_GROUPS
-    elif len(x) == 0 and block.efficient and _patched_base(block) is None:
+    elif len(x) == 0 and block.efficient and block._plain_plan(None) is None:
         # A blank image, which counts for nothing, lets this process make the same exchanges.
         given = torch.cat([x, x.new_zeros(1, *x.shape[1:])])
         plain = why_plain(given, [block])
-    plan = None if plain else block._plan(given, following, group)
+    plan = block._plain_plan(plain) or block._plan(given, following, group)
 
-    fuses = plan is not None and plan.route == "fused"
+    fuses = plan.route == "fused"
     # The layer-wise route runs norms again in backward. Recipes exchange what plain modules do.
-    layerwise = plan is not None and given is x and plan.route in ("fused", "layerwise")
+    layerwise = given is x and plan.route in ("fused", "layerwise")
     replays = layerwise and what_runs_again(block, block.recompute_bottleneck)
     otherwise = replays, forced_route.value == "fused"
-    neighbours = plan.neighbours if plan else 0
-    peers, paired, alike = sync_norm.vote(group, x, fuses, neighbours, otherwise)
-    if plan is not None and peers is not None:
+    peers, paired, alike = sync_norm.vote(group, x, fuses, plan.neighbours, otherwise)
+    if peers is not None:
         plan = plan if paired else block._plan(given, (), group)
         if plan.backend == "triton" and triton_is_default(x.device, x.dtype, ()):
             plan = plan._replace(backend="torch", reason="stock layers; not triton unless forced")
         plan = plan._replace(reason=f"{plan.reason}; SyncBatchNorm shares only new channels")
-        with sync_norm.agreed.set(peers):
-            out = run_plan(plan, block, (given,), {})
+        out = run_plan(plan, block, (given,), {"peers": peers})
         return out if given is x else out[:0], plan.neighbours
 
-    if plan is not None:
+    if plan.route != "plain" and alike and given is x:
         reason = "another process cannot fuse it" if fuses else plan.reason
-        plan = block._plan(x, ())._replace(reason=reason) if given is x else None
-    if plan is None or not alike:
-        plain = plain or _UNLIKE
-        plan = Plan.plain(run_plain, plain)
+        plan = block._plan(x, ())._replace(reason=reason)
+    elif plan.route != "plain":
+        plan = Plan.plain(block._forward_plain, _UNLIKE)
     return run_plan(plan, block, (x,), {}), 0
-
-
-def _patched_base(block: RoutedBlock) -> type[nn.Module] | None:
-    """The other library's class behind a converted block, if its code has been replaced."""
-    library = block._library_class()
-    return library if library is not None and is_patched(library) else None

@@ -24,7 +24,7 @@ _given: dict[str, set[str]] = {}  # the reasons, by the key of a living `Warned`
 
 
 class Warned:
-    """What the blocks of one model share. A copy starts afresh. Pickled models name this class."""
+    """Identifies a model, so that it warns once. A copy warns again. Pickles name this class."""
 
     def __init__(self) -> None:
         self.key = uuid.uuid4().hex  # text, which the compiler can hold as a constant
@@ -38,7 +38,7 @@ Label = tuple[str, Warned]  # a block's name in its model
 
 
 def warn_of(fallback: Fallback, label: Label, block: nn.Module, inputs: Sequence[Tensor]) -> None:
-    """If it has a cure, and this call will keep tensors for backward."""
+    """Warn, unless the user asked for this route or the call keeps nothing for backward."""
     if fallback.cure is None or not torch.is_grad_enabled():
         return
     if any(x.requires_grad for x in inputs) or any(p.requires_grad for p in block.parameters()):
@@ -46,7 +46,7 @@ def warn_of(fallback: Fallback, label: Label, block: nn.Module, inputs: Sequence
 
 
 def warn_of_higher_orders(out: object, label: Label, batched_too: bool) -> None:
-    """Only backward can tell. The graph of its own steps holds every layer's tensors."""
+    """Warn in backward if that is itself differentiated, which keeps every layer's tensors."""
     if torch.compiler.is_compiling():
         return
 

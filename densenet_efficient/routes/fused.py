@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from .. import _torch
 from ..block.function import fused_block
+from ..block.peers import Peers
 from ..block.spec import BlockSpec, StepSpec, StepTensors, lay_out
 from ..exact.context import autocast_dtype
 from ..exact.layout import empty_in_format, is_channels_last
 from ..exact.running import move_towards, unbiased
 from ..kernels.interface import Stem, sum_dtype
 from .records import Conv, Layers, Order, Pooling, Step
-from .sync_norm import agreed
 
 
 def run_fused(
@@ -25,6 +25,7 @@ def run_fused(
     backend: str,
     recompute: bool = False,
     stem: tuple[Stem, Conv] | None = None,
+    peers: Peers | None = None,
 ) -> Tensor:
     steps = (
         layers.steps
@@ -57,7 +58,6 @@ def run_fused(
 
     window = None if pooling is None else pooling.window
     spec = BlockSpec(tuple(specs), layers.bottleneck, window, recompute, backend, channels_last)
-    peers = agreed.value if steps and steps[0].norm.group is not None else None
     spec, size = spec._replace(peers=peers), list(x.shape)
     if stem is not None:
         channels_last = _answers_channels_last(x, stem[1].weight)
@@ -148,4 +148,4 @@ def _track(steps: list[Step], reads: list[tuple[int, int]], moments: Tensor, cou
     for momentum, (running, batch) in groups.items():
         move_towards(running, batch, momentum)
     if counters := [step.norm.counter for step in steps if step.norm.counter is not None]:
-        _torch.increment_all(counters)
+        _torch.add_to_all(counters, 1)

@@ -78,7 +78,7 @@ def _recomputes(units: list[Unit], recompute: bool) -> bool:
 
 
 def _units_of(layer: nn.Module) -> list[Unit]:
-    """Empty if the layer must be called as a whole."""
+    """The layer's units, or none if it must be called as a whole."""
     units = read_layer(layer)
     return [] if units is None or has_hooks_within(units[0].head()) else units
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from .. import _torch
 from .._setting import Setting
 from .._trees import tensors_in
+from ..block.peers import Peers
 from ..exact.context import Fallback
+from ..exact.modules import has_hooks
 from ..kernels.selection import choose_backend
 from ..recompute.recorder import Keep, with_recipes
 from .fallback import Label, Warned, warn_of, warn_of_higher_orders
@@ -26,7 +28,7 @@ _ONE_GRAPH = Fallback(
 
 
 class Plan(NamedTuple):
-    """How one call runs."""
+    """The route and backend of one call, the reason for them, and the function that runs it."""
 
     route: str
     backend: str
@@ -54,25 +56,31 @@ class Routed(nn.Module):
 
     __jit_ignored_attributes__ = ("_dense_label",)
     _dense_label: Label = ("a dense block", Warned())
+    # The class that it had before it was converted, and our forward as nobody has patched it.
+    _dense_base: ClassVar[Any] = None
+    _dense_forward: ClassVar[object] = None
 
     def _forward_plain(self, init_features: Tensor) -> Tensor:
         """The reference: what the block computes, in ordinary operations."""
         raise NotImplementedError
 
+    def _plain_plan(self, why: Fallback | None) -> Plan | None:
+        return None if why is None else Plan.plain(self._forward_plain, why)
+
     def _plan(self, x: Tensor, following: Sequence[nn.Module]) -> Plan:
-        """For an input that nothing sends down the plain route."""
+        """The best route for `x`, given that the plain one is not required."""
         raise NotImplementedError
 
     def _wants_saving(self) -> bool:
         return True
 
     def _identity(self) -> nn.Module:
-        """The module of the user's model that stands for it from one call to the next."""
+        """The module under which to remember this block: one that lasts between calls."""
         return self
 
     def _only_routes(self) -> bool:
         """Whether calling it would do nothing but choose a route and run that."""
-        raise NotImplementedError
+        return type(self).forward is type(self)._dense_forward and not has_hooks(self)
 
 
 def label_blocks(model: nn.Module) -> Warned:
@@ -110,15 +118,15 @@ def fused_plan(x: Tensor, layers: Layers, pooling: Pooling | None, recompute: bo
     backend, why = choose_backend(x.device, x.dtype, {step.activation.kind for step in steps})
     paired = "" if pooling is None else ", run as one with its transition"
 
-    def run(x: Tensor) -> Tensor:
-        return run_fused(x, layers, pooling, backend, recompute)
+    def run(x: Tensor, peers: Peers | None = None) -> Tensor:
+        return run_fused(x, layers, pooling, backend, recompute, peers=peers)
 
     neighbours = 0 if pooling is None else pooling.modules
     return Plan("fused", backend, f"stock layers{paired}; {why}", run, neighbours)
 
 
 def recipes_plan(block: Routed, reason: str, keep: Keep) -> Plan:
-    """Its own forward, with recipes saved in place of wide tensors. It breaks a compiled graph."""
+    """Run the block's own forward and save recipes for wide tensors, outside any compiled graph."""
     if not torch.is_grad_enabled():
         return Plan("recipes", "torch", reason, block._forward_plain)
     if torch.compiler.is_compiling() and _torch.needs_one_graph():

@@ -42,7 +42,7 @@ class Reader:
             self.refusal = "a global module hook or a parametrization cache is active"
 
     def layers(self, block: nn.Module) -> Layers | str:
-        """A block whose children are dense layers."""
+        """Read a block whose children are dense layers."""
         if self.refusal:
             return self.refusal
         layers: dict[str, list[Step]] = {}
@@ -61,7 +61,7 @@ class Reader:
         return "layers share a norm" if len(set(norms)) < len(norms) else self.checked(layers)
 
     def checked(self, layers: Mapping[str, list[Step]]) -> Layers | str:
-        """Each layer's steps, by its name, if their tensors and settings suit the kernels."""
+        """Check that the kernels can take each named layer's tensors and settings."""
         if (autocast := autocast_dtype(self.x)) not in (None, self.dtype):
             return f"the input is {self.dtype} but autocast makes new features {autocast}"
         depths = {len(steps) for steps in layers.values()}

@@ -43,7 +43,7 @@ def is_known_layer(layer: nn.Module) -> bool:
 def read_norm_act(
     norm: nn.Module, act: nn.Module | None, dimensions: int, group: Group | None = None
 ) -> tuple[BatchNorm, Activation] | None:
-    """If these are exactly a batch norm and one activation, which the norm may hold.
+    """Read a batch norm and one activation, which the norm may hold. Anything else gives None.
 
     The norm must share its statistics with `group`, or with nobody if that is None.
     """

@@ -13,7 +13,7 @@ from .unknown import Options, UnknownBlock
 
 
 class _Run(UnknownBlock, nn.Sequential):
-    """The block that the layers lack. It lasts for one call, and no global hook sees it."""
+    """A block made around the layers for one call. No global hook sees it."""
 
     _dense_base = nn.Sequential
 

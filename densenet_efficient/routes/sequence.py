@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from .. import _torch
-from ..exact.modules import has_hooks, is_patched
+from ..exact.modules import is_patched
 from .choose import run_block, why_plain
 from .forcing import forced_route, restore_forced_choices
 from .plan import Plan, Routed, fused_plan
 from .read import Reader
 from .records import Layers
 from .stem import stem_plan
-from .subclasses import bare, for_subclass, is_python_subclass
+from .subclasses import bare, for_subclass
 
 
 def run_sequence(sequence: nn.Sequential, x: Tensor) -> Tensor:
@@ -26,7 +26,7 @@ def run_sequence(sequence: nn.Sequential, x: Tensor) -> Tensor:
             child, used = rest[0], 1
             if not _may_skip_calls(x, rest[:5]):
                 x = child(x)
-            elif isinstance(child, Routed) and child._only_routes() and not has_hooks(child):
+            elif isinstance(child, Routed) and child._only_routes():
                 x, neighbours = run_block(child, x, rest[1:5], None)
                 used += neighbours
             elif (plan := _pooling_plan(rest[:5], x)) is not None:
@@ -38,17 +38,17 @@ def run_sequence(sequence: nn.Sequential, x: Tensor) -> Tensor:
 
 
 def _pooling_plan(modules: Sequence[nn.Module], x: Tensor) -> Plan | None:
-    """For a stem, with or without its convolution, or a transition with no block before it."""
+    """A fused plan for a stem, or for a transition with no block before it."""
     if forced_route.value in ("layerwise", "recipes"):
         return None
-    values = bare(x) if is_python_subclass(x) else x
+    values = bare(x)
     if (plan := stem_plan(modules, values)) is None:
         if (pooling := Reader(values).pooling(modules)) is None:
             return None
         plan = fused_plan(values, Layers([], False, x.shape[1]), pooling, False)
-    return plan if values is x else for_subclass(plan, None, modules[: plan.neighbours], x)
+    return plan if values is x else for_subclass(plan, None, modules, x)
 
 
 def _may_skip_calls(x: Tensor, modules: Sequence[nn.Module]) -> bool:
-    """Tracers note which module made each operation, and global hooks see every call."""
+    """Whether modules may go uncalled. Tracers and global hooks must see each call."""
     return why_plain(x, modules) is None and not _torch.has_global_hooks()

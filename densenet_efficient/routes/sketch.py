@@ -108,7 +108,7 @@ class _CatsOfLists(TorchFunctionMode):
 
 
 class _Guard(OwnMode):
-    """The layers will run later, so what they read or write must be left alone till then."""
+    """Stops a forward that touches a layer's tensors after the layer, which really runs later."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -147,6 +147,8 @@ class _Guard(OwnMode):
 
 
 class _Sketch:
+    """Collects the layers from the functions that are called on blank tensors."""
+
     def __init__(self, x: Tensor, guard: _Guard | None) -> None:
         self.x, self.guard = x, guard
         # An inference tensor would have no version.

@@ -22,7 +22,7 @@ MOST_TAPS = 4096
 
 
 def stem_plan(modules: Sequence[nn.Module], x: Tensor) -> Plan | None:
-    """For the stem that `modules` starts with, if it does."""
+    """A fused plan for the first modules, or None if they are not a stem that can be fused."""
     module: Any = modules[0]
     if not is_stock(module, CONVS.get(x.dim(), ())) or not _worth_recomputing(modules, x):
         return None
@@ -65,7 +65,7 @@ def stem_plan(modules: Sequence[nn.Module], x: Tensor) -> Plan | None:
 
 
 def _worth_recomputing(modules: Sequence[nn.Module], x: Tensor) -> bool:
-    """On an accelerator the parts cost launches, so there the first block must ask for it."""
+    """On an accelerator it costs launches, so there it needs `recompute_bottleneck`."""
     return not accelerator.runs_on(x) or any(
         getattr(m, "recompute_bottleneck", False) for m in modules
     )

@@ -26,22 +26,21 @@ _aten = torch.ops.aten
 _expected: WeakKeyDictionary[nn.Module, list[object]] = WeakKeyDictionary()
 
 
-def is_python_subclass(x: object) -> bool:
-    """Whether it is an ordinary tensor beneath its `__torch_function__`."""
-    if not isinstance(x, Tensor) or type(x) in ORDINARY_TENSORS or torch.compiler.is_compiling():
-        return False
-    return not _torch.missing_name() and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
-
-
 def bare(x: Tensor) -> Tensor:
+    """The ordinary tensor beneath a subclass's `__torch_function__`. Anything else is returned."""
+    if not isinstance(x, Tensor) or type(x) in ORDINARY_TENSORS or torch.compiler.is_compiling():
+        return x
+    if _torch.missing_name() or type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return x
     with _torch.without_subclasses():
         return Tensor.as_subclass(x, Tensor)
 
 
 def for_subclass(
-    plan: Plan, block: Routed | None, others: Sequence[nn.Module], x: Tensor
+    plan: Plan, block: Routed | None, following: Sequence[nn.Module], x: Tensor
 ) -> Plan | None:
     """`plan` with a bare tensor going in and a subclass coming out, if that is exact."""
+    others = following[: plan.neighbours]
     modules = [*(() if block is None else block.children()), *others]
     if plan.route != "fused" and has_hooks_within(modules):
         return None  # they would fire for the trial runs
@@ -57,13 +56,15 @@ def for_subclass(
         sync_norm.without_collectives(modules),
     ):
         rewrap = _rewrapper(plain, others if block is None else [block, *others], x)
-    return None if rewrap is None else plan._replace(run=lambda x: rewrap(plan.run(bare(x))))
+    if rewrap is None:
+        return None
+    return plan._replace(run=lambda x, **options: rewrap(plan.run(bare(x), **options)))
 
 
 def _rewrapper(
     plain: Callable[[Tensor], Tensor], modules: Sequence[nn.Module], x: Tensor
 ) -> Callable[[Tensor], Tensor] | None:
-    """What dresses a bare output as `plain(x)`, or None if the subclass changes the arithmetic."""
+    """A function that gives an output `plain(x)`'s class, or None if that class changes numbers."""
     state = [t for module in modules for t in (*module.parameters(), *module.buffers())]
     cached = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)  # or it would keep our empty weights

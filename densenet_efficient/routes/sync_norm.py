@@ -14,11 +14,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import _torch
-from .._setting import Setting
 from ..block.peers import Group, Peers
 from ..kernels.interface import sum_dtype
-
-agreed: Setting[Peers] = Setting()  # while a block runs that all processes have voted to fuse
 
 
 def group_of(norm: nn.Module) -> Group | None:
@@ -34,7 +31,7 @@ def _is_distributed() -> bool:
 
 
 def groups_in(block: nn.Module, x: object) -> list[Group]:
-    """Empty, too, for a call that is only being traced."""
+    """The process groups of the block's SyncBatchNorms. A call that is being traced has none."""
     if not (_is_distributed() and isinstance(x, Tensor)) or x.is_meta or _torch.is_exporting():
         return []
     groups: list[Group] = []
@@ -47,7 +44,7 @@ def groups_in(block: nn.Module, x: object) -> list[Group]:
 
 @contextmanager
 def without_collectives(roots: Sequence[nn.Module]) -> Iterator[None]:
-    """For a trial run, which the other processes know nothing of."""
+    """Put SyncBatchNorms in eval mode, for a trial run that other processes do not make."""
     norms = [norm for root in roots for norm in root.modules() if group_of(norm) is not None]
     for norm in norms:
         norm.training = False
@@ -65,7 +62,10 @@ class Vote(NamedTuple):
 
 
 def vote(group: Group, x: Tensor, fuses: bool, neighbours: int, otherwise: object) -> Vote:
-    """The host waits for it, as SyncBatchNorm's does. `otherwise` is compared by its repr."""
+    """Gather every process's choice. The host waits for this, as it does in SyncBatchNorm.
+
+    `otherwise` describes this process's exchanges if it does not fuse, and is compared by its repr.
+    """
     own = x.shape[0] * math.prod(x.shape[2:])
     ballot = [fuses, neighbours, own, zlib.crc32(repr(otherwise).encode())]
     sent = torch.tensor(ballot, device=x.device)

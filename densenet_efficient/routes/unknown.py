@@ -4,7 +4,7 @@ otherwise run unchanged with recipes saved in place of their concatenations."""
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -22,7 +22,7 @@ from .plan import Plan, Routed, fused_plan, recipes_plan, run_plan
 from .read import Reader
 from .records import Layers
 from .sketch import sketch
-from .subclasses import bare, for_subclass, is_python_subclass
+from .subclasses import bare, for_subclass
 
 _classes: dict[type, type["UnknownBlock"]] = {}
 _failures: WeakKeyDictionary[nn.Module, dict[object, str]] = WeakKeyDictionary()
@@ -38,10 +38,8 @@ class Options(NamedTuple):
 
 
 class UnknownBlock(Routed):
-    """What `efficient_class` puts in front of the user's class."""
+    """The base class that `efficient_class` adds to the user's own."""
 
-    _dense_base: type[nn.Module]
-    _dense_forward: ClassVar[object]  # the forward that chooses a route
     _dense_options = Options("it is a part of a block")
 
     def _forward_plain(self, *args: object, **kwargs: object) -> Tensor:
@@ -70,13 +68,10 @@ class UnknownBlock(Routed):
         _failures.setdefault(self._identity(), {})[_circumstances(self, x)] = plan
         return self._recipes_plan(plan)
 
-    def _only_routes(self) -> bool:
-        return type(self).forward is type(self)._dense_forward
-
     def _fused_plan(
         self, x: Tensor, following: Sequence[nn.Module], before: Snapshot
     ) -> Plan | str:
-        values = bare(x) if is_python_subclass(x) else x
+        values = bare(x)
         layers = _read(self._forward_plain, values, before)
         if isinstance(layers, str):
             return layers
@@ -84,7 +79,7 @@ class UnknownBlock(Routed):
         if values is x:
             return plan
         with Snapshot([self], buffers=False):
-            rewrapped = for_subclass(plan, self, following[: plan.neighbours], x)
+            rewrapped = for_subclass(plan, self, following, x)
         return rewrapped or "its input's class changes the arithmetic"
 
     def _compiled_plan(self, x: Tensor, following: Sequence[nn.Module]) -> Plan:
@@ -137,7 +132,7 @@ def _read(forward: Callable[[Tensor], object], x: Tensor, before: Snapshot) -> L
 
 @_torch.constant_when_compiled
 def _why_not_stock(like: tuple[Any, ...], *ids: int) -> str | None:
-    """The compiler calls this as it is, each time that it compiles the block.
+    """Why the block cannot be fused. The compiler runs this untraced, whenever it compiles.
 
     That of torch 2.11 passes only constants, so the modules, which it holds, come by their ids.
     """
@@ -150,7 +145,7 @@ def _why_not_stock(like: tuple[Any, ...], *ids: int) -> str | None:
 
 
 def _circumstances(block: nn.Module, x: Tensor) -> object:
-    """What a forward is likely to branch on. A miss only leaves the block unfused."""
+    """A key of what a forward may branch on. If it misses a change, the block stays unfused."""
     modules = list(block.modules())
     values = (value for module in modules for value in vars(module).values())
     settings = (v if isinstance(v, (int, float, str)) else id(v) * callable(v) for v in values)
