@@ -37,8 +37,8 @@ def torch_threads(count):
 
 def pretending(count):
     """Work is cut for that many threads, and done by those that torch really has."""
-    real = abi.threads
-    return mock.patch.object(abi, "threads", lambda _=None: real(count))
+    real = abi.new_job
+    return mock.patch.object(abi, "new_job", lambda *given, threads=0: real(*given, threads=count))
 
 
 def library(name):

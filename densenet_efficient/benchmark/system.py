@@ -89,11 +89,11 @@ def fma_peak() -> float | None:
     """The float32 FLOP/s of a loop of nothing but multiply-adds, on all of torch's threads."""
     if abi.missing():
         return None
-    job, rates = abi.Job(threads=abi.threads()), []
-    values = torch.full((job.threads.count, 1024), 0.5, dtype=torch.float32, device="cpu")
+    job, rates = abi.new_job(torch.float32), []
+    values = torch.full((job.threads, 1024), 0.5, dtype=torch.float32, device="cpu")
     for _ in range(10):
         start = time.perf_counter()
-        flops = abi.library().de_multiply_add(job, values.data_ptr(), 10**7)
+        flops = abi.invoke(abi.library(), "de_multiply_add", job, abi.prepare((values, 10**7)))
         rates.append(flops / (time.perf_counter() - start))
     return max(rates)
 

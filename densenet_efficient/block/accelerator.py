@@ -7,7 +7,8 @@ the buffer holds the features themselves, and each reader finishes its own share
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -16,17 +17,12 @@ from .. import _torch
 from .._device import takes_channels_last
 from ..kernels import accelerator, batch_norm, folding
 from ..kernels.activations import RELU
-from ..kernels.folding import Bounds
-from ..kernels.interface import Filter, Norm, Pending, Statistics, in_memory
-from .passes import BlockPass
+from ..kernels.interface import Norm, Pending, Statistics, in_memory
+from .passes import BlockPass, Step
 from .spec import BlockSpec, StepTensors
 
 # With `recompute_bottleneck`, backward takes at most this share of a block's channels at a time.
 LEAN_SHARE = 0.5
-
-
-def _inverse_std(norm: Norm) -> Tensor:
-    return (norm.var + norm.eps).rsqrt_()
 
 
 class AcceleratorPass(BlockPass):
@@ -34,51 +30,46 @@ class AcceleratorPass(BlockPass):
         self, spec: BlockSpec, size: Sequence[int], like: Tensor, tensors: Sequence[StepTensors]
     ) -> None:
         super().__init__(spec, size, like, tensors)
-        self.maps = accelerator.Maps(self.batch, self.shape)
-        self.positions = self.maps.positions
-        alike = all(step.batch and 0 < step.eps == spec.steps[0].eps for step in spec.steps)
+        self.maps = accelerator.Maps(self.batch, self.backend.shape)
+        self.eps = spec.steps[0].eps
+        alike = all(step.batch and 0 < step.eps == self.eps for step in spec.steps)
         self.standardised = alike and bool(self.layers) and not spec.falls_back
         self.one_kernel = self.standardised and spec.peers is None  # measures and normalises
-        # The steps that `kernels/folding.py` runs, with their places in its vectors.
-        self.folded: dict[int, tuple[int, int]] = {}
-        self.folded_channels = 0
-        if self.one_kernel and spec.bottleneck and all(self._folds(f) for f, _ in self.layers):
-            for first, _ in self.layers:
-                start = self.folded_channels
-                self.folded_channels += self.places[first].reads[1]
-                self.folded[first] = start, self.folded_channels
+        self.readers = [first for first, _ in self.layers]
+        # The steps that `kernels/folding.py` runs, with the number of channels that each reads.
+        folds = self.one_kernel and spec.bottleneck and all(map(self._folds, self.readers))
+        self.folded = {step: step.reads[1] for step in self.readers if folds}
 
-    def _folds(self, step: int) -> bool:
-        own, spec = self.tensors[step], self.spec.steps[step]
+    def _folds(self, step: Step) -> bool:
         return (
-            spec.activation == RELU
-            and math.prod(spec.weight_size[2:]) == 1
-            and spec.weight_size[0] == self.spec.steps[0].weight_size[0]
-            and own.keep is None
-            and own.norm_weight is not None
-            and own.norm_bias is not None
+            step.spec.activation == RELU
+            and math.prod(step.spec.weight_size[2:]) == 1
+            and step.spec.weight_size[0] == self.spec.steps[0].weight_size[0]
+            and step.own.keep is None
+            and step.own.norm_weight is not None
+            and step.own.norm_bias is not None
         )
 
     def forward(self, x: Tensor, save: bool) -> list[Tensor]:
         spec, moments = self.spec, self._vectors()
-        self._prepare(moments, [step for step in self._convs() if step not in self.folded])
+        self.statistics = Statistics(*moments)
+        self._cast_convs([step for step in self.convs if step not in self.folded])
         if self.folded:
             table, offsets = self._fold()
 
         self.taken: list[tuple[Tensor, Tensor]] = []  # by `_normalise`
         buffer = self.backend.empty(self.channels, self.dtype)
         features = self.maps.matrix(buffer)
-        self._append_input(in_memory(x), features)
+        self._append_input(in_memory(x), buffer)
         saved, added = [buffer], []
         for first, last in self.layers:
-            start, stop = self.places[last].writes
+            start, stop = last.writes
             new = self._read(first, features[:, :start])
             if spec.bottleneck:
                 if save and not spec.recompute_bottleneck:
-                    saved.append(new.as_strided(*self.backend.layout(new.shape[1])))
-                norm = self._norm(last)
-                new = self._normalise(new, norm)
-                new = self._convolve(last, accelerator.activate(new, norm.activation))
+                    saved.append(self.maps.view(new))
+                new = self._normalise(new, self._norm(last))
+                new = self._convolve(last, last.spec.activation.apply_(new))
             if self.standardised:
                 if spec.window is None:
                     added.append(self.maps.view(new))
@@ -88,14 +79,12 @@ class AcceleratorPass(BlockPass):
             features[:, start:stop] = new
 
         if spec.window is not None:
-            norm = self._reader(-1, 0, self.channels)
-            result = self.maps.pool(
-                self.maps.normalise(features, norm), norm.activation, spec.window
-            )
+            norm = self._reader(self.steps[-1])
+            result = self.maps.pool(features, norm, spec.window)
         else:
             result = torch.cat([x, *added], 1) if self.standardised else buffer
         del added
-        out = self._export(self.pooled or self.backend, result)
+        out = self._export(self.pooled, result)
 
         if self.one_kernel:
             self._write_taken(moments[:, self.inputs :])
@@ -109,37 +98,42 @@ class AcceleratorPass(BlockPass):
             moments[0, self.channels :] += offsets
         return [out, moments, *(saved if save else [])]
 
-    def backward(
-        self, grad: Tensor, saved: Sequence[Tensor], wanted: Sequence[StepTensors]
-    ) -> tuple[Tensor, list[StepTensors]]:
+    def backward(self, grad: Tensor, saved: Sequence[Tensor]) -> Tensor:
         spec, grad = self.spec, in_memory(grad)
         moments, buffer, *bottlenecks = self._as_saved(saved)
         if self.standardised:
-            moments = self._checked(saved[-1], moments.shape, self.sum_dtype).contiguous()
+            moments = self._checked(saved[-1], moments.shape, self.sum_dtype)
+            # Shifted so that the layers' own channels start at a multiple of 16 bytes, for cuDNN.
+            shift = -self.inputs % 4
+            rows = moments.new_empty(3, (shift + self.measured + 3) // 4 * 4)
+            rows = rows[:, shift : shift + self.measured]
+            rows.copy_(torch.cat([moments, (moments[1:] + self.eps).rsqrt_()]))
+            moments, self.inverse_std = rows[:2], rows[2]
+            self.scales = _cast({step: step.own.norm_weight for step in self.readers}, self.dtype)
+        self.statistics = Statistics(*moments)
+        self._cast_convs(self.convs)
         if self.folded:
-            table = self._checked(saved[-2], (3, self.folded_channels), self.dtype)
-            self.bounds = Bounds(*table)
-        self._prepare(moments, self._convs(), backward=True)
-        if self.folded and spec.recompute_bottleneck:
-            self._fold_filters()
-        self.wanted, self.grads = wanted, [StepTensors()] * len(spec.steps)
+            table = self._checked(saved[-2], (3, sum(self.folded.values())), self.dtype)
+            self.bounds = self._by_step(table)
+            if spec.recompute_bottleneck:
+                self._fold_filters()
         self.features = self.maps.matrix(buffer)
         # The output's own gradient: no norm has read those values.
         direct = self.maps.matrix(grad) if self.standardised and spec.window is None else None
 
         if spec.window is not None:
-            self.sums = self._pool_backward(grad)
+            self.sums = self._pool_backward(self.steps[-1], grad)
         elif self.standardised:
             self.sums = torch.zeros_like(self.features)
         else:
             self.sums = self.maps.matrix(self._import(self.backend, grad))
         for first, last in reversed(self.layers):
-            outgoing = self._finished(*self.places[last].writes, direct)
+            outgoing = self._finished(*last.writes, direct)
             if spec.bottleneck:
                 if spec.recompute_bottleneck:
-                    values = self._read(first, self.features[:, : self.places[first].reads[1]])
+                    values = self._read(first, self.features[:, : first.reads[1]])
                 else:
-                    values = self.maps.matrix(bottlenecks[first // 2])
+                    values = self.maps.matrix(bottlenecks.pop())
                 outgoing = self._bottleneck_backward(last, outgoing, values)
                 del values
             self._read_backward(first, outgoing)
@@ -148,14 +142,12 @@ class AcceleratorPass(BlockPass):
         incoming = self.maps.view(self._finished(0, self.inputs, direct))
         del self.sums
         self._widen_filter_grads()
-        if spec.channels_last:
-            return incoming, self.grads
-        return self._export(self.backend, incoming), self.grads
+        return incoming if spec.channels_last else self._export(self.backend, incoming)
 
     def placeholders(self, save: bool) -> list[Tensor]:
         results = super().placeholders(save)
         if save and self.folded:
-            results.append(results[0].new_empty(3, self.folded_channels))
+            results.append(results[0].new_empty(3, sum(self.folded.values())))
         return [*results, self._vectors()] if save and self.standardised else results
 
     def read_input(self, saved: Sequence[Tensor]) -> Tensor:
@@ -163,93 +155,64 @@ class AcceleratorPass(BlockPass):
         if not self.standardised:
             return x
         mean, var = (batch_norm.per_channel(row, x) for row in saved[0][:, : self.inputs])
-        return x.copy_(torch.addcmul(mean, x, (var + self.spec.steps[0].eps).sqrt_()))
+        return x.copy_(torch.addcmul(mean, x, (var + self.eps).sqrt_()))
 
     # What a pass works out once for the whole block.
 
-    def _convs(self) -> list[int]:
-        return [index for index, step in enumerate(self.spec.steps) if step.weight_size]
+    @cached_property
+    def ones(self) -> Tensor:
+        return torch.ones_like(self.statistics.mean)
 
-    def _prepare(self, moments: Tensor, convs: list[int], backward: bool = False) -> None:
-        steps = self.spec.steps
-        if self.standardised and backward:
-            # Shifted so that the layers' own channels start at a multiple of 16 bytes, for cuDNN.
-            first = -self.inputs % 4
-            rows = moments.new_empty(3, (first + self.measured + 3) // 4 * 4)
-            rows = rows[:, first : first + self.measured]
-            rows.copy_(torch.cat([moments, (moments[1:] + steps[0].eps).rsqrt_()]))
-            moments, self.inverse_std = rows[:2], rows[2]
-        self.statistics = Statistics(*moments)
-        self.measures = any(step.batch for step in steps)
-        if self.standardised or backward:
-            self.ones = torch.ones_like(self.statistics.mean)
-        if self.standardised:
-            self.zeros = torch.zeros_like(self.ones)
-        self.filters = self._cast({step: self.tensors[step].conv_weight for step in convs})
-        self.biases = self._cast({step: self.tensors[step].conv_bias for step in self._convs()})
-        if self.standardised and backward:
-            readers = [first for first, _ in self.layers]
-            self.scales = self._cast({step: self.tensors[step].norm_weight for step in readers})
+    @cached_property
+    def zeros(self) -> Tensor:
+        return torch.zeros_like(self.statistics.mean)
 
-    def _cast(
-        self, tensors: dict[int, Tensor | None], dtype: torch.dtype | None = None
-    ) -> dict[int, Tensor]:
-        """Those that are there, in the features' type or the one given, for one launch in all."""
-        dtype = dtype or self.dtype
-        found = {step: x for step, x in tensors.items() if x is not None}
-        new = {k: torch.empty_like(x, dtype=dtype) for k, x in found.items() if x.dtype != dtype}
-        _torch.copy_all(list(new.values()), [found[step] for step in new])
-        return found | new
+    def _cast_convs(self, steps: list[Step]) -> None:
+        self.filters = _cast({step: step.own.conv_weight for step in steps}, self.dtype)
+        self.biases = _cast({step: step.own.conv_bias for step in self.convs}, self.dtype)
 
-    def _gathered(self, name: str, steps: Iterable[int]) -> list[Tensor]:
-        return [getattr(self.tensors[step], name) for step in steps]
+    def _by_step(self, joined: Tensor) -> dict[Step, Tensor]:
+        return dict(zip(self.folded, joined.split(list(self.folded.values()), -1)))
 
     def _fold_filters(self) -> Tensor:
-        scale = torch.cat(self._gathered("norm_weight", self.folded))
-        filters = folding.scale_inputs(
-            self._gathered("conv_weight", self.folded), scale, self.dtype
-        )
-        self.scaled_filters = dict(zip(self.folded, filters))
+        weights = {step: step.conv().weight for step in self.folded}
+        self.scaled_filters, scale = _scaled(weights, self.dtype)
         return scale
 
     def _fold(self) -> tuple[Tensor, Tensor]:
         """The table of bounds, and the constant that is left out of each bottleneck channel."""
-        bias = torch.cat(self._gathered("norm_bias", self.folded))
-        table, bias = folding.bounds(self._fold_filters(), bias, self.positions)
+        bias = torch.cat([step.own.norm_bias for step in self.folded])  # type: ignore[misc]
+        table, bias = folding.bounds(self._fold_filters(), bias, self.maps.positions)
         table = table.to(self.dtype)
-        self.bounds = Bounds(*table)
-        filters = self._cast({s: self.tensors[s].conv_weight for s in self.folded}, self.sum_dtype)
-        offsets = [filters[s].flatten(1) @ bias[slice(*place)] for s, place in self.folded.items()]
+        self.bounds = self._by_step(table)
+        filters = _cast({step: step.own.conv_weight for step in self.folded}, self.sum_dtype)
+        offsets = [filters[step].flatten(1) @ own for step, own in self._by_step(bias).items()]
         return table, torch.cat(offsets)
 
     def _widen_filter_grads(self) -> None:
-        narrow = {step: own.conv_weight for step, own in enumerate(self.grads)}
+        narrow = {step: step.grads.conv_weight for step in self.convs}
         owed = {step: x for step in self.folded if (x := narrow.pop(step)) is not None}
-        wide = self._cast(narrow, self.sum_dtype)
-        if owed:
-            scale = torch.cat(self._gathered("norm_weight", owed))
-            wide |= zip(owed, folding.scale_inputs(list(owed.values()), scale, self.sum_dtype))
+        wide = _cast(narrow, self.sum_dtype) | (_scaled(owed, self.sum_dtype)[0] if owed else {})
         for step, x in wide.items():
-            self.grads[step] = self.grads[step]._replace(conv_weight=x)
+            step.grads = step.grads._replace(conv_weight=x)
 
     # Forward.
 
     def _standard(self, start: int, stop: int) -> Norm:
-        mean, var = self.statistics.channels(start, stop)
-        return Norm(mean, var, None, None, self.spec.steps[0].eps, True)
+        return Norm(*self.statistics.channels(start, stop), None, None, self.eps, True)
 
-    def _reader(self, step: int, start: int, stop: int) -> Norm:
-        """A norm that reads the buffer, for some of its channels."""
-        norm = self._norm(step)
-        mean, var, eps = (
-            (self.zeros, self.ones, 0.0) if self.standardised else (*norm[:2], norm.eps)
-        )
-        weight, bias = (v if v is None else v[start:stop] for v in (norm.weight, norm.bias))
-        return Norm(mean[start:stop], var[start:stop], weight, bias, eps, *norm[5:])
+    def _reader(self, step: Step) -> Norm:
+        """The norm of a step that reads the buffer."""
+        if not self.standardised:
+            return self._norm(step)
+        mean, var = self.zeros[: step.reads[1]], self.ones[: step.reads[1]]
+        weight, bias = step.own.norm_weight, step.own.norm_bias
+        return Norm(mean, var, weight, bias, 0.0, True, step.spec.activation)
 
     def _measure(self, x: Tensor, out: Statistics) -> None:
         _torch.copy_all(out, accelerator.statistics(x))
-        self._share(out)
+        if self.spec.peers is not None:
+            self.spec.peers.merge(out)
 
     def _normalise(self, x: Tensor, norm: Norm) -> Tensor:
         """For the one norm that reads `x`, whose statistics are yet to be taken."""
@@ -268,46 +231,50 @@ class AcceleratorPass(BlockPass):
         taken = self.taken[1::2] + self.taken[::2] if self.spec.bottleneck else self.taken
         means, inverses = zip(*taken)
         mean, inverse_std = torch.cat(means + inverses).to(self.sum_dtype).view(2, -1)
-        out[0], out[1] = mean, (inverse_std.pow(-2) - self.spec.steps[0].eps).relu_()
+        out[0], out[1] = mean, (inverse_std.pow(-2) - self.eps).relu_()
 
-    def _append_input(self, x: Tensor, features: Tensor) -> None:
+    def _append_input(self, x: Tensor, buffer: Tensor) -> None:
         if self.measures:
             values = self.maps.matrix(x)
             self._measure(values, self.statistics.channels(0, self.inputs))
             if self.standardised:
                 values = self.maps.normalise(values, self._standard(0, self.inputs))
             x = self.maps.view(values)
-        self.maps.view(features)[:, : self.inputs] = x
+        buffer[:, : self.inputs] = x
 
-    def _read(self, step: int, x: Tensor) -> Tensor:
+    def _read(self, step: Step, x: Tensor) -> Tensor:
         """A layer's first step, on the buffer's channels so far."""
         if step in self.folded:
-            low, high, _ = self.bounds.channels(*self.folded[step])
-            conv = Filter(self.scaled_filters[step], self.spec.steps[step].dilation)
+            low, high, _ = self.bounds[step]
+            conv = step.conv(self.scaled_filters[step])
             return self.maps.conv(x.clamp(low, high), conv, self.biases.get(step))
-        norm = self._reader(step, 0, x.shape[1])
-        return self._convolve(
-            step, accelerator.activate(self.maps.normalise(x, norm), norm.activation)
-        )
+        x = step.spec.activation.apply_(self.maps.normalise(x, self._reader(step)))
+        return self._convolve(step, x)
 
-    def _convolve(self, step: int, x: Tensor) -> Tensor:
-        conv = Filter(self.filters[step], self.spec.steps[step].dilation)
-        return self._dropped(step, self.maps.conv(x, conv, self.biases.get(step)))
+    def _convolve(self, step: Step, x: Tensor) -> Tensor:
+        out = self.maps.conv(x, step.conv(self.filters[step]), self.biases.get(step))
+        self._drop(step, out)
+        return out
 
-    def _dropped(self, step: int, x: Tensor) -> Tensor:
-        if (keep := self.tensors[step].keep) is not None:
-            self.maps.view(x).mul_(keep).mul_(self.spec.steps[step].keep_scale)
-        return x
+    def _drop(self, step: Step, buffer: Tensor) -> None:
+        if step.own.keep is not None:
+            self.maps.view(buffer).mul_(step.own.keep).mul_(step.spec.keep_scale)
 
     # Backward.
 
     def _norm_backward(
-        self, grad: Tensor, x: Tensor, norm: Norm, inverse_std: Tensor, unit: Tensor | float = 1.0
+        self,
+        grad: Tensor,
+        x: Tensor,
+        norm: Norm,
+        inverse_std: Tensor | None = None,
+        unit: Tensor | float = 1.0,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The gradients of a norm's input, weight and bias. It may spoil `grad`.
 
         `x` is the features times `unit`, give or take a constant.
         """
+        inverse_std = (norm.var + norm.eps).rsqrt_() if inverse_std is None else inverse_std
         weight = self.ones[: x.shape[1]] if norm.weight is None else norm.weight
         peers = self.spec.peers
         if norm.batch and peers is None and takes_channels_last(x.device):
@@ -316,7 +283,7 @@ class AcceleratorPass(BlockPass):
         scale = weight * inverse_std
         if not norm.batch:
             return grad.mul_(scale), weight_grad, bias_grad
-        share = scale / self.positions
+        share = scale / self.maps.positions
         p, q = share * bias_grad, share * inverse_std * weight_grad
         if peers is not None:
             p, q = peers.average(p, q * unit)
@@ -331,92 +298,86 @@ class AcceleratorPass(BlockPass):
             return self.sums[:, part].contiguous()
         sums, x = torch.stack((self.sums[:, part], self.features[:, part]))  # dense, in one launch
         ones, unit = self.ones[: stop - start], self.inverse_std[part]
-        norm = Norm(self.zeros[: stop - start], ones, unit, None, self.spec.steps[0].eps, True)
+        norm = Norm(self.zeros[: stop - start], ones, unit, None, self.eps, True)
         grad = self._norm_backward(sums, x, norm, ones, unit)[0]
         return grad if direct is None else grad.add_(direct[:, part])
 
-    def _absorb(self, grad: Tensor, x: Tensor, norm: Norm) -> tuple[Tensor, Tensor, Tensor]:
+    def _reader_backward(self, grad: Tensor, x: Tensor, norm: Norm) -> tuple[Tensor, ...]:
         """The gradients of a reader's input, weight and bias.
 
         For a standardised buffer the first is yet to be scaled by the weight, and finished.
         """
         if not self.standardised:
-            return self._norm_backward(grad, x.contiguous(), norm, _inverse_std(norm))
+            return self._norm_backward(grad, x.contiguous(), norm)
         ones = norm.var
         return grad, *batch_norm.reduce(grad, x.contiguous(), ones, norm.mean, ones)
 
-    def _pool_backward(self, grad: Tensor) -> Tensor:
+    def _pool_backward(self, step: Step, grad: Tensor) -> Tensor:
         assert self.spec.window is not None
-        norm = self._reader(-1, 0, self.channels)
-        out = self.maps.normalise(self.features, norm)
-        grad = self.maps.pool_backward(grad, out, norm.activation, self.spec.window)
-        del out
-        sums, *vectors = self._absorb(grad, self.features, norm)
-        self.grads[-1] = StepTensors(*vectors)
+        norm = self._reader(step)
+        grad = self.maps.pool_backward(grad, self.features, norm, self.spec.window)
+        sums, *vectors = self._reader_backward(grad, self.features, norm)
+        step.grads = StepTensors(*vectors)
         if self.standardised and norm.weight is not None:
             sums.mul_(norm.weight.to(self.dtype))
         return sums
 
-    def _before_dropout(self, step: int, grad: Tensor) -> Tensor | None:
+    def _before_dropout(self, step: Step, grad: Tensor) -> Tensor | None:
         """Take `grad` back through a step's dropout, in place. Returns the conv bias's gradient."""
-        self._dropped(step, grad)
-        return None if self.wanted[step].conv_bias is None else grad.sum(0, dtype=self.sum_dtype)
+        self._drop(step, grad)
+        return None if step.wanted.conv_bias is None else grad.sum(0, dtype=self.sum_dtype)
 
-    def _bottleneck_backward(self, step: int, grad: Tensor, x: Tensor) -> Tensor:
-        norm, conv = self._norm(step), Filter(self.filters[step], self.spec.steps[step].dilation)
-        conv_bias = self._before_dropout(step, grad)
-        out, kept = accelerator.activate_for_backward(self.maps.normalise(x, norm), norm.activation)
-        wanted = self.wanted[step].conv_weight is not None
-        grad, filters = self.maps.conv_backward(grad, out, conv, wanted)
-        grad = accelerator.activation_backward(grad, kept, norm.activation)
-        del out, kept
-        reads = slice(*self.places[step].reads)
-        inverse_std = self.inverse_std[reads] if self.standardised else _inverse_std(norm)
+    def _bottleneck_backward(self, step: Step, grad: Tensor, x: Tensor) -> Tensor:
+        conv_bias, norm = self._before_dropout(step, grad), self._norm(step)
+        conv, wanted = step.conv(self.filters[step]), step.wanted.conv_weight is not None
+        grad, filters = self.maps.step_backward(grad, x, norm, conv, wanted)
+        inverse_std = self.inverse_std[slice(*step.reads)] if self.standardised else None
         grad, weight, bias = self._norm_backward(grad, x, norm, inverse_std)
-        self.grads[step] = StepTensors(weight, bias, conv_weight=filters, conv_bias=conv_bias)
+        step.grads = StepTensors(weight, bias, conv_weight=filters, conv_bias=conv_bias)
         return grad
 
-    def _read_backward(self, step: int, grad: Tensor) -> None:
-        conv_bias, width = self._before_dropout(step, grad), self.places[step].reads[1]
+    def _read_backward(self, step: Step, grad: Tensor) -> None:
+        conv_bias, width = self._before_dropout(step, grad), step.reads[1]
         lean = self.spec.bottleneck and self.spec.recompute_bottleneck
         if lean and width > max(1, LEAN_SHARE * self.channels):
-            halves = [
-                self._read_some(step, grad, *at) for at in ((0, width // 2), (width // 2, width))
-            ]
-            weights, biases, filters = zip(*halves)
+            parts = slice(width // 2), slice(width // 2, width)
+            weights, biases, filters = zip(*(self._read_some(step, grad, part) for part in parts))
             joined = None if filters[0] is None else torch.cat(filters, 1)
             grads = torch.cat(weights), torch.cat(biases), joined
         else:
-            grads = self._read_some(step, grad, 0, width)
-        self.grads[step] = StepTensors(*grads[:2], conv_weight=grads[2], conv_bias=conv_bias)
+            grads = self._read_some(step, grad, slice(width))
+        step.grads = StepTensors(*grads[:2], conv_weight=grads[2], conv_bias=conv_bias)
 
     def _read_some(
-        self, step: int, grad: Tensor, start: int, stop: int
+        self, step: Step, grad: Tensor, part: slice
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Add a first step's share to these channels' sums, and return its own gradients."""
-        x, sums, norm = (
-            self.features[:, start:stop],
-            self.sums[:, start:stop],
-            self._reader(step, start, stop),
-        )
-        conv = Filter(self.filters[step][:, start:stop], self.spec.steps[step].dilation)
-        wanted = self.wanted[step].conv_weight is not None
+        x, norm = self.features[:, part], self._reader(step).channels(part)
+        conv, wanted = step.conv(self.filters[step][:, part]), step.wanted.conv_weight is not None
         if step in self.folded:
-            offset = self.folded[step][0]
-            bounds = self.bounds.channels(offset + start, offset + stop)
-            x = x.clamp(bounds.low, bounds.high)
+            low, high, bend = self.bounds[step][:, part]
+            x = x.clamp(low, high)
             grad, filters = self.maps.conv_backward(grad, x, conv, wanted)
-            grad = folding.clamp_backward(grad, x, bounds)
+            grad.masked_fill_(x == bend, 0)
         else:
-            out, kept = accelerator.activate_for_backward(
-                self.maps.normalise(x, norm), norm.activation
-            )
-            grad, filters = self.maps.conv_backward(grad, out, conv, wanted)
-            grad = accelerator.activation_backward(grad, kept, norm.activation)
-            del out, kept
-        grad, weight, bias = self._absorb(grad, x, norm)
+            grad, filters = self.maps.step_backward(grad, x, norm, conv, wanted)
+        grad, weight, bias = self._reader_backward(grad, x, norm)
         if self.standardised and step in self.scales:
-            sums.addcmul_(grad, self.scales[step][start:stop])
+            self.sums[:, part].addcmul_(grad, self.scales[step][part])
         else:
-            sums.add_(grad)
+            self.sums[:, part].add_(grad)
         return weight, bias, filters
+
+
+def _cast(tensors: dict[Step, Tensor | None], dtype: torch.dtype) -> dict[Step, Tensor]:
+    """Those that are there, in that type, for one launch in all."""
+    found = {step: x for step, x in tensors.items() if x is not None}
+    new = {step: torch.empty_like(x, dtype=dtype) for step, x in found.items() if x.dtype != dtype}
+    _torch.copy_all(list(new.values()), [found[step] for step in new])
+    return found | new
+
+
+def _scaled(filters: dict[Step, Tensor], dtype: torch.dtype) -> tuple[dict[Step, Tensor], Tensor]:
+    """Each step's filters times its norm's weight, and those weights end to end."""
+    scale = torch.cat([step.own.norm_weight for step in filters])  # type: ignore[misc]
+    return dict(zip(filters, folding.scale_inputs(list(filters.values()), scale, dtype))), scale

@@ -1,20 +1,27 @@
-"""The fused block's one binding to autograd, for eager and compiled use alike."""
+"""Binds a pass to autograd, and to two operators that torch.compile calls without looking in."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from .. import _torch
-from ..exact.context import FunctionContext, needs_plain_backward
+from ..exact.context import FunctionContext, needs_plain_backward, no_autocast
+from ..exact.layout import empty_in_format
 from ..exact.rebuild import plain_backward, plain_norm
 from ..kernels import accelerator
-from ..kernels.interface import Filter
+from ..kernels.interface import Filter, in_memory, sum_dtype
 from ..kernels.selection import triton_is_default
 from ..kernels.torch_backend import apply_window
-from .operator import run_backward, run_forward, start_pass
-from .spec import BlockSpec, StepTensors, group_tensors
+from ..kernels.triton import default as triton_default
+from ..kernels.triton.launch import LaunchError
+from .accelerator import AcceleratorPass
+from .passes import BlockPass
+from .spec import BlockSpec, StepTensors, from_text, group_tensors, to_text
+from .stem import StemPass
+
+Tensors = Sequence[Tensor | None]  # each step's `StepTensors`, end to end
 
 
 def fused_block(spec: BlockSpec, x: Tensor, steps: Sequence[StepTensors]) -> Sequence[Tensor]:
@@ -28,7 +35,7 @@ def fused_block(spec: BlockSpec, x: Tensor, steps: Sequence[StepTensors]) -> Seq
     tensors = [tensor for step in steps for tensor in step]
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *tensors)):
         return _Block.apply(spec, x.detach(), _Anchor.apply(x), *tensors)
-    return run_forward(spec, x, tensors, save=False)
+    return _forward(spec, x, tensors, save=False)
 
 
 class _Anchor(torch.autograd.Function):
@@ -52,7 +59,7 @@ class _Block(torch.autograd.Function):
     def forward(
         ctx: FunctionContext, spec: BlockSpec, x: Tensor, anchor: Tensor, *tensors: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        out, *saved = run_forward(spec, x, tensors, save=True)
+        out, *saved = _forward(spec, x, tensors, save=True)
         ctx.spec, ctx.count = spec, len(tensors)
         ctx.save_for_backward(anchor, *tensors, *saved, *([] if spec.stem is None else [x]))
         ctx.mark_non_differentiable(saved[0])
@@ -65,23 +72,115 @@ class _Block(torch.autograd.Function):
         peers = ctx.spec.peers
         if peers is not None and (torch.is_grad_enabled() or not _torch.has_storage(grad)):
             raise RuntimeError("SyncBatchNorm's backward pass cannot be differentiated or batched")
-        if peers is not None or not needs_plain_backward(grad):
-            size, wanted = list(anchor.shape), list(needed[1:])
-            grads = run_backward(ctx.spec, size, grad, tensors, saved, wanted)
-            if peers is not None and peers.idle:
-                grads = map(torch.zeros_like, grads)
-            incoming = next(grads)
-            rest = [next(grads) if need else None for need in wanted]
-            return None, None, incoming if needed[0] else None, *rest
-        with torch.no_grad():
-            block = start_pass(ctx.spec, anchor.shape, anchor, group_tensors(tensors))
-            plain = functools.partial(_plain_block, ctx.spec, block.read_input(saved))
-        return None, None, *plain_backward(plain, [anchor, *tensors], needed, grad)
+        if peers is None and needs_plain_backward(grad):
+            with torch.no_grad():
+                x = _start(ctx.spec, anchor.shape, anchor, tensors).read_input(saved)
+            plain = functools.partial(_plain_block, ctx.spec, x)
+            return None, None, *plain_backward(plain, [anchor, *tensors], needed, grad)
+        size, wanted = list(anchor.shape), list(needed[1:])
+        if torch.compiler.is_compiling():
+            grads = iter(_backward_operator(to_text(ctx.spec), size, grad, tensors, saved, wanted))
+        else:
+            grads = iter(_backward(ctx.spec, size, grad, tensors, saved, wanted))
+        if peers is not None and peers.idle:
+            grads = map(torch.zeros_like, grads)
+        incoming = next(grads)
+        rest = [next(grads) if need else None for need in wanted]
+        return None, None, incoming if needed[0] else None, *rest
+
+
+def _forward(spec: BlockSpec, x: Tensor, tensors: Tensors, save: bool) -> list[Tensor]:
+    if torch.compiler.is_compiling():
+        return _forward_operator(to_text(spec), x, list(tensors), save)
+    return _run(spec, x.shape, x, tensors, lambda block: block.forward(x, save))
+
+
+def _backward(
+    spec: BlockSpec,
+    size: list[int],
+    grad: Tensor,
+    tensors: Tensors,
+    saved: list[Tensor],
+    needed: list[bool],
+) -> list[Tensor]:
+    """The gradients of the input, which has this size, and of each of `tensors` that is needed."""
+
+    def work(block: BlockPass) -> list[Tensor]:
+        wanted = group_tensors([x if need else None for x, need in zip(tensors, needed)])
+        for step, own in zip(block.steps, wanted):
+            step.wanted = own
+        incoming = block.backward(grad, saved)
+        rest = (x for step in block.steps for x in step.grads)
+        return [incoming, *(x for x, need in zip(rest, needed) if need and x is not None)]
+
+    return _run(spec, size, grad, tensors, work)
+
+
+def _start(spec: BlockSpec, size: Sequence[int], like: Tensor, tensors: Tensors) -> BlockPass:
+    kind = StemPass if spec.stem is not None else AcceleratorPass if spec.accelerator else BlockPass
+    return kind(spec, size, like, group_tensors(tensors))
+
+
+def _run(
+    spec: BlockSpec,
+    size: Sequence[int],
+    like: Tensor,
+    tensors: Tensors,
+    work: Callable[[BlockPass], list[Tensor]],
+) -> list[Tensor]:
+    """A pass is pure, so one that Triton could not finish can start again on torch's kernels."""
+    tensors = [x if x is None else in_memory(x) for x in tensors]
+    with no_autocast(like):
+        if not spec.falls_back or triton_default.failure() is None:
+            try:
+                return work(_start(spec, size, like, tensors))
+            except LaunchError as error:
+                if not spec.falls_back:
+                    raise
+                triton_default.disable(str(error))
+        return work(_start(spec._replace(backend="torch", accelerator=True), size, like, tensors))
+
+
+@torch.library.custom_op("densenet_efficient::block", mutates_args=())
+def _forward_operator(spec: str, x: Tensor, tensors: Tensors, save: bool) -> list[Tensor]:
+    return _run(from_text(spec), x.shape, x, tensors, lambda block: block.forward(x, save))
+
+
+@_forward_operator.register_fake
+def _(spec: str, x: Tensor, tensors: Tensors, save: bool) -> list[Tensor]:
+    return _start(from_text(spec), x.shape, x, tensors).placeholders(save)
+
+
+@torch.library.custom_op("densenet_efficient::block_backward", mutates_args=())
+def _backward_operator(
+    spec: str,
+    size: list[int],
+    grad: Tensor,
+    tensors: Tensors,
+    saved: list[Tensor],
+    needed: list[bool],
+) -> list[Tensor]:
+    first, *rest = _backward(from_text(spec), size, grad, tensors, saved, needed)
+    # The compiler relies on the strides promised below, which a saved-tensor hook cannot change.
+    return [first, *(g.contiguous() for g in rest)]
+
+
+@_backward_operator.register_fake
+def _(
+    spec: str, size: list[int], grad: Tensor, tensors: Tensors, _: object, needed: list[bool]
+) -> list[Tensor]:
+    block = from_text(spec)
+    if block.stem is not None and not block.stem.input_grad:
+        size = [0, *size[1:]]
+    first = empty_in_format(size, block.channels_last, grad.dtype, grad.device)
+    wanted = (t for t, need in zip(tensors, needed) if need and t is not None)
+    return [first, *(t.new_empty(t.shape, dtype=sum_dtype(grad.dtype)) for t in wanted)]
 
 
 def _plain_block(
     spec: BlockSpec, values: Tensor, anchor: Tensor, *tensors: Tensor | None
 ) -> Tensor:
+    """The same block in operations that autograd can differentiate again."""
     features = [values + anchor]
     x = features[0]
     for index, (step, own) in enumerate(zip(spec.steps, group_tensors(tensors))):

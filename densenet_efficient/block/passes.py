@@ -15,9 +15,29 @@ import torch
 from torch import Tensor
 
 from ..exact.layout import empty_in_format
-from ..kernels.interface import Backend, Filter, Norm, Pending, Statistics, in_memory, sum_dtype
+from ..kernels.interface import Filter, Norm, Pending, Statistics, in_memory, sum_dtype
 from ..kernels.selection import BACKENDS
-from .spec import BlockSpec, Place, StepTensors, lay_out
+from ..kernels.torch_backend import TorchBackend
+from .spec import BlockSpec, Place, StepSpec, StepTensors, lay_out
+
+
+class Step:
+    """A step's description, its tensors and its place, for one pass."""
+
+    wanted = StepTensors()  # backward may leave out the gradients of the other tensors
+    grads = StepTensors()
+
+    def __init__(self, spec: StepSpec, own: StepTensors, place: Place) -> None:
+        self.spec, self.own = spec, own
+        self.reads, self.writes = place
+        # Whether a bias or dropout comes between the convolution and the statistics.
+        self.has_epilogue = own.conv_bias is not None or own.keep is not None
+
+    def conv(self, weight: Tensor | None = None) -> Filter:
+        """Its convolution, with its own weight or one made from that."""
+        weight = self.own.conv_weight if weight is None else weight
+        assert weight is not None
+        return Filter(weight, self.spec.dilation)
 
 
 class BlockPass:
@@ -27,107 +47,78 @@ class BlockPass:
         self, spec: BlockSpec, size: Sequence[int], like: Tensor, tensors: Sequence[StepTensors]
     ) -> None:
         self.spec = spec
-        self.batch, self.inputs, *self.shape = size
+        self.batch, self.inputs, *shape = size
         self.dtype, self.sum_dtype, self.device = like.dtype, sum_dtype(like.dtype), like.device
-        self.tensors = tensors
-        self.places, self.channels, self.measured = lay_out(spec, self.inputs)
-        stride = 2 if spec.bottleneck else 1
-        convs = len(spec.steps) - (spec.window is not None)
+        places, self.channels, self.measured = lay_out(spec, self.inputs)
+        self.steps = list(map(Step, spec.steps, tensors, places))
+        self.convs = self.steps if spec.window is None else self.steps[:-1]
         # Each layer's first and last step, which are the same without a bottleneck.
-        self.layers = [(first, first + stride - 1) for first in range(0, convs, stride)]
-        self.backend = self._backend(self.shape)
-        self.pooled = self._backend(spec.window.pooled(self.shape)) if spec.window else None
+        stride = 2 if spec.bottleneck else 1
+        self.layers = list(zip(self.convs[::stride], self.convs[stride - 1 :: stride]))
+        self.measures = any(step.batch for step in spec.steps)
+        kind, pooled = BACKENDS[spec.backend], spec.window.pooled(shape) if spec.window else shape
+        self.backend = kind(self.batch, shape, self.dtype, self.device)
+        self.pooled = kind(self.batch, pooled, self.dtype, self.device)  # for the output
         self.spares: dict[str, Tensor] = {}
 
     def forward(self, x: Tensor, save: bool) -> list[Tensor]:
         """The output, every channel's mean and variance and, if `save`, the buffers to keep."""
-        backend, spec = self.backend, self.spec
-        moments = self._vectors()
+        backend, spec, moments = self.backend, self.spec, self._vectors()
         self.statistics = Statistics(*moments)
-        measure = any(step.batch for step in spec.steps)
 
         features = backend.empty(self.channels, self.dtype)
         backend.load(x, features[:, : self.inputs])
-        if measure:
-            backend.statistics(features[:, : self.inputs], self.statistics.channels(0, self.inputs))
-            self._share(self.statistics.channels(0, self.inputs))
+        if self.measures:
+            self._measure(features[:, : self.inputs], self.statistics.channels(0, self.inputs))
         saved = [features]
         keep = save and not spec.recompute_bottleneck
         with self._deferring():
             for first, last in self.layers:
-                start, stop = self.places[last].writes
+                start, stop = last.writes
                 source = features[:, :start]
                 if spec.bottleneck:
-                    source = self._bottleneck(first, source, spec.steps[last].batch, keep)
+                    source = self._bottleneck(first, source, last.spec.batch, keep)
                     if keep:
                         saved.append(source)
-                self._conv(last, source, features[:, start:stop], measure)
+                self._conv(last, source, features[:, start:stop], self.measures)
 
-        result, owner = features, self.pooled or backend
+        result = features
         if spec.window is not None:
-            result = owner.empty(self.channels, self.dtype)
-            backend.pool(features, self._norm(-1), spec.window, result)
-        return [self._export(owner, result), moments, *(saved if save else [])]
+            result = self.pooled.empty(self.channels, self.dtype)
+            backend.pool(features, self._norm(self.steps[-1]), spec.window, result)
+        return [self._export(self.pooled, result), moments, *(saved if save else [])]
 
-    def backward(
-        self, grad: Tensor, saved: Sequence[Tensor], wanted: Sequence[StepTensors]
-    ) -> tuple[Tensor, list[StepTensors]]:
-        """The gradients of the input and of the steps' tensors, given forward's other results.
-
-        Those of tensors that are not among `wanted` may be left out.
-        """
+    def backward(self, grad: Tensor, saved: Sequence[Tensor]) -> Tensor:
+        """The input's gradient, given forward's other results. It sets each step's `grads`."""
         backend, spec = self.backend, self.spec
         moments, features, *bottlenecks = self._as_saved(saved)
         self.statistics = Statistics(*moments)
         mean, (p, q) = self.statistics.mean, self._vectors()
-        grads = [StepTensors()] * len(spec.steps)
 
         def pending(sums: Tensor, values: Tensor, start: int, stop: int) -> Pending:
             return Pending(sums, values, mean[start:stop], p[start:stop], q[start:stop])
 
-        def conv_backward(step: int, outgoing: Pending, into: Pending, add: bool) -> None:
-            conv_bias = None
-            self._share_terms(outgoing)
-            if self._has_epilogue(step):
-                # Both need the whole gradient, so nothing may be left pending.
-                backend.finish(outgoing)
-                self._drop(step, outgoing.sums)
-                outgoing.p.zero_()
-                outgoing.q.zero_()
-                if wanted[step].conv_bias is not None:
-                    conv_bias = outgoing.sums.sum([0, *range(2, outgoing.sums.dim())])
-            wants_filters = wanted[step].conv_weight is not None
-            weight, bias, filters = backend.conv_backward(
-                self._norm(step), self._filter(step), outgoing, into, add, wants_filters
-            )
-            grads[step] = StepTensors(weight, bias, conv_weight=filters, conv_bias=conv_bias)
-
-        def layer_backward(first: int, last: int) -> None:
-            start, stop = self.places[last].writes
-            outgoing, earlier = total.channels(start, stop), total.channels(0, start)
+        def layer_backward(first: Step, last: Step) -> None:
+            outgoing, earlier = total.channels(*last.writes), total.channels(*first.reads)
             if spec.bottleneck:
                 if spec.recompute_bottleneck:
                     values = self._bottleneck(first, earlier.values, measure=False, keep=False)
                 else:
-                    values = bottlenecks[first // 2]
-                whole = self._has_epilogue(first)
-                dtype = (
-                    self.sum_dtype if whole else backend.sole_reader_type(self._filter(last).weight)
-                )
-                sums = self._spare("sums", values.shape[1], dtype)
-                inner = pending(sums, values, *self.places[first].writes)
+                    values = bottlenecks.pop()
+                dtype = backend.sole_reader_type(last.conv().weight)
+                dtype = self.sum_dtype if first.has_epilogue else dtype
+                inner = pending(self._spare("sums", values.shape[1], dtype), values, *first.writes)
                 if dtype != self.sum_dtype:
                     inner = inner._replace(scale=torch.empty_like(inner.p))
-                conv_backward(last, outgoing, inner, add=False)
+                self._conv_backward(last, outgoing, inner, add=False)
                 outgoing = inner
-            conv_backward(first, outgoing, earlier, add=True)
+            self._conv_backward(first, outgoing, earlier, add=True)
 
         total = pending(backend.empty(self.channels, self.sum_dtype), features, 0, self.channels)
-        if self.pooled is not None and spec.window is not None:
-            pooled = self._import(self.pooled, grad)
-            grads[-1] = StepTensors(
-                *backend.pool_backward(self._norm(-1), spec.window, pooled, total)
-            )
+        if spec.window is not None:
+            step, pooled = self.steps[-1], self._import(self.pooled, grad)
+            grads = backend.pool_backward(self._norm(step), spec.window, pooled, total)
+            step.grads = StepTensors(*grads)
             del pooled
         else:
             backend.load(grad, total.sums)
@@ -139,89 +130,75 @@ class BlockPass:
         incoming = total.channels(0, self.inputs)
         self._share_terms(incoming)
         backend.finish(incoming)
-        return self._export(backend, incoming.sums), grads
+        return self._export(backend, incoming.sums)
 
-    def placeholders(self, save: bool) -> list[Tensor]:
-        """Tensors laid out as `forward`'s results would be, with nothing computed."""
-        saved = [self.backend.empty(width, self.dtype) for width in self._saved_widths() if save]
-        return [self._ordinary(self.pooled or self.backend, self.channels), self._vectors(), *saved]
+    def _bottleneck(self, step: Step, source: Tensor, measure: bool, keep: bool) -> Tensor:
+        size = step.spec.weight_size[0], self.dtype
+        out = self.backend.empty(*size) if keep else self._spare("values", *size)
+        self._conv(step, source, out, measure)
+        return out
 
-    def read_input(self, saved: Sequence[Tensor]) -> Tensor:
-        """A copy of the block's input, out of its saved features."""
-        return self._export(self.backend, self._as_saved(saved)[1][:, : self.inputs])
+    def _conv(self, step: Step, source: Tensor, out: Tensor, measure: bool) -> None:
+        statistics = self.statistics.channels(*step.writes) if measure else None
+        at_once = None if step.has_epilogue else statistics
+        self.backend.conv(source, self._norm(step), step.conv(), out, at_once)
+        if step.has_epilogue:
+            if step.own.conv_bias is not None:
+                self.backend.add_bias(out, step.own.conv_bias)
+            self._drop(step, out)
+            if statistics is not None:
+                self._measure(out, statistics)
+        elif statistics is not None and self.spec.peers is not None:
+            self.spec.peers.merge(statistics)
 
-    def _saved_widths(self) -> list[int]:
-        kept = self.layers if self.spec.bottleneck and not self.spec.recompute_bottleneck else []
-        return [self.channels, *(self.spec.steps[first].weight_size[0] for first, _ in kept)]
-
-    def _checked(self, x: Tensor, size: Sequence[int], dtype: torch.dtype) -> Tensor:
-        if (x.shape, x.dtype, x.device) != (size, dtype, self.device):
-            raise RuntimeError(
-                f"a dense block saved a {dtype} tensor of size {tuple(size)} on {self.device} "
-                f"for backward, but it is now {x.dtype} of size {tuple(x.shape)} on {x.device}"
-            )
-        return in_memory(x)
-
-    def _weight_size(self, step: int) -> tuple[int, ...]:
-        return self.spec.steps[step].weight_size
-
-    def _as_saved(self, saved: Sequence[Tensor]) -> list[Tensor]:
-        """Kernels read raw memory, and a saved-tensor hook or `.data =` can change what returns."""
-        checked = self._checked
-
-        def vector(x: Tensor | None, reads: tuple[int, int]) -> Tensor | None:
-            return (
-                x if x is None else checked(x, (reads[1] - reads[0],), self.sum_dtype).contiguous()
-            )
-
-        def step(index: int, own: StepTensors, place: Place) -> StepTensors:
-            if own.conv_weight is not None:
-                checked(own.conv_weight, self._weight_size(index), own.conv_weight.dtype)
-            names = ("norm_weight", "norm_bias", "mean", "var")
-            return own._replace(**{name: vector(getattr(own, name), place.reads) for name in names})
-
-        def buffer(x: Tensor, channels: int) -> Tensor:
-            size, strides = self.backend.layout(channels)
-            x = checked(x, size, self.dtype)
-            if x.stride() == strides:
-                return x
-            return self.backend.empty(channels, self.dtype).copy_(x)
-
-        self.tensors = list(map(step, range(len(self.places)), self.tensors, self.places))
-        moments = checked(saved[0], (2, self.measured), self.sum_dtype).contiguous()
-        return [moments, *map(buffer, saved[1:], self._saved_widths())]
-
-    def _backend(self, shape: Sequence[int]) -> Backend:
-        return BACKENDS[self.spec.backend](self.batch, shape, self.dtype, self.device)
-
-    def _vectors(self) -> Tensor:
-        return torch.zeros(2, self.measured, dtype=self.sum_dtype, device=self.device)
-
-    def _norm(self, step: int) -> Norm:
-        own = self.tensors[step]
-        mean, var = own.mean, own.var
-        spec = self.spec.steps[step]
-        if mean is None or var is None:
-            mean, var = self.statistics.channels(*self.places[step].reads)
-        return Norm(
-            mean, var, own.norm_weight, own.norm_bias, spec.eps, spec.batch, spec.activation
+    def _conv_backward(self, step: Step, grad: Pending, into: Pending, add: bool) -> None:
+        conv_bias = None
+        self._share_terms(grad)
+        if step.has_epilogue:
+            # Both need the whole gradient, so nothing may be left pending.
+            self.backend.finish(grad)
+            self._drop(step, grad.sums)
+            grad.p.zero_()
+            grad.q.zero_()
+            if step.wanted.conv_bias is not None:
+                conv_bias = grad.sums.sum([0, *range(2, grad.sums.dim())])
+        weight, bias, filters = self.backend.conv_backward(
+            self._norm(step), step.conv(), grad, into, add, step.wanted.conv_weight is not None
         )
+        step.grads = StepTensors(weight, bias, conv_weight=filters, conv_bias=conv_bias)
 
-    def _filter(self, step: int) -> Filter:
-        weight = self.tensors[step].conv_weight
-        assert weight is not None
-        return Filter(weight, self.spec.steps[step].dilation)
+    def _norm(self, step: Step) -> Norm:
+        weight, bias, mean, var, *_ = step.own
+        if mean is None or var is None:
+            mean, var = self.statistics.channels(*step.reads)
+        return Norm(mean, var, weight, bias, step.spec.eps, step.spec.batch, step.spec.activation)
 
-    def _has_epilogue(self, step: int) -> bool:
-        """Whether a bias or dropout comes between the convolution and the statistics."""
-        return self.tensors[step].conv_bias is not None or self.tensors[step].keep is not None
+    def _measure(self, x: Tensor, out: Statistics) -> None:
+        self.backend.statistics(x, out)
+        if self.spec.peers is not None:
+            self.spec.peers.merge(out)
+
+    def _share_terms(self, grad: Pending) -> None:
+        """Once the last reader has added to them, make p and q those of all processes' images."""
+        if self.spec.peers is not None:
+            grad.p[:], grad.q[:] = self.spec.peers.average(grad.p, grad.q)
+
+    def _drop(self, step: Step, buffer: Tensor) -> None:
+        if step.own.keep is not None:
+            mask = self._import(self.backend, step.own.keep.to(self.dtype))
+            buffer.mul_(mask).mul_(step.spec.keep_scale)
 
     def _deferring(self) -> AbstractContextManager[None]:
         """Convolutions may wait unless something else reads them, or they would hold old spares."""
-        alone = not any(map(self._has_epilogue, range(len(self.tensors))))
-        widths = {self._weight_size(first)[0] for first, _ in self.layers}
+        alone = not any(step.has_epilogue for step in self.steps)
+        widths = {first.spec.weight_size[0] for first, _ in self.layers}
         may_wait = alone and self.spec.peers is None and len(widths) == 1
         return self.backend.deferring() if may_wait else nullcontext()
+
+    # Buffers.
+
+    def _vectors(self) -> Tensor:
+        return torch.zeros(2, self.measured, dtype=self.sum_dtype, device=self.device)
 
     def _spare(self, role: str, width: int, dtype: torch.dtype) -> Tensor:
         """One buffer for every layer. A new one each time would riddle glibc's heap with holes."""
@@ -230,53 +207,58 @@ class BlockPass:
             spare = self.spares[role] = self.backend.empty(width, dtype)
         return spare
 
-    def _bottleneck(self, step: int, source: Tensor, measure: bool, keep: bool) -> Tensor:
-        size = self.spec.steps[step].weight_size[0], self.dtype
-        out = self.backend.empty(*size) if keep else self._spare("values", *size)
-        self._conv(step, source, out, measure)
-        return out
-
-    def _conv(self, step: int, source: Tensor, out: Tensor, measure: bool) -> None:
-        statistics = self.statistics.channels(*self.places[step].writes) if measure else None
-        later = self._has_epilogue(step)
-        self.backend.conv(
-            source, self._norm(step), self._filter(step), out, None if later else statistics
-        )
-        if later:
-            if (bias := self.tensors[step].conv_bias) is not None:
-                self.backend.add_bias(out, bias)
-            self._drop(step, out)
-            if statistics is not None:
-                self.backend.statistics(out, statistics)
-        if statistics is not None:
-            self._share(statistics)
-
-    def _share(self, statistics: Statistics) -> None:
-        if self.spec.peers is not None:
-            self.spec.peers.merge(statistics)
-
-    def _share_terms(self, grad: Pending) -> None:
-        """Once the last reader has added to them, make p and q those of all processes' images."""
-        if self.spec.peers is not None:
-            for own, whole in zip((grad.p, grad.q), self.spec.peers.average(grad.p, grad.q)):
-                own.copy_(whole)
-
-    def _drop(self, step: int, buffer: Tensor) -> None:
-        keep = self.tensors[step].keep
-        if keep is not None:
-            mask = self._import(self.backend, keep.to(self.dtype))
-            buffer.mul_(mask).mul_(self.spec.steps[step].keep_scale)
-
-    def _import(self, backend: Backend, x: Tensor) -> Tensor:
+    def _import(self, backend: TorchBackend, x: Tensor) -> Tensor:
         buffer = backend.empty(x.shape[1], self.dtype)
         backend.load(x, buffer)
         return buffer
 
-    def _export(self, backend: Backend, buffer: Tensor) -> Tensor:
-        out = self._ordinary(backend, buffer.shape[1])
+    def _export(self, backend: TorchBackend, buffer: Tensor) -> Tensor:
+        size = (self.batch, buffer.shape[1], *backend.shape)
+        out = empty_in_format(size, self.spec.channels_last, self.dtype, self.device)
         backend.store(buffer, out)
         return out
 
-    def _ordinary(self, backend: Backend, channels: int) -> Tensor:
-        size = (self.batch, channels, *backend.shape)
-        return empty_in_format(size, self.spec.channels_last, self.dtype, self.device)
+    # What forward saves for backward.
+
+    def placeholders(self, save: bool) -> list[Tensor]:
+        """Tensors laid out as `forward`'s results would be, with nothing computed."""
+        size = (self.batch, self.channels, *self.pooled.shape)
+        out = empty_in_format(size, self.spec.channels_last, self.dtype, self.device)
+        saved = [self.backend.empty(width, self.dtype) for width in self._saved_widths() if save]
+        return [out, self._vectors(), *saved]
+
+    def read_input(self, saved: Sequence[Tensor]) -> Tensor:
+        """A copy of the block's input, out of its saved features."""
+        return self._export(self.backend, self._as_saved(saved)[1][:, : self.inputs])
+
+    def _saved_widths(self) -> list[int]:
+        kept = self.layers if self.spec.bottleneck and not self.spec.recompute_bottleneck else []
+        return [self.channels, *(first.spec.weight_size[0] for first, _ in kept)]
+
+    def _as_saved(self, saved: Sequence[Tensor]) -> list[Tensor]:
+        """Kernels read raw memory, and a saved-tensor hook or `.data =` can change what returns."""
+        for step in self.steps:
+            width = (step.reads[1] - step.reads[0],)
+            vectors = [
+                x if x is None else self._checked(x, width, self.sum_dtype).contiguous()
+                for x in step.own[:4]
+            ]
+            step.own = StepTensors(*vectors, *step.own[4:])
+            if (weight := step.own.conv_weight) is not None:
+                self._checked(weight, (self.spec.stem or step.spec).weight_size, weight.dtype)
+
+        results = [self._checked(saved[0], (2, self.measured), self.sum_dtype).contiguous()]
+        for x, channels in zip(saved[1:], self._saved_widths()):
+            size, strides = self.backend.layout(channels)
+            x = self._checked(x, size, self.dtype)
+            moved = x.stride() != strides
+            results.append(self.backend.empty(channels, self.dtype).copy_(x) if moved else x)
+        return results
+
+    def _checked(self, x: Tensor, size: Sequence[int], dtype: torch.dtype) -> Tensor:
+        if (x.shape, x.dtype, x.device) != (size, dtype, self.device):
+            raise RuntimeError(
+                f"a dense block saved a {dtype} tensor of size {tuple(size)} on {self.device} "
+                f"for backward, but it is now {x.dtype} of size {tuple(x.shape)} on {x.device}"
+            )
+        return in_memory(x)

@@ -91,13 +91,10 @@ def _json(values: object) -> str:
 
 @functools.lru_cache(maxsize=256)
 def from_text(text: str) -> BlockSpec:
-    spec = BlockSpec(*json.loads(text))
-    steps = tuple(
-        step._replace(activation=Activation(*step.activation))
-        for step in map(StepSpec._make, _tuples(spec.steps))
-    )
-    window = spec.window and Window(*_tuples(spec.window))
-    return spec._replace(steps=steps, window=window, stem=spec.stem and Stem(*_tuples(spec.stem)))
+    spec = BlockSpec(*_tuples(json.loads(text)))
+    steps = tuple(StepSpec._make((*rest, Activation(*last))) for *rest, last in spec.steps)
+    window, stem = spec.window and Window(*spec.window), spec.stem and Stem(*spec.stem)
+    return spec._replace(steps=steps, window=window, stem=stem)
 
 
 def _tuples(values: Sequence[object]) -> tuple:

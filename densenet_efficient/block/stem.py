@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from .. import _torch
 from ..exact.layout import empty_in_format
-from ..kernels.interface import Norm, Statistics
+from ..kernels.interface import Norm, Statistics, Stem, sum_dtype
 from ..kernels.native.stem import WIDTH, NativeStem
 from .accelerator import AcceleratorPass
 from .passes import BlockPass
@@ -18,8 +19,6 @@ from .spec import BlockSpec, StepTensors
 
 
 class StemPass(BlockPass):
-    """Runs torch's convolution for each part, and then the part as a block with no layers."""
-
     def __init__(
         self, spec: BlockSpec, size: Sequence[int], like: Tensor, tensors: Sequence[StepTensors]
     ) -> None:
@@ -28,34 +27,29 @@ class StemPass(BlockPass):
         super().__init__(spec, self.stem.output(size), like, tensors)
 
     def forward(self, x: Tensor, save: bool) -> list[Tensor]:
-        out, moments = self.placeholders(save)
-        self._begin(x, moments)
-        for part, own in self._parts():
-            out[:, part] = self._forward_part(part, own)
+        (out, moments), kernels = self.placeholders(save), self._kernels(x)
+        for part, weight, bias, norm in self._parts(moments):
+            out[:, part] = kernels.forward(weight, bias, norm)
         return [out, moments]
 
-    def backward(
-        self, grad: Tensor, saved: Sequence[Tensor], wanted: Sequence[StepTensors]
-    ) -> tuple[Tensor, list[StepTensors]]:
-        moments, x = self._as_saved(saved[:1])[0], self.read_input(saved)
-        self._begin(x, moments)
-        weight = self.tensors[0].conv_weight
-        assert weight is not None
-        filters = torch.empty_like(weight, dtype=self.sum_dtype)
+    def backward(self, grad: Tensor, saved: Sequence[Tensor]) -> Tensor:
+        (moments,), x = self._as_saved(saved[:1]), self.read_input(saved)
+        (step,), kernels = self.steps, self._kernels(x)
+        filters = torch.empty_like(step.conv().weight, dtype=self.sum_dtype)
         scales, shifts, biases = (torch.empty_like(moments[0]) for _ in range(3))
         size = self.size if self.stem.input_grad else (0, *self.size[1:])
         incoming = empty_in_format(size, self.spec.channels_last, self.sum_dtype, x.device).zero_()
-        for part, own in self._parts():
-            outgoing, scales[part], shifts[part] = self._backward_part(part, own, grad[:, part])
-            if wanted[0].conv_weight is not None:
-                filters[part] = self._filter_grad(own, outgoing)
-            if wanted[0].conv_bias is not None:
-                biases[part] = outgoing.sum([0, *range(2, x.dim())], dtype=self.sum_dtype)
+        for part, weight, bias, norm in self._parts(moments):
+            inner, scales[part], shifts[part] = kernels.backward(weight, bias, norm, grad[:, part])
+            if step.wanted.conv_weight is not None:
+                filters[part] = kernels.filter_grad(weight, inner)
+            if step.wanted.conv_bias is not None:
+                biases[part] = inner.sum([0, *range(2, x.dim())], dtype=self.sum_dtype)
             if self.stem.input_grad:
-                incoming += self._conv_backward(own, outgoing, 0)
-            del outgoing
-        grads = StepTensors(scales, shifts, conv_weight=filters, conv_bias=biases)
-        return incoming.to(self.dtype), [grads]
+                incoming += _conv_backward(self.stem, inner, x, weight, 0)
+            del inner
+        step.grads = StepTensors(scales, shifts, conv_weight=filters, conv_bias=biases)
+        return incoming.to(self.dtype)
 
     def placeholders(self, save: bool) -> list[Tensor]:
         return super().placeholders(save=False)
@@ -63,77 +57,60 @@ class StemPass(BlockPass):
     def read_input(self, saved: Sequence[Tensor]) -> Tensor:
         return self._checked(saved[1], self.size, self.dtype)
 
-    def _weight_size(self, step: int) -> tuple[int, ...]:
-        return self.stem.weight_size
+    def _kernels(self, x: Tensor) -> "NativeStem | _TorchStem":
+        assert self.spec.window is not None
+        if self.spec.backend == "native":
+            return NativeStem(x, self.stem, self.spec.window)
+        return _TorchStem(x, self.stem, self.spec._replace(stem=None))
 
-    def _begin(self, x: Tensor, moments: Tensor) -> None:
-        self.x, self.moments, self.statistics = x, moments, Statistics(*moments)
-
-    def _parts(self) -> Iterator[tuple[slice, StepTensors]]:
+    def _parts(self, moments: Tensor) -> Iterator[tuple[slice, Tensor, Tensor | None, Norm]]:
+        """Each part's channels, its convolution's weight and bias, and its norm."""
+        (step,), self.statistics = self.steps, Statistics(*moments)
+        weight, bias, norm = step.conv().weight, step.own.conv_bias, self._norm(step)
         for start in range(0, self.channels, WIDTH):
             part = slice(start, start + WIDTH)
-            yield part, StepTensors(*(t if t is None else t[part] for t in self.tensors[0]))
+            own_bias = bias if bias is None else bias[part]
+            yield part, weight[part].to(self.dtype), own_bias, norm.channels(part)
 
-    def _operands(self, own: StepTensors) -> tuple[Tensor, Tensor | None]:
-        assert own.conv_weight is not None
-        return own.conv_weight.to(self.dtype), own.conv_bias
 
-    def _convolved(self, own: StepTensors) -> tuple[Tensor, BlockPass]:
-        """A part's convolution, and the pass that takes it from there."""
-        weight, bias = self._operands(own)
-        bias = bias if bias is None else bias.to(self.dtype)
-        values = torch.convolution(self.x, weight, bias, *self.stem.arguments)
-        rest = self.spec._replace(stem=None), values.shape, values
-        kind = AcceleratorPass if self.spec.accelerator else BlockPass
-        return values, kind(*rest, [own._replace(conv_weight=None, conv_bias=None)])
+class _TorchStem:
+    """As `NativeStem`, by torch's convolution and then `rest`, a block with no layers."""
 
-    def _forward_part(self, part: slice, own: StepTensors) -> Tensor:
-        values, rest = self._convolved(own)
-        out, self.moments[:, part] = rest.forward(values, save=False)
+    def __init__(self, x: Tensor, stem: Stem, rest: BlockSpec) -> None:
+        self.x, self.stem, self.rest = x, stem, rest
+
+    def forward(self, weight: Tensor, bias: Tensor | None, norm: Norm) -> Tensor:
+        values, rest = self._convolve(weight, bias, norm)
+        out, moments = rest.forward(values, save=False)
+        if norm.batch:
+            _torch.copy_all((norm.mean, norm.var), moments.unbind())
         return out
 
-    def _backward_part(
-        self, part: slice, own: StepTensors, grad: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The gradients of the convolution's output, and of the norm's weight and bias."""
-        values, rest = self._convolved(own)
+    def backward(
+        self, weight: Tensor, bias: Tensor | None, norm: Norm, grad: Tensor
+    ) -> tuple[Tensor, ...]:
+        values, rest = self._convolve(weight, bias, norm)
         values = rest._import(rest.backend, values)
-        outgoing, (grads,) = rest.backward(grad, [self.moments[:, part], values], [own])
-        assert grads.norm_weight is not None and grads.norm_bias is not None
-        return outgoing, grads.norm_weight, grads.norm_bias
+        grad = rest.backward(grad, [torch.stack((norm.mean, norm.var)), values])
+        return grad, *(x for x in rest.steps[0].grads if x is not None)
 
-    def _filter_grad(self, own: StepTensors, grad: Tensor) -> Tensor:
-        return self._conv_backward(own, grad, 1)
+    def filter_grad(self, weight: Tensor, grad: Tensor) -> Tensor:
+        return _conv_backward(self.stem, grad, self.x, weight, 1)
 
-    def _conv_backward(self, own: StepTensors, grad: Tensor, which: int) -> Tensor:
-        """The gradient of the convolution's input (0) or weight (1)."""
-        # oneDNN's half-precision gradients are wrong on some thin volumes.
-        dtype = self.sum_dtype if grad.is_cpu else self.dtype
-        operands = (t.to(dtype) for t in (grad, self.x, self._operands(own)[0]))
-        mask = [which == 0, which == 1, False]
-        backward = torch.ops.aten.convolution_backward.default
-        return backward(*operands, None, *self.stem.arguments, mask)[which]
+    def _convolve(
+        self, weight: Tensor, bias: Tensor | None, norm: Norm
+    ) -> tuple[Tensor, BlockPass]:
+        """A part's convolution, and the pass that takes it from there."""
+        bias = bias if bias is None else bias.to(weight.dtype)
+        values = torch.convolution(self.x, weight, bias, *self.stem.arguments)
+        own = StepTensors(norm.weight, norm.bias, *(() if norm.batch else (norm.mean, norm.var)))
+        kind = AcceleratorPass if self.rest.accelerator else BlockPass
+        return values, kind(self.rest, values.shape, values, [own])
 
 
-class NativeStemPass(StemPass):
-    """The same with the C++ kernels, which need no copy of a part but the one that they fill."""
-
-    def _begin(self, x: Tensor, moments: Tensor) -> None:
-        super()._begin(x, moments)
-        assert self.spec.window is not None
-        self.kernels = NativeStem(x, self.stem, self.spec.window)
-
-    def _part_norm(self, part: slice, own: StepTensors) -> Norm:
-        norm = self._norm(0)
-        return Norm(norm.mean[part], norm.var[part], own.norm_weight, own.norm_bias, *norm[4:])
-
-    def _forward_part(self, part: slice, own: StepTensors) -> Tensor:
-        return self.kernels.forward(*self._operands(own), self._part_norm(part, own))
-
-    def _backward_part(
-        self, part: slice, own: StepTensors, grad: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        return self.kernels.backward(*self._operands(own), self._part_norm(part, own), grad)
-
-    def _filter_grad(self, own: StepTensors, grad: Tensor) -> Tensor:
-        return self.kernels.filter_grad(self._operands(own)[0])
+def _conv_backward(stem: Stem, grad: Tensor, x: Tensor, weight: Tensor, which: int) -> Tensor:
+    """The gradient of the convolution's input (0) or weight (1)."""
+    # oneDNN's half-precision gradients are wrong on some thin volumes.
+    dtype = sum_dtype(x.dtype) if x.is_cpu else x.dtype
+    operands, mask = (t.to(dtype) for t in (grad, x, weight)), [which == 0, which == 1, False]
+    return torch.ops.aten.convolution_backward(*operands, None, *stem.arguments, mask)[which]

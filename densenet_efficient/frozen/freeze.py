@@ -189,7 +189,7 @@ def _pack(reading: Reading) -> _Part:
     for stage in reading.stages:
         inputs = channels if stage.weight is None else stage.weight.shape[1]
         packed.append(pack(abi.library(), stage, inputs, reading.takes.dtype))
-        channels = packed[-1].struct.outputs
+        channels = packed[-1].outputs
     return _Part(reading._replace(stages=[]), packed)
 
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from ..exact.context import ORDINARY_TENSORS
 from ..exact.modules import CONVS, is_stock, patched_function
-from ..kernels.activations import Activation
-from ..kernels.native.frozen import DTYPES, Pointwise, Stage, has_kernel
+from ..kernels.activations import KERNEL_KINDS, Activation
+from ..kernels.native.frozen import DTYPES, Pointwise, Stage
 from ..routes.read import Reader
 from ..routes.records import BatchNorm, Order
 from ..routes.registry import read_norm_act
@@ -102,7 +102,8 @@ def _read_norm(modules: Sequence[nn.Module], given: Signature) -> Reading | None
 
 def pointwise(norm: BatchNorm, activation: Activation | None) -> Pointwise | None:
     mean, var = norm.running_mean, norm.running_var
-    if norm.uses_batch or mean is None or var is None or not has_kernel(activation):
+    has_kernel = activation is None or activation.kind in KERNEL_KINDS
+    if norm.uses_batch or mean is None or var is None or not has_kernel:
         return None
     vectors = [v for v in (mean, var, norm.weight, norm.bias) if v is not None]
     if not all(_is_ordinary(v) and v.shape == (mean.numel(),) for v in vectors):

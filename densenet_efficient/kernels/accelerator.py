@@ -14,7 +14,7 @@ from .. import _torch
 from .._device import takes_channels_last
 from .._setting import Setting
 from . import batch_norm
-from .activations import RELU, Activation
+from .activations import RELU
 from .interface import Filter, Norm, Statistics, Window, sum_dtype
 from .torch_backend import apply_window, channels_last, filter_backward, window_backward
 
@@ -47,24 +47,6 @@ def has_cudnn(x: Tensor) -> bool:
         and torch.backends.cudnn.enabled
         and torch.backends.cudnn.is_available()
     )
-
-
-def activate(x: Tensor, activation: Activation) -> Tensor:
-    """It may spoil `x`."""
-    return x.relu_() if activation == RELU else activation(x)
-
-
-def activate_for_backward(x: Tensor, activation: Activation) -> tuple[Tensor, Tensor]:
-    """The activation of `x`, and what `activation_backward` needs."""
-    out = activate(x, activation)
-    return out, out if activation == RELU else x
-
-
-def activation_backward(grad: Tensor, kept: Tensor, activation: Activation) -> Tensor:
-    """It may spoil `grad`."""
-    if activation == RELU:
-        return aten.threshold_backward.grad_input(grad, kept, 0, grad_input=grad)
-    return activation.backward(grad, kept)
 
 
 class Maps:
@@ -149,32 +131,41 @@ class Maps:
         return _like(x, incoming), weight_grad, bias_grad
 
     def conv(self, x: Tensor, conv: Filter, bias: Tensor | None) -> Tensor:
-        out = torch.convolution(_operand(self.view(x)), conv.weight, bias, *conv.arguments)
-        return self.matrix(out)
+        return self.matrix(torch.convolution(self._operand(x), conv.weight, bias, *conv.arguments))
 
     def conv_backward(
         self, grad: Tensor, x: Tensor, conv: Filter, weight_grad: bool
     ) -> tuple[Tensor, Tensor | None]:
-        operands = _operand(self.view(grad)), _operand(self.view(x))
-        incoming, filters = filter_backward(*operands, conv, weight_grad)
-        return self.matrix(incoming), filters if weight_grad else None
+        grad, filters = filter_backward(self._operand(grad), self._operand(x), conv, weight_grad)
+        return self.matrix(grad), filters if weight_grad else None
 
-    def pool(self, x: Tensor, activation: Activation, window: Window) -> Tensor:
-        """The pooled activation of `x`, which it may spoil, as a feature map."""
-        if window.maximum and activation == RELU:  # they commute, and the result is smaller
-            return apply_window(_operand(self.view(x)), window).relu_()
-        return apply_window(_operand(self.view(activate(x, activation))), window)
+    def step_backward(
+        self, grad: Tensor, x: Tensor, norm: Norm, conv: Filter, weight_grad: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """Given `conv(activation(norm(x)))`'s gradient, those of `norm(x)` and of the filters."""
+        x = self.normalise(x, norm)
+        grad, filters = self.conv_backward(grad, norm.activation.apply_(x), conv, weight_grad)
+        return norm.activation.backward_(grad, x), filters
 
-    def pool_backward(
-        self, grad: Tensor, x: Tensor, activation: Activation, window: Window
-    ) -> Tensor:
-        """The gradient of `pool`'s input `x`."""
-        grad = _operand(channels_last(grad))
-        if window.maximum and activation == RELU:
-            return self.matrix(window_backward(grad, _operand(self.view(x)), window, rectify=True))
-        pooled = activation(x) if window.maximum else x  # an average needs only its size
-        grad = self.matrix(window_backward(grad, _operand(self.view(pooled)), window))
-        return activation_backward(grad, x, activation)
+    def pool(self, x: Tensor, norm: Norm, window: Window) -> Tensor:
+        """`pool(activation(norm(x)))`, as a feature map."""
+        x = self.normalise(x, norm)
+        if window.maximum and norm.activation == RELU:  # they commute, and the result is smaller
+            return apply_window(self._operand(x), window).relu_()
+        return apply_window(self._operand(norm.activation.apply_(x)), window)
+
+    def pool_backward(self, grad: Tensor, x: Tensor, norm: Norm, window: Window) -> Tensor:
+        """Given `pool`'s gradient, that of `norm(x)`."""
+        x = self.normalise(x, norm)
+        grad = channels_last(grad) if takes_channels_last(x.device) else grad.contiguous()
+        if window.maximum and norm.activation == RELU:
+            return self.matrix(window_backward(grad, self._operand(x), window, rectify=True))
+        pooled = norm.activation(x) if window.maximum else x  # an average needs only its size
+        grad = self.matrix(window_backward(grad, self._operand(pooled), window))
+        return norm.activation.backward_(grad, x)
+
+    def _operand(self, x: Tensor) -> Tensor:
+        return self.view(x) if takes_channels_last(x.device) else self.view(x).contiguous()
 
 
 def _is_aligned(x: Tensor | None) -> bool:
@@ -184,7 +175,3 @@ def _is_aligned(x: Tensor | None) -> bool:
 def _like(other: Tensor, x: Tensor) -> Tensor:
     """The memory of `x`, seen as `other` sees its own."""
     return x.as_strided(other.shape, other.stride())
-
-
-def _operand(x: Tensor) -> Tensor:
-    return x if takes_channels_last(x.device) else x.contiguous()

@@ -4,6 +4,7 @@ A new row of `KINDS` is all that the `torch` backend needs. Another backend list
 has kernels for, and leaves blocks with any other to that one.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 aten = torch.ops.aten
+# Those that C++ and Triton have, numbered as in native/src/activation.h and triton/tiles.py.
+KERNEL_KINDS = ("relu", "leaky_relu", "hardtanh", "elu", "silu", "gelu")
 
 
 class Kind(NamedTuple):
@@ -66,10 +69,25 @@ class Activation(NamedTuple):
     def backward(self, grad: Tensor, x: Tensor) -> Tensor:
         return KINDS[self.kind].backward(grad, x, *self.settings)
 
-    def numbers(self) -> tuple[float, float]:
-        """The settings as a kernel takes them. GELU's is 1 for its tanh form."""
-        a, b, *_ = (float(s == "tanh" if isinstance(s, str) else s) for s in (*self.settings, 0, 0))
-        return a, b
+    def apply_(self, x: Tensor) -> Tensor:
+        """It may overwrite `x`, though only with values that give `backward` the same slopes."""
+        return x.relu_() if self.kind == "relu" else self(x)
+
+    def backward_(self, grad: Tensor, x: Tensor) -> Tensor:
+        """It may overwrite `grad`."""
+        if self.kind == "relu":
+            return aten.threshold_backward.grad_input(grad, x, 0, grad_input=grad)
+        return self.backward(grad, x)
+
+
+@functools.lru_cache(maxsize=256)
+def as_numbers(activation: Activation | None) -> tuple[int, float, float]:
+    """The kind and two settings, as a kernel takes them. GELU's is 1 for its tanh form."""
+    if activation is None:
+        return -1, 0.0, 0.0
+    settings = (*activation.settings, 0, 0)
+    a, b, *_ = (float(s == "tanh" if isinstance(s, str) else s) for s in settings)
+    return KERNEL_KINDS.index(activation.kind), a, b
 
 
 def activation(kind: str, *settings: object) -> Activation | None:

@@ -26,20 +26,16 @@ def statistics(x: Tensor, spoil: bool = False) -> Statistics:
     return Statistics(mean.flatten(), centred.square_().mean(axes))
 
 
-def _arguments(
-    x: Tensor, norm: Norm
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor, Tensor, bool, float, float]:
-    return x, norm.weight, norm.bias, norm.mean, norm.var, False, 0.0, norm.eps
+def normalise(x: Tensor, norm: Norm, in_place: bool = False) -> Tensor:
+    arguments = x, norm.weight, norm.bias, norm.mean, norm.var, False, 0.0, norm.eps
+    if in_place:
+        unused = norm.mean.new_empty(0), norm.mean.new_empty(0)
+        return torch.native_batch_norm(*arguments, out=(x, *unused))[0]
+    return torch.native_batch_norm(*arguments)[0]
 
 
 def activate(x: Tensor, norm: Norm, in_place: bool = False) -> Tensor:
-    """The norm's activation of its output. Only ReLU is ever `in_place`."""
-    arguments = _arguments(x, norm)
-    if in_place:
-        torch.native_batch_norm(*arguments, out=(x, norm.mean.new_empty(0), norm.mean.new_empty(0)))
-        return x.relu_()
-    out = torch.native_batch_norm(*arguments)[0]
-    return out.relu_() if norm.activation == RELU else norm.activation(out)
+    return norm.activation.apply_(normalise(x, norm, in_place))
 
 
 def reduce(
@@ -71,9 +67,7 @@ class NormBackward:
         if norm.activation == RELU:
             torch.ops.aten.threshold_backward.grad_input(grad, activation, 0, grad_input=out)
         else:
-            out.copy_(
-                norm.activation.backward(grad, torch.native_batch_norm(*_arguments(x, norm))[0])
-            )
+            out.copy_(norm.activation.backward(grad, normalise(x, norm)))
         sums = list(reduce(out, x, self.weight, norm.mean, self.inverse_std))
         self.sums = [a.add_(b) for a, b in zip(self.sums, sums)] or sums
         return out

@@ -10,7 +10,6 @@ The bend is -b / w. It is only ever compared with, so an infinite one does no ha
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,17 +17,8 @@ from torch import Tensor
 from .batch_norm import per_channel
 
 
-class Bounds(NamedTuple):
-    low: Tensor
-    high: Tensor
-    bend: Tensor  # whichever of those the ReLU's zeros are clamped to
-
-    def channels(self, start: int, stop: int) -> "Bounds":
-        return Bounds(self.low[start:stop], self.high[start:stop], self.bend[start:stop])
-
-
 def bounds(weight: Tensor, bias: Tensor, positions: int) -> tuple[Tensor, Tensor]:
-    """The rows of `Bounds`, and the bias that goes with them."""
+    """Three rows, of the low bounds, the high ones and the bends, and the bias that suits them."""
     size, falls = weight.abs(), weight < 0
     bend = (bias / size).neg_()
     bend = torch.where(falls, -bend, bend)
@@ -50,8 +40,3 @@ def scale_inputs(filters: Sequence[Tensor], scale: Tensor, dtype: torch.dtype) -
     joined = torch.cat(list(filters), 1).mul_(per_channel(scale, filters[0])).to(dtype)
     torch.split_with_sizes_copy(joined, widths, 1, out=out)
     return out
-
-
-def clamp_backward(grad: Tensor, clamped: Tensor, bounds: Bounds) -> Tensor:
-    """It overwrites `grad`."""
-    return grad.masked_fill_(clamped == bounds.bend, 0)

@@ -1,10 +1,8 @@
-"""What a backend provides. docs/design.md derives the arithmetic."""
+"""The records that a backend's primitives take. docs/design.md derives the arithmetic."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +27,11 @@ def same_padding(size: Sequence[int], dilation: Sequence[int]) -> tuple[int, ...
     return tuple(n // 2 * d for n, d in zip(size, dilation))
 
 
+def three_axes(values: Sequence[int], fill: int = 1) -> tuple[int, ...]:
+    """Kernels take a sequence or an image as a volume whose first axes have size 1."""
+    return (*[fill] * (3 - len(values)), *values)
+
+
 def in_memory(x: Tensor) -> Tensor:
     """`x` with its values at its address: torch keeps some zeros and negations as mere flags."""
     return x.clone() if _torch.is_symbolic_zero(x) else x.resolve_neg()
@@ -49,6 +52,10 @@ class Norm(NamedTuple):
     eps: float
     batch: bool  # mean and var are this batch's own, so gradients flow through them
     activation: Activation = RELU
+
+    def channels(self, part: slice) -> "Norm":
+        vectors = [x if x is None else x[part] for x in self[:4]]
+        return Norm._make((*vectors, *self[4:]))
 
 
 class Filter(NamedTuple):
@@ -149,97 +156,3 @@ class LayerKernels(NamedTuple):
     lstm: TorchLSTM
     unit_rows: Callable[..., tuple[Tensor, Tensor]] | None = None
     unit_rows_backward: Callable[..., Tensor] | None = None
-
-
-class Backend(ABC):
-    """The primitives, for the feature maps of one call: `batch` images of size `shape`.
-
-    A buffer comes from `empty`. Its layout is the backend's own, except that axis 1 is the
-    channel: callers may slice that axis and combine like buffers elementwise, and sum over the
-    other axes. Autocast is off.
-    """
-
-    activations: ClassVar[tuple[str, ...]]  # the kinds that it has, in its kernels' order
-    layers: ClassVar[LayerKernels | None] = None
-
-    def __init__(
-        self, batch: int, shape: Sequence[int], dtype: torch.dtype, device: torch.device
-    ) -> None:
-        self.batch = batch
-        self.shape = tuple(shape)
-        self.dtype, self.sum_dtype = dtype, sum_dtype(dtype)
-        self.device = device
-
-    @staticmethod
-    def missing() -> str | None:
-        """Why this backend is not installed, if it is not."""
-        return None
-
-    @staticmethod
-    def refuses(device: torch.device, dtype: torch.dtype) -> str | None:
-        """Why it cannot take such tensors, if it cannot."""
-        return None
-
-    def sole_reader_type(self, weight: Tensor) -> torch.dtype:
-        """The type of sums that one `conv_backward`, by `weight`, overwrites and another reads."""
-        return self.sum_dtype
-
-    def deferring(self) -> AbstractContextManager[None]:
-        """Within it only `conv` and `conv_backward` are called, and they may wait for its end."""
-        return nullcontext()
-
-    @abstractmethod
-    def layout(self, channels: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """A buffer's size and strides."""
-
-    def empty(self, channels: int, dtype: torch.dtype) -> Tensor:
-        """A new buffer, of the features' type or `sum_dtype`."""
-        return torch.empty_strided(*self.layout(channels), dtype=dtype, device=self.device)
-
-    def add_bias(self, x: Tensor, bias: Tensor) -> None:
-        x.add_(bias.view(-1, *[1] * (x.dim() - 2)))
-
-    @abstractmethod
-    def load(self, x: Tensor, out: Tensor) -> None:
-        """Copy an ordinary tensor of the features' type into a buffer."""
-
-    @abstractmethod
-    def store(self, x: Tensor, out: Tensor) -> None:
-        """Copy a buffer into a dense ordinary tensor of the features' type."""
-
-    @abstractmethod
-    def statistics(self, x: Tensor, out: Statistics) -> None:
-        """Measure each channel of a buffer."""
-
-    @abstractmethod
-    def finish(self, grad: Pending) -> None:
-        """Overwrite `grad.sums` with the gradient that `grad` stands for."""
-
-    @abstractmethod
-    def conv(
-        self, x: Tensor, norm: Norm, conv: Filter, out: Tensor, statistics: Statistics | None
-    ) -> None:
-        """Write `conv(activation(norm(x)))` to `out`, and measure it if asked."""
-
-    @abstractmethod
-    def conv_backward(
-        self, norm: Norm, conv: Filter, grad: Pending, into: Pending, add: bool, weight_grad: bool
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Take `grad` back through `conv`, whose input was `into.values`.
-
-        It adds to `into.p` and `into.q`, and adds to or overwrites `into.sums`. It may spoil
-        `grad.sums`. Returns the gradients of the norm's weight and bias and, if asked, `conv`'s.
-        """
-
-    @abstractmethod
-    def pool(self, x: Tensor, norm: Norm, window: Window, out: Tensor) -> None:
-        """Write `pool(activation(norm(x)))` to a buffer of the pooled size."""
-
-    @abstractmethod
-    def pool_backward(
-        self, norm: Norm, window: Window, grad: Tensor, into: Pending
-    ) -> tuple[Tensor, Tensor]:
-        """Take a pooled buffer's gradient back through `pool`, overwriting `into.sums`.
-
-        It adds to `into.p` and `into.q`, and returns the gradients of the norm's weight and bias.
-        """

@@ -8,14 +8,14 @@ import torch
 
 from .._setting import Setting
 from ..errors import InputError
-from .interface import Backend, LayerKernels
+from .interface import LayerKernels
 from .native.backend import NativeBackend, announced_missing
 from .torch_backend import TorchBackend
 from .triton import default as triton_default
 from .triton.backend import TritonBackend
 
 VARIABLE = "DENSENET_EFFICIENT_BACKEND"
-BACKENDS: dict[str, type[Backend]] = {
+BACKENDS: dict[str, type[TorchBackend]] = {
     "native": NativeBackend,
     "torch": TorchBackend,
     "triton": TritonBackend,
@@ -54,12 +54,12 @@ def choose_backend(
         if reason := _refusal(BACKENDS[name], device, dtype, activations):
             raise RuntimeError(f"{source} forces the {name} backend, but {reason}")
         return name, f"{source} forces {name}"
-    if not layers and triton_is_default(device, dtype, activations):
-        if failure := triton_default.failure():
-            return "torch", f"not triton: {failure}"
-        return "triton", f"{triton_default.COMMAND} found triton exact and faster here"
-    if not layers and device.type != "cpu":
-        return "torch", f"not triton: {_why_not_triton(device, dtype, activations)}"
+    if not layers:
+        reason = _why_not_triton(device, dtype, activations)
+        if reason is None and triton_default.failure() is None:
+            return "triton", f"{triton_default.COMMAND} found triton exact and faster here"
+        if reason is None or device.type != "cpu":
+            return "torch", f"not triton: {reason or triton_default.failure()}"
     if reason := _refusal(NativeBackend, device, dtype, activations) or announced_missing():
         return "torch", f"not native: {reason}"
     return "native", "native is the fastest backend here"
@@ -74,26 +74,21 @@ def _forced() -> tuple[str | None, str]:
 
 def triton_is_default(device: torch.device, dtype: torch.dtype, activations: Iterable[str]) -> bool:
     """Whether `check --save` chose Triton for this unforced call, even if it has failed since."""
-    if (
-        _forced()[0]
-        or TritonBackend.missing()
-        or _refusal(TritonBackend, device, dtype, activations)
-    ):
-        return False
-    return bool(triton_default.is_recorded_faster(device, dtype))
+    return not _forced()[0] and _why_not_triton(device, dtype, activations) is None
 
 
-def _why_not_triton(device: torch.device, dtype: torch.dtype, activations: Iterable[str]) -> str:
-    if reason := _refusal(TritonBackend, device, dtype, activations) or TritonBackend.missing():
-        return reason
-    if triton_default.is_recorded_faster(device, dtype) is None:
-        command = triton_default.COMMAND
-        return f"it is unproven here, and {command} makes it the default if it is faster"
-    return f"it was not both exact and faster in {dtype} when checked here"
+def _why_not_triton(
+    device: torch.device, dtype: torch.dtype, activations: Iterable[str]
+) -> str | None:
+    refusal = _refusal(TritonBackend, device, dtype, activations) or TritonBackend.missing()
+    return refusal or triton_default.why_not_recorded(device, dtype)
 
 
 def _refusal(
-    backend: type[Backend], device: torch.device, dtype: torch.dtype, activations: Iterable[str]
+    backend: type[TorchBackend],
+    device: torch.device,
+    dtype: torch.dtype,
+    activations: Iterable[str],
 ) -> str | None:
     unknown = [kind for kind in activations if kind not in backend.activations]
     return f"it has no kernel for {unknown[0]}" if unknown else backend.refuses(device, dtype)

@@ -1,10 +1,12 @@
-"""The primitives in torch operations: for a CPU and any type, and the other backends' oracle.
+"""The primitives that `block/passes.py` calls, in torch operations for a CPU and any type.
 
-Elsewhere the `torch` backend is `block/accelerator.py`, which takes only its buffers from here.
+The other backends subclass this one, and are tested against it. On an accelerator the `torch`
+backend is `block/accelerator.py`, which takes only its buffers from here.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar
 
 import torch
@@ -13,7 +15,7 @@ from torch import Tensor
 
 from . import batch_norm
 from .activations import KINDS
-from .interface import Backend, Filter, LayerKernels, Norm, Pending, Statistics, Window, sum_dtype
+from .interface import Filter, LayerKernels, Norm, Pending, Statistics, Window, sum_dtype
 from .layer_norm import second_derivative
 from .lstm import TorchLSTM
 
@@ -38,46 +40,84 @@ def filter_backward(
     backward = torch.ops.aten.convolution_backward.default
     settings = None, *conv.arguments, [True, weight_grad, False]
     # oneDNN's weight gradient is garbage for bfloat16 volumes of depth 2.
-    if (
-        x.dim() == 5
-        and x.is_cpu
-        and x.dtype == torch.bfloat16
-        and x.shape[2] <= 2 * conv.dilation[0]
-    ):
+    is_thin = x.dim() == 5 and x.shape[2] <= 2 * conv.dilation[0]
+    if is_thin and x.is_cpu and x.dtype == torch.bfloat16:
         incoming, filters, _ = backward(grad.float(), x.float(), conv.weight.float(), *settings)
         return incoming.to(x.dtype), filters.to(x.dtype) if weight_grad else filters
     return backward(grad, x, conv.weight, *settings)[:2]
 
 
-class TorchBackend(Backend):
-    """Its buffers are ordinary channels-last tensors."""
+class TorchBackend:
+    """The primitives, for the feature maps of one call: `batch` images of size `shape`.
 
-    activations = tuple(KINDS)
+    A buffer comes from `empty`, and here is channels-last. A subclass may lay it out in any way,
+    except that axis 1 is the channel: callers may slice that axis and combine like buffers
+    elementwise, and sum over the other axes. Autocast is off.
+    """
+
+    activations: ClassVar[tuple[str, ...]] = tuple(KINDS)
     layers: ClassVar[LayerKernels | None] = LayerKernels(second_derivative, TorchLSTM())
 
+    def __init__(
+        self, batch: int, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.batch, self.shape = batch, tuple(shape)
+        self.dtype, self.sum_dtype, self.device = dtype, sum_dtype(dtype), device
+
+    @staticmethod
+    def missing() -> str | None:
+        """Why this backend is not installed, if it is not."""
+        return None
+
+    @staticmethod
+    def refuses(device: torch.device, dtype: torch.dtype) -> str | None:
+        """Why it cannot take such tensors, if it cannot."""
+        return None
+
+    def sole_reader_type(self, weight: Tensor) -> torch.dtype:
+        """The type of sums that one `conv_backward`, by `weight`, overwrites and another reads."""
+        return self.sum_dtype
+
+    def deferring(self) -> AbstractContextManager[None]:
+        """Within it only `conv` and `conv_backward` are called, and they may wait for its end."""
+        return nullcontext()
+
     def layout(self, channels: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """A buffer's size and strides."""
         steps = [channels * math.prod(self.shape[axis:]) for axis in range(len(self.shape) + 1)]
         return (self.batch, channels, *self.shape), (steps[0], 1, *steps[1:])
 
+    def empty(self, channels: int, dtype: torch.dtype) -> Tensor:
+        """A new buffer, of the features' type or `sum_dtype`."""
+        return torch.empty_strided(*self.layout(channels), dtype=dtype, device=self.device)
+
+    def add_bias(self, x: Tensor, bias: Tensor) -> None:
+        x.add_(batch_norm.per_channel(bias, x))
+
     def load(self, x: Tensor, out: Tensor) -> None:
+        """Copy an ordinary tensor of the features' type into a buffer."""
         out.copy_(x)
 
     def store(self, x: Tensor, out: Tensor) -> None:
+        """Copy a buffer into a dense ordinary tensor of the features' type."""
         out.copy_(x)
 
     def statistics(self, x: Tensor, out: Statistics) -> None:
+        """Measure each channel of a buffer."""
         dense = channels_last(x)
         mean, var = batch_norm.statistics(dense, spoil=dense.data_ptr() != x.data_ptr())
         out.mean.copy_(mean)
         out.var.copy_(var)
 
     def finish(self, grad: Pending) -> None:
+        """Overwrite `grad.sums` with the gradient that `grad` stands for."""
         for images in self._pieces(grad.sums):
             batch_norm.finish(grad._replace(sums=grad.sums[images], values=grad.values[images]))
 
     def conv(
         self, x: Tensor, norm: Norm, conv: Filter, out: Tensor, statistics: Statistics | None
     ) -> None:
+        """Write `conv(activation(norm(x)))` to `out`, and measure it if asked."""
         weight = channels_last(conv.weight.to(self.dtype))
         for images, _, activation in self._activations(x, norm):
             out[images] = torch.convolution(activation, weight, None, *conv.arguments)
@@ -87,8 +127,13 @@ class TorchBackend(Backend):
     def conv_backward(
         self, norm: Norm, conv: Filter, grad: Pending, into: Pending, add: bool, weight_grad: bool
     ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Take `grad` back through `conv`, whose input was `into.values`.
+
+        It adds to `into.p` and `into.q`, and adds to or overwrites `into.sums`. It may spoil
+        `grad.sums`. Returns the gradients of the norm's weight and bias and, if asked, `conv`'s.
+        """
         self.finish(grad)
-        total = torch.zeros_like(conv.weight, dtype=sum_dtype(self.dtype)) if weight_grad else None
+        total = torch.zeros_like(conv.weight, dtype=self.sum_dtype) if weight_grad else None
         narrow = conv._replace(weight=channels_last(conv.weight.to(self.dtype)))
         backward = batch_norm.NormBackward(norm)
         for images, x, activation in self._activations(into.values, norm):
@@ -100,12 +145,17 @@ class TorchBackend(Backend):
         return *backward.close(into), total
 
     def pool(self, x: Tensor, norm: Norm, window: Window, out: Tensor) -> None:
+        """Write `pool(activation(norm(x)))` to a buffer of the pooled size."""
         for images, _, activation in self._activations(x, norm):
             out[images] = apply_window(activation, window)
 
     def pool_backward(
         self, norm: Norm, window: Window, grad: Tensor, into: Pending
     ) -> tuple[Tensor, Tensor]:
+        """Take a pooled buffer's gradient back through `pool`, overwriting `into.sums`.
+
+        It adds to `into.p` and `into.q`, and returns the gradients of the norm's weight and bias.
+        """
         backward = batch_norm.NormBackward(norm)
         for images, x, activation in self._activations(into.values, norm):
             incoming = window_backward(grad[images], activation, window)

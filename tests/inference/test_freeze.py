@@ -106,7 +106,7 @@ def test_the_features_are_one_call_with_tasks_for_every_thread(small_inputs):
         with pretending(count), mock.patch.object(abi, "call", wraps=real) as call:
             frozen(x)
         call.assert_called_once()
-        assert count <= call.call_args.args[2].threads.fewest_tasks < sys.maxsize
+        assert count <= call.call_args.args[2].fewest_tasks < sys.maxsize
 
 
 @needs_native

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from densenet_efficient.kernels.native import abi
 from densenet_efficient.kernels.native.frozen import DTYPES, Pointwise, Program, Stage, pack
-from tests.support import EVERY_ACTIVATION, needs_native
+from tests.support import EVERY_ACTIVATION, needs_native, pretending
 
 pytestmark = [
     needs_native,
@@ -45,20 +45,20 @@ def reference(stages, x):
     return x
 
 
-def poisoned(library, name, job, *arguments):
-    scratch = torch.full((getattr(library, name)(job, *arguments),), 255, dtype=torch.uint8)
+def poisoned(library, name, job, prepared):
+    scratch = torch.full((abi.invoke(library, name, job, prepared),), 255, dtype=torch.uint8)
     job.scratch, job.scratch_bytes = scratch.data_ptr(), len(scratch)
-    assert getattr(library, name)(job, *arguments) == 0
+    assert abi.invoke(library, name, job, prepared) == 0
 
 
 def compare(build, dtype, threads, stages, x, last):
-    expected, real = reference(stages, x), abi.threads
+    expected = reference(stages, x)
     with mock.patch.dict(os.environ, {abi.BUILD_VARIABLE: build}):
         library = abi.library()
     inputs = (x.shape[1] if s.weight is None else s.weight.shape[1] for s in stages)
     program = Program(library, [pack(library, s, n, dtype) for s, n in zip(stages, inputs)], dtype)
     x = x.movedim(1, -1).contiguous().movedim(-1, 1) if last else x
-    with mock.patch.multiple(abi, call=poisoned, threads=lambda: real(threads)):
+    with mock.patch.object(abi, "call", poisoned), pretending(threads):
         actual = program(x.to(dtype), last).double()
     bound = (1e-12 if dtype == torch.float64 else 2e-5) * max(expected.nan_to_num().abs().max(), 1)
     torch.testing.assert_close(actual, expected, rtol=0, atol=bound, equal_nan=True)

@@ -48,10 +48,10 @@ class Poisoned(NativeBackend):
     def _call(self, name, *arguments):
         library, job = self._session
         job.scratch, job.scratch_bytes = None, 0
-        if wanted := getattr(library, name)(job, *arguments):
+        if wanted := abi.invoke(library, name, job, abi.prepare(arguments)):
             scratch = torch.full((wanted,), 255, dtype=torch.uint8)
             job.scratch, job.scratch_bytes = scratch.data_ptr(), wanted
-            assert getattr(library, name)(job, *arguments) == 0
+            assert abi.invoke(library, name, job, abi.prepare(arguments)) == 0
 
 
 class Bench:

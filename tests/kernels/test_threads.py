@@ -84,7 +84,7 @@ class Asking(NativeBackend):
 
     def _call(self, name, *arguments):
         library, job = self._session
-        self.wanted.append(getattr(library, name)(job, *arguments))
+        self.wanted.append(abi.invoke(library, name, job, abi.prepare(arguments)))
 
 
 @pytest.mark.parametrize("build", abi.usable_builds())
@@ -139,9 +139,9 @@ def test_every_kernel_has_a_task_for_every_thread(build, size, count):
     real, tasks = abi.call, {}
 
     def counting(library, name, job, *arguments):
-        job.threads.fewest_tasks = sys.maxsize
+        job.fewest_tasks = sys.maxsize
         real(library, name, job, *arguments)
-        tasks[name] = min(tasks.get(name, sys.maxsize), job.threads.fewest_tasks)
+        tasks[name] = min(tasks.get(name, sys.maxsize), job.fewest_tasks)
 
     with pretending(count), mock.patch.object(abi, "call", counting):
         build()(torch.randn(size)).sum().backward()

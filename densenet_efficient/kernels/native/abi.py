@@ -1,15 +1,26 @@
-"""Finds the compiled library that suits this processor, and declares what it exports."""
+"""Finds the compiled library that suits this processor, and calls it.
+
+The structs marked "ABI" in src/ have only fields of 8 bytes, so each is passed as a tuple of its
+fields in order: a float for a double, an int for an Index, a tensor or None for a pointer, and a
+tuple for an array or an inner struct.
+"""
 
 import ctypes
 import functools
 import os
 import platform
+import struct
 import sys
 import warnings
-from ctypes import POINTER, Structure, c_double, c_int64, c_void_p
+from collections.abc import Sequence
+from ctypes import c_int64, c_void_p
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
+
+from ..interface import three_axes
 
 BUILD_VARIABLE = "DENSENET_EFFICIENT_ISA"
 _ARM = platform.machine().lower() in ("aarch64", "arm64")
@@ -18,149 +29,27 @@ BUILDS = ("neon",) if _ARM else ("portable", "avx2", "avx512", "avx512bf16")
 FOLDER = Path(__file__).parent
 DTYPES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2}
 TILE = 64
-
-Axes = c_int64 * 3
-
-
-def _fields(*groups: tuple[type, str]) -> list[tuple[str, type]]:
-    """From each type and the names of the fields in a row that have it."""
-    return [(name, kind) for kind, names in groups for name in names.split()]
-
-
-class Threads(Structure):
-    _fields_ = _fields((c_int64, "count"), (c_void_p, "run"), (c_int64, "fewest_tasks"))
+_FUNCTIONS = (
+    "load store statistics finish conv conv_backward pool pool_backward prefer_huge_pages "
+    "stem_conv stem_filter_grad stem_pool stem_pool_backward pack run_frozen multiply_add "
+    "layer_norm_second unit_rows matmul lstm lstm_backward"
+)
+_double, _index = struct.Struct("d").pack, struct.Struct("q").pack
 
 
-class Job(Structure):
-    _fields_ = _fields(
-        (c_int64, "batch"),
-        (Axes, "size"),
-        (c_int64, "dtype"),
-        (Threads, "threads"),
-        (c_void_p, "scratch"),
-        (c_int64, "scratch_bytes"),
+class Job(ctypes.Structure):
+    """Every function's first argument. It is declared because both sides write to it."""
+
+    _fields_ = (
+        ("batch", c_int64),
+        ("size", c_int64 * 3),
+        ("dtype", c_int64),
+        ("threads", c_int64),
+        ("parallel_for", c_void_p),
+        ("fewest_tasks", c_int64),
+        ("scratch", c_void_p),
+        ("scratch_bytes", c_int64),
     )
-
-
-class View(Structure):
-    _fields_ = _fields((c_void_p, "data"), (c_int64, "tile_stride channels"))
-
-
-class Strided(Structure):
-    _fields_ = _fields((c_void_p, "data"), (c_int64, "image_stride channel_stride position_stride"))
-
-
-class Activation(Structure):
-    _fields_ = _fields((c_int64, "kind"), (c_double, "a b"))
-
-
-class Norm(Structure):
-    _fields_ = _fields(
-        (c_void_p, "mean var weight bias"),
-        (c_double, "eps"),
-        (c_int64, "batch"),
-        (Activation, "activation"),
-    )
-
-
-class Pending(Structure):
-    _fields_ = _fields((View, "sums values"), (c_void_p, "mean p q"))
-
-
-class NormGrads(Structure):
-    _fields_ = _fields((c_void_p, "weight bias"))
-
-
-class Filter(Structure):
-    _fields_ = _fields(
-        (c_void_p, "data"),
-        (c_int64, "output_stride input_stride tap_stride"),
-        (Axes, "size dilation"),
-    )
-
-
-class Window(Structure):
-    _fields_ = _fields((c_int64, "maximum"), (Axes, "size stride padding"))
-
-
-class StemInput(Structure):
-    _fields_ = _fields(
-        (c_void_p, "data"),
-        (c_int64, "channels image_stride channel_stride"),
-        (Axes, "size tap_stride position_stride"),
-    )
-
-
-class LayerNormSecond(Structure):
-    _fields_ = _fields(
-        (c_int64, "rows width parts"), (c_double, "eps"), (c_void_p, "x g u w v s dx dg dw")
-    )
-
-
-class UnitRows(Structure):
-    _fields_ = _fields(
-        (c_int64, "rows width"), (c_double, "eps"), (c_void_p, "x y norms dy d_norms")
-    )
-
-
-class Matrix(Structure):
-    _fields_ = _fields((c_void_p, "data"), (c_int64, "rows cols row_stride col_stride"))
-
-
-class Steps(Structure):
-    _fields_ = _fields(
-        (POINTER(c_int64), "sizes"),
-        (c_int64, "count rows width descending"),
-        (c_double, "eps"),
-        (c_void_p, "weight affine from_input from_hidden hidden_before cell_before"),
-        (c_void_p, "hidden cell out"),
-    )
-
-
-class Slot(Structure):
-    _fields_ = _fields((c_int64, "buffer stride first_channel"))
-
-
-class Stage(Structure):
-    _fields_ = _fields(
-        (c_int64, "kind inputs outputs"),
-        (Axes, "size stride padding dilation"),
-        (Slot, "source target"),
-        (c_void_p, "scale shift weights bias"),
-        (Activation, "before after"),
-    )
-
-
-class Program(Structure):
-    _fields_ = _fields(
-        (POINTER(Stage), "stages"), (c_int64, "count inputs outputs"), (Slot, "first last")
-    )
-
-
-# Each also takes a Job first. Structures go by reference.
-_SIGNATURES: dict[str, tuple[type, ...]] = {
-    "de_load": (Strided, View, c_int64),
-    "de_store": (View, Strided, c_int64),
-    "de_statistics": (View, c_void_p, c_void_p),
-    "de_finish": (Pending,),
-    "de_conv": (View, Norm, Filter, View, c_void_p, c_void_p),
-    "de_conv_backward": (Norm, Filter, Pending, Pending, c_int64, c_void_p, NormGrads),
-    "de_pool": (View, Norm, Window, View),
-    "de_pool_backward": (Norm, Window, View, Pending, NormGrads),
-    "de_stem_conv": (StemInput, *[c_void_p] * 5),
-    "de_stem_filter_grad": (StemInput, c_void_p, c_void_p),
-    "de_stem_pool": (c_void_p, Norm, Window, c_void_p),
-    "de_stem_pool_backward": (c_void_p, Norm, Window, c_void_p, c_void_p, NormGrads),
-    "de_pack": (Stage, c_void_p, c_void_p),
-    "de_run_frozen": (Program, Strided, Strided),
-    "de_prefer_huge_pages": (c_int64, c_int64),
-    "de_multiply_add": (c_void_p, c_int64),
-    "de_layer_norm_second": (LayerNormSecond,),
-    "de_unit_rows": (UnitRows,),
-    "de_matmul": (Matrix, Matrix, Matrix, c_int64),
-    "de_lstm": (Steps, c_int64),
-    "de_lstm_backward": (Steps, c_void_p, c_void_p, c_void_p),
-}
 
 
 @functools.cache
@@ -171,9 +60,12 @@ def _parallel_for() -> int | None:
     return ctypes.cast(ctypes.CDLL(name).torch_parallel_for, c_void_p).value
 
 
-def threads(count: int | None = None) -> Threads:
-    """That many of torch's threads, or all."""
-    return Threads(count or torch.get_num_threads(), _parallel_for(), sys.maxsize)
+def new_job(
+    dtype: torch.dtype, batch: int = 0, shape: Sequence[int] = (), threads: int | None = None
+) -> Job:
+    """On that many of torch's threads, or all."""
+    threads = threads or torch.get_num_threads()
+    return Job(batch, three_axes(shape), DTYPES[dtype], threads, _parallel_for(), sys.maxsize)
 
 
 @functools.cache
@@ -182,10 +74,8 @@ def _open(build: str) -> ctypes.CDLL | None:
     if not path.exists():
         return None
     library = ctypes.CDLL(str(path))
-    for name, types in _SIGNATURES.items():
-        function = getattr(library, name)
-        function.argtypes = [POINTER(t) if issubclass(t, Structure) else t for t in (Job, *types)]
-        function.restype = c_int64
+    for name in _FUNCTIONS.split():
+        getattr(library, f"de_{name}").restype = c_int64
     return library
 
 
@@ -237,9 +127,33 @@ def library() -> ctypes.CDLL:
     return opened
 
 
-def call(library: ctypes.CDLL, name: str, job: Job, *arguments: object) -> None:
+def _number(value: Tensor | int | None) -> int:
+    if not isinstance(value, Tensor):
+        return value or 0
+    if (address := value.data_ptr()) or value.numel() == 0:
+        return address
+    raise RuntimeError(f"a tensor of size {tuple(value.shape)} has had its storage freed")
+
+
+def encode(field: Any) -> bytes:
+    """A struct's bytes. The caller keeps alive the tensors that it points to."""
+    if isinstance(field, tuple):
+        return b"".join(map(encode, field))
+    return _double(field) if isinstance(field, float) else _index(_number(field))
+
+
+def prepare(arguments: Sequence[Any]) -> list[bytes | c_int64]:
+    """As ctypes takes them. Structs go by reference."""
+    return [encode(x) if isinstance(x, tuple) else c_int64(_number(x)) for x in arguments]
+
+
+def invoke(library: ctypes.CDLL, name: str, job: Job, prepared: Sequence[object]) -> int:
+    return getattr(library, name)(ctypes.byref(job), *prepared)
+
+
+def call(library: ctypes.CDLL, name: str, job: Job, prepared: Sequence[object]) -> None:
     """Scratch is a tensor, so that it is measured with the rest and ends with `job`."""
-    while wanted := getattr(library, name)(job, *arguments):
+    while wanted := invoke(library, name, job, prepared):
         job.tensor, job.scratch_bytes = None, 0  # the old one goes first
         job.tensor = torch.empty(wanted, dtype=torch.uint8, device="cpu")
         job.scratch, job.scratch_bytes = job.tensor.data_ptr(), wanted

@@ -10,59 +10,49 @@ import torch
 from torch import Tensor
 
 from ..._torch import constant_when_compiled
-from ..activations import Activation
-from ..interface import Backend, Filter, Norm, Pending, Statistics, Window, in_memory
+from ..activations import KERNEL_KINDS, as_numbers
+from ..interface import Filter, Norm, Pending, Statistics, Window, in_memory, three_axes
+from ..torch_backend import TorchBackend
 from . import abi
 from .layers import LAYER_KERNELS
 
-_ACTIVATIONS = ("relu", "leaky_relu", "hardtanh", "elu", "silu", "gelu")  # as in src/activation.h
 _LARGE_BYTES = 4 << 20
 _CHANNELS_LAST = {3: torch.contiguous_format, 4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-@functools.lru_cache(maxsize=256)
-def axes_struct(values: tuple[int, ...], fill: int = 1) -> object:
-    return abi.Axes(*[fill] * (3 - len(values)), *values)
+# The structs of src/ that have these names.
 
 
-def _address(tensor: Tensor | None) -> int | None:
-    if tensor is None:
-        return None
-    if address := tensor.data_ptr():
-        return address
-    raise RuntimeError(f"a tensor of size {tuple(tensor.shape)} has had its storage freed")
+def _view(buffer: Tensor) -> tuple:
+    return buffer, buffer.stride(0), buffer.shape[1]
 
 
-def _view(buffer: Tensor) -> abi.View:
-    return abi.View(buffer.data_ptr(), buffer.stride(0), buffer.shape[1])
+def _pending(grad: Pending) -> tuple:
+    return _view(grad.sums), _view(grad.values), grad.mean, grad.p, grad.q
 
 
-@functools.lru_cache(maxsize=256)
-def activation_struct(activation: Activation | None) -> abi.Activation:
-    if activation is None:
-        return abi.Activation(-1)
-    return abi.Activation(_ACTIVATIONS.index(activation.kind), *activation.numbers())
+def _filter(weight: Tensor, dilation: tuple[int, ...], dtype: torch.dtype) -> tuple:
+    """Its first field is the weight, or a copy of it that the kernels can read."""
+    weight = weight.to(dtype)
+    if not weight.is_contiguous(memory_format=_CHANNELS_LAST[weight.dim()]):
+        weight = weight.contiguous()
+    strides = *weight.stride()[:2], 1 if weight.is_contiguous() else weight.shape[1]
+    return weight, strides, three_axes(weight.shape[2:]), three_axes(dilation)
 
 
-def norm_struct(norm: Norm) -> abi.Norm:
-    addresses = map(_address, (norm.mean, norm.var, norm.weight, norm.bias))
-    return abi.Norm(*addresses, norm.eps, norm.batch, activation_struct(norm.activation))
+def norm_struct(norm: Norm) -> tuple:
+    return norm[:4], float(norm.eps), norm.batch, as_numbers(norm.activation)
 
 
-def _pending(grad: Pending) -> abi.Pending:
-    sums, values, mean, p, q, _ = grad
-    return abi.Pending(_view(sums), _view(values), mean.data_ptr(), p.data_ptr(), q.data_ptr())
-
-
-def window_struct(window: Window) -> abi.Window:
+def window_struct(window: Window) -> tuple:
     maximum, size, stride, padding = window
-    return abi.Window(maximum, axes_struct(size), axes_struct(stride), axes_struct(padding, 0))
+    return maximum, three_axes(size), three_axes(stride), three_axes(padding, 0)
 
 
-def merged(x: Tensor) -> tuple[Tensor, abi.Strided]:
+def strided_struct(x: Tensor) -> tuple:
     """`x` with its spatial axes as one: a view if it is dense, and else perhaps a copy."""
     x = x.flatten(2)
-    return x, abi.Strided(_address(x), *x.stride())
+    return x, x.stride()
 
 
 @constant_when_compiled
@@ -73,12 +63,12 @@ def announced_missing() -> str | None:
     return reason
 
 
-class NativeBackend(Backend):
+class NativeBackend(TorchBackend):
     """Its buffers are [tiles, channels, 64]."""
 
-    activations = _ACTIVATIONS
+    activations = KERNEL_KINDS
     layers = LAYER_KERNELS
-    _waiting: list[tuple[tuple, object]] | None = None  # calls, and the tensors that they point to
+    _waiting: list[tuple] | None = None  # calls, with the tensors that they point to
 
     @staticmethod
     @constant_when_compiled
@@ -108,7 +98,7 @@ class NativeBackend(Backend):
     def empty(self, channels: int, dtype: torch.dtype) -> Tensor:
         buffer = super().empty(channels, dtype)
         if type(buffer) is Tensor and buffer.nbytes >= _LARGE_BYTES:  # not the compiler's fakes
-            self._call("de_prefer_huge_pages", buffer.data_ptr(), buffer.nbytes)
+            self._call("de_prefer_huge_pages", buffer, buffer.nbytes)
         return buffer
 
     def add_bias(self, x: Tensor, bias: Tensor) -> None:
@@ -116,14 +106,13 @@ class NativeBackend(Backend):
         x[-1, :, (self.batch * math.prod(self.shape) - 1) % abi.TILE + 1 :] = 0
 
     def load(self, x: Tensor, out: Tensor) -> None:
-        x, strided = merged(in_memory(x))
-        self._call("de_load", strided, _view(out), out.dtype == self.sum_dtype)
+        self._call("de_load", strided_struct(in_memory(x)), _view(out), out.dtype == self.sum_dtype)
 
     def store(self, x: Tensor, out: Tensor) -> None:
-        self._call("de_store", _view(x), merged(out)[1], x.dtype == self.sum_dtype)
+        self._call("de_store", _view(x), strided_struct(out), x.dtype == self.sum_dtype)
 
     def statistics(self, x: Tensor, out: Statistics) -> None:
-        self._call("de_statistics", _view(x), *map(_address, out))
+        self._call("de_statistics", _view(x), *out)
 
     def finish(self, grad: Pending) -> None:
         self._call("de_finish", _pending(grad))
@@ -131,21 +120,18 @@ class NativeBackend(Backend):
     def conv(
         self, x: Tensor, norm: Norm, conv: Filter, out: Tensor, statistics: Statistics | None
     ) -> None:
-        weight, filter_ = self._filter(*conv)
-        measured = (None, None) if statistics is None else map(_address, statistics)
-        call = "de_conv", _view(x), norm_struct(norm), filter_, _view(out), *measured
-        self._defer(call, (x, norm, weight, out, statistics), copied=weight is not conv.weight)
+        filters = _filter(*conv, self.sum_dtype)
+        arguments = _view(x), norm_struct(norm), filters, _view(out), *(statistics or (None, None))
+        self._defer("de_conv", arguments, copied=filters[0] is not conv.weight)
 
     def conv_backward(
         self, norm: Norm, conv: Filter, grad: Pending, into: Pending, add: bool, weight_grad: bool
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        weight, filter_ = self._filter(*conv)
-        total = torch.empty_like(weight) if weight_grad else None
+        filters = _filter(*conv, self.sum_dtype)
+        total = torch.empty_like(filters[0]) if weight_grad else None
         grads = torch.empty_like(norm.mean), torch.empty_like(norm.mean)
-        outputs = _address(total), abi.NormGrads(*map(_address, grads))
-        call = "de_conv_backward", norm_struct(norm), filter_, _pending(grad), _pending(into), add
-        tensors = norm, weight, grad, into, total, grads
-        self._defer((*call, *outputs), tensors, copied=weight is not conv.weight)
+        arguments = norm_struct(norm), filters, _pending(grad), _pending(into), add, total, grads
+        self._defer("de_conv_backward", arguments, copied=filters[0] is not conv.weight)
         return *grads, total
 
     def pool(self, x: Tensor, norm: Norm, window: Window, out: Tensor) -> None:
@@ -155,51 +141,29 @@ class NativeBackend(Backend):
         self, norm: Norm, window: Window, grad: Tensor, into: Pending
     ) -> tuple[Tensor, Tensor]:
         grads = torch.empty_like(norm.mean), torch.empty_like(norm.mean)
-        outputs = _pending(into), abi.NormGrads(*map(_address, grads))
-        self._call(
-            "de_pool_backward", norm_struct(norm), window_struct(window), _view(grad), *outputs
-        )
+        arguments = norm_struct(norm), window_struct(window), _view(grad), _pending(into), grads
+        self._call("de_pool_backward", *arguments)
         return grads
-
-    def _filter(self, weight: Tensor, dilation: tuple[int, ...]) -> tuple[Tensor, abi.Filter]:
-        """The weight as the kernels read it. The caller keeps the tensor alive."""
-        if weight.dtype != self.sum_dtype:
-            weight = weight.to(self.sum_dtype)
-        shape, strides = weight.shape, weight.stride()
-        if weight.is_contiguous():
-            tap_stride = 1
-        elif weight.is_contiguous(memory_format=_CHANNELS_LAST[len(shape)]):
-            tap_stride = shape[1]
-        else:
-            return self._filter(weight.contiguous(), dilation)
-        return weight, abi.Filter(
-            _address(weight),
-            strides[0],
-            strides[1],
-            tap_stride,
-            axes_struct(shape[2:]),
-            axes_struct(dilation),
-        )
 
     @functools.cached_property
     def _session(self) -> tuple[CDLL, abi.Job]:
-        job = abi.Job(self.batch, axes_struct(self.shape), abi.DTYPES[self.dtype], abi.threads())
-        return abi.library(), job
+        return abi.library(), abi.new_job(self.dtype, self.batch, self.shape)
 
-    def _defer(self, call: tuple, tensors: object, copied: bool) -> None:
+    def _call(self, name: str, *arguments: object) -> None:
+        library, job = self._session
+        abi.call(library, name, job, abi.prepare(arguments))
+
+    def _defer(self, name: str, arguments: tuple, copied: bool) -> None:
         """A call that has `copied` its weight runs now, or the copies would pile up."""
         if self._waiting is None:
-            self._call(*call)
+            self._call(name, *arguments)
             return
-        self._waiting.append((call, tensors))
+        self._waiting.append((name, abi.prepare(arguments), arguments))
         if copied:
             self._run_waiting()
 
     def _run_waiting(self) -> None:
-        for call, _ in self._waiting or ():
-            self._call(*call)
-        self._waiting = []
-
-    def _call(self, name: str, *arguments: object) -> None:
         library, job = self._session
-        abi.call(library, name, job, *arguments)
+        for name, prepared, _ in self._waiting or ():
+            abi.call(library, name, job, prepared)
+        self._waiting = []

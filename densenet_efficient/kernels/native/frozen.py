@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..activations import Activation
-from ..interface import dense
+from ..activations import Activation, as_numbers
+from ..interface import dense, three_axes
 from . import abi
-from .backend import NativeBackend, activation_struct, axes_struct, merged
+from .backend import strided_struct
 
 DTYPES = (torch.float32, torch.float64)
 _DIRECT, _WINOGRAD, _AVERAGE, _MAXIMUM = range(4)  # as in src/frozen/stage.h
@@ -48,43 +48,58 @@ class Stage(NamedTuple):
         return tuple((n + 2 * pad - (k - 1) * d - 1) // step + 1 for n, k, step, pad, d in axes)
 
 
+class Slot(NamedTuple):
+    """Where a map lies, as in src/frozen/stage.h."""
+
+    buffer: int = 0
+    stride: int = 0
+    first_channel: int = 0
+
+
 class Packed(NamedTuple):
     """A stage in the kernels' own layout. It shares nothing with the tensors it was made from."""
 
     geometry: Stage  # with no tensors
-    struct: abi.Stage  # with no slots
-    tensors: list[Tensor]  # those that the struct points to
+    kind: int
+    inputs: int
+    outputs: int
+    activations: tuple
+    scale: Tensor | None = None
+    shift: Tensor | None = None
+    weights: Tensor | None = None
+    bias: Tensor | None = None
+
+    def struct(self, source: Slot, target: Slot) -> tuple:
+        size, stride, padding, dilation = self.geometry[:4]
+        axes = three_axes(size), three_axes(stride), three_axes(padding, 0), three_axes(dilation)
+        tensors = self.scale, self.shift, self.weights, self.bias
+        return self.kind, self.inputs, self.outputs, axes, source, target, tensors, self.activations
 
 
 def pack(library: CDLL, stage: Stage, inputs: int, dtype: torch.dtype) -> Packed:
-    tensors: list[Tensor] = []
+    def vector(values: Tensor) -> Tensor:
+        return F.pad(values, (0, _LANES)).to(dtype)
 
-    def vector(values: Tensor) -> int:
-        tensors.append(F.pad(values, (0, _LANES)).to(dtype))
-        return tensors[-1].data_ptr()
-
-    struct = abi.Stage(_MAXIMUM if stage.maximum else _AVERAGE, inputs, inputs)
-    struct.size, struct.stride = axes_struct(stage.size), axes_struct(stage.stride)
-    struct.padding, struct.dilation = axes_struct(stage.padding, 0), axes_struct(stage.dilation)
-    struct.before = activation_struct(stage.before and stage.before.activation)
-    struct.after = activation_struct(stage.after and stage.after.activation)
+    geometry = stage._replace(weight=None, bias=None, before=None, after=None)
+    activations = tuple(as_numbers(x and x.activation) for x in (stage.before, stage.after))
+    packed = Packed(geometry, _MAXIMUM if stage.maximum else _AVERAGE, inputs, inputs, activations)
     if stage.before is not None:
-        struct.scale, struct.shift = vector(stage.before.scale), vector(stage.before.shift)
-    if stage.weight is not None:
-        weight = stage.weight.double().movedim(1, -1).movedim(0, -1)  # [*taps, inputs, outputs]
-        bias = weight.new_zeros(len(stage.weight)) if stage.bias is None else stage.bias.double()
-        if stage.after is not None:
-            weight, bias = weight * stage.after.scale, bias * stage.after.scale + stage.after.shift
-        struct.kind, struct.outputs, struct.bias = _DIRECT, len(bias), vector(bias)
-        if _suits_winograd(stage, inputs):
-            taps = weight.new_tensor(_WINOGRAD_TAPS)
-            struct.kind = _WINOGRAD
-            weight = torch.einsum("ay,bx,...yxio->ab...io", taps, taps, weight)
-        weight, job = dense(weight.to(dtype)), abi.Job(dtype=abi.DTYPES[dtype])
-        tensors.append(weight.new_empty(library.de_pack(job, struct, None, None)))
-        struct.weights = tensors[-1].data_ptr()
-        library.de_pack(job, struct, weight.data_ptr(), struct.weights)
-    return Packed(stage._replace(weight=None, bias=None, before=None, after=None), struct, tensors)
+        packed = packed._replace(scale=vector(stage.before.scale), shift=vector(stage.before.shift))
+    if stage.weight is None:
+        return packed
+    weight = stage.weight.double().movedim(1, -1).movedim(0, -1)  # [*taps, inputs, outputs]
+    bias = weight.new_zeros(len(stage.weight)) if stage.bias is None else stage.bias.double()
+    if stage.after is not None:
+        weight, bias = weight * stage.after.scale, bias * stage.after.scale + stage.after.shift
+    kind = _WINOGRAD if _suits_winograd(stage, inputs) else _DIRECT
+    if kind == _WINOGRAD:
+        taps = weight.new_tensor(_WINOGRAD_TAPS)
+        weight = torch.einsum("ay,bx,...yxio->ab...io", taps, taps, weight)
+    packed = packed._replace(kind=kind, outputs=len(bias), bias=vector(bias))
+    weight, job, struct = dense(weight.to(dtype)), abi.new_job(dtype), packed.struct(Slot(), Slot())
+    out = weight.new_empty(abi.invoke(library, "de_pack", job, abi.prepare((struct, None, None))))
+    abi.invoke(library, "de_pack", job, abi.prepare((struct, weight, out)))
+    return packed._replace(weights=out)
 
 
 def _suits_winograd(stage: Stage, inputs: int) -> bool:
@@ -97,9 +112,10 @@ class Program:
 
     def __init__(self, library: CDLL, stages: Sequence[Packed], dtype: torch.dtype) -> None:
         self.library, self.stages, self.dtype = library, stages, dtype
-        self.inputs, self.axes = stages[0].struct.inputs, len(stages[0].geometry.size)
-        self._struct = _lay_out(stages)
-        self.outputs: int = self._struct.outputs
+        self.inputs, self.axes = stages[0].inputs, len(stages[0].geometry.size)
+        structs, self.outputs, ends = _lay_out(stages)
+        self._array = torch.frombuffer(bytearray(abi.encode(structs)), dtype=torch.int64)
+        self._struct = self._array, len(stages), self.inputs, self.outputs, ends
         # A dense layer keeps the shape.
         resizing = [s.geometry for s in stages if not (s.geometry.aside or s.geometry.appends)]
         self._result = functools.lru_cache(64)(functools.partial(_result, resizing))
@@ -120,9 +136,9 @@ class Program:
         else:
             out = x.new_empty(batch, channels, *self._result(shape))
         if out.numel():
-            x, strided = merged(x)
-            job = abi.Job(batch, axes_struct(shape), abi.DTYPES[self.dtype], abi.threads())
-            abi.call(self.library, "de_run_frozen", job, self._struct, strided, merged(out)[1])
+            job = abi.new_job(self.dtype, batch, shape)
+            arguments = self._struct, strided_struct(x), strided_struct(out)
+            abi.call(self.library, "de_run_frozen", job, abi.prepare(arguments))
         return out
 
 
@@ -137,36 +153,35 @@ def _result(stages: Sequence[Stage], shape: Sequence[int]) -> Sequence[int]:
     return shape
 
 
-def _lay_out(stages: Sequence[Packed]) -> abi.Program:
-    """Gives every map its place in one of two buffers, with room for what will be appended."""
-    structs = (abi.Stage * len(stages))(*(stage.struct for stage in stages))
+def _lay_out(stages: Sequence[Packed]) -> tuple[tuple, int, tuple[Slot, Slot]]:
+    """Gives every map its place in one of two buffers, with room for what will be appended.
 
-    def slot(buffer: int, channels: int, following: Sequence[Packed]) -> abi.Slot:
+    Returns the stages' structs, the output's channels, and the input's and output's places.
+    """
+
+    def slot(buffer: int, channels: int, following: Sequence[Packed]) -> Slot:
         reach = channels
         for stage in following:
             if stage.geometry.appends:
-                reach = channels + -(-stage.struct.outputs // _LANES) * _LANES
-                channels += stage.struct.outputs
+                reach = channels + -(-stage.outputs // _LANES) * _LANES
+                channels += stage.outputs
             elif not stage.geometry.aside:
                 break
         # An odd number of cache lines, so that positions do not compete for cache sets.
-        return abi.Slot(buffer, -(-reach // _LANES) * _LANES | _LANES, 0)
+        return Slot(buffer, -(-reach // _LANES) * _LANES | _LANES)
 
-    channels = structs[0].inputs
-    few = channels < _LANES and not structs[0].scale  # colours, which are read a row at a time
-    first = main = latest = abi.Slot(0, channels, 0) if few else slot(0, channels, stages)
-    for index, (stage, struct) in enumerate(zip(stages, structs)):
-        struct.source = latest
+    structs, channels = [], stages[0].inputs
+    few = channels < _LANES and stages[0].scale is None  # colours, which are read a row at a time
+    first = main = latest = Slot(0, channels) if few else slot(0, channels, stages)
+    for index, stage in enumerate(stages):
+        source = latest
         if stage.geometry.appends:
-            struct.target, latest = abi.Slot(main.buffer, main.stride, channels), main
-            channels += struct.outputs
+            target, latest = main._replace(first_channel=channels), main
+            channels += stage.outputs
         elif stage.geometry.aside:
-            struct.target = latest = slot(1 - main.buffer, struct.outputs, ())
+            target = latest = slot(1 - main.buffer, stage.outputs, ())
         else:
-            channels = struct.outputs
-            struct.target = main = latest = slot(1 - main.buffer, channels, stages[index + 1 :])
-    return abi.Program(structs, len(stages), structs[0].inputs, channels, first, main)
-
-
-def has_kernel(activation: Activation | None) -> bool:
-    return activation is None or activation.kind in NativeBackend.activations
+            channels = stage.outputs
+            target = main = latest = slot(1 - main.buffer, channels, stages[index + 1 :])
+        structs.append(stage.struct(source, target))
+    return tuple(structs), channels, (first, main)

@@ -1,6 +1,6 @@
 """Hands the tensors of `densenet_efficient.nn` to the C++ kernels."""
 
-from ctypes import c_int64
+from array import array
 
 import torch
 from torch import Tensor
@@ -19,8 +19,7 @@ def _threads(work: int, grain: int) -> int:
 
 
 def _call(name: str, like: Tensor, threads: int, *arguments: object) -> None:
-    job = abi.Job(dtype=abi.DTYPES[like.dtype], threads=abi.threads(threads))
-    abi.call(abi.library(), name, job, *arguments)
+    abi.call(abi.library(), name, abi.new_job(like.dtype, threads=threads), abi.prepare(arguments))
 
 
 def second_derivative(
@@ -36,8 +35,7 @@ def second_derivative(
     ]
     dx, dg = (torch.empty_like(x) if wanted else None for wanted in (want_dx, want_dg))
     dw = x.new_zeros(parts, width, dtype=real)
-    addresses = (None if t is None else t.data_ptr() for t in (*operands[:3], *vectors, dx, dg, dw))
-    task = abi.LayerNormSecond(rows, width, parts, eps, *addresses)
+    task = rows, width, parts, float(eps), *operands[:3], *vectors, dx, dg, dw
     _call("de_layer_norm_second", x, threads, task)
     return dx, dg, dw.sum(0)
 
@@ -47,7 +45,7 @@ def unit_rows(x: Tensor, dim: int, eps: float) -> tuple[Tensor, Tensor]:
     shape = list(x.shape)
     shape[dim] = 1
     y, norms = torch.empty_like(x), x.new_empty(shape, dtype=sum_dtype(x.dtype))
-    _unit_rows(eps, dense(x.movedim(dim, -1)), y, norms)
+    _unit_rows(eps, dense(x.movedim(dim, -1)), y, norms, None, None)
     return y, norms
 
 
@@ -60,15 +58,14 @@ def unit_rows_backward(
     return dx.movedim(-1, dim)
 
 
-def _unit_rows(eps: float, x: Tensor, *others: Tensor) -> None:
-    addresses = (t.data_ptr() for t in (x, *others))
-    task = abi.UnitRows(x.numel() // x.shape[-1], x.shape[-1], eps, *addresses)
+def _unit_rows(eps: float, x: Tensor, *others: Tensor | None) -> None:
+    task = x.numel() // x.shape[-1], x.shape[-1], float(eps), x, *others
     _call("de_unit_rows", x, _threads(x.numel(), 2**14), task)
 
 
 class NativeLSTM(TorchLSTM):
     def matmul(self, a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> None:
-        matrices = (abi.Matrix(m.data_ptr(), *m.shape, *_strides(m)) for m in (a, b, out))
+        matrices = map(_matrix, (a, b, out))
         _call("de_matmul", a, _threads(a.shape[0] * b.numel(), 2**17), *matrices, add)
 
     def forward(
@@ -84,20 +81,19 @@ class NativeLSTM(TorchLSTM):
         grads = torch.empty_like(trace.from_input), torch.empty_like(trace.from_hidden)
         sums = d_out.new_zeros(threads, len(run.affine))
         steps = _steps(run, trace, d_hidden, d_cell, d_out)
-        _call("de_lstm_backward", d_out, threads, steps, *(t.data_ptr() for t in (*grads, sums)))
+        _call("de_lstm_backward", d_out, threads, steps, *grads, sums)
         return *grads, sums.sum(0)
 
 
-def _strides(matrix: Tensor) -> tuple[int, int]:
-    """Those of a contiguous or transposed matrix. torch's are arbitrary on an axis of size 1."""
-    return (matrix.shape[1], 1) if matrix.is_contiguous() else (1, matrix.shape[0])
+def _matrix(x: Tensor) -> tuple:
+    """It is contiguous or transposed. torch's strides are arbitrary on an axis of size 1."""
+    return x, x.shape, (x.shape[1], 1) if x.is_contiguous() else (1, x.shape[0])
 
 
-def _steps(run: Recurrence, trace: Trace, hidden: Tensor, cell: Tensor, out: Tensor) -> abi.Steps:
-    count, (rows, width) = len(run.sizes), out.shape
-    addresses = (t.data_ptr() for t in (run.weight, run.affine, *trace, hidden, cell, out))
-    sizes = (c_int64 * count)(*run.sizes)
-    return abi.Steps(sizes, count, rows, width, run.descending, run.eps, *addresses)
+def _steps(run: Recurrence, trace: Trace, hidden: Tensor, cell: Tensor, out: Tensor) -> tuple:
+    sizes = torch.frombuffer(array("q", run.sizes), dtype=torch.int64)
+    tensors = run.weight, run.affine, trace, hidden, cell, out
+    return sizes, len(run.sizes), out.shape, run.descending, float(run.eps), tensors
 
 
 LAYER_KERNELS = LayerKernels(second_derivative, NativeLSTM(), unit_rows, unit_rows_backward)

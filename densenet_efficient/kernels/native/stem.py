@@ -4,9 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..interface import Norm, Stem, Window
-from . import abi
-from .backend import NativeBackend, axes_struct, norm_struct, window_struct
+from ..interface import Norm, Stem, Window, three_axes
+from .backend import NativeBackend, norm_struct, window_struct
 
 WIDTH = 16  # the channels of a part, as in src/stem.h
 
@@ -19,26 +18,22 @@ class NativeStem(NativeBackend):
         super().__init__(batch, shape, x.dtype, x.device)
         self.window = window_struct(window)
         margins = [side for pad in reversed(stem.padding) for side in (pad, pad)]
-        self.padded = F.pad(x.to(self.sum_dtype), margins)
-        image, channel, *axes = self.padded.stride()
-        self.input = abi.StemInput(
-            self.padded.data_ptr(),
-            x.shape[1],
-            image,
-            channel,
-            axes_struct(stem.weight_size[2:]),
-            axes_struct(tuple(axis * step for axis, step in zip(axes, stem.dilation))),
-            axes_struct(tuple(axis * step for axis, step in zip(axes, stem.stride))),
+        padded = F.pad(x.to(self.sum_dtype), margins)
+        image, channel, *axes = padded.stride()
+        taps, positions = (
+            three_axes([axis * step for axis, step in zip(axes, steps)])
+            for steps in (stem.dilation, stem.stride)
         )
-        self.values = self.padded.new_empty(batch, *shape, WIDTH)
-        self.small = self.padded.new_zeros(batch, *window.pooled(shape), WIDTH)
+        size = three_axes(stem.weight_size[2:])
+        self.input = padded, x.shape[1], image, channel, size, taps, positions
+        self.values = padded.new_empty(batch, *shape, WIDTH)
+        self.small = padded.new_zeros(batch, *window.pooled(shape), WIDTH)
 
     def forward(self, weight: Tensor, bias: Tensor | None, norm: Norm) -> Tensor:
         """The pooled part. If `norm` uses the batch's statistics, it writes them there."""
         wide = _widened(norm)
         self._convolve(weight, bias, wide if norm.batch else None)
-        addresses = self.values.data_ptr(), self.small.data_ptr()
-        self._call("de_stem_pool", addresses[0], norm_struct(wide), self.window, addresses[1])
+        self._call("de_stem_pool", self.values, norm_struct(wide), self.window, self.small)
         if norm.batch:
             norm.mean.copy_(wide.mean[: len(weight)])
             norm.var.copy_(wide.var[: len(weight)])
@@ -52,28 +47,21 @@ class NativeStem(NativeBackend):
         self._convolve(weight, bias, None)
         _channels(self.small, count).copy_(grad)
         winners, vectors = torch.empty_like(self.small), self.small.new_empty(2, WIDTH)
-        self._call(
-            "de_stem_pool_backward",
-            self.values.data_ptr(),
-            norm_struct(wide),
-            self.window,
-            self.small.data_ptr(),
-            winners.data_ptr(),
-            abi.NormGrads(*(vector.data_ptr() for vector in vectors)),
-        )
+        arguments = norm_struct(wide), self.window, self.small, winners, vectors.unbind()
+        self._call("de_stem_pool_backward", self.values, *arguments)
         return _channels(self.values, count), vectors[0, :count], vectors[1, :count]
 
-    def filter_grad(self, weight: Tensor) -> Tensor:
-        """The gradient of the weight that `backward` was last given."""
+    def filter_grad(self, weight: Tensor, grad: Tensor) -> Tensor:
+        """The weight's gradient. `grad` is what `backward` last gave, a view of `values`."""
         sums = self.small.new_empty(*weight.shape[1:], WIDTH)
-        self._call("de_stem_filter_grad", self.input, self.values.data_ptr(), sums.data_ptr())
+        self._call("de_stem_filter_grad", self.input, self.values, sums)
         return sums.movedim(-1, 0)[: len(weight)]
 
     def _convolve(self, weight: Tensor, bias: Tensor | None, measured: Norm | None) -> None:
         taps = _wide(weight.to(self.sum_dtype).movedim(0, -1))
         vectors = (None, None) if measured is None else measured[:2]
-        tensors = taps, bias if bias is None else _wide(bias), self.values, *vectors
-        self._call("de_stem_conv", self.input, *(t if t is None else t.data_ptr() for t in tensors))
+        bias = bias if bias is None else _wide(bias)
+        self._call("de_stem_conv", self.input, taps, bias, self.values, *vectors)
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -82,8 +70,7 @@ def _wide(x: Tensor) -> Tensor:
 
 
 def _widened(norm: Norm) -> Norm:
-    weight, bias = (v if v is None else _wide(v) for v in (norm.weight, norm.bias))
-    return norm._replace(mean=_wide(norm.mean), var=_wide(norm.var), weight=weight, bias=bias)
+    return Norm._make((*(x if x is None else _wide(x) for x in norm[:4]), *norm[4:]))
 
 
 def _channels(values: Tensor, count: int) -> Tensor:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..activations import KERNEL_KINDS, as_numbers
 from ..interface import Filter, Norm, Pending, Statistics, Window
 from ..torch_backend import TorchBackend, channels_last
 from . import launch, tuning
@@ -16,7 +17,6 @@ from .launch import Launch, alignment, matrix
 from .tuning import ELEMENTWISE, Tiling
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-_ACTIVATIONS = ("relu", "leaky_relu", "hardtanh", "elu", "silu", "gelu")  # as in tiles.py
 _INSTALLED = importlib.util.find_spec("triton") is not None
 
 Matrix = tuple[Tensor, int]
@@ -35,7 +35,7 @@ class _Plan(NamedTuple):
 class TritonBackend(TorchBackend):
     """Its buffers are channels-last tensors, which the kernels see as positions by channels."""
 
-    activations = _ACTIVATIONS
+    activations = KERNEL_KINDS
     layers = None
 
     def __init__(
@@ -277,5 +277,4 @@ def _weight_matrix(weight: Tensor) -> Matrix:
 def _norm(norm: Norm) -> tuple[object, ...]:
     weight = torch.ones_like(norm.var) if norm.weight is None else norm.weight
     bias = torch.zeros_like(norm.var) if norm.bias is None else norm.bias
-    kind = _ACTIVATIONS.index(norm.activation.kind)
-    return norm.mean, norm.var, weight, bias, float(norm.eps), kind, *norm.activation.numbers()
+    return norm.mean, norm.var, weight, bias, float(norm.eps), *as_numbers(norm.activation)

@@ -45,9 +45,8 @@ def _machine(device: torch.device) -> dict[str, str]:
 
 def _path(machine: dict[str, str]) -> Path:
     """A file for each, so that machines that share a home folder do not overwrite each other's."""
-    return (
-        _folder() / f"triton-{hashlib.sha256(json.dumps(machine).encode()).hexdigest()[:16]}.json"
-    )
+    digest = hashlib.sha256(json.dumps(machine).encode()).hexdigest()
+    return _folder() / f"triton-{digest[:16]}.json"
 
 
 def save(device: torch.device, types: Sequence[str]) -> Path:
@@ -72,10 +71,12 @@ def _read(device: torch.device) -> list[object] | None:
 
 
 @constant_when_compiled
-def is_recorded_faster(device: torch.device, dtype: torch.dtype) -> bool | None:
-    """None if there is no record."""
-    types = _read(device)
-    return None if types is None else str(dtype).removeprefix("torch.") in types
+def why_not_recorded(device: torch.device, dtype: torch.dtype) -> str | None:
+    if (types := _read(device)) is None:
+        return f"it is unproven here, and {COMMAND} makes it the default if it is faster"
+    if str(dtype).removeprefix("torch.") not in types:
+        return f"it was not both exact and faster in {dtype} when checked here"
+    return None
 
 
 @constant_when_compiled

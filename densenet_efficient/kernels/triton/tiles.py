@@ -109,7 +109,7 @@ def gated(y: tl.tensor, gain: tl.constexpr, cubic: tl.constexpr) -> tuple:
 
 @triton.jit
 def curve(y: tl.tensor, kind: tl.constexpr, a: tl.tensor, b: tl.tensor) -> tuple:
-    """An activation's value and slope. Kinds are numbered as in backend.py, and keep NaN.
+    """An activation's value and slope. Kinds are numbered as in `KERNEL_KINDS`, and keep NaN.
 
     The kind is a constant, so that ReLU's kernels spend no registers on the others.
     """

@@ -51,7 +51,7 @@ INLINE void normal_of(Vec<R> x, Vec<R>& below, Vec<R>& density) {
   }
 }
 
-// ABI. The kinds are numbered as in ../backend.py. Only a frozen stage may have none.
+// ABI. The kinds are numbered as in ../../activations.py. Only a frozen stage may have none.
 struct Activation {
   enum Kind : Index { kNone = -1, kRelu, kLeaky, kClamp, kElu, kSilu, kGelu };
   Index kind;

@@ -19,7 +19,7 @@ constexpr Index kGuardBytes = 0;
 
 constexpr int kTile = 64;
 
-// The structs marked "ABI" are mirrored in ../abi.py.
+// Python fills in the structs marked "ABI" by the order of their fields. See ../abi.py.
 
 // ABI. Some channels of a buffer.
 struct View {
