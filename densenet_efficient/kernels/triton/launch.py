@@ -1,9 +1,8 @@
 """Starts a kernel on its tensors' device and that device's current stream."""
 
 import functools
-import importlib
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,17 +11,6 @@ from ..._setting import Setting
 from ...errors import is_out_of_memory
 from .tuning import VECTOR, Tiling
 
-# Each kernel's module. They import Triton, so they are loaded by the first launch.
-KERNELS = {
-    "measure": "norm",
-    "norm_relu": "norm",
-    "norm_relu_backward": "norm",
-    "finish": "norm",
-    "pointwise": "pointwise",
-    "pointwise_backward": "pointwise",
-    "pool": "pooling",
-    "pool_backward": "pooling",
-}
 ASSUMED_MULTIPROCESSORS = 132  # for tensors that are not on a GPU: an H100's
 
 
@@ -30,8 +18,11 @@ class LaunchError(RuntimeError):
     """A kernel did not start."""
 
 
-class Kernel(Protocol):
-    def __getitem__(self, grid: tuple[int, int]) -> Callable[..., object]: ...
+class Matrix(NamedTuple):
+    """A buffer as a kernel takes it."""
+
+    tensor: Tensor
+    stride: int  # between positions
 
 
 class Launch(NamedTuple):
@@ -51,8 +42,10 @@ dry_run: Setting[Callable[[Launch], None]] = Setting()
 
 
 @functools.cache
-def find_kernel(name: str) -> Kernel:
-    return getattr(importlib.import_module(f".{KERNELS[name]}", __package__), name)
+def find_kernel(name: str) -> Any:
+    from . import kernels  # which imports Triton
+
+    return getattr(kernels, name)
 
 
 def run(launch: Launch) -> None:
@@ -80,39 +73,28 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def grid(device: torch.device, positions: int, width: int, tiling: Tiling) -> tuple[int, int]:
+def grid(x: Tensor, tiling: Tiling) -> tuple[int, int]:
     """Tiles of columns, and how many programs share the rows of each: enough to fill the GPU."""
-    across, tiles = -(-width // tiling.columns), -(-positions // tiling.rows)
-    return across, max(1, min(tiles, multiprocessors(device) * tiling.resident // across))
+    across, tiles = -(-x.shape[1] // tiling.columns), -(-x.numel() // (x.shape[1] * tiling.rows))
+    return across, max(1, min(tiles, multiprocessors(x.device) * tiling.resident // across))
 
 
-def row_stride(x: Tensor) -> int | None:
-    """The distance between positions, if `x` is a matrix of positions by adjacent channels."""
+def matrix(x: Tensor) -> Matrix:
+    """For a buffer whose channels are adjacent, and whose positions are evenly spaced."""
     shape, strides = x.shape, x.stride()
-    if shape[1] > 1 and strides[1] != 1:
-        return None
-    stride, rows = shape[1], 1
+    stride, rows, fits = shape[1], 1, shape[1] == 1 or strides[1] == 1
     for axis in (*range(len(shape) - 1, 1, -1), 0):
         if shape[axis] > 1:
-            if rows == 1:
-                stride = strides[axis]
-            elif strides[axis] != stride * rows:
-                return None
-            rows *= shape[axis]
-    return stride
+            stride = strides[axis] if rows == 1 else stride
+            fits, rows = fits and strides[axis] == stride * rows, rows * shape[axis]
+    if not fits:
+        raise ValueError(f"a buffer of size {tuple(shape)} has foreign strides {strides}")
+    return Matrix(x, stride)
 
 
-def matrix(x: Tensor) -> tuple[Tensor, int]:
-    """A buffer as a kernel takes it."""
-    stride = row_stride(x)
-    if stride is None:
-        raise ValueError(f"a buffer of size {tuple(x.shape)} has foreign strides {x.stride()}")
-    return x, stride
-
-
-def alignment(*matrices: tuple[Tensor, int]) -> int:
-    """How many channels may be moved at a time."""
-    for x, stride in matrices:
+def alignment(*arguments: object) -> int:
+    """How many channels may be moved at a time in all the matrices among these."""
+    for x, stride in (argument for argument in arguments if isinstance(argument, Matrix)):
         if x.shape[1] % VECTOR or stride % VECTOR or x.data_ptr() % (VECTOR * x.element_size()):
             return 1
     return VECTOR

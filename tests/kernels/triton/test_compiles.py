@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from densenet_efficient.kernels.activations import KINDS, Activation
-from densenet_efficient.kernels.triton import launch, tuning
+from densenet_efficient.kernels.triton import tuning
 from densenet_efficient.kernels.triton.backend import DTYPES
 from tests.kernels.triton.ahead_of_time import compile_for, launches, variants
 
@@ -19,12 +19,17 @@ pytestmark = [
 
 # What a program may have on sm_86 and sm_89. sm_80 allows 163 KiB and sm_90 227 KiB.
 SHARED_BYTES = 99 << 10
+KERNELS = [
+    *("measure", "norm_relu", "norm_relu_backward", "finish"),
+    *("pointwise", "pointwise_backward", "pool", "pool_backward"),
+]
 
 
-@pytest.mark.parametrize("kernel", launch.KERNELS)
+@pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("capability", [80, 90], ids="sm_{}".format)
 def test_compiles_and_fits(capability, dtype, kernel):
+    assert {call.kernel for call in variants(dtype)} == set(KERNELS)
     calls = [call for call in variants(dtype) if call.kernel == kernel]
     assert {call.constants["ALIGN"] for call in calls} == {1, tuning.VECTOR}
     for call in calls:
