@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from ..exact.context import ORDINARY_TENSORS, Args, Kwargs
 from ..exact.modules import CONVS, has_hooks_within, patched_function
 from ..kernels.interface import same_padding
-from ..kernels.native.frozen import Stage
+from ..kernels.native.frozen import Stage, pack
 from ..recompute.snapshot import Snapshot
 from ..routes.choose import RoutedBlock
 from ..routes.plan import Routed
@@ -116,4 +116,5 @@ def _stages(layers: Layers, takes: Signature) -> Reading | str:
             stages.append(stage._replace(before=head, after=heads[index + 1], aside=True))
         else:
             stages.append(stage._replace(appends=True))
-    return Reading(stages, 1, takes, takes._replace(channels=layers.channels), layers.order)
+    packed = pack(stages, takes.channels, takes.dtype)
+    return Reading(packed, 1, takes, takes._replace(channels=layers.channels), layers.order)

@@ -4,7 +4,6 @@ import copy
 import inspect
 import warnings
 from contextlib import suppress
-from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -13,16 +12,14 @@ from .. import _torch
 from .._text import some
 from ..exact.modules import is_stock
 from ..interop.convert import convert
-from ..kernels.native import abi
-from ..kernels.native.frozen import Packed, Program, pack
+from ..kernels.native.frozen import Program
 from ..kernels.selection import choose_backend
 from ..models.blocks import Features
 from ..routes.choose import RoutedBlock
-from ..routes.plan import Routed
 from ..routes.unknown import UnknownBlock
 from .blocks import read_block, read_layers
 from .modules import Frozen, PackedBlock, PackedForward, PackedSequential, Run, refuse_loading
-from .stages import Reading, Signature, read_neighbours
+from .stages import Reading, read_neighbours
 
 _NO_BLOCK = (
     "it has no dense block of a known class. For a copy of the stock block, first call "
@@ -93,18 +90,10 @@ def _why_no_kernels(model: nn.Module) -> str | None:
     return None if backend == "native" else f"it needs the native backend ({why})"
 
 
-class _Part(NamedTuple):
-    """One or more neighbours, packed."""
-
-    reading: Reading  # with no stages, which would keep the unpacked weights alive
-    stages: list[Packed]
-    block: Routed | None = None  # what `explain` reports
-
-
 class _Packer:
     def __init__(self) -> None:
         self.done: dict[nn.Module, nn.Module] = {}
-        self.parts: dict[nn.Module, _Part] = {}  # of the blocks
+        self.blocks: dict[nn.Module, Reading] = {}
         self.runs: list[Run] = []
         self.refusals: list[str] = []
         self.has_packed = False
@@ -115,8 +104,8 @@ class _Packer:
             return self.done[module]
         self.has_packed |= isinstance(module, Frozen)
         is_block = isinstance(module, (RoutedBlock, UnknownBlock))
-        if is_block and (part := self._pack_block(read_block(module), name)):  # type: ignore[arg-type]
-            return self.done.setdefault(module, self._in_place_of(module, part))
+        if is_block and (reading := self._noted(read_block(module), name)):  # type: ignore[arg-type]
+            return self.done.setdefault(module, self._in_place_of(module, reading))
         for key, child in list(_torch.children(module).items()):
             if child is not None and (packed := self.visit(child, f"{name}.{key}")) is not child:
                 setattr(module, key, packed)
@@ -127,72 +116,59 @@ class _Packer:
             self.runs += runs
         return self.done.setdefault(module, module)
 
-    def _pack_block(self, reading: Reading | str, name: str) -> _Part | None:
+    def _noted(self, reading: Reading | str, name: str) -> Reading | None:
+        """Keeps what the warning says if nothing is packed."""
         if isinstance(reading, str):
             where = f"the block {name.partition('.')[2]}" if "." in name else "the model"
             self.refusals.append(f"{where} cannot be packed, as {reading}")
             return None
         self.has_packed = True
-        return _pack(reading)
+        return reading
 
-    def _in_place_of(self, block: nn.Module, part: _Part) -> nn.Module:
-        program = _program([part])
+    def _in_place_of(self, block: nn.Module, reading: Reading) -> nn.Module:
         if isinstance(block, UnknownBlock):
-            self.runs.append(Run(program, part.reading.order, [block], [block]))
+            self.runs.append(Run(_program([reading]), reading.order, [block], [block]))
             vars(block)["forward"] = PackedForward(self.runs[-1])
         else:
-            block = PackedBlock(program)
-        self.parts[block] = part._replace(block=block)
+            block = PackedBlock(_program([reading]))
+        self.blocks[block] = reading._replace(block=block)
         return block
 
     def _runs(self, sequence: nn.Module, name: str) -> list[Run]:
         """The longest rows of children that hold a packed block and can run as one program."""
         children = list(_torch.children(sequence).values())
-        blocks = {i: self.parts[child] for i, child in enumerate(children) if child in self.parts}
+        blocks = {i: self.blocks[child] for i, child in enumerate(children) if child in self.blocks}
         blocks |= self._rows_of_layers(sequence, name)
         runs, start = [], 0
         while start < len(children):
-            stop, parts = start, list[_Part]()
-            given: Signature | None = None
-            while stop < len(children) and not (parts and parts[-1].reading.order):
-                part = blocks.get(stop)
-                if part is None and (reading := read_neighbours(children[stop:], given)):
-                    part = _pack(reading)
-                if part is None or given not in (None, part.reading.takes):
+            stop, row = start, list[Reading]()
+            while stop < len(children) and not (row and row[-1].order):
+                given = row[-1].gives if row else None
+                reading = blocks.get(stop) or read_neighbours(children[stop:], given)
+                if reading is None or given not in (None, reading.takes):
                     break
-                parts.append(part)
-                stop, given = stop + part.reading.modules, part.reading.gives
-            if held := [part.block for part in parts if part.block is not None]:
-                order = parts[-1].reading.order
-                runs.append(Run(_program(parts), order, held, children[start:stop]))
+                row.append(reading)
+                stop += reading.modules
+            if held := [reading.block for reading in row if reading.block is not None]:
+                runs.append(Run(_program(row), row[-1].order, held, children[start:stop]))
             start = max(stop, start + 1)
         return runs
 
-    def _rows_of_layers(self, sequence: nn.Module, name: str) -> dict[int, _Part]:
+    def _rows_of_layers(self, sequence: nn.Module, name: str) -> dict[int, Reading]:
         """Those that `convert` found with no block around them, by where they start."""
-        children, parts = _torch.children(sequence), {}
+        children, rows = _torch.children(sequence), {}
         for span in sequence._dense_runs.spans if "_dense_runs" in vars(sequence) else ():  # type: ignore[union-attr]
             keys = [key for key in children if key in span]  # a slice has only some
             if not keys:
                 continue
             start, label = list(children).index(keys[0]), f"{name}.{keys[0]} to {keys[-1]}"
             layers = list(children.values())[start : start + len(keys)]
-            if part := self._pack_block(read_layers(layers), label):
-                block = PackedBlock(_program([part]))
+            if reading := self._noted(read_layers(layers), label):
+                block = PackedBlock(_program([reading]))
                 block._dense_label = label, block._dense_label[1]
-                parts[start] = part._replace(block=block)
-        return parts
+                rows[start] = reading._replace(block=block)
+        return rows
 
 
-def _pack(reading: Reading) -> _Part:
-    packed, channels = [], reading.takes.channels
-    for stage in reading.stages:
-        inputs = channels if stage.weight is None else stage.weight.shape[1]
-        packed.append(pack(abi.library(), stage, inputs, reading.takes.dtype))
-        channels = packed[-1].outputs
-    return _Part(reading._replace(stages=[]), packed)
-
-
-def _program(parts: list[_Part]) -> Program:
-    stages = [stage for part in parts for stage in part.stages]
-    return Program(abi.library(), stages, parts[0].reading.takes.dtype)
+def _program(row: list[Reading]) -> Program:
+    return Program([stage for reading in row for stage in reading.stages], row[0].takes.dtype)

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from ..exact.context import ORDINARY_TENSORS
 from ..exact.modules import CONVS, is_stock, patched_function
 from ..kernels.activations import KERNEL_KINDS, Activation
-from ..kernels.native.frozen import DTYPES, Pointwise, Stage
+from ..kernels.native.frozen import DTYPES, Packed, Pointwise, Stage, pack
+from ..routes.plan import Routed
 from ..routes.read import Reader
 from ..routes.records import BatchNorm, Order
 from ..routes.registry import read_norm_act
@@ -29,29 +30,37 @@ class Signature(NamedTuple):
 
 
 class Reading(NamedTuple):
-    stages: list[Stage]
+    """One or more neighbours, packed."""
+
+    stages: list[Packed]
     modules: int  # how many neighbours they stand for
     takes: Signature
     gives: Signature
     order: Order | None = None  # in which a block returns what its stages give
+    block: Routed | None = None  # what `explain` reports
 
 
 def read_neighbours(modules: Sequence[nn.Module], given: Signature | None) -> Reading | None:
     """The stem, transition or last norm that `modules` starts with."""
-    if patched_function(modules[:4]):
+    conv = _read_conv(modules[0])
+    takes = given if conv is None else input_of(modules[0])
+    if takes is None or patched_function(modules[:4]):
         return None
-    if conv := _read_conv(modules[0]):
-        # A norm after a convolution costs nothing, and a pool would apply it many times.
-        rest = _read_pool(modules[1:], conv.gives) or _read_norm(modules[1:], conv.gives)
-        if rest is None:
-            return conv
-        first, pool, *others = *conv.stages, *rest.stages
-        stages = [first._replace(after=pool.before), pool._replace(before=None), *others]
-        return Reading(stages, 1 + rest.modules, conv.takes, rest.gives)
-    return None if given is None else _read_pool(modules, given) or _read_norm(modules, given)
+    if conv is None:
+        stages, count = _read_norm(modules, takes)
+    else:
+        assert conv.weight is not None
+        stages, count = _read_norm(modules[1:], takes._replace(channels=len(conv.weight)))
+        if stages:  # a norm after a convolution costs nothing, and a pool would apply it many times
+            conv, stages[0] = conv._replace(after=stages[0].before), stages[0]._replace(before=None)
+        stages, count = [conv, *stages], count + 1
+    packed = pack(stages, takes.channels, takes.dtype)
+    if not packed:
+        return None
+    return Reading(packed, count, takes, takes._replace(channels=packed[-1].outputs))
 
 
-def _read_conv(conv: nn.Module) -> Reading | None:
+def _read_conv(conv: nn.Module) -> Stage | None:
     if not (isinstance(conv, CONVS) and is_stock(conv, CONVS)) or isinstance(conv.padding, str):
         return None
     takes, weight, bias = input_of(conv), conv.weight, conv.bias
@@ -63,41 +72,31 @@ def _read_conv(conv: nn.Module) -> Reading | None:
     sized = all(isinstance(axes, tuple) and len(axes) == takes.axes for axes in stage[:4])
     if not sized or min(stage.stride + stage.dilation) < 1 or min(stage.padding) < 0:
         return None
-    return Reading([stage], 1, takes, takes._replace(channels=len(weight)))
+    return stage
 
 
-def _read_pool(modules: Sequence[nn.Module], given: Signature) -> Reading | None:
-    pooling = given.reader().pooling(modules, given.channels)
-    before = pooling and pointwise(pooling.step.norm, pooling.step.activation)
-    if pooling is None or before is None:
-        return None
-    maximum, size, stride, padding = pooling.window
-    pool = Stage(size, stride, padding, (1,) * given.axes, maximum=maximum, before=before)
-    if pooling.conv is None:
-        return Reading([pool], pooling.modules, given, given)
-    conv = _read_conv(pooling.conv)  # an average commutes with it, and goes first to save work
-    if conv is None or conv.takes != given:
-        return None
-    return Reading([pool, *conv.stages], pooling.modules, given, conv.gives)
-
-
-def _read_norm(modules: Sequence[nn.Module], given: Signature) -> Reading | None:
-    """A norm with the activation that follows it, with one of its own, or with none."""
-    if not modules:
-        return None
+def _read_norm(modules: Sequence[nn.Module], given: Signature) -> tuple[list[Stage], int]:
+    """A norm, with the activation and the pool that it may have, and how many modules those are."""
     dimensions, ones = given.axes + 2, (1,) * given.axes
+    pooling = given.reader().pooling(modules, given.channels)
+    if pooling and (before := pointwise(pooling.step.norm, pooling.step.activation)):
+        maximum, size, stride, padding = pooling.window
+        pool = Stage(size, stride, padding, ones, maximum=maximum, before=before)
+        if pooling.conv is None:
+            return [pool], pooling.modules
+        if (conv := _read_conv(pooling.conv)) and input_of(pooling.conv) == given:
+            return [pool, conv], pooling.modules  # an average commutes with it, and so saves work
     if len(modules) > 1 and (parts := read_norm_act(modules[0], modules[1], dimensions)):
         count, before = 2, pointwise(*parts)
-    elif parts := read_norm_act(modules[0], None, dimensions):
+    elif modules and (parts := read_norm_act(modules[0], None, dimensions)):
         count, before = 1, pointwise(*parts)
-    elif parts := read_norm_act(modules[0], nn.ReLU(), dimensions):
+    elif modules and (parts := read_norm_act(modules[0], nn.ReLU(), dimensions)):
         count, before = 1, pointwise(parts[0], None)
     else:
-        return None
+        return [], 0
     if before is None or len(before.scale) != given.channels:
-        return None
-    stage = Stage(ones, ones, (0,) * given.axes, ones, before=before)
-    return Reading([stage], count, given, given)
+        return [], 0
+    return [Stage(ones, ones, (0,) * given.axes, ones, before=before)], count
 
 
 def pointwise(norm: BatchNorm, activation: Activation | None) -> Pointwise | None:

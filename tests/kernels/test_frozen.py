@@ -54,9 +54,7 @@ def poisoned(library, name, job, prepared):
 def compare(build, dtype, threads, stages, x, last):
     expected = reference(stages, x)
     with mock.patch.dict(os.environ, {abi.BUILD_VARIABLE: build}):
-        library = abi.library()
-    inputs = (x.shape[1] if s.weight is None else s.weight.shape[1] for s in stages)
-    program = Program(library, [pack(library, s, n, dtype) for s, n in zip(stages, inputs)], dtype)
+        program = Program(pack(stages, x.shape[1], dtype), dtype)
     x = x.movedim(1, -1).contiguous().movedim(-1, 1) if last else x
     with mock.patch.object(abi, "call", poisoned), pretending(threads):
         actual = program(x.to(dtype), last).double()

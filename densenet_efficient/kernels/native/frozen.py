@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from ctypes import CDLL
 from typing import NamedTuple
 
 import torch
@@ -76,10 +75,20 @@ class Packed(NamedTuple):
         return self.kind, self.inputs, self.outputs, axes, source, target, tensors, self.activations
 
 
-def pack(library: CDLL, stage: Stage, inputs: int, dtype: torch.dtype) -> Packed:
+def pack(stages: Sequence[Stage], channels: int, dtype: torch.dtype) -> list[Packed]:
+    """For an input with that many channels."""
+    packed = []
+    for stage in stages:
+        packed.append(_pack(stage, channels, dtype))
+        channels = packed[-1].outputs
+    return packed
+
+
+def _pack(stage: Stage, channels: int, dtype: torch.dtype) -> Packed:
     def vector(values: Tensor) -> Tensor:
         return F.pad(values, (0, _LANES)).to(dtype)
 
+    inputs = channels if stage.weight is None else stage.weight.shape[1]
     geometry = stage._replace(weight=None, bias=None, before=None, after=None)
     activations = tuple(as_numbers(x and x.activation) for x in (stage.before, stage.after))
     packed = Packed(geometry, _MAXIMUM if stage.maximum else _AVERAGE, inputs, inputs, activations)
@@ -97,8 +106,9 @@ def pack(library: CDLL, stage: Stage, inputs: int, dtype: torch.dtype) -> Packed
         weight = torch.einsum("ay,bx,...yxio->ab...io", taps, taps, weight)
     packed = packed._replace(kind=kind, outputs=len(bias), bias=vector(bias))
     weight, job, struct = dense(weight.to(dtype)), abi.new_job(dtype), packed.struct(Slot(), Slot())
-    out = weight.new_empty(abi.invoke(library, "de_pack", job, abi.prepare((struct, None, None))))
-    abi.invoke(library, "de_pack", job, abi.prepare((struct, weight, out)))
+    invoke = functools.partial(abi.invoke, abi.library(), "de_pack", job)
+    out = weight.new_empty(invoke(abi.prepare((struct, None, None))))
+    invoke(abi.prepare((struct, weight, out)))
     return packed._replace(weights=out)
 
 
@@ -110,8 +120,8 @@ def _suits_winograd(stage: Stage, inputs: int) -> bool:
 class Program:
     """Packed stages that run in one call. It never changes, so threads may share it."""
 
-    def __init__(self, library: CDLL, stages: Sequence[Packed], dtype: torch.dtype) -> None:
-        self.library, self.stages, self.dtype = library, stages, dtype
+    def __init__(self, stages: Sequence[Packed], dtype: torch.dtype) -> None:
+        self.library, self.stages, self.dtype = abi.library(), stages, dtype
         self.inputs, self.axes = stages[0].inputs, len(stages[0].geometry.size)
         structs, self.outputs, ends = _lay_out(stages)
         self._array = torch.frombuffer(bytearray(abi.encode(structs)), dtype=torch.int64)
