@@ -10,11 +10,11 @@ from .._files import write_atomically
 from .._text import Cell, printable, table, to_csv, warn
 from ..data.examples import UNKNOWN
 from ..errors import InputError, RunError
+from ..inference.evaluation import Evaluation, evaluate
 from ..inference.figures import Figure, Key, figures
-from ..inference.metrics import Scores
 from ..inference.pictures import scores_picture
 from ..inference.trained import TrainedModel
-from ..training.evaluation import Evaluation, evaluate
+from ..training.metrics import Scores
 from .keys import add_keys, given_keys
 from .options import add_run_arguments, check_output, open_run, write_csv
 
@@ -53,8 +53,8 @@ def run(args: argparse.Namespace) -> int:
     if args.plot and (args.plot.suffix.lower() not in _PLOT_FORMATS or len(args.runs) > 1):
         raise InputError(f"--plot takes one run, and must end in {' or '.join(_PLOT_FORMATS)}")
     opened = [open_run(path, args) for path in args.runs]  # all are checked before any is scored
-    first = opened[0][0].spec
-    for trained, _ in opened:
+    first = opened[0].spec
+    for trained in opened:
         if (set(trained.spec.classes), trained.spec.multi_label) != (
             set(first.classes),
             first.multi_label,
@@ -69,9 +69,9 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("--csv and --predictions need a file each")
 
     given = {key: value for key, value in given_keys(args, _TEXTS).items() if value is not None}
-    results = [evaluate(trained, given, batch_size, written) for trained, batch_size in opened]
+    results = [evaluate(trained, given, written) for trained in opened]
     lines = [("data", what) for what in dict.fromkeys(x.what for x in results)]
-    for (trained, _), x in zip(opened, results):
+    for trained, x in zip(opened, results):
         lines += [("picture", str(path)) for path in _draw(trained, x.scores, x.what, args.plot)]
     if len(results) > 1:
         header, rows = _side_by_side(args.runs, results)

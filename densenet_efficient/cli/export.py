@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     kind = args.format or (args.output.suffix[1:].lower() if args.output else "onnx")
     if kind not in _FORMATS:
         raise InputError(f"--output {args.output} must end in .onnx or .pt2, or come with --format")
-    trained = TrainedModel.open(args.run, torch.device("cpu"), efficient=False)
+    trained = TrainedModel(args.run, torch.device("cpu"), efficient=False)
     output = args.output or trained.folder.path / f"model.{kind}"
     check_output("--output", output, trained.folder, f".{kind}")
     spec = trained.spec

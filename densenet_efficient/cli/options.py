@@ -8,9 +8,9 @@ from .._device import pick_device
 from .._files import write_atomically
 from .._text import csv_bytes
 from ..errors import InputError
-from ..inference.run_files import RunFiles
 from ..inference.trained import TrainedModel
 from ..training.config import parse_value
+from ..training.run_folder import RunFolder
 
 
 def add_run_arguments(parser: argparse.ArgumentParser, rows: str) -> None:
@@ -25,17 +25,16 @@ def add_run_arguments(parser: argparse.ArgumentParser, rows: str) -> None:
     )
 
 
-def open_run(path: Path, args: argparse.Namespace) -> tuple[TrainedModel, int]:
-    """The model and the batch size."""
+def open_run(path: Path, args: argparse.Namespace) -> TrainedModel:
     batch_size = parse_value("batch_size", args.batch_size, "--batch_size")
     device = pick_device(parse_value("device", args.device, "--device"))
-    trained = TrainedModel.open(path, device)
+    trained = TrainedModel(path, device, batch_size)
     if args.csv not in (None, "-"):
         check_output("--csv", Path(args.csv), trained.folder, ".csv")
-    return trained, batch_size
+    return trained
 
 
-def check_output(flag: str, path: Path, folder: RunFiles, suffix: str) -> None:
+def check_output(flag: str, path: Path, folder: RunFolder, suffix: str) -> None:
     """Before the work is done. A slip such as `--csv a.jpg b.jpg` must not destroy a file."""
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"{flag} {path} must name a file in a folder that exists")

@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.top is not None and args.top < 1:
         raise InputError(f"--top is {args.top}; it must be at least 1")
-    trained, batch_size = open_run(args.run, args)
+    trained = open_run(args.run, args)
     given, paths = given_keys(args, _TEXTS), list[str]()
     for name in args.images:
         if not is_table(name):
@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
             continue
         if args.csv and os.path.exists(args.csv) and os.path.samefile(args.csv, name):
             raise InputError(f"--csv {args.csv} would replace the table; choose a new name")
-        paths += _table_files(Path(name), RunFolder(trained.folder.path), **given)
+        paths += _table_files(Path(name), trained.folder, **given)
     spec = trained.spec
     top = min(args.top or (len(spec.classes) if spec.multi_label else 1), len(spec.classes))
     if args.heatmaps:
@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
 
     rows: list[list[Cell]] = []
     taken = set[str]()
-    for path, outcome in trained.predict(paths, batch_size):
+    for path, outcome in trained.predict(paths):
         best = outcome.probabilities.topk(top)
         ground = heat_map_ground(path, spec.reader) if args.heatmaps else None
         for rank, (label, p) in enumerate(zip(best.indices.tolist(), best.values.tolist()), 1):

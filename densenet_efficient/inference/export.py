@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ..errors import require
-from .spec import ModelSpec
+from ..training.spec import ModelSpec
 
 
 def to_pt2(model: nn.Module, spec: ModelSpec) -> bytes:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..data.examples import UNKNOWN
-from .metrics import Scores
+from ..training.metrics import Scores
 
 RESAMPLES = 1000
 _WEIGHTS_AT_A_TIME = 2**23
@@ -41,8 +41,8 @@ def figures(
         found = resampled(scores, thresholds, members, np.ones((count, 1)))
         ends = _intervals(scores, thresholds, members) if count > 1 else [(None, None)] * len(found)
     values: dict[Key, float | None] = {key: x[0] for key, x in found.items()}
-    values["mean AUROC", None] = scores.mean_auroc
-    values["mean average precision", None] = scores.mean_average_precision
+    values["mean AUROC", None] = scores.auroc
+    values["mean average precision", None] = scores.average_precision
     for output, pair in enumerate(zip(scores.aurocs, scores.average_precisions)):
         values["auroc", output], values["average_precision", output] = pair
     return {
@@ -52,25 +52,14 @@ def figures(
 
 
 def _intervals(scores: Scores, thresholds: Thresholds, members: np.ndarray) -> np.ndarray:
-    from scipy.stats import bootstrap  # slow to import
-
-    count = int(members.max()) + 1
-
-    def statistic(drawn: np.ndarray, axis: int) -> np.ndarray:
-        weights = np.stack([np.bincount(x, minlength=count) for x in np.atleast_2d(drawn)], 1)
-        found = np.stack([*resampled(scores, thresholds, members, weights.astype(float)).values()])
-        return found if drawn.ndim > 1 else found[:, 0]
-
-    draws = bootstrap(
-        (np.arange(count),),
-        statistic,
-        n_resamples=RESAMPLES,
-        batch=max(1, _WEIGHTS_AT_A_TIME // scores.count),
-        method="percentile",
-        random_state=np.random.default_rng(0),
-    ).bootstrap_distribution
-    # SciPy's own interval is undefined once a single draw lacks a rare class.
-    return np.nanpercentile(draws, [2.5, 97.5], axis=1).T
+    count, random = int(members.max()) + 1, np.random.default_rng(0)
+    at_a_time, found = max(1, _WEIGHTS_AT_A_TIME // scores.count), []
+    for done in range(0, RESAMPLES, at_a_time):
+        drawn = random.integers(count, size=(min(at_a_time, RESAMPLES - done), count))
+        weights = np.stack([np.bincount(x, minlength=count) for x in drawn], 1, dtype=float)
+        found.append([*resampled(scores, thresholds, members, weights).values()])
+    # A draw that lacks a rare class is left out. SciPy's bootstrap would give no interval at all.
+    return np.nanpercentile(np.hstack(found), [2.5, 97.5], axis=1).T
 
 
 def resampled(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._text import printable
 from ..data.images import ImageReader
-from .metrics import Scores
+from ..training.metrics import Scores
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -72,7 +72,7 @@ def roc_curves(scores: Scores, classes: list[str]) -> "Figure":
             labels.append(f"{auroc:.3f}  {name}")
     axes.set(xlabel="false positive rate", ylabel="true positive rate", aspect="equal")
     if 0 < len(lines) <= 30:
-        title = f"AUROC, mean {scores.mean_auroc:.3f}"
+        title = f"AUROC, mean {scores.auroc:.3f}"
         axes.legend(lines, labels, title=title, loc="upper left", bbox_to_anchor=(1.02, 1))
     return figure
 

@@ -4,7 +4,6 @@ import functools
 import warnings
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from .._text import warn
 from ..data.examples import Examples
+from ..data.feed import Feed
 from ..data.prepare import MAX_RESIDENT_BYTES, marks, stacked, with_channels
 from ..data.survey import Facts, depth_notes, losses, skipped, survey
 from ..data.workers import worker_count
@@ -20,9 +20,9 @@ from ..errors import InputError
 from ..frozen.freeze import freeze
 from ..interop.weights import load_weights
 from ..models.densenet import DenseNet
-from .metrics import Scores, score
-from .run_files import RunFiles
-from .spec import ModelSpec
+from ..training.metrics import Scores, score
+from ..training.run_folder import RunFolder
+from ..training.spec import ModelSpec
 
 
 class Prediction(NamedTuple):
@@ -30,16 +30,12 @@ class Prediction(NamedTuple):
     features: Tensor  # the last feature map
 
 
-@dataclass(frozen=True)
 class TrainedModel:
-    folder: RunFiles
-    spec: ModelSpec
-    model: DenseNet
-    device: torch.device
-
-    @classmethod
-    def open(cls, path: Path, device: torch.device, efficient: bool = True) -> "TrainedModel":
-        folder = RunFiles(path.parent if path.name == "model.pt" else path)
+    def __init__(
+        self, path: Path, device: torch.device, batch_size: int = 1, efficient: bool = True
+    ) -> None:
+        self.device, self.batch_size = device, batch_size
+        self.folder = folder = RunFolder.named(path)
         if not folder.spec.is_file():
             raise InputError(
                 f"{path} is not a run's folder: it has no {folder.spec.name}. "
@@ -47,16 +43,16 @@ class TrainedModel:
             )
         if not folder.model.is_file():
             raise InputError(f"{folder.model} is missing; it appears after the first epoch")
-        spec = ModelSpec.read(folder.spec)
-        model = spec.build(efficient)
+        self.spec = ModelSpec.read(folder.spec)
+        self.model = self.spec.build(efficient)
         try:
-            load_weights(model, folder.model)
+            load_weights(self.model, folder.model)
         except ValueError:
             raise InputError(
                 f"{folder.model} is damaged, or not the network that {folder.spec} describes; "
                 "train --resume writes both again"
             ) from None
-        return cls(folder, spec, model.to(device).eval(), device)
+        self.model.to(device).eval()
 
     @functools.cached_property
     def frozen(self) -> DenseNet:
@@ -65,9 +61,7 @@ class TrainedModel:
             warnings.filterwarnings("ignore", "freeze packed nothing")
             return cast(DenseNet, freeze(self.model))
 
-    def evaluate(
-        self, examples: Examples, batch_size: int, skip_missing: bool = False
-    ) -> tuple[Scores, list[str], Tensor]:
+    def score(self, examples: Examples, may_skip: bool = False) -> tuple[Scores, list[str], Tensor]:
         """The scores, and each image's path (or number) and mark."""
         reader, workers = self.spec.reader, 0
         if not examples.paths:
@@ -76,7 +70,7 @@ class TrainedModel:
         else:
             keep = 8 * len(examples) * reader.size**2 * reader.channels <= MAX_RESIDENT_BYTES
             facts, broken = survey(examples.paths, reader, keep)
-            for message in skipped(broken, len(examples), skip_missing):
+            for message in skipped(broken, len(examples), may_skip):
                 warn(message)
             self._warn_of(facts)
             examples = examples.where(facts.__contains__)
@@ -84,16 +78,17 @@ class TrainedModel:
             workers = worker_count(None, max(x.cost for x in facts.values()))
             if keep:
                 examples = Examples(examples.labels, images=stacked(names, facts))
-        pieces = list(torch.arange(len(examples)).split(batch_size))
-        with closing(self.spec.feed(self.device, workers)) as feed:
+        pieces = list(torch.arange(len(examples)).split(self.batch_size))
+        with closing(Feed(reader, self.spec.mean, self.spec.std, self.device, workers)) as feed:
             return Scores.join(score(self.frozen, feed.batches(examples, pieces))), names, marked
 
     @torch.no_grad()
-    def predict(self, paths: list[str], batch_size: int) -> Iterator[tuple[str, Prediction]]:
+    def predict(self, paths: list[str]) -> Iterator[tuple[str, Prediction]]:
         """It warns of the files that cannot be read, and leaves them out."""
-        feed, seen = self.spec.feed(self.device, 0), dict[str, Facts]()
-        for start in range(0, len(paths), batch_size):
-            batch = paths[start : start + batch_size]
+        feed = Feed(self.spec.reader, self.spec.mean, self.spec.std, self.device, 0)
+        seen: dict[str, Facts] = {}
+        for start in range(0, len(paths), self.batch_size):
+            batch = paths[start : start + self.batch_size]
             facts, broken = survey(batch, self.spec.reader, keep=True)
             for message in broken:
                 warn(message)

@@ -38,7 +38,11 @@ class Group:
 
     def sum(self, values: Tensor) -> Tensor:
         """Add a CPU tensor over the processes, in the same order every time."""
-        return _ordered_sum(values) if self.size > 1 else values
+        if self.size == 1:
+            return values
+        parts = [torch.empty_like(values) for _ in range(self.size)]
+        dist.all_gather(parts, values)
+        return sum(parts[1:], start=parts[0])
 
     def gather(self, action: Callable[[], T]) -> list[T]:
         """Each process's result. If one fails all raise, and none is left waiting."""
@@ -66,7 +70,7 @@ class Group:
         on_cpu = device.type == "cpu"
         wrapped = DistributedDataParallel(model, device_ids=None if on_cpu else [device])
         if on_cpu and self.size > 2:
-            wrapped.register_comm_hook(None, _average_in_order)
+            wrapped.register_comm_hook(self, _average_in_order)
         return wrapped
 
     def copy_buffers_from_main(self, model: nn.Module) -> None:
@@ -76,18 +80,12 @@ class Group:
                 dist.broadcast(buffer, src=0)
 
 
-def _ordered_sum(values: Tensor) -> Tensor:
-    parts = [torch.empty_like(values) for _ in range(dist.get_world_size())]
-    dist.all_gather(parts, values)
-    return sum(parts[1:], start=parts[0])
-
-
-def _average_in_order(_state: object, bucket):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
+def _average_in_order(group: Group, bucket):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
     # Unannotated: DDP accepts no types in quotes, and dist.GradBucket may not exist.
     # All-reduce adds in an order that depends on a value's place in its bucket, and DDP lays the
     # buckets out anew after a process's first step. A resumed run would round differently.
     future: torch.futures.Future[Tensor] = torch.futures.Future()
-    future.set_result(_ordered_sum(bucket.buffer()) / dist.get_world_size())
+    future.set_result(group.sum(bucket.buffer()) / group.size)
     return future
 
 

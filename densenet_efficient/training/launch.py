@@ -1,9 +1,10 @@
 """From settings to a finished run. Everything is checked before the folder is touched."""
 
+import functools
 import math
 import signal
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,7 +14,6 @@ from .._text import warn
 from ..data.augment import SMALL_IMAGE
 from ..data.prepare import Data, load_data
 from ..errors import InputError, require
-from ..inference.spec import ModelSpec
 from ..models.densenet import DenseNet
 from .budget import check_step_fits, check_weights_fit, fewest_pieces
 from .checkpoint import Checkpoint
@@ -32,7 +32,7 @@ from .network import (
 from .objective import Objective
 from .resume import check_same_data, resume_notes, resumed_settings
 from .run_folder import RunFolder, claim
-from .signals import deferred_stop
+from .spec import ModelSpec
 from .summary import conclude, summarise
 
 
@@ -48,29 +48,14 @@ def train(settings: Settings, name: str, resume: bool, overwrite: bool) -> int:
 
         def open_folder() -> tuple[RunFolder, Checkpoint | None]:
             folder = stack.enter_context(claim(settings.get("save"), name, resume, overwrite))
-            return folder, folder.newest_checkpoint() if resume else None
+            return folder, folder.resume() if resume else None
 
         folder, checkpoint = group.on_main(open_folder)
-        if resume and checkpoint is None and group.is_main:
-            warn(f"{folder.path} has no checkpoint to resume; starting from the first epoch")
         trainer = _prepare(settings, folder, checkpoint, group)
-
-        def begin() -> None:
-            # First, so that whatever else is in the folder, there is something to resume.
-            if checkpoint is None:
-                trainer.save_checkpoint(rotate=False)
-            elif checkpoint.config != asdict(trainer.config):
-                trainer.save_checkpoint(rotate=False)  # or a kill would undo the changed settings
-            if not (trainer.progress.epoch or trainer.progress.step):
-                folder.clear_all_but_checkpoint()  # what --overwrite replaces
-            trainer.save_outputs()
-
-        with deferred_stop() as stop:
-            group.on_main(begin)
-            finished = trainer.fit(stop)
+        finished = trainer.fit(checkpoint)
         if group.is_main:
             conclude(trainer, finished)
-        return 0 if finished else 128 + (stop.signal_number or signal.SIGTERM)
+        return 0 if finished else 128 + (trainer.signal or signal.SIGTERM)
 
 
 def _prepare(
@@ -121,9 +106,8 @@ def _prepare(
 
     routes = routes_taken(model, config, device)
     objective = Objective(config, data.train.labels, len(data.classes), device)
-    trainer = Trainer(config, spec, Learner(config, model, objective, group), data, folder, group)
+    trainer = Trainer(Learner(config, model, objective, group), spec, data, folder)
     if checkpoint:
-        trainer.restore(checkpoint)
         notes += resume_notes(config, checkpoint)
     if group.is_main:
         summarise(trainer, routes, notes)
@@ -166,9 +150,8 @@ def _with_pieces(config: Config, model: DenseNet, batch: int, group: Group) -> C
 
 def _load_everywhere(config: Config, group: Group) -> tuple[Config, Data]:
     """One process of each node goes first, so that only one downloads."""
-    loaded: list[tuple[Config, Data]] = []
-    group.gather(lambda: loaded.append(load_data(config)) if group.local_rank == 0 else None)
-    group.gather(lambda: None if loaded else loaded.append(load_data(config)))
-    if len(set(group.gather(lambda: loaded[0][1].fingerprint))) > 1:
+    load = functools.cache(lambda: load_data(config))
+    group.gather(lambda: load()[1].fingerprint if group.local_rank == 0 else None)
+    if len(set(group.gather(lambda: load()[1].fingerprint))) > 1:
         raise InputError("the nodes see different images under --data; give each the same copy")
-    return loaded[0]
+    return load()

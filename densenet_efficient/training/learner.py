@@ -2,11 +2,11 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from .._device import autocast
@@ -31,12 +31,8 @@ class Learner:
         self.parallel: nn.Module
         self.forward: Callable[[Tensor], Tensor]
         self.begin_epoch(0)  # DDP gives every process the first one's weights
-        self.average = copy.deepcopy(model).requires_grad_(False) if config.ema else None
-
-    @property
-    def result(self) -> nn.Module:
-        """The network that is scored and saved."""
-        return self.model if self.average is None else self.average
+        # The network that is scored and saved.
+        self.result = copy.deepcopy(model).requires_grad_(False) if config.ema else model
 
     def begin_epoch(self, epoch: int) -> None:
         if (head_only := epoch < self.config.freeze_epochs) != self.head_only:
@@ -65,10 +61,11 @@ class Learner:
         if config.drop_rate:
             torch.manual_seed(derive_seed(config.seed, "dropout", *position, group.rank))
         totals = torch.zeros(3, device=self.device)
+        no_sync = getattr(self.parallel, "no_sync", nullcontext)
         for index, piece in enumerate(pieces):
             seed = derive_seed(config.seed, "mix", *position, group.rank * len(pieces) + index)
             images, targets = self.objective.targets(*piece, seed)
-            with self._exchange(index == len(pieces) - 1):
+            with no_sync() if index < len(pieces) - 1 else nullcontext():
                 with autocast(self.device, config.precision):
                     logits = self.forward(images).float()
                 loss, counts = self.objective(logits, targets)
@@ -82,26 +79,31 @@ class Learner:
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
-        if self.average is not None:
+        if config.ema:
             # The decay starts low, or the initial weights would linger for thousands of steps.
-            _move_average(self.average, self.model, min(config.ema, (1 + updates) / (10 + updates)))
+            _move_average(self.result, self.model, min(config.ema, (1 + updates) / (10 + updates)))
         return totals
 
-    def optimizer_state(self) -> tuple[dict[str, Tensor], dict[str, dict[str, Tensor]]]:
-        """SGD's buffers and AdamW's, by parameter name."""
+    def state_dict(self) -> dict[str, Any]:
+        """Its entries in a checkpoint. The optimizer's state goes by parameter name."""
         state = {
-            name: {key: value.cpu() for key, value in own.items() if value is not None}
+            name: {key: value.cpu() for key, value in own.items()}
             for name, parameter in self.model.named_parameters()
             if (own := self.optimizer.state.get(parameter))
         }
-        if self.config.optimizer == "adamw":
-            return {}, state
-        return {name: own["momentum_buffer"] for name, own in state.items() if own}, {}
+        is_adam = self.config.optimizer == "adamw"
+        return {
+            "model": weights_of(self.model),
+            "ema": weights_of(self.result) if self.config.ema else {},
+            "momentum": {} if is_adam else {k: x["momentum_buffer"] for k, x in state.items()},
+            "adam": state if is_adam else {},
+            "scaler": self.scaler.state_dict(),
+        }
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.model.load_state_dict(checkpoint.model)
-        if self.average is not None:
-            self.average.load_state_dict(checkpoint.ema or checkpoint.model)
+        if self.config.ema:
+            self.result.load_state_dict(checkpoint.ema or checkpoint.model)
         saved = checkpoint.adam or {
             k: {"momentum_buffer": x} for k, x in checkpoint.momentum.items()
         }
@@ -116,10 +118,12 @@ class Learner:
         if checkpoint.scaler:
             self.scaler.load_state_dict(checkpoint.scaler)
 
-    def _exchange(self, now: bool) -> AbstractContextManager[object]:
-        if now or not isinstance(self.parallel, DistributedDataParallel):
-            return nullcontext()
-        return self.parallel.no_sync()
+
+def weights_of(model: nn.Module) -> dict[str, Tensor]:
+    return {
+        name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, value in model.state_dict().items()
+    }
 
 
 def _optimizer(config: Config, model: nn.Module, fused: bool) -> torch.optim.Optimizer:

@@ -1,37 +1,38 @@
 """The training loop."""
 
 import math
+import signal
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, field, replace
-from itertools import chain, islice, takewhile
+from dataclasses import asdict, replace
+from itertools import islice, takewhile
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._device import peak_memory, tuned_convolutions
 from .._files import NotPermittedError, serialize, write_atomically
 from .._text import say, warn
 from .._torch import is_compiler_failure
+from .._trees import tensors_in
 from ..data.augment import Augmentation
 from ..data.examples import UNKNOWN, Examples
 from ..data.feed import Feed
 from ..data.prepare import Data
 from ..data.seeds import generator
-from ..data.workers import is_worker_death, worker_count
+from ..data.workers import STOP_SIGNALS, is_worker_death, worker_count
 from ..errors import RunError
-from ..inference.metrics import Scores, score
-from ..inference.spec import ModelSpec
 from . import report
 from .checkpoint import Checkpoint, Progress, Row
-from .config import Config
-from .distributed import Group
-from .learner import Learner
+from .learner import Learner, weights_of
+from .metrics import Scores, score
 from .run_folder import RunFolder
 from .schedule import epoch_batches, learning_rate
-from .signals import StopRequest
+from .spec import ModelSpec
 
 # Steps between two readings of the loss. On an accelerator each makes the host wait.
 READ_EVERY = {"cpu": 1, "accelerator": 50}
@@ -41,41 +42,38 @@ class _Stopped(Exception):
     """All processes have agreed to stop, between two steps."""
 
 
-@dataclass
 class Trainer:
-    config: Config
-    spec: ModelSpec
-    learner: Learner
-    data: Data
-    folder: RunFolder
-    group: Group
-    progress: Progress = field(default_factory=Progress)
-    best_model: dict[str, Tensor] = field(default_factory=dict)
-    unwritten: set[Path] = field(default_factory=set)  # held open by another program
+    def __init__(self, learner: Learner, spec: ModelSpec, data: Data, folder: RunFolder) -> None:
+        self.learner, self.spec, self.data, self.folder = learner, spec, data, folder
+        self.config, self.group, self.device = learner.config, learner.group, learner.device
+        workers = worker_count(self.config.workers, data.decoding_cost)
+        self.feed = Feed(data.reader, spec.mean, spec.std, self.device, workers)
+        self.progress = Progress()
+        self.best_model: dict[str, Tensor] = {}
+        self.unread: list[Tensor] = []  # totals of the latest steps, still on the device
+        self.unwritten: set[Path] = set()  # held open by another program
+        self.tensorboard: Any = None
+        self.signal = 0  # the one that asked for a stop
 
-    def __post_init__(self) -> None:
-        self.device = self.learner.device
-        workers = worker_count(self.config.workers, self.data.decoding_cost)
-        self.feed = Feed(self.data.reader, self.spec.mean, self.spec.std, self.device, workers)
-
-    def restore(self, checkpoint: Checkpoint) -> None:
-        self.learner.restore(checkpoint)
-        self.progress, self.best_model = checkpoint.progress, checkpoint.best_model
-        self.spec = replace(self.spec, thresholds=checkpoint.spec.get("thresholds"))
-
-    def fit(self, stop: StopRequest) -> bool:
+    def fit(self, checkpoint: Checkpoint | None) -> bool:
         """Train to the last epoch. False if a signal ended it sooner, with a checkpoint."""
-        config, group = self.config, self.group
-        with closing(self.feed), tuned_convolutions(config.deterministic), ExitStack() as stack:
-            writer = None
-            if config.tensorboard and group.is_main:
-                log = report.tensorboard_log(self.folder.tensorboard, self.progress.rows)
-                writer = stack.enter_context(log)
+        if checkpoint:
+            self.learner.restore(checkpoint)
+            self.progress, self.best_model = checkpoint.progress, checkpoint.best_model
+            self.spec = replace(self.spec, thresholds=checkpoint.spec.get("thresholds"))
+        config = self.config
+        with ExitStack() as stack, closing(self.feed), tuned_convolutions(config.deterministic):
+            if threading.current_thread() is threading.main_thread():
+                for number in STOP_SIGNALS:
+                    stack.callback(signal.signal, number, signal.signal(number, self._stop_soon))
+            self.group.on_main(lambda: self._begin(checkpoint, stack))
             while self.progress.epoch < config.n_epochs:
                 try:
-                    row = self._finish_epoch(self._train_epoch(stop), stop)
+                    self._finish_epoch(self._train_epoch())
                 except _Stopped:
-                    group.on_main(self.save_checkpoint)
+                    self._read_totals()
+                    self._note_peak_memory()
+                    self.group.on_main(self._save_checkpoint)
                     return False
                 except RuntimeError as error:
                     if is_compiler_failure(error):
@@ -84,36 +82,46 @@ class Trainer:
                             f"--compile failed ({reason}); go on with --resume --no-compile"
                         ) from None
                     raise
-                group.on_main(self.save_checkpoint)
-                group.on_main(self.save_outputs)
-                if group.is_main:
-                    say(report.epoch_line(row, config.n_epochs))
-                if writer is not None:
-                    writer(row)
+                self.group.on_main(self._save_checkpoint)
+                self.group.on_main(self._save_outputs)
+                if self.group.is_main:
+                    say(report.epoch_line(self.progress.rows[-1], config.n_epochs))
         return True
 
-    def save_checkpoint(self, rotate: bool = True) -> None:
-        learner = self.learner
-        model, (momentum, adam) = _weights(learner.model), learner.optimizer_state()
-        for tensors in (model, momentum, *adam.values()):
-            if not all(tensor.isfinite().all() for tensor in tensors.values()):
-                raise self._diverged("non-finite weights")
+    def _stop_soon(self, number: int, _frame: object) -> None:
+        self.signal = number
+
+    def _begin(self, checkpoint: Checkpoint | None, stack: ExitStack) -> None:
+        # First, so that there is something to resume, and a kill undoes no changed setting.
+        if checkpoint is None or checkpoint.config != asdict(self.config):
+            self._save_checkpoint(rotate=False)
+        if not (self.progress.epoch or self.progress.step):
+            self.folder.clear_all_but_checkpoint()  # what --overwrite replaces
+        if self.config.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            # This hides whatever a stopped run logged past its checkpoint.
+            writer = SummaryWriter(self.folder.tensorboard, purge_step=max(self.progress.epoch, 1))
+            self.tensorboard = stack.enter_context(writer)
+        self._save_outputs()
+
+    def _save_checkpoint(self, rotate: bool = True) -> None:
+        learnt = self.learner.state_dict()
+        if not all(tensor.isfinite().all() for tensor in tensors_in(learnt)):
+            raise self._diverged("non-finite weights")
         checkpoint = Checkpoint(
             config=asdict(self.config),
             spec=asdict(self.spec),
             data_fingerprint=self.data.fingerprint,
             progress=self.progress,
-            model=model,
             best_model=self.best_model,
-            momentum=momentum,
-            scaler=learner.scaler.state_dict(),
-            adam=adam,
-            ema={} if learner.average is None else _weights(learner.average),
             trained_on=self.data.trained_on,
+            **learnt,
         )
-        self.folder.write_checkpoint(checkpoint, rotate)
+        keep_as = self.folder.previous if rotate else None
+        write_atomically(self.folder.checkpoint, checkpoint.to_bytes(), keep_as)
 
-    def save_outputs(self) -> None:
+    def _save_outputs(self) -> None:
         """Everything here follows from the checkpoint, so a resume can write it again."""
         self.folder.describe(self.config, self.spec)
         if not (rows := self.progress.rows):
@@ -132,8 +140,13 @@ class Trainer:
                 if path not in self.unwritten:
                     warn(f"{path} is open in another program; it will catch up once it is closed")
                 self.unwritten.add(path)
+        if self.tensorboard:
+            for name, value in rows[-1].items():
+                if name != "epoch" and value is not None:
+                    self.tensorboard.add_scalar(name, value, self.progress.epoch)
+            self.tensorboard.flush()
 
-    def _train_epoch(self, stop: StopRequest) -> float:
+    def _train_epoch(self) -> float:
         """Run the epoch's remaining steps, and return the learning rate of its last."""
         config, group, progress, train = self.config, self.group, self.progress, self.data.train
         epoch = progress.epoch
@@ -142,56 +155,50 @@ class Trainer:
         pieces = [x for batch in remaining for x in group.share(batch).tensor_split(config.pieces)]
         augment = None
         if config.augment:
-            source, gentle = (
-                generator(config.seed, "augment", epoch),
-                config.augmentation == "gentle",
-            )
+            source = generator(config.seed, "augment", epoch)
+            gentle = config.augmentation == "gentle"
             augment = Augmentation.draw(
                 len(train), source, self.data.flip, gentle, config.flip_vertical
             )
 
         self.learner.begin_epoch(epoch)
-        meter = report.EpochMeter(progress, config.n_epochs, steps, group.is_main)
+        meter = report.epoch_meter(progress, config.n_epochs, steps, group.is_main)
         read_every = READ_EVERY["cpu" if self.device.type == "cpu" else "accelerator"]
-        unread: list[Tensor] = []
-        with meter.bar, closing(self.feed.batches(train, pieces, augment)) as feed:
+        with meter as show_progress, closing(self._batches(train, pieces, augment)) as feed:
             clock = time.perf_counter()
             for batch in remaining:
-                if not (inputs := self._fetch(feed, config.pieces, stop)):
-                    self._read_totals(unread)
-                    raise _Stopped
+                inputs = list(islice(feed, config.pieces))
                 known = int((train.labels[batch] != UNKNOWN).sum())
                 rate = learning_rate(config, epoch, progress.step, steps)
                 position, updates = (epoch, progress.step), epoch * steps + progress.step
-                unread.append(self.learner.step(inputs, known, rate, position, updates))
+                self.unread.append(self.learner.step(inputs, known, rate, position, updates))
                 progress.step += 1
                 progress.seen += len(batch)
-                stopping = group.sum(torch.tensor([float(bool(stop))], dtype=torch.float64)).item()
-                if stopping or progress.step == steps or len(unread) >= read_every:
-                    self._read_totals(unread)
+                stopping = group.sum(torch.tensor([self.signal])).item()
+                if stopping or progress.step == steps or len(self.unread) >= read_every:
+                    self._read_totals()
                 before, clock = clock, time.perf_counter()
                 progress.train_seconds += clock - before
-                meter.update()
+                show_progress()
                 if stopping:
-                    self._note_peak_memory()
                     raise _Stopped
         return learning_rate(config, epoch, steps - 1, steps)
 
-    def _fetch(
-        self, feed: Iterator[tuple[Tensor, Tensor]], count: int, stop: StopRequest
-    ) -> list[tuple[Tensor, Tensor]]:
-        """Nothing if a stop took the workers with it, as on Windows while they start."""
+    def _batches(
+        self, examples: Examples, pieces: list[Tensor], augment: Augmentation | None = None
+    ) -> Generator[tuple[Tensor, Tensor], None, None]:
         try:
-            return list(islice(feed, count))
+            yield from self.feed.batches(examples, pieces, augment)
         except (RuntimeError, OSError) as error:
+            # A signal may take the workers with it, as on Windows while they start.
             lost = is_worker_death(error) or isinstance(error, OSError)
-            if stop and lost and self.group.size == 1:
-                return []
+            if self.signal and lost and self.group.size == 1:
+                raise _Stopped from None
             raise
 
-    def _read_totals(self, unread: list[Tensor]) -> None:
+    def _read_totals(self) -> None:
         """Move the latest steps' totals into the progress."""
-        progress = self.progress
+        progress, unread = self.progress, self.unread
         totals = self.group.sum(torch.stack(unread).cpu().double()).tolist() if unread else []
         for step, (loss, wrong, known) in enumerate(totals, progress.step - len(totals) + 1):
             if not math.isfinite(loss):
@@ -202,10 +209,10 @@ class Trainer:
             progress.known += int(known)
         unread.clear()
 
-    def _finish_epoch(self, rate: float, stop: StopRequest) -> Row:
+    def _finish_epoch(self, rate: float) -> None:
         start, done = time.perf_counter(), self.progress
         self.group.copy_buffers_from_main(self.learner.result)
-        valid, test = self._score(self.data.valid, stop), self._score(self.data.test, stop)
+        valid, test = self._score(self.data.valid), self._score(self.data.test)
         for name, scores in (("validation", valid), ("test", test)):
             if scores and not math.isfinite(scores.loss):
                 raise self._diverged(f"non-finite {name} loss after epoch {done.epoch + 1}")
@@ -222,30 +229,27 @@ class Trainer:
             "images_per_second": round(done.seen / done.train_seconds, 1),
             "peak_memory_mib": round(done.peak_memory_mib, 1) or None,
         }
+        splits = {"valid": valid, "test": test}
         if self.spec.multi_label:
-            row |= report.auroc_columns(self.spec.classes, {"valid": valid, "test": test})
+            row |= report.auroc_columns(self.spec.classes, splits)
         by = self.config.best_by or ("auroc" if self.spec.multi_label else "error")
         if f"valid_{by}" not in row:
-            figure = by if by == "balanced_accuracy" else f"mean_{by}"
-            for split, scores in (("valid", valid), ("test", test)):
-                row[f"{split}_{by}"] = getattr(scores, figure) if scores else None
+            row |= {f"{split}_{by}": getattr(x, by) if x else None for split, x in splits.items()}
         best_epoch = done.best_epoch
         if not best_epoch or _badness(row, by) <= _badness(done.rows[best_epoch - 1], by):
-            best_epoch, self.best_model = done.epoch + 1, _weights(self.learner.result)
+            best_epoch, self.best_model = done.epoch + 1, weights_of(self.learner.result)
             self.spec = replace(self.spec, thresholds=valid.thresholds() if valid else None)
         self.progress = Progress(done.epoch + 1, rows=[*done.rows, row], best_epoch=best_epoch)
-        return row
 
-    def _score(self, examples: Examples | None, stop: StopRequest) -> Scores | None:
+    def _score(self, examples: Examples | None) -> Scores | None:
         """In float32 whatever the training precision, as `evaluate` does."""
         if examples is None:
             return None
         config, group = self.config, self.group
         size = math.ceil(config.batch_size / (group.size * config.pieces))
         pieces = [p for p in group.share(torch.arange(len(examples))).split(size) if len(p)]
-        with closing(self.feed.batches(examples, pieces)) as feed:
-            batches = chain.from_iterable(iter(lambda: self._fetch(feed, 1, stop), []))
-            local = score(self.learner.result, takewhile(lambda _: not stop, batches))
+        with closing(self._batches(examples, pieces)) as batches:
+            local = score(self.learner.result, takewhile(lambda _: not self.signal, batches))
         parts = [part for parts in group.gather(lambda: local) for part in parts]
         if sum(part.count for part in parts) < len(examples):
             raise _Stopped
@@ -268,10 +272,3 @@ def _badness(row: Row, by: str) -> float:
     if (value := row[f"valid_{by}"]) is None:
         return row["valid_loss"] or 0
     return value if by in ("error", "loss") else -value
-
-
-def _weights(model: nn.Module) -> dict[str, Tensor]:
-    return {
-        name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, value in model.state_dict().items()
-    }

@@ -8,18 +8,18 @@ from torch import Tensor
 from .._device import autocast
 from .._text import warn
 from ..errors import InputError
-from ..inference.spec import ModelSpec
 from ..interop.weights import MismatchError, load_adapted
 from ..models.densenet import DenseNet
 from ..models.presets import IMAGENET
 from ..routes.explain import explain
 from .config import Config, Settings, network_settings
 from .run_folder import RunFolder
+from .spec import ModelSpec
 
 
 def settings_of_weights(path: Path) -> Settings:
     """The architecture of the run that `--weights` names, if it names one."""
-    run = RunFolder(path.parent if path.name == "model.pt" else path)
+    run = RunFolder.named(path)
     if not run.spec.is_file():
         return {}
     network = ModelSpec.read(run.spec).architecture

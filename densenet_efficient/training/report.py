@@ -1,61 +1,59 @@
-"""What a run shows: progress, results.csv, learning curves and TensorBoard events."""
+"""What a run shows: progress, results.csv and learning curves."""
 
 import io
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from tqdm import tqdm
 
 from .._text import csv_bytes, say, to_csv
-from ..inference.metrics import Scores
 from .checkpoint import Progress, Row
+from .metrics import Scores
 
 LOG_EVERY_SECONDS = 30.0
 
 
-class EpochMeter:
-    """A bar on a terminal; in a log file, a plain line now and then."""
+@contextmanager
+def epoch_meter(
+    now: Progress, n_epochs: int, steps: int, visible: bool
+) -> Iterator[Callable[[], None]]:
+    """To call after each step. It moves a bar on a terminal, and logs a line now and then."""
+    title, last_line = f"epoch {now.epoch + 1}/{n_epochs}", time.monotonic()
 
-    def __init__(self, progress: Progress, n_epochs: int, steps: int, visible: bool) -> None:
-        self.progress, self.n_epochs, self.steps, self.visible = progress, n_epochs, steps, visible
-        self.title = f"epoch {progress.epoch + 1}/{n_epochs}"
-        self.last_line = time.monotonic()
-        self.bar = tqdm(
-            desc=self.title,
-            total=steps,
-            initial=progress.step,
-            file=sys.stdout,
-            leave=False,
-            dynamic_ncols=True,
-            bar_format="{desc} |{bar}| {n}/{total}{postfix}",
-            disable=not (visible and sys.stdout.isatty()),
-        )
+    def show() -> None:
+        nonlocal last_line
+        if not bar.disable:
+            bar.set_postfix_str(_status(now, n_epochs, steps), refresh=False)
+            bar.update()
+        elif visible and time.monotonic() - last_line >= LOG_EVERY_SECONDS:
+            last_line = time.monotonic()
+            say(f"{title}  step {now.step}/{steps}, {_status(now, n_epochs, steps)}")
 
-    def update(self) -> None:
-        if not self.bar.disable:
-            self.bar.set_postfix_str(self._status(), refresh=False)
-            self.bar.update()
-        elif self.visible and time.monotonic() - self.last_line >= LOG_EVERY_SECONDS:
-            self.last_line = time.monotonic()
-            say(f"{self.title}  step {self.progress.step}/{self.steps}, {self._status()}")
+    with tqdm(
+        desc=title,
+        total=steps,
+        initial=now.step,
+        file=sys.stdout,
+        leave=False,
+        dynamic_ncols=True,
+        bar_format="{desc} |{bar}| {n}/{total}{postfix}",
+        disable=not (visible and sys.stdout.isatty()),
+    ) as bar:
+        yield show
 
-    def _status(self) -> str:
-        now = self.progress
-        step_seconds = now.train_seconds / now.step
-        epoch_seconds = (now.rows and now.rows[-1]["seconds"]) or step_seconds * self.steps
-        left = step_seconds * (self.steps - now.step)
-        left += epoch_seconds * (self.n_epochs - now.epoch - 1)
-        loss = f"loss {now.loss_sum / now.known:.3f}, " if now.known else ""
-        return (
-            f"{loss}{now.seen / now.train_seconds:.0f} images/s, {tqdm.format_interval(left)} left"
-        )
+
+def _status(now: Progress, n_epochs: int, steps: int) -> str:
+    step_seconds = now.train_seconds / now.step
+    epoch_seconds = (now.rows and now.rows[-1]["seconds"]) or step_seconds * steps
+    left = step_seconds * (steps - now.step) + epoch_seconds * (n_epochs - now.epoch - 1)
+    loss = f"loss {now.loss_sum / now.known:.3f}, " if now.known else ""
+    return f"{loss}{now.seen / now.train_seconds:.0f} images/s, {tqdm.format_interval(left)} left"
 
 
 def auroc_columns(findings: list[str], splits: dict[str, Scores | None]) -> Row:
-    row: Row = {f"{split}_auroc": x.mean_auroc if x else None for split, x in splits.items()}
+    row: Row = {f"{split}_auroc": x.auroc if x else None for split, x in splits.items()}
     for split, scores in splits.items():
         aurocs = scores.aurocs if scores else [None] * len(findings)
         row |= {f"{split}_auroc_{name}": auroc for name, auroc in zip(findings, aurocs)}
@@ -110,20 +108,3 @@ def curves_png(rows: list[Row], title: str) -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png")
     return buffer.getvalue()
-
-
-@contextmanager
-def tensorboard_log(folder: Path, rows: list[Row]) -> Iterator[Callable[[Row], None]]:
-    """Logs rows. It starts from `rows`, hiding whatever a stopped run logged past them."""
-    from torch.utils.tensorboard import SummaryWriter
-
-    def log(row: Row) -> None:
-        for name, value in row.items():
-            if name != "epoch" and value is not None:
-                writer.add_scalar(name, value, row["epoch"])
-        writer.flush()
-
-    with SummaryWriter(str(folder), purge_step=max(len(rows), 1)) as writer:
-        if rows:  # the run may have died between the checkpoint and this row's events
-            log(rows[-1])
-        yield log

@@ -1,4 +1,4 @@
-"""A run's folder: choosing it, locking it, and writing to it."""
+"""A run's folder: its files, and choosing and locking it."""
 
 import json
 import re
@@ -10,24 +10,44 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from .._files import LOCK, RUNS, write_atomically
+from .._files import CONFUSION, CURVES, LOCK, ROC, RUNS, SPEC, write_atomically
 from .._text import warn
 from ..errors import InputError
-from ..inference.run_files import RunFiles
-from ..inference.spec import ModelSpec
 from .checkpoint import OLD_SETTINGS, Checkpoint, DamagedFileError, read_checkpoint
 from .config import Config
 from .config_file import dump_config, read_config
+from .spec import ModelSpec
 
 
-class RunFolder(RunFiles):
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.spec = path / SPEC
+        self.model = path / "model.pt"
+        self.results = path / "results.csv"
+        self.curves = path / CURVES
+        self.confusion, self.roc = path / CONFUSION, path / ROC
+        self.checkpoint = path / "checkpoint.pt"
+        self.previous = path / "checkpoint-previous.pt"
+        self.tensorboard = path / "tensorboard"
+
+    @classmethod
+    def named(cls, path: Path) -> "RunFolder":
+        """By its own path, or by its model.pt."""
+        return cls(path.parent if path.name == "model.pt" else path)
+
+    def existing(self) -> list[Path]:
+        """What an earlier run left. Checkpoints come last."""
+        pictures = (self.curves, self.confusion, self.roc)
+        outputs = (self.model, self.results, *pictures, self.tensorboard, self.spec, self.config)
+        return [path for path in (*outputs, self.previous, self.checkpoint) if path.exists()]
+
     def clear_all_but_checkpoint(self) -> None:
         for path in reversed(self.existing()):  # an old checkpoint first, so none can be resumed
-            if path == self.checkpoint:
-                continue
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
-            else:
+            elif path != self.checkpoint:
                 path.unlink()
 
     def describe(self, config: Config, spec: ModelSpec) -> None:
@@ -40,44 +60,38 @@ class RunFolder(RunFiles):
             if not (path.is_file() and path.read_bytes() == text.encode()):
                 write_atomically(path, text)
 
-    def write_checkpoint(self, checkpoint: Checkpoint, rotate: bool = True) -> None:
-        keep_as = self.previous if rotate else None
-        write_atomically(self.checkpoint, checkpoint.to_bytes(), keep_as)
-
     def read_config(self) -> Config:
         settings = read_config(self.config)
         # A run's file has every key that its release knew.
         return Config(**OLD_SETTINGS[2 if "legacy_reading" in settings else 1] | settings)
 
-    def any_checkpoint(self) -> Checkpoint | None:
-        """For what all of a run's checkpoints have in common. It changes no file."""
-        for path in (self.checkpoint, self.previous):
-            with suppress(FileNotFoundError, DamagedFileError):
-                return read_checkpoint(path)
-        return None
-
-    def newest_checkpoint(self) -> Checkpoint | None:
-        """The newest one that is whole, or None if the run never got as far as writing one."""
-        damaged = []
+    def read_checkpoint(self) -> tuple[Checkpoint | None, list[str]]:
+        """The newest one that is whole, and what is wrong with the newer ones."""
+        damage: list[str] = []
         for path in (self.checkpoint, self.previous):
             try:
-                checkpoint = read_checkpoint(path)
+                return read_checkpoint(path), damage
             except FileNotFoundError:
-                continue
+                pass
             except DamagedFileError as error:
-                damaged.append(str(error))
-                continue
-            if damaged:
-                # Left in place, the next write would rotate it over the good one.
-                self.checkpoint.replace(self.path / "checkpoint-damaged.pt")
-                warn(f"{damaged[0]}; continuing from {path}")
-            return checkpoint
-        if self.existing():
+                damage.append(str(error))
+        return None, damage
+
+    def resume(self) -> Checkpoint | None:
+        """None if the run never got as far as writing a checkpoint."""
+        checkpoint, damage = self.read_checkpoint()
+        if checkpoint is None and self.existing():
             raise InputError(
-                f"cannot resume: {'; '.join(damaged) or f'{self.checkpoint} is missing'}. "
+                f"cannot resume: {'; '.join(damage) or f'{self.checkpoint} is missing'}. "
                 "Start again with another --save, or with --overwrite in place of --resume"
             )
-        return None
+        if checkpoint is None:
+            warn(f"{self.path} has no checkpoint to resume; starting from the first epoch")
+        elif damage:
+            # Left in place, the next write would rotate it over the good one.
+            self.checkpoint.replace(self.path / "checkpoint-damaged.pt")
+            warn(f"{damage[0]}; continuing from {self.previous}")
+        return checkpoint
 
 
 @contextmanager

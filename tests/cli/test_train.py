@@ -13,9 +13,9 @@ from PIL import Image
 
 from densenet_efficient import DenseNet
 from densenet_efficient.data.prepare import load_data
-from densenet_efficient.inference.metrics import Scores
 from densenet_efficient.training import loop, report
 from densenet_efficient.training.config import Config
+from densenet_efficient.training.metrics import Scores
 from densenet_efficient.training.schedule import epoch_batches
 
 ROOT = Path(__file__).parents[2]

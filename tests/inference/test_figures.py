@@ -4,7 +4,7 @@ import torch
 from sklearn import metrics
 
 from densenet_efficient.inference.figures import figures, resampled
-from densenet_efficient.inference.metrics import Scores
+from densenet_efficient.training.metrics import Scores
 
 
 def made_up(findings, count=60, outputs=3):
@@ -23,8 +23,8 @@ def test_a_resample_scores_as_scikit_learn_scores_the_drawn_images(findings):
         rows = np.repeat(np.arange(60), counts[members])
         drawn = Scores.of(scores.logits[rows], scores.labels[rows])
         expected = {("loss", None): drawn.loss, ("error", None): drawn.error}
-        expected["mean AUROC", None] = drawn.mean_auroc
-        expected["mean average precision", None] = drawn.mean_average_precision
+        expected["mean AUROC", None] = drawn.auroc
+        expected["mean average precision", None] = drawn.average_precision
         for output, (truth, odds) in enumerate(drawn.known()):
             expected["auroc", output] = metrics.roc_auc_score(truth, odds)
             expected["average_precision", output] = metrics.average_precision_score(truth, odds)

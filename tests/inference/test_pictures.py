@@ -2,7 +2,7 @@ import torch
 import torch.nn.functional as F
 
 from densenet_efficient.inference import pictures
-from densenet_efficient.inference.metrics import Scores
+from densenet_efficient.training.metrics import Scores
 
 
 def test_the_confusion_matrix_has_true_classes_as_rows():

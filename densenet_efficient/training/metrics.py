@@ -15,7 +15,10 @@ from ..data.examples import UNKNOWN
 
 @dataclass(frozen=True)
 class Scores:
-    """A row for each image. Means are over images or, for findings, over the known labels."""
+    """A row for each image. `best_by` names one of the properties.
+
+    Loss and error are means over the known labels; AUROC and average precision over the outputs.
+    """
 
     labels: Tensor
     logits: Tensor
@@ -84,17 +87,13 @@ class Scores:
         return self._mean(self.misses)
 
     @property
-    def top5_error(self) -> float:
-        return self._mean(self.top5_misses)
-
-    @property
     def balanced_accuracy(self) -> float:
         """The mean, over the classes that have images, of the share that is right."""
         return statistics.fmean(1 - wrong / count for count, wrong in self.by_class() if count)
 
-    def by_class(self, classes: int = 0) -> list[tuple[int, int]]:
+    def by_class(self) -> list[tuple[int, int]]:
         """Images and top-1 misses."""
-        classes, missed = classes or self.logits.shape[1], self.labels[self.misses]
+        classes, missed = self.logits.shape[1], self.labels[self.misses]
         return list(zip(*(x.bincount(minlength=classes).tolist() for x in (self.labels, missed))))
 
     def by_output(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -122,11 +121,11 @@ class Scores:
         return [float(average_precision_score(*x)) if x else None for x in self.known()]
 
     @property
-    def mean_auroc(self) -> float | None:
+    def auroc(self) -> float | None:
         return _mean_of_defined(self.aurocs)
 
     @property
-    def mean_average_precision(self) -> float | None:
+    def average_precision(self) -> float | None:
         return _mean_of_defined(self.average_precisions)
 
     def thresholds(self) -> list[float | None] | None:

@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 
 from ..data.config import FITS, MAX_IMAGE_SIZE
-from ..data.feed import Feed
 from ..data.images import ImageReader
 from ..errors import InputError
 from ..models.densenet import DenseNet
@@ -73,6 +72,3 @@ class ModelSpec:
         # Without a window it cannot have been trained on grey DICOM as format 2 read it.
         old = self.reading_version < 3 and self.window is not None
         return ImageReader(self.image_size, len(self.mean), self.fit, self.window, old_dicom=old)
-
-    def feed(self, device: torch.device, workers: int) -> Feed:
-        return Feed(self.reader, self.mean, self.std, device, workers)

@@ -15,10 +15,9 @@ from ..data.listing import visible_entries
 from ..data.prepare import TITLES, Data, load_data
 from ..data.sources import for_other_data, open_source, relabel
 from ..errors import InputError
-from ..inference.metrics import Scores
-from ..inference.trained import TrainedModel
-from .config import Settings
-from .run_folder import RunFolder
+from ..training.config import Settings
+from ..training.metrics import Scores
+from .trained import TrainedModel
 
 
 @dataclass(frozen=True)
@@ -32,9 +31,7 @@ class Evaluation:
     is_validation: bool  # the images are those on which the thresholds were chosen
 
 
-def evaluate(
-    trained: TrainedModel, given: Settings, batch_size: int, outputs: list[Path]
-) -> Evaluation:
+def evaluate(trained: TrainedModel, given: Settings, outputs: list[Path]) -> Evaluation:
     """`given` has keys that name and describe other data. None of `outputs` may be a table."""
     spec, run, own = trained.spec, _Run(trained), not given.keys() - {"skip_missing"}
     config = replace(run.config, **given) if own else run.other_config(given)
@@ -56,7 +53,7 @@ def evaluate(
     for message in dict.fromkeys(skips + ([] if own else source.warnings)):  # training said its own
         warn(message)
     examples = relabel(examples, source, spec.classes, spec.multi_label)
-    scores, files, marks = trained.evaluate(examples, batch_size, config.skip_missing)
+    scores, files, marks = trained.score(examples, config.skip_missing)
 
     seen = torch.isin(marks, run.trained_on()).tolist()
     if repeated := [file for file, is_seen in zip(files, seen) if is_seen]:
@@ -70,7 +67,7 @@ def evaluate(
             is_validation or bool(source.test_is_valid and run.config.test_data)
         )
     if thresholds is None and (spec.multi_label or len(spec.classes) == 2):
-        thresholds = scores.thresholds() if is_validation else run.thresholds(batch_size)
+        thresholds = scores.thresholds() if is_validation else run.thresholds()
     where = config.test_data or data
     what = f"{split} images" + (f", {TITLES[name]}" if where == data else "")
     what += f" in {where}" if where else ""
@@ -82,8 +79,8 @@ class _Run:
     """What a run's folder tells of its data. What it does not store is worked out again."""
 
     def __init__(self, trained: TrainedModel) -> None:
-        self.trained, self.folder = trained, RunFolder(trained.folder.path)
-        self.checkpoint = self.folder.any_checkpoint()
+        self.trained, self.folder = trained, trained.folder
+        self.checkpoint = self.folder.read_checkpoint()[0]
 
     @cached_property
     def config(self) -> DataConfig:
@@ -129,13 +126,13 @@ class _Run:
         )
         return torch.zeros(0, dtype=torch.int64)
 
-    def thresholds(self, batch_size: int) -> list[float | None] | None:
+    def thresholds(self) -> list[float | None] | None:
         """Runs before checkpoint format 3 stored none."""
         data = self._unchanged if self.trained.spec.reading_version < 3 else None
         if not (data and data.valid):
             warn("there are no validation images to choose thresholds on, and so no sensitivity")
             return None
-        return self.trained.evaluate(data.valid, batch_size)[0].thresholds()
+        return self.trained.score(data.valid)[0].thresholds()
 
     @cached_property
     def _loaded(self) -> Data:
