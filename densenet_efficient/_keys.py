@@ -8,7 +8,7 @@ import io
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import Field, dataclass, field, fields
 from decimal import Decimal
 from typing import Any, TypeVar
@@ -57,12 +57,28 @@ class Checked:
                 object.__setattr__(self, entry.name, parse(entry, as_text(value), entry.name))
 
 
-def boolean(text: str) -> bool:
-    if text.lower() in ("true", "yes", "on", "y", "1"):
-        return True
-    if text.lower() in ("false", "no", "off", "n", "0"):
-        return False
-    raise ValueError("true or false (or yes or no)")
+def _word(meanings: Mapping[str, T], wanted: str, fold: Parser[str] = str.lower) -> Parser[T]:
+    def parse(text: str) -> T:
+        if fold(text) not in meanings:
+            raise ValueError(wanted)
+        return meanings[fold(text)]
+
+    return parse
+
+
+_YES, _NO = ("true", "yes", "on", "y", "1"), ("false", "no", "off", "n", "0")
+boolean = _word({word: word in _YES for word in _YES + _NO}, "true or false (or yes or no)")
+label = _word({"0": "0", "0.0": "0", "1": "1", "1.0": "1", "unknown": "unknown"}, "0, 1 or unknown")
+channels = _word({"1": 1, "3": 3}, "1 or 3")
+
+
+def choice(*names: str, **aliases: str) -> Parser[str]:
+    """One of `names`, whatever its case and punctuation: CIFAR-10 is cifar10."""
+
+    def fold(text: str) -> str:
+        return re.sub(r"[-_ ]", "", text.lower())
+
+    return _word({fold(name): name for name in names} | aliases, f"one of {', '.join(names)}", fold)
 
 
 def integer(low: int, high: int = 10**9) -> Parser[int]:
@@ -112,15 +128,13 @@ def per_channel(item: Parser[float]) -> Parser[tuple[float, ...]]:
     return parse
 
 
-def interval(text: str) -> tuple[float, ...]:
+def window(text: str) -> tuple[float, ...] | str:
+    if text.lower() == "image":
+        return "image"
     ends = tuple(map(number(-3e38, 3e38), _parts(text)))
     if len(ends) != 2 or ends[0] >= ends[1]:
         raise ValueError("the lowest value and the highest, such as 0,4095, or image")
     return ends
-
-
-def window(text: str) -> tuple[float, ...] | str:
-    return "image" if text.lower() == "image" else interval(text)
 
 
 def blocks(text: str) -> tuple[int, ...]:
@@ -151,39 +165,11 @@ def pattern(text: str) -> str:
     return text
 
 
-def label(text: str) -> str:
-    if (word := text.lower().removesuffix(".0")) not in ("0", "1", "unknown"):
-        raise ValueError("0, 1 or unknown")
-    return word
-
-
-def channels(text: str) -> int:
-    if text not in ("1", "3"):
-        raise ValueError("1 or 3")
-    return int(text)
-
-
 def gibibytes(text: str) -> float:
     found = re.fullmatch(r"(.*?) ?(?:([gmt])(?:i?b)?)?", text.lower(), re.DOTALL)
     if not (found and _NUMBER.fullmatch(found[1]) and 0 < float(found[1]) < 1e9):
         raise ValueError("a size above 0 in GiB, such as 8, or in MiB, GiB or TiB, such as 512MiB")
     return float(found[1]) * {"m": 1 / 1024, "t": 1024}.get(found[2], 1)
-
-
-def choice(*names: str, **aliases: str) -> Parser[str]:
-    """One of `names`, whatever its case and punctuation: CIFAR-10 is cifar10."""
-
-    def fold(text: str) -> str:
-        return re.sub(r"[-_ ]", "", text.lower())
-
-    table = {fold(name): name for name in names} | aliases
-
-    def parse(text: str) -> str:
-        if fold(text) not in table:
-            raise ValueError(f"one of {', '.join(names)}")
-        return table[fold(text)]
-
-    return parse
 
 
 def path(text: str) -> str:

@@ -19,11 +19,8 @@ class _Block(NamedTuple):
 
 
 def _blocks(network: Architecture) -> Iterator[_Block]:
-    inputs, growth, blocks = (
-        network["num_init_features"],
-        network["growth_rate"],
-        network["block_config"],
-    )
+    inputs, growth = network["num_init_features"], network["growth_rate"]
+    blocks = network["block_config"]
     for number, layers in enumerate(blocks, 1):
         channels = inputs + layers * growth
         kept = int(channels * network["compression"]) if number < len(blocks) else 0
@@ -46,9 +43,10 @@ def parameter_count(network: Architecture) -> int:
     return count + (block.channels + 1) * network["num_classes"]
 
 
-def smallest_side(network: Architecture) -> int:
-    halvings = len(network["block_config"]) - 1
-    return 2**halvings if network["small_inputs"] else 4 * 2**halvings - 3
+def smallest_side(network: Architecture, last: int = 1) -> int:
+    """Of an image that leaves the last block maps of side `last`."""
+    side = last * 2 ** (len(network["block_config"]) - 1)
+    return side if network["small_inputs"] else 4 * side - 3
 
 
 class Estimate(NamedTuple):

@@ -5,7 +5,7 @@ import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -64,8 +64,7 @@ def largest_batch(
         ) from error
 
 
-@dataclass(frozen=True)
-class Line:
+class Line(NamedTuple):
     largest_batch: int
     bytes_an_image: float | None  # unknown if fewer than two steps were run
 
@@ -82,125 +81,104 @@ def measure_steps(
     inputs = [example] if isinstance(example, Tensor) else list(example)
     if not inputs or not all(isinstance(x, Tensor) and x.dim() and len(x) for x in inputs):
         raise InputError("example must be a batch of at least one item, or a tuple of such")
-    device = inputs[0].device
     if isinstance(model, nn.parallel.DistributedDataParallel):
         # Its steps would wait for the other processes. Its buckets are a copy of the gradients.
         model = model.module
         budget -= _bytes(x for x in model.parameters() if x.requires_grad)
     _refuse_what_a_step_changes(model)
-    trained = [x for x in model.parameters() if x.requires_grad]
-    gradients = _bytes(trained)
-    # Backward reaches as far for these alone, with hardly any gradient to keep.
-    vectors = [x for x in trained if x.dim() < 2] or trained[:1] or None
-    resident = _bytes((*model.parameters(), *model.buffers()))
-    if resident + gradients > budget:
+    gradients = _bytes(x for x in model.parameters() if x.requires_grad)
+    room = budget - _bytes((*model.parameters(), *model.buffers()))
+    if gradients > room:
         return Line(0, None)
     gc.collect()  # torch's CPU allocator prints a warning if older tensors are freed in a step
     with _in_training(model, inputs), torch.enable_grad():
-        state, update = optimizer_bytes(optimizer, device) if optimizer else (0, 0)
-        if resident + state + gradients + update > budget:
+        state, update = optimizer_bytes(optimizer, inputs[0].device) if optimizer else (0, 0)
+        room -= state
+        if gradients + update > room:
             return Line(0, None)
-
-        def step(count: int, only: list[nn.Parameter] | None) -> None:
-            batch = [_repeated(x, count) for x in inputs]
-            output = model(*batch)  # a training loop holds it through backward
-            total = (loss or _mean_of)(output)
-            torch.clear_autocast_cache()  # as leaving autocast would
-            with torch.autocast(device.type, enabled=False):
-                total.backward(inputs=only)
-            model.zero_grad()
-
-        def measure(count: int, light: bool) -> int:
-            if not inputs[0].is_cpu and torch.backends.cudnn.benchmark:
-                step(count, vectors if light else None)  # the autotuner's workspace is no cost
-            return measure_memory(lambda: step(count, vectors if light else None), device)
-
-        if not inputs[0].is_cpu and any(map(_is_batch_norm, model.modules())):
-            most = MOST_ELEMENTS // _most_elements_an_image(model, inputs)
-            limit = min(limit or math.inf, max(most, 1))
-        fixed = resident + state
-        search = _Search(
-            measure,
-            room=budget - fixed,
-            margin=_MARGIN * budget,
-            gradients=gradients,
-            free=memory_of(device)[0],
-            limit=limit or math.inf,
-            enough=enough or _ENOUGH_BYTES,
-        )
-        line = search.run()
+        limit = min(limit or math.inf, _batch_norm_limit(model, inputs))
+        steps = _Steps(model, inputs, loss or _mean_of, limit)
+        batch, slope = steps.extend(room, _MARGIN * budget, enough or _ENOUGH_BYTES)
     # The batch is still there during the update.
-    beside_update = (budget - fixed - gradients - update) // _bytes(x[:1] for x in inputs)
-    return Line(int(min(line.largest_batch, beside_update, limit or math.inf)), line.bytes_an_image)
+    beside_update = (room - gradients - update) // _bytes(x[:1] for x in inputs)
+    return Line(int(min(batch, beside_update, limit)), slope)
 
 
-@dataclass
-class _Search:
-    """A step's peak is the highest of several lines in the batch size, one for each moment.
+class _Steps:
+    """Measured steps of growing batches, and the line through the last two.
 
-    In a small batch it comes late in backward, among the gradients. In a large one it may come
+    A step's peak is the highest of several lines in the batch size, one for each moment. In a
+    small batch it comes late in backward, among the gradients. In a large one it may come
     earlier, on a steeper line, which a light step without gradients shows.
     """
 
-    measure: Callable[[int, bool], int]  # bytes, from the batch size and whether the step is light
-    room: float
-    margin: float
-    gradients: int
-    free: int
-    limit: float
-    enough: int
-    sizes: dict[int, int] = field(default_factory=dict)
+    def __init__(self, model: nn.Module, inputs: list[Tensor], loss: Loss, limit: float) -> None:
+        self.model, self.inputs, self.loss, self.limit = model, inputs, loss, limit
+        self.device = inputs[0].device
+        self.free = memory_of(self.device)[0]
+        self.trained = [x for x in model.parameters() if x.requires_grad]
+        self.sizes: dict[int, int] = {}  # bytes, by batch size
+        self.count, self.size, self.slope = 0, _bytes(self.trained), 1.0  # at the last step
 
-    def run(self) -> Line:
+    def extend(self, room: float, margin: float, enough: int) -> Line:
+        gradients = self.size
         try:
-            self.sizes[1] = self.measure(1, False)
+            self._add(1)
         except ValueError:  # batch norm, with one value a channel
-            self.sizes[2] = self.measure(2, False)
-        while len(self.sizes) < 2 or not self._is_large():
-            if not self._grow(self.room - self.margin, self.slope):
+            self._add(2)
+        # Until activations outweigh the gradients, and what else does not grow.
+        while len(self.sizes) < 2 or min(self.slope * self.count, self.size / 2) < gradients:
+            if not self._grow(room - margin, self.slope):
                 break
-        while self.sizes[self.count] < self.enough:
-            if not self._grow(_PROBE_SHARE * self.room, self.slope, least=1.25):
-                break
-        fits = max((n for n, size in self.sizes.items() if size <= self.room), default=0)
+        while self.size < enough and self._grow(_PROBE_SHARE * room, self.slope, least=1.25):
+            pass
+        fits = max((count for count, size in self.sizes.items() if size <= room), default=0)
         if len(self.sizes) < 2 or fits >= self.limit:
             return Line(fits, None)
 
-        steepest = self.sizes[self.count] / self.count  # no line through the last probe is steeper
-        if self._doubt(steepest) > self.margin:
-            below, above = sorted(self.sizes)[-2:]
-            steepest = (self.measure(above, True) - self.measure(below, True)) / (above - below)
-        while self._doubt(steepest) > self.margin and self._grow(self.room - self.margin, steepest):
+        def is_in_doubt() -> bool:
+            """Whether the measured line and the steepest are far apart where the room ends."""
+            return (room - self.size) * (1 - self.slope / max(steepest, 1)) > margin
+
+        steepest = self.size / self.count  # no line through the last step is steeper
+        if is_in_doubt():
+            below, above = [*self.sizes][-2:]
+            steepest = (self._measure(above, True) - self._measure(below, True)) / (above - below)
+        while is_in_doubt() and self._grow(room - margin, steepest):
             pass
         slope = max(steepest, self.slope)
-        more = (self.room - self.margin - self.sizes[self.count]) // slope
-        return Line(max(fits, self.count + int(more)), slope)
-
-    @property
-    def count(self) -> int:
-        return max(self.sizes)
-
-    @property
-    def slope(self) -> float:
-        (below, less), (above, more) = [(0, self.gradients), *sorted(self.sizes.items())][-2:]
-        return max((more - less) / (above - below), 1)
-
-    def _is_large(self) -> bool:
-        """Whether activations outweigh the gradients, and what else does not grow."""
-        return self.slope * self.count >= self.gradients <= self.sizes[self.count] / 2
-
-    def _doubt(self, steepest: float) -> float:
-        """The bytes between the measured line and the steepest, where the room ends."""
-        return (self.room - self.sizes[self.count]) * (1 - self.slope / max(steepest, 1))
+        return Line(max(fits, self.count + int((room - margin - self.size) // slope)), slope)
 
     def _grow(self, ceiling: float, slope: float, least: float = 1) -> bool:
         """Measure twice the batch, or what stays below `ceiling` if that is `least` times it."""
-        space = min(ceiling, self.free / 2) - self.sizes[self.count]
+        space = min(ceiling, self.free / 2) - self.size
         following = int(min(2 * self.count, self.count + space // slope, self.limit))
         if following <= least * self.count:
             return False
-        self.sizes[following] = self.measure(following, False)
+        self._add(following)
         return True
+
+    def _add(self, count: int) -> None:
+        size = self.sizes[count] = self._measure(count, light=False)
+        self.slope = max((size - self.size) / (count - self.count), 1)
+        self.count, self.size = count, size
+
+    def _measure(self, count: int, light: bool) -> int:
+        # Backward reaches as far for these alone, with hardly any gradient to keep.
+        vectors = [x for x in self.trained if x.dim() < 2] or self.trained[:1] or None
+
+        def step() -> None:
+            batch = [_repeated(x, count) for x in self.inputs]
+            output = self.model(*batch)  # a training loop holds it through backward
+            total = self.loss(output)
+            torch.clear_autocast_cache()  # as leaving autocast would
+            with torch.autocast(self.device.type, enabled=False):
+                total.backward(inputs=vectors if light else None)
+            self.model.zero_grad()
+
+        if self.device.type != "cpu" and torch.backends.cudnn.benchmark:
+            step()  # the autotuner's workspace is no cost
+        return measure_memory(step, self.device)
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:
@@ -223,12 +201,11 @@ def _mean_of(output: object) -> Tensor:
     return torch.stack(means).sum()
 
 
-def _is_batch_norm(module: nn.Module) -> bool:
-    return isinstance(module, (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm))
-
-
-def _most_elements_an_image(model: nn.Module, inputs: Sequence[Tensor]) -> int:
-    """What one more image adds to the largest tensor that is saved for backward."""
+def _batch_norm_limit(model: nn.Module, inputs: Sequence[Tensor]) -> float:
+    """The largest batch at which no tensor that is saved for backward exceeds MOST_ELEMENTS."""
+    norms = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+    if inputs[0].is_cpu or not any(isinstance(module, norms) for module in model.modules()):
+        return math.inf
 
     def saved(count: int) -> list[int]:
         sizes: list[int] = []
@@ -236,7 +213,8 @@ def _most_elements_an_image(model: nn.Module, inputs: Sequence[Tensor]) -> int:
             model(*[_repeated(x, count) for x in inputs])
         return sizes
 
-    return max([1, *(more - less for less, more in zip(saved(2), saved(3)))])
+    an_image = max([1, *(more - less for less, more in zip(saved(2), saved(3)))])
+    return max(MOST_ELEMENTS // an_image, 1)
 
 
 def _refuse_what_a_step_changes(model: nn.Module) -> None:

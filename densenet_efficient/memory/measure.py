@@ -1,8 +1,8 @@
 """The peak of tensor memory during a call."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 
 import torch
 from torch.autograd import profiler
@@ -52,24 +52,16 @@ def _accelerator_peak(fn: Callable[[], object], device: torch.device | None) -> 
     return torch.accelerator.max_memory_allocated(device) - before
 
 
-@contextmanager
-def _quiet_profiler() -> Iterator[None]:
-    """Unless told otherwise, the profiler's library logs every start and stop to stderr."""
-    ours = "KINETO_LOG_LEVEL" not in os.environ
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    try:
-        yield
-    finally:
-        if ours:
-            del os.environ["KINETO_LOG_LEVEL"]
-
-
 def _cpu_peak(fn: Callable[[], object], measured: Sequence[str] = ()) -> int:
     """Given the kinds of device that are `measured`, it refuses work on any other."""
     if _torch.profiler_enabled is not None and _torch.profiler_enabled():
         raise RuntimeError("measure_memory needs torch's profiler, which is already running")
     recording = profiler.profile(profile_memory=True, record_shapes=bool(measured), use_kineto=True)
-    with _quiet_profiler(), recording as profile:
+    with ExitStack() as stack:
+        if "KINETO_LOG_LEVEL" not in os.environ:  # or every start and stop is logged to stderr
+            os.environ["KINETO_LOG_LEVEL"] = "6"
+            stack.callback(os.environ.pop, "KINETO_LOG_LEVEL")
+        profile = stack.enter_context(recording)
         with profiler.record_function(_START):
             pass
         fn()

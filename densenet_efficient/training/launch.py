@@ -9,31 +9,25 @@ from pathlib import Path
 
 import torch
 
-from .._device import memory_format, pick_device
+from .._device import autocast, memory_format, pick_device
 from .._text import warn
 from ..data.augment import SMALL_IMAGE
 from ..data.prepare import Data, load_data
 from ..errors import InputError, require
-from ..models.densenet import DenseNet
+from ..memory.estimate import smallest_side
+from ..routes.explain import explain
 from .budget import check_step_fits, check_weights_fit, fewest_pieces
 from .checkpoint import Checkpoint
 from .config import Config, Settings, overlay
 from .distributed import Group, process_group
 from .learner import Learner
 from .loop import Trainer
-from .network import (
-    blank_images,
-    fewest_in_a_piece,
-    namesake_warning,
-    routes_taken,
-    settings_of_weights,
-    start_from_weights,
-)
+from .network import settings_of_weights, start_from_weights
 from .objective import Objective
 from .resume import check_same_data, resume_notes, resumed_settings
 from .run_folder import RunFolder, claim
 from .spec import ModelSpec
-from .summary import conclude, summarise
+from .summary import conclude, summarise, warn_of_namesake
 
 
 def train(settings: Settings, name: str, resume: bool, overwrite: bool) -> int:
@@ -91,9 +85,15 @@ def _prepare(
     if config.small_inputs is None:
         config = replace(config, small_inputs=data.reader.size <= SMALL_IMAGE)
     batch = min(config.batch_size, len(data.train))
-    group.gather(lambda: check_step_fits(config, device, math.ceil(batch / group.size)))
+    share = math.ceil(batch / group.size)
+    group.gather(lambda: check_step_fits(config, device, share))
 
     spec, data, notes = _spec(config, data), data.to(device), list(data.notes)
+    if spec.image_size < (smallest := smallest_side(spec.architecture)):
+        raise InputError(
+            f"image_size {spec.image_size} does not suit the model, which needs at least "
+            f"{smallest}. Use larger images, fewer blocks or --small_inputs"
+        )
     torch.manual_seed(config.seed)
     model = spec.build(config.efficient, config.recompute_bottleneck)
     if config.weights and not checkpoint:
@@ -102,17 +102,30 @@ def _prepare(
         config = replace(config, weights=str(Path(config.weights).resolve()))
     # The layout of the batches, and so of torch's weight gradients, which DDP wants to match.
     model.to(device, memory_format=memory_format(device))  # type: ignore[call-overload]
-    config = _with_pieces(config, model, batch, group)
+    size = (2, spec.image_size, spec.image_size, data.reader.channels)
+    example = torch.zeros(size, device=device).permute(0, 3, 1, 2)
+    if config.accumulation_steps is None:
+        found = group.gather(lambda: fewest_pieces(model, example, config, share, group.size))
+        config = replace(config, accumulation_steps=min(max(found), batch // group.size))
+    is_one_pixel = spec.image_size < smallest_side(spec.architecture, last=2)
+    if is_one_pixel and batch < 2 * group.size * config.pieces:
+        raise InputError(
+            f"image_size {config.image_size} shrinks to one pixel, so batch norm needs two images "
+            "in each piece; batch_size must be at least twice processes times accumulation_steps"
+        )
 
-    routes = routes_taken(model, config, device)
+    with autocast(device, config.precision):
+        routes = explain(model, example)
     objective = Objective(config, data.train.labels, len(data.classes), device)
     trainer = Trainer(Learner(config, model, objective, group), spec, data, folder)
     if checkpoint:
         notes += resume_notes(config, checkpoint)
     if group.is_main:
         summarise(trainer, routes, notes)
-        for message in (*data.warnings, *namesake_warning(config, settings)):
+        for message in data.warnings:
             warn(message)
+        if "growth_rate" not in settings:
+            warn_of_namesake(config)
     return trainer
 
 
@@ -130,22 +143,6 @@ def _spec(config: Config, data: Data) -> ModelSpec:
         list(window) if (window := reader.fixed_window) else "image" if reader.window else None,
         config.reading_version,
     )
-
-
-def _with_pieces(config: Config, model: DenseNet, batch: int, group: Group) -> Config:
-    """Settle `accumulation_steps`, and check that batch norm can work on pieces that small."""
-    device = next(model.parameters()).device
-    fewest = fewest_in_a_piece(model, config, device)
-    if config.accumulation_steps is None:
-        example, share = blank_images(config, device, 1), math.ceil(batch / group.size)
-        found = group.gather(lambda: fewest_pieces(model, example, config, share, group.size))
-        config = replace(config, accumulation_steps=min(max(found), batch // group.size))
-    if batch // (group.size * config.pieces) < fewest:
-        raise InputError(
-            f"image_size {config.image_size} shrinks to one pixel, so batch norm needs two images "
-            "in each piece; batch_size must be at least twice processes times accumulation_steps"
-        )
-    return config
 
 
 def _load_everywhere(config: Config, group: Group) -> tuple[Config, Data]:

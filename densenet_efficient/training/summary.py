@@ -8,6 +8,8 @@ import sys
 import torch
 
 from .._text import say, table, warn
+from ..models.presets import IMAGENET
+from ..routes.explain import Explanation
 from .config import Config
 from .loop import Trainer
 from .report import headline
@@ -15,7 +17,7 @@ from .report import headline
 _EXTRAS = ("freeze_epochs", "mixup", "cutmix", "ema", "clip_grad_norm")
 
 
-def summarise(trainer: Trainer, routes: str, notes: list[str]) -> None:
+def summarise(trainer: Trainer, routes: Explanation, notes: list[str]) -> None:
     config, data, device = trainer.config, trainer.data, trainer.device
     parameters = sum(parameter.numel() for parameter in trainer.learner.model.parameters())
     hardware = f"threads: {torch.get_num_threads()}"
@@ -23,20 +25,18 @@ def summarise(trainer: Trainer, routes: str, notes: list[str]) -> None:
         hardware = torch.cuda.get_device_name(device)
     splits = {"training": data.train, "validation": data.valid, "test": data.test}
     counts = ", ".join(f"{len(split):,} {name}" for name, split in splits.items() if split)
-    size, outputs = config.image_size, "findings" if data.multi_label else "classes"
-    form = (", grey" if config.in_channels == 1 else "") + f", {config.fit}" * (
-        config.fit != "crop"
-    )
+    outputs = f"{len(data.classes)} {'findings' if data.multi_label else 'classes'}"
+    form = f"{config.image_size}x{config.image_size}"
+    form += ", grey" * (config.in_channels == 1) + f", {config.fit}" * (config.fit != "crop")
+    place = "streamed" if data.train.images is None else "in memory"
+    # A fused block's reason starts with what it pairs with, which differs from block to block.
+    taken = (f"{x.backend} ({x.route} route): {x.reason.split('; ', 1)[-1]}" for x in routes)
     lines = [
         ("model", f"{config.model_name}, {parameters:,} parameters"),
         ("device", f"{device} ({hardware}), {config.precision}, processes: {trainer.group.size}"),
-        ("backend", routes + (", compiled" if config.compile else "")),
+        ("backend", "; ".join(dict.fromkeys(taken)) + (", compiled" if config.compile else "")),
         ("data", data.name + (f" from {config.data}" if config.data else "")),
-        (
-            "",
-            f"{counts}; {len(data.classes)} {outputs}; {size}x{size}{form}; "
-            + ("streamed" if data.train.images is None else "in memory"),
-        ),
+        ("", f"{counts}; {outputs}; {form}; {place}"),
         ("recipe", _recipe(config)),
         ("folder", str(trainer.folder.path)),
         *(("note", note) for note in notes),
@@ -56,6 +56,17 @@ def _recipe(config: Config) -> str:
     return ", ".join([*parts, f"seed {config.seed}"])
 
 
+def warn_of_namesake(config: Config) -> None:
+    """`--depth 121` takes DenseNet-121's blocks, but keeps the growth rate of CIFAR's networks."""
+    named = IMAGENET.get(name := f"densenet{config.depth}")
+    if named and list(config.blocks) == named["block_config"]:
+        warn(
+            f"this network has DenseNet-{config.depth}'s blocks with growth_rate "
+            f"{config.growth_rate}, and so far fewer parameters. The real one has "
+            f"{named['growth_rate']}: --model {name}"
+        )
+
+
 def conclude(trainer: Trainer, finished: bool) -> None:
     progress, folder = trainer.progress, trainer.folder
     resume = resume_command(str(folder.path), trainer.group.size > 1)
@@ -66,19 +77,13 @@ def conclude(trainer: Trainer, finished: bool) -> None:
     for path in sorted(trainer.unwritten):
         warn(f"{path} lacks the last epochs. Close it, and then run: {resume}")
     row = progress.rows[progress.best_epoch - 1]
-    if trainer.spec.multi_label:
-        splits = [split for split in ("valid", "test") if getattr(trainer.data, split)]
-        cells = (
-            [
-                name,
-                *(
-                    "-" if (x := row.get(f"{s}_auroc_{name}")) is None else f"{x:.4f}"
-                    for s in splits
-                ),
-            ]
-            for name in trainer.spec.classes
-        )
-        for line in table(["AUROC", *splits], cells, "<>>").split("\n") if splits else ():
+    splits = [split for split in ("valid", "test") if getattr(trainer.data, split)]
+    if trainer.spec.multi_label and splits:
+        cells = []
+        for name in trainer.spec.classes:
+            aurocs = (row.get(f"{split}_auroc_{name}") for split in splits)
+            cells.append([name, *("-" if x is None else f"{x:.4f}" for x in aurocs)])
+        for line in table(["AUROC", *splits], cells, "<>>").split("\n"):
             say(line)
     why = "the best on validation" if trainer.data.valid else "the last"
     if by := trainer.config.best_by:

@@ -12,7 +12,7 @@ from densenet_efficient.benchmark import contenders
 from densenet_efficient.cli import main
 from densenet_efficient.kernels.accelerator import as_on_accelerator
 from densenet_efficient.memory import largest
-from densenet_efficient.memory.estimate import VARIANTS, Estimate, parameter_count
+from densenet_efficient.memory.estimate import VARIANTS, Estimate, parameter_count, smallest_side
 from densenet_efficient.training.config import Config
 from tests.support import needs_native
 
@@ -118,6 +118,16 @@ def test_the_formula_counts_every_parameter(settings, dims):
     }
     with torch.device("meta"):
         assert parameter_count(network) == sum(p.numel() for p in DenseNet(**network).parameters())
+
+
+@pytest.mark.parametrize("small_inputs", [True, False])
+def test_the_formula_knows_the_smallest_images(small_inputs):
+    network = Config(depth=10, small_inputs=small_inputs).architecture(2, 1)
+    model, one, two = DenseNet(**network).eval(), *(smallest_side(network, n) for n in (1, 2))
+    maps = [model.forward_features(torch.zeros(1, 1, n, n)) for n in (one, two - 1, two)]
+    assert [x.shape[-1] for x in maps] == [1, 1, 2]
+    with pytest.raises(ValueError, match="too small"):
+        model(torch.zeros(1, 1, one - 1, one - 1))
 
 
 NAMES = dict(zip(VARIANTS, ("plain", "torchvision-checkpoint", "efficient", "efficient-recompute")))
