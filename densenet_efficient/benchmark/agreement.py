@@ -56,7 +56,7 @@ def _ragged(growth: int, *blocks: int, **more: object) -> Mapping[str, Any]:
 
 
 def cases(scale: str) -> list[Case]:
-    """For an "accelerator", a "cpu", or Triton's far slower "interpreter"."""
+    """The cases for an "accelerator", a "cpu", or Triton's far slower "interpreter"."""
     if scale == "interpreter":
         return [Case("ragged", _ragged(3, 1, 1), (2, 3, 5, 3), repeats=2)]
     gpu = scale == "accelerator"
@@ -113,7 +113,7 @@ def compare(
 
 @contextmanager
 def _strictly(tf32: bool) -> Iterator[None]:
-    """With repeatable kernels, and new memory full of NaN so that reading it shows."""
+    """Use deterministic kernels, and fill new memory with NaN so that reading it shows."""
     before = torch.are_deterministic_algorithms_enabled()
     lenient = torch.is_deterministic_algorithms_warn_only_enabled()
     torch.use_deterministic_algorithms(True, warn_only=True)
@@ -129,7 +129,7 @@ def _strictly(tf32: bool) -> Iterator[None]:
 
 
 def _draw(case: Case) -> tuple[nn.Module, Tensor]:
-    """On the CPU, so that every device gets the same numbers."""
+    """Draw a model and its input on the CPU, so that every device gets the same numbers."""
     torch.manual_seed(0)
     model = DenseNet(**case.network).train(case.training)
     with torch.no_grad():
@@ -170,6 +170,6 @@ def _step(model: nn.Module, x: Tensor, precision: str = "float32") -> Results:
 
 
 def _distance(actual: Tensor, expected: Tensor) -> float:
-    """Relative, and infinite rather than NaN."""
+    """The relative error, which is infinite where it would be NaN."""
     actual, expected = actual.double(), expected.double()
     return ((actual - expected).norm() / expected.norm()).nan_to_num(math.inf, math.inf).item()

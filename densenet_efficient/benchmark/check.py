@@ -31,7 +31,7 @@ def scale_of(backend: str, device: torch.device) -> str:
 
 
 def examine(backend: str, device: torch.device) -> Json:
-    """In a process of its own, which a broken kernel may kill."""
+    """Test and time a backend in a process of its own, since a broken kernel may kill that."""
     if reason := unavailable(backend, device):
         return {"status": "unavailable", "reason": reason}
     try:
@@ -78,7 +78,7 @@ def _types(device: torch.device) -> list[str]:
 
 
 def _timed_types(device: torch.device, scale: str) -> list[str]:
-    """On a CPU, bfloat16 only where it has instructions for that, as with Intel's AMX."""
+    """A CPU is timed in bfloat16 only if it has instructions for that, such as Intel's AMX."""
     has = torch.cpu.get_capabilities()
     fast = scale == "cpu" and any(has.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
     return _types(device) if fast or scale == "accelerator" else ["float32"]
@@ -92,12 +92,12 @@ def _workloads(scale: str) -> dict[str, Workload]:
 
 
 def _costs(backend: str, device: torch.device, scale: str) -> Iterator[Json]:
-    """A training step beside its peers', in rounds that take turns."""
+    """The time and memory of a training step on this backend, and on its peers."""
     backends = [backend, "torch"] if backend == "triton" else [backend]
     for title, workload in _workloads(scale).items():
         for precision in _timed_types(device, scale):
             workload = workload._replace(precision=precision, device=str(device))
-            steps = {row: Contender("efficient", workload, backend=row) for row in backends}
+            steps = {row: Contender(f"efficient-{row}", workload) for row in backends}
             steps |= {row: Contender(row, workload) for row in PEERS}
             yield {
                 "workload": f"{title}, {'x'.join(map(str, workload.input_size))}",
@@ -111,7 +111,7 @@ def _costs(backend: str, device: torch.device, scale: str) -> Iterator[Json]:
 
 
 def faster_types(triton: Json) -> list[str]:
-    """Those in which Triton, being exact, beat the torch backend on every workload."""
+    """The precisions in which Triton was exact and beat the torch backend on every workload."""
     verdicts: dict[str, bool] = {}
     for cost in triton["costs"] if triton["status"] == "agrees" else []:
         faster = cost["seconds"]["triton"] < cost["seconds"]["torch"]

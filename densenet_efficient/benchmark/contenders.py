@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .._device import autocast, memory_format
 from ..frozen.freeze import freeze
-from ..kernels.selection import use_backend
+from ..kernels.selection import BACKENDS, use_backend
 from ..models.densenet import DenseNet
 from ..models.presets import Architecture
 from . import runtimes
@@ -59,17 +59,16 @@ def default_names(workload: Workload) -> list[str]:
 
 
 def inference_names(workload: Workload) -> list[str]:
-    """A runtime that is not installed gets a row that says so."""
+    """Those for --inference. A runtime that is not installed gets a row that says so."""
     return [FROZEN, *default_names(workload)[:2], *RUNTIMES]
 
 
 class Contender:
     """A network with its batch. A call makes a step, returns the loss and leaves no gradient."""
 
-    def __init__(
-        self, name: str, workload: Workload, channels_last: bool = True, backend: str | None = None
-    ) -> None:
-        self.workload, self.backend = workload, "torch" if name == "efficient-torch" else backend
+    def __init__(self, name: str, workload: Workload, channels_last: bool = True) -> None:
+        """A `name` that ends in a backend's, as "efficient-torch" does, forces that backend."""
+        self.workload, self.backend = workload, name.rpartition("-")[2]
         self.model = build(name, workload.architecture).to(workload.device).train(workload.training)
         generator, classes = torch.Generator().manual_seed(0), workload.architecture["num_classes"]
         self.images = torch.randn(workload.input_size, generator=generator).to(workload.device)
@@ -90,7 +89,7 @@ class Contender:
     def __call__(self) -> Tensor:
         workload = self.workload
         with (
-            use_backend(self.backend) if self.backend else nullcontext(),
+            use_backend(self.backend) if self.backend in BACKENDS else nullcontext(),
             torch.set_grad_enabled(workload.training),
             autocast(self.images.device, workload.precision),
         ):
@@ -108,10 +107,10 @@ class Contender:
 
 @torch.random.fork_rng(devices=[])
 def build(name: str, arguments: Architecture) -> nn.Module:
-    library, _, variant = name.partition("-")
+    library, *options = name.split("-")
     torch.default_generator.manual_seed(0)
     ours = DenseNet(
-        **arguments, efficient=library == "efficient", recompute_bottleneck=variant == "recompute"
+        **arguments, efficient=library == "efficient", recompute_bottleneck="recompute" in options
     )
     if library in (*_OWN, *RUNTIMES):
         return ours
@@ -121,13 +120,13 @@ def build(name: str, arguments: Architecture) -> nn.Module:
     if library == "torchvision":
         from torchvision.models import DenseNet as Torchvision
 
-        peer = Torchvision(growth, blocks, stem, 4, 0, classes, variant == "checkpoint")
+        peer = Torchvision(growth, blocks, stem, 4, 0, classes, "checkpoint" in options)
         if arguments.get("spatial_dims", 2) != 2:
             return _with_blocks_of(peer, ours)
     elif library == "timm":
         from timm.models.densenet import DenseNet as Timm
 
-        peer = Timm(growth, blocks, classes, memory_efficient=variant == "checkpoint")
+        peer = Timm(growth, blocks, classes, memory_efficient="checkpoint" in options)
     else:
         from monai.networks.nets.densenet import DenseNet as Monai
 

@@ -111,14 +111,12 @@ def _cost(name: str, args: Sequence, written: object) -> tuple[int, int]:
         passes = [(grad, weight, x), (grad, x, weight), (grad,)]
         return sum(wanted), _bytes([tensors for tensors, runs in zip(passes, wanted) if runs])
     read = [argument for place, argument in enumerate(args) if place != UNREAD.get(name)]
-    if name.startswith("_foreach_"):
-        return math.ceil(len(args[0]) / TENSORS_PER_LAUNCH), _bytes([read, args[0]])
     launches = 2 if name == "split_with_sizes_copy" else 1  # which uploads its table first
-    if name in ("cat", "stack"):
+    if name in ("cat", "stack") or name.startswith("_foreach_"):
         launches = math.ceil(len(args[0]) / TENSORS_PER_LAUNCH)
     elif name.startswith(("native_batch_norm", "batch_norm")):
         launches = _norm_launches(name, args)
-    return launches, _bytes([read, written])
+    return launches, _bytes([read, args[0] if name.startswith("_foreach_") else written])
 
 
 def _reread(name: str, args: Sequence) -> int:
@@ -143,10 +141,8 @@ class Step:
     """A training step of one of `ROWS`, which runs on CPU tensors what it would on a GPU."""
 
     def __init__(self, row: str, workload: Workload, recompute: bool = False) -> None:
-        name, backend = row, None
-        if row in BACKENDS:
-            name, backend = "efficient-recompute" if recompute else "efficient", row
-        self.contender = Contender(name, workload, backend=backend)
+        ours = "efficient-recompute" if recompute else "efficient"
+        self.contender = Contender(f"{ours}-{row}" if row in BACKENDS else row, workload)
 
     def __call__(self, on_launch: Callable[[Launch], None] = lambda _: None) -> None:
         with use_route("fused"), as_on_accelerator.set(True), dry_run.set(on_launch):

@@ -74,7 +74,7 @@ def _measure(step: Estimate, budget: int) -> Line:
 
 
 def _deepened(step: Estimate, layers: int) -> Estimate:
-    """Its largest block has that many layers, and the others keep their proportions."""
+    """The step with `layers` in its largest block, and the other blocks in proportion."""
     blocks = step.network["block_config"]
     scaled = [max(1, round(block * layers / max(blocks))) for block in blocks]
     return step._replace(network={**step.network, "block_config": scaled})

@@ -81,7 +81,7 @@ def take_turns(
 def median_seconds(
     steps: Mapping[str, Callable[[], object]], device: torch.device, rounds: int
 ) -> dict[str, float]:
-    """After a round that warms up."""
+    """Each step's median, leaving out a first round that warms up."""
     return {k: statistics.median(s[1:]) for k, s in take_turns(steps, device, 1 + rounds).items()}
 
 

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError, reading
-from ..interop.unpickling import Restorable, RestrictedUnpickler
+from ..interop.unpickling import RestrictedUnpickler
 
 
-class _Dtype(Restorable):
+class _Dtype:
     def __init__(self, code: Any, *_: object) -> None:
         if not re.fullmatch(r"[iuf][1248]", code := _plain(code)):
             raise InputError(f"an array of type {code!r}")
@@ -25,7 +25,7 @@ class _Dtype(Restorable):
         self.dtype = self.dtype.newbyteorder(_plain(state[1]))
 
 
-class _Array(Restorable):
+class _Array:
     def __init__(self, *_: object) -> None:
         self.array = np.empty(0)
 
@@ -59,6 +59,10 @@ class _Unpickler(RestrictedUnpickler):
         if (name := name.replace("numpy._core.", "numpy.core.")) not in _STAND_INS:
             raise InputError(name)
         return _STAND_INS[name]
+
+    def restore(self, target: object, state: Any) -> None:
+        if isinstance(target, (_Dtype, _Array)):
+            target.restore(state)
 
 
 def read_pickle(content: bytes, where: Path) -> dict[str, Any]:

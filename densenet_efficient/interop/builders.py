@@ -74,7 +74,7 @@ def _build(name: str, weights: Pretrained, progress: bool, kwargs: dict[str, Any
 
 
 def _initialise_as_torchvision(model: DenseNet) -> None:
-    """It draws what torchvision draws, in that order, so one seed gives both the same weights."""
+    """Draw what torchvision draws, in its order, so that one seed gives both the same weights."""
     convs = [module for name, module in model.named_modules() if re.search(r"\.conv\d?$", name)]
     for module in (*convs, model.classifier):
         if isinstance(module, (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)):
@@ -108,7 +108,7 @@ def _file(name: str, weights: Pretrained, progress: bool) -> Path:
 
 
 def _download(url: str, progress: bool) -> Path:
-    """Into torchvision's cache. Its own function would go on to call torch.load."""
+    """Download into torchvision's cache. Its own function would go on to call torch.load."""
     path = Path(torch.hub.get_dir(), "checkpoints", Path(urlparse(url).path).name)
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)

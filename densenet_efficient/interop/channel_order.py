@@ -19,7 +19,7 @@ _TRUNK = r"(conv0|norm[05]|denseblock\d+|transition\d+)\."
 
 
 def order_in_statistics(state: Mapping[str, Tensor]) -> Order | None:
-    """What training left behind, or None if it left nothing.
+    """The order that the running statistics show, or None if they show none.
 
     A layer's first norm sees the channels that the one before saw, and so has the same running
     statistics for them: at its start if new channels go last, and at its end if they go first.

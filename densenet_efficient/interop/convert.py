@@ -128,7 +128,7 @@ def _may_fuse(module: nn.Module) -> bool:
 
 
 class _Conversion:
-    """Tries blocks on the example. Only `apply_the_best` leaves the model changed."""
+    """Tries conversions on the example. Only `apply_the_best` leaves the model changed."""
 
     def __init__(self, model: nn.Module, example: Example, recompute: bool | None) -> None:
         self.model, self.example, self.recompute = model, example, recompute
@@ -213,7 +213,7 @@ def _names(model: nn.Module, modules: set[nn.Module]) -> str:
 
 
 def _leaner(blocks: Blocks) -> Iterator[Blocks]:
-    """Slower ways to convert them: each block, and then each group, keeps only its inputs."""
+    """Slower conversions, in which each block, and then each group, keeps only its inputs."""
     if any(block.unfusable for block in blocks):
         yield [block._replace(lean="inputs") for block in blocks]
     if any(block.group is not None for block in blocks):

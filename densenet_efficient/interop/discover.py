@@ -32,7 +32,7 @@ _HOOKED = "it has hooks"
 class _Call:
     module: nn.Module
     parent: "_Call | None"
-    input: Tensor | None = None  # a blank like its argument, if that is one tensor
+    input: Tensor | None = None  # zeros like its argument, if that is one tensor
     autocast: torch.dtype | None = None
     children: list["_Call"] = field(default_factory=list)
     cats: int = 0  # made by it and by all that it calls
@@ -63,7 +63,7 @@ class Block(NamedTuple):
 
 
 def discover(model: nn.Module, run: Callable[[], object]) -> list[Block]:
-    """The blocks of classes that the package does not know."""
+    """Call `run`, and return the dense blocks whose classes the package does not know."""
     watcher = _Watcher(_Call(model, None))
     with Snapshot([model], list(model.parameters())), ExitStack() as hooks:
         for module in model.modules():
@@ -181,6 +181,8 @@ def _groups(scopes: list[_Call], stock: Iterable[_Call]) -> dict[_Call, nn.Modul
 
 
 class _Watcher(OwnMode):
+    """Notes the tree of module calls, and which tensors each concatenation joins."""
+
     def __init__(self, root: _Call) -> None:
         super().__init__()
         self.root = self.call = root

@@ -53,7 +53,7 @@ def is_spare_buffer(name: str) -> bool:
 
 
 def respelled(state: Mapping[str, T]) -> dict[str, T]:
-    """Under torchvision's names, for networks that are laid out as its is."""
+    """The state dict under torchvision's names, if its network is laid out as torchvision's."""
     names = list(state)
     for pattern, replacement in _SPELLINGS:
         names = [pattern.sub(replacement, name) for name in names]
@@ -79,7 +79,7 @@ def cifar_networks(keys: Collection[str]) -> dict[str, Order | None]:
 
 
 def from_cifar(state: Mapping[str, T], root: str) -> dict[str, T]:
-    """With torchvision's names for the keys under `root`."""
+    """The state dict with torchvision's names for the keys under `root`."""
     norm = "bn" if f"{root}bn.weight" in state else "bn1"
     head = "fc" if f"{root}fc.weight" in state else "linear"
     ends = {"conv1": "features.conv0", norm: "features.norm5", head: "classifier"}

@@ -87,7 +87,7 @@ def _keys_of(
 
 
 def most_usual(candidates: list[Candidate]) -> Candidate | None:
-    """The one under the most usual keys, from where their places part."""
+    """The candidate under the most usual keys, leaving out the first keys that all share."""
     levels = zip(*(c.place for c in candidates))
     shared = len(list(takewhile(lambda keys: len(set(keys)) == 1, levels)))
     usual = [c for c in candidates if set(c.place[shared:]) <= set(_USUAL_KEYS)]
@@ -95,7 +95,7 @@ def most_usual(candidates: list[Candidate]) -> Candidate | None:
 
 
 def dicts_of_tensors(source: object) -> Iterator[tuple[tuple[str, ...], dict[str, Tensor], bool]]:
-    """Each with the keys that lead to it, and whether it was taken from a pickled model."""
+    """Every dict of tensors, the keys that lead to it, and whether it is a pickled model's."""
     queue: deque[tuple[tuple[str, ...], object]] = deque([((), source)])
     seen = {id(source): source}  # a pickled dict can contain itself
     letters = 0

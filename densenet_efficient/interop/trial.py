@@ -34,7 +34,7 @@ class Example(NamedTuple):
         return cls(tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,), {})
 
     def run(self, model: nn.Module) -> object:
-        """On copies, which the model may overwrite."""
+        """Call the model on copies of the inputs, since it may overwrite them."""
         args, kwargs = map_tensors(lambda x: x.clone(), (self.args, self.kwargs))
         return model(*args, **kwargs)
 
@@ -49,7 +49,7 @@ class Outcome(NamedTuple):
 
 
 def trial(model: nn.Module, example: Example, nudged: bool = False) -> Outcome:
-    """With `nudged`, on inputs that differ by rounding, to show how much that matters."""
+    """Run one step. `nudged` changes the inputs by a rounding error, to show what that does."""
     source = torch.Generator().manual_seed(0)
     said: list[tuple[str, str, str | None]] = []
 
@@ -100,7 +100,7 @@ def trial(model: nn.Module, example: Example, nudged: bool = False) -> Outcome:
 
 
 def _stand_in_parameters(model: nn.Module, undo: ExitStack) -> None:
-    """They share the real ones' values, but not their gradients or hooks. A Snapshot undoes it."""
+    """Swap in parameters with the same values but no gradients or hooks. A Snapshot swaps back."""
     stand_ins: dict[Tensor, nn.Parameter] = {}
     for real in model.parameters():
         stand_ins[real] = nn.Parameter(real.detach(), real.requires_grad)
@@ -111,7 +111,7 @@ def _stand_in_parameters(model: nn.Module, undo: ExitStack) -> None:
 
 
 def _outputs(result: object) -> list[Tensor]:
-    """Also those that an object holds, as a distribution does."""
+    """The tensors in a result, or else among its attributes, as a distribution has them."""
     found = list(tensors_in(result)) or list(tensors_in(getattr(result, "__dict__", ())))
     return [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in found]
 
@@ -137,7 +137,7 @@ def difference(
 
 
 def _errors(ours: Outcome, theirs: Outcome, gradients: bool) -> dict[str, float]:
-    """A gradient that cancels to nothing, as a bias's before a norm does, is judged by the rest."""
+    """Relative errors. A gradient that cancels to zero is measured against the others' size."""
     actual, expected = (each.gradients if gradients else each.values for each in (ours, theirs))
     sizes = {name: _norm(x) for name, x in expected.items()}
     count = sum(x.numel() for x in expected.values())

@@ -11,13 +11,6 @@ from collections.abc import Callable
 from typing import Any
 
 
-class Restorable:
-    """A stand-in that takes the state of the object that it stands for."""
-
-    def restore(self, state: Any) -> None:
-        raise NotImplementedError
-
-
 class RestrictedUnpickler(pickle._Unpickler):
     # pickle's own, which its type stubs leave out
     stack: list[Any]
@@ -25,7 +18,7 @@ class RestrictedUnpickler(pickle._Unpickler):
     pop_mark: Callable[[], list[object]]
 
     def __init__(self, stream: io.BytesIO, encoding: str) -> None:
-        """The stream is in memory because a file allocates whatever length is asked of it."""
+        """`stream` is in memory, because reading a file allocates whatever length is asked for."""
         super().__init__(stream, encoding=encoding, errors="replace")
 
     def stand_in(self, name: str) -> object:
@@ -33,9 +26,8 @@ class RestrictedUnpickler(pickle._Unpickler):
         raise NotImplementedError
 
     def restore(self, target: object, state: object) -> None:
-        """pickle would set any attribute of any object here, a stand-in's class included."""
-        if isinstance(target, Restorable):
-            target.restore(state)
+        """Give a stand-in its state. pickle would set any attribute of any object here."""
+        raise NotImplementedError
 
     def find_class(self, module: str, name: str) -> object:
         return self.stand_in(f"{module}.{name}")

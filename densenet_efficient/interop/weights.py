@@ -149,7 +149,7 @@ class _Loader:
         return [f"{note}. The rest was loaded"] if spare else []
 
     def notes_on_head(self) -> list[str]:
-        """A head may have any name, and may have been saved as a state dict of its own."""
+        """List what may be the source's head, which can have any name or its own state dict."""
         matrices = [
             f"{'.'.join([*place, key])} {tuple(tensor.shape)}"
             for place, tensors, _ in dicts_of_tensors(self.contents.value)

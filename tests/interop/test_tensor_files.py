@@ -228,6 +228,14 @@ def test_a_storage_that_lies(refuses, zipped):
     refuses(repacked(content, **{"data.pkl": lie}) if zipped else lie(content), f"{2**47} bytes")
 
 
+def test_a_storage_that_is_left_out(refuses):
+    """Its tensor must not come back blank."""
+    refuses(repacked(saved(torch.ones(3)), **{"data/0": lambda _: b""}), "lacks the 12 bytes")
+    content = saved(torch.ones(3), zipped=False)
+    keys = content.rindex(b"\x80\x02]")
+    refuses(content[:keys] + pickle.dumps([], 2), "lacks the 12 bytes")
+
+
 @pytest.mark.parametrize(
     "opcode", [b"B", b"X", b"T", b"\x8b", b"\x8d", b"\x8e", b"\x95", b"\x96", b"Nr"]
 )
