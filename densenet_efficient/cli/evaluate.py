@@ -3,18 +3,17 @@
 import argparse
 import math
 import statistics
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from .._files import write_atomically
-from .._text import Cell, printable, table, to_csv, warn
+from .._text import Cell, printable, table, warn
 from ..data.examples import UNKNOWN
 from ..errors import InputError, RunError
 from ..inference.evaluation import Evaluation, evaluate
 from ..inference.figures import Figure, Key, figures
 from ..inference.pictures import scores_picture
 from ..inference.trained import TrainedModel
-from ..training.metrics import Scores
 from .keys import add_keys, given_keys
 from .options import add_run_arguments, check_output, open_run, write_csv
 
@@ -31,7 +30,7 @@ _TEXTS = {
 _TITLES = {"auroc": "AUROC", "average_precision": "average precision"}
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 
-Table = tuple[Sequence[str], list[list[Cell]]]
+Table = tuple[list[str], list[list[Any]]]  # the header and the rows
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,10 +54,8 @@ def run(args: argparse.Namespace) -> int:
     opened = [open_run(path, args) for path in args.runs]  # all are checked before any is scored
     first = opened[0].spec
     for trained in opened:
-        if (set(trained.spec.classes), trained.spec.multi_label) != (
-            set(first.classes),
-            first.multi_label,
-        ):
+        spec = trained.spec
+        if set(spec.classes) != set(first.classes) or spec.multi_label != first.multi_label:
             raise InputError(f"{args.runs[0]} and {trained.folder.path} have different classes")
         if args.plot:
             check_output("--plot", args.plot, trained.folder, args.plot.suffix.lower())
@@ -72,34 +69,33 @@ def run(args: argparse.Namespace) -> int:
     results = [evaluate(trained, given, written) for trained in opened]
     lines = [("data", what) for what in dict.fromkeys(x.what for x in results)]
     for trained, x in zip(opened, results):
-        lines += [("picture", str(path)) for path in _draw(trained, x.scores, x.what, args.plot)]
+        lines += [("picture", str(path)) for path in _draw(trained, x, args.plot)]
     if len(results) > 1:
         header, rows = _side_by_side(args.runs, results)
-        cells = [[str(name), *(_shown(name, value) for value in values)] for name, *values in rows]
-        shown = header
+        cells = [[name, *(_shown(name, value) for value in values)] for name, *values in rows]
     else:
         found = figures(results[0].scores, results[0].thresholds, results[0].groups)
         lines += _summary(results[0], found)
-        header, rows, shown, cells = _details(results[0], found)
+        header, rows = _by_output(results[0], found)
+        cells = [[*map(_shown, header, row)] for row in rows]
 
     if args.predictions:
-        write_csv(args.predictions, to_csv(*_predictions(args.runs, results)))
+        write_csv(args.predictions, *_predictions(args.runs, results))
     if args.csv:
-        write_csv(args.csv, to_csv(header, rows))
+        write_csv(args.csv, *_with_interval_columns(header, rows))
     if "-" not in (args.csv, args.predictions):
         for label, text in lines:
             print(f"{label:12} {printable(text)}")
-        print("\n" + table(shown, cells, "<" + ">" * len(shown)))
+        print("\n" + table(header, cells, "<" + ">" * len(header)))
     return 0
 
 
-def _draw(trained: TrainedModel, scores: Scores, what: str, asked: Path | None) -> list[Path]:
-    path = asked or (trained.folder.roc if scores.multi_label else trained.folder.confusion)
-    title = f"{trained.folder.path.resolve().name}: {scores.count:,} {what}"
+def _draw(trained: TrainedModel, result: Evaluation, asked: Path | None) -> list[Path]:
+    path = asked or (trained.folder.roc if trained.spec.multi_label else trained.folder.confusion)
+    title = f"{trained.folder.path.resolve().name}: {result.scores.count:,} {result.what}"
+    picture = scores_picture(result.scores, result.classes, title, path.suffix[1:].lower())
     try:
-        write_atomically(
-            path, scores_picture(scores, trained.spec.classes, title, path.suffix[1:].lower())
-        )
+        write_atomically(path, picture)
     except RunError as error:
         if asked:
             raise
@@ -111,7 +107,7 @@ def _draw(trained: TrainedModel, scores: Scores, what: str, asked: Path | None) 
 def _summary(result: Evaluation, found: dict[Key, Figure]) -> list[tuple[str, str]]:
     groups, count = len(set(result.groups)), result.scores.count
     lines = [("images", str(count))]
-    lines += [(name, _with_interval(name, x)) for (name, at), x in found.items() if at is None]
+    lines += [(name, _shown(name, x)) for (name, at), x in found.items() if at is None]
     drawn = f"{groups:,} groups" if groups < count else "the images"
     lines.append(("intervals", f"95%, by a bootstrap over {drawn}"))
     if result.thresholds:
@@ -120,31 +116,25 @@ def _summary(result: Evaluation, found: dict[Key, Figure]) -> list[tuple[str, st
     return lines
 
 
-def _details(
-    result: Evaluation, found: dict[Key, Figure]
-) -> tuple[list[str], list[list[Cell]], list[str], list[list[str]]]:
-    """A row for each output: the header and rows of the CSV, and then those to print."""
-    scores = result.scores
+def _by_output(result: Evaluation, found: dict[Key, Figure]) -> Table:
+    scores, names = result.scores, [name for name, at in found if at == 0]
     if scores.multi_label:
-        start = ["finding", "known", "positive"]
+        header = ["finding", "known", "positive", *names]
         counts = [(int((x != UNKNOWN).sum()), int((x == 1).sum())) for x in scores.labels.T]
     else:
-        start, counts = ["class", "images", "wrong"], scores.by_class()
-    names = [name for name, at in found if at == 0]
-    header = start + [name + end for name in names for end in ("", "_low", "_high")]
-    rows: list[list[Cell]] = [
-        [output, *counts[at], *(x for name in names for x in found[name, at])]
-        for at, output in enumerate(result.classes)
-    ]
-    cells = [
-        [*map(str, row[:3]), *(_with_interval(name, found[name, at]) for name in names)]
-        for at, row in enumerate(rows)
-    ]
-    last = ["threshold"] if result.thresholds else []
-    for row, shown, threshold in zip(rows, cells, result.thresholds or ()):
-        row.append(threshold)
-        shown.append("-" if threshold is None else f"{threshold:.4g}")
-    return header + last, rows, start + names + last, cells
+        header, counts = ["class", "images", "wrong", *names], scores.by_class()
+    rows: list[list[Any]] = []
+    for at, output in enumerate(result.classes):
+        threshold = [result.thresholds[at]] if result.thresholds else []
+        rows.append([output, *counts[at], *(found[name, at] for name in names), *threshold])
+    return header + (["threshold"] if result.thresholds else []), rows
+
+
+def _with_interval_columns(header: list[str], rows: list[list[Any]]) -> Table:
+    """In a file, a figure's interval takes two more columns."""
+    ends = (("", "_low", "_high") if isinstance(x, Figure) else ("",) for x in rows[0])
+    spread = [[y for x in row for y in (x if isinstance(x, Figure) else [x])] for row in rows]
+    return [name + end for name, own in zip(header, ends) for end in own], spread
 
 
 def _side_by_side(runs: list[Path], results: list[Evaluation]) -> Table:
@@ -155,21 +145,21 @@ def _side_by_side(runs: list[Path], results: list[Evaluation]) -> Table:
         for (name, at), figure in figures(result.scores, result.thresholds).items():
             title = name if at is None else f"{_TITLES.get(name, name)} {result.classes[at]}"
             columns[-1][title] = figure.value
-    rows: list[list[Cell]] = []
+    rows = []
     for name in dict.fromkeys(name for column in columns for name in column):
         values = [column.get(name) for column in columns]
         known = [value for value in values if value is not None and math.isfinite(value)]
         whole = len(known) == len(values)
         spread = [statistics.fmean(known), statistics.stdev(known)] if whole else [None, None]
         rows.append([name, *values, *spread])
-    return ("metric", *map(str, runs), "mean", "std"), rows
+    return ["metric", *map(str, runs), "mean", "std"], rows
 
 
 def _predictions(runs: list[Path], results: list[Evaluation]) -> Table:
     """Several runs get a column that names them, and the first one's order of outputs."""
     names, multi_label = results[0].classes, results[0].scores.multi_label
     header = ["file", *(names if multi_label else ["label"]), *(f"probability_{x}" for x in names)]
-    rows: list[list[Cell]] = []
+    rows = []
     for run, result in zip(runs, results):
         order, scores = [result.classes.index(name) for name in names], result.scores
         chances = scores.probabilities[:, order].tolist()
@@ -182,14 +172,11 @@ def _predictions(runs: list[Path], results: list[Evaluation]) -> Table:
     return header + (["run"] if runs[1:] else []), rows
 
 
-def _with_interval(name: str, figure: Figure) -> str:
-    value, low, high = (_shown(name, x) for x in figure)
-    return value if figure.low is None else f"{value} ({low} to {high})"
-
-
-def _shown(name: Cell, value: Cell) -> str:
+def _shown(name: str, value: Cell | Figure) -> str:
+    if isinstance(value, Figure):
+        middle, low, high = (_shown(name, x) for x in value)
+        return middle if value.low is None else f"{middle} ({low} to {high})"
     if not isinstance(value, float):
         return "-" if value is None else str(value)
-    if name == "images":
-        return f"{value:.0f}"
-    return f"{value:.2%}" if "error" in str(name).split()[:2] else f"{value:.4f}"
+    usual = ".2%" if "error" in name.split()[:2] else ".4f"
+    return format(value, {"images": ".0f", "threshold": ".4g"}.get(name, usual))

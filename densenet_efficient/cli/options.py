@@ -2,11 +2,12 @@
 
 import argparse
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from .._device import pick_device
 from .._files import write_atomically
-from .._text import csv_bytes
+from .._text import Cell, csv_bytes, to_csv
 from ..errors import InputError
 from ..inference.trained import TrainedModel
 from ..training.config import parse_value
@@ -43,7 +44,8 @@ def check_output(flag: str, path: Path, folder: RunFolder, suffix: str) -> None:
         raise InputError(f"{flag} {path} would replace another kind of file; choose a new name")
 
 
-def write_csv(target: str, text: str) -> None:
+def write_csv(target: str, header: Sequence[str], rows: list[list[Cell]]) -> None:
+    text = to_csv(header, rows)
     if target == "-":
         sys.stdout.write(text)
     else:

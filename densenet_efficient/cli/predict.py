@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from .._files import write_atomically
-from .._text import Cell, table, to_csv, warn
+from .._text import Cell, table, warn
 from ..data.listing import EXTENSIONS, Lister
 from ..data.sheet import Sheet, fold
 from ..data.sources import is_table
@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
                 rows[-1].append(str(target))
     header = ("file", "rank", "label", "probability", "heatmap")[: 5 if args.heatmaps else 4]
     if args.csv:
-        write_csv(args.csv, to_csv(header, rows))
+        write_csv(args.csv, header, rows)
     else:
         cells = ([f"{x:.4f}" if isinstance(x, float) else str(x) for x in row] for row in rows)
         print(table(header, cells, "<><><"))

@@ -57,23 +57,19 @@ def confusion_matrix(scores: Scores, classes: list[str]) -> "Figure":
 
 def roc_curves(scores: Scores, classes: list[str]) -> "Figure":
     from matplotlib.figure import Figure
-    from matplotlib.lines import Line2D
     from sklearn.metrics import roc_curve
 
     figure = Figure(figsize=(9, 6), layout="constrained")
     axes = figure.subplots()
     axes.plot([0, 1], [0, 1], color="lightgrey")
-    lines: list[Line2D] = []
-    labels = []
-    for name, known, auroc in zip(classes, scores.known(), scores.aurocs):
-        if known:
-            style = ("-", "--", ":")[len(lines) // 10 % 3]
-            lines += axes.plot(*roc_curve(*known)[:2], color=f"C{len(lines)}", linestyle=style)
-            labels.append(f"{auroc:.3f}  {name}")
+    scored = [(name, xy, x) for name, xy, x in zip(classes, scores.known(), scores.aurocs) if xy]
+    for index, (name, known, auroc) in enumerate(scored):
+        style = ("-", "--", ":")[index // 10 % 3]
+        axes.plot(*roc_curve(*known)[:2], style, color=f"C{index}", label=f"{auroc:.3f}  {name}")
     axes.set(xlabel="false positive rate", ylabel="true positive rate", aspect="equal")
-    if 0 < len(lines) <= 30:
+    if 0 < len(scored) <= 30:
         title = f"AUROC, mean {scores.auroc:.3f}"
-        axes.legend(lines, labels, title=title, loc="upper left", bbox_to_anchor=(1.02, 1))
+        axes.legend(title=title, loc="upper left", bbox_to_anchor=(1.02, 1))
     return figure
 
 

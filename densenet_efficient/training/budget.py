@@ -18,30 +18,27 @@ from .config import Config
 _USABLE = 0.8
 
 
-def check_weights_fit(config: Config, device: torch.device) -> None:
-    """By arithmetic alone, so that it is quick however large the network."""
-    (there_is, source), needed = _capacity(config, device), _estimate(config, device).fixed_bytes
-    if device.type == "cpu" and not config.memory_budget:
-        needed *= 2  # a checkpoint is put together in memory
-    if needed <= there_is:
-        return
-    depth = "block_config" if config.block_config else "depth"
-    usual = Config()
-    shallow = replace(config, block_config=None, depth=usual.depth)
-    narrow = replace(config, growth_rate=min(config.growth_rate, usual.growth_rate))
-    flag = depth if _parameters(shallow) < _parameters(narrow) else "growth_rate"
-    raise InputError(
-        f"--{flag} {as_text(getattr(config, flag))} gives {config.model_name} "
-        f"{_parameters(config):,} parameters. Training them takes {gib(needed)} whatever the "
-        f"batch, and {source} {gib(there_is)}. Lower --{flag}"
-    )
+def check_fits(config: Config, device: torch.device, images: int) -> None:
+    """Refuse what clearly cannot fit. It is arithmetic, and so quick however large the network.
 
-
-def check_step_fits(config: Config, device: torch.device, images: int) -> None:
-    """`images` is a process's share of a batch. Only what clearly cannot fit is refused."""
-    there_is, source = _capacity(config, device)
-    piece = math.ceil(images / config.accumulation_steps) if config.accumulation_steps else 1
+    `images` is a process's share of a batch, or 0 while their size is unknown.
+    """
     step = _estimate(config, device)
+    there_is, source = memory_of(device)[1] // _sharers(device), f"the memory of {device} is"
+    needed = step.fixed_bytes
+    if config.memory_budget:
+        there_is, source = int(config.memory_budget * 2**30), "--memory_budget is"
+    elif device.type == "cpu":
+        needed *= 2  # a checkpoint is put together in memory
+    if needed > there_is:
+        flag = _most_to_blame(config, device)
+        raise InputError(
+            f"--{flag} {as_text(getattr(config, flag))} gives {config.model_name} "
+            f"{parameter_count(step.network):,} parameters. Training them takes {gib(needed)} "
+            f"whatever the batch, and {source} {gib(there_is)}. Lower --{flag}"
+        )
+
+    piece = math.ceil(images / config.pieces) if config.accumulation_steps else min(images, 1)
     # At the activations' peak there may be no gradients yet.
     weights, image = step.fixed_bytes - step.weight_bytes, step.image_bytes
     if weights + 0.85 * piece * image <= there_is:
@@ -85,18 +82,17 @@ def fewest_pieces(
     return math.ceil(images / piece)
 
 
-def _capacity(config: Config, device: torch.device) -> tuple[int, str]:
-    if config.memory_budget:
-        return int(config.memory_budget * 2**30), "--memory_budget is"
-    return memory_of(device)[1] // _sharers(device), f"the memory of {device} is"
+def _most_to_blame(config: Config, device: torch.device) -> str:
+    """The key whose default would leave the fewest weights."""
+    shallow = replace(config, block_config=None, depth=Config.depth)
+    narrow = replace(config, growth_rate=min(config.growth_rate, Config.growth_rate))
+    if _estimate(shallow, device).weight_bytes < _estimate(narrow, device).weight_bytes:
+        return "block_config" if config.block_config else "depth"
+    return "growth_rate"
 
 
 def _sharers(device: torch.device) -> int:
     return max(1, integer_variable("LOCAL_WORLD_SIZE", 1)) if device.type == "cpu" else 1
-
-
-def _parameters(config: Config) -> int:
-    return parameter_count(config.architecture(2, config.in_channels or 3))
 
 
 def state_copies(config: Config) -> int:

@@ -16,13 +16,13 @@ from ..data.prepare import Data, load_data
 from ..errors import InputError, require
 from ..memory.estimate import smallest_side
 from ..routes.explain import explain
-from .budget import check_step_fits, check_weights_fit, fewest_pieces
+from .budget import check_fits, fewest_pieces
 from .checkpoint import Checkpoint
 from .config import Config, Settings, overlay
 from .distributed import Group, process_group
+from .fine_tuning import settings_of_weights, start_from_weights
 from .learner import Learner
 from .loop import Trainer
-from .network import settings_of_weights, start_from_weights
 from .objective import Objective
 from .resume import check_same_data, resume_notes, resumed_settings
 from .run_folder import RunFolder, claim
@@ -69,7 +69,7 @@ def _prepare(
         require("--tensorboard", "tensorboard")
     rank = group.local_rank if group.size > 1 else None
     device = group.gather(lambda: pick_device(config.device, rank))[group.rank]
-    group.gather(lambda: check_weights_fit(config, device))
+    group.gather(lambda: check_fits(config, device, 0))
 
     config, data = _load_everywhere(config, group)
     if len(data.train) < pieces:
@@ -86,7 +86,7 @@ def _prepare(
         config = replace(config, small_inputs=data.reader.size <= SMALL_IMAGE)
     batch = min(config.batch_size, len(data.train))
     share = math.ceil(batch / group.size)
-    group.gather(lambda: check_step_fits(config, device, share))
+    group.gather(lambda: check_fits(config, device, share))
 
     spec, data, notes = _spec(config, data), data.to(device), list(data.notes)
     if spec.image_size < (smallest := smallest_side(spec.architecture)):

@@ -1,4 +1,4 @@
-"""A run's network before its first step: the weights that it starts from."""
+"""Starting a run from `--weights`: a file, or another run."""
 
 from pathlib import Path
 
