@@ -243,7 +243,7 @@ class BlockPass:
                 x if x is None else self._checked(x, width, self.sum_dtype).contiguous()
                 for x in step.own[:4]
             ]
-            step.own = StepTensors(*vectors, *step.own[4:])
+            step.own = StepTensors._make((*vectors, *step.own[4:]))
             if (weight := step.own.conv_weight) is not None:
                 self._checked(weight, (self.spec.stem or step.spec).weight_size, weight.dtype)
 

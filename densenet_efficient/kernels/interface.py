@@ -29,7 +29,7 @@ def same_padding(size: Sequence[int], dilation: Sequence[int]) -> tuple[int, ...
 
 def three_axes(values: Sequence[int], fill: int = 1) -> tuple[int, ...]:
     """Kernels take a sequence or an image as a volume whose first axes have size 1."""
-    return (*[fill] * (3 - len(values)), *values)
+    return (fill, fill, fill, *values)[-3:]
 
 
 def in_memory(x: Tensor) -> Tensor:

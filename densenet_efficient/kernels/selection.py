@@ -9,7 +9,8 @@ import torch
 from .._setting import Setting
 from ..errors import InputError
 from .interface import LayerKernels
-from .native.backend import NativeBackend, announced_missing
+from .native import abi
+from .native.backend import NativeBackend
 from .torch_backend import TorchBackend
 from .triton import default as triton_default
 from .triton.backend import TritonBackend
@@ -60,7 +61,7 @@ def choose_backend(
             return "triton", f"{triton_default.COMMAND} found triton exact and faster here"
         if reason is None or device.type != "cpu":
             return "torch", f"not triton: {reason or triton_default.failure()}"
-    if reason := _refusal(NativeBackend, device, dtype, activations) or announced_missing():
+    if reason := _refusal(NativeBackend, device, dtype, activations) or abi.missing(announce=True):
         return "torch", f"not native: {reason}"
     return "native", "native is the fastest backend here"
 

@@ -96,8 +96,7 @@ def test_without_the_compiled_kernels(monkeypatch, tmp_path, content):
     if content:
         (tmp_path / f"lib_{abi.BUILDS[0]}.so").write_bytes(content)
     monkeypatch.setattr(abi, "FOLDER", tmp_path)
-    for cached in ("_open", "_survey"):
-        monkeypatch.setattr(abi, cached, getattr(abi, cached).__wrapped__)
+    monkeypatch.setattr(abi, "_survey", abi._survey.__wrapped__)
     abi.announce_missing.cache_clear()
     with pytest.warns(RuntimeWarning, match="half as fast.*reinstall") as notices:
         choice = explain(small(), images())[0]

@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._torch import constant_when_compiled
 from ..interface import three_axes
 
 BUILD_VARIABLE = "DENSENET_EFFICIENT_ISA"
@@ -34,7 +35,6 @@ _FUNCTIONS = (
     "stem_conv stem_filter_grad stem_pool stem_pool_backward pack run_frozen multiply_add "
     "layer_norm_second unit_rows matmul lstm lstm_backward"
 )
-_double, _index = struct.Struct("d").pack, struct.Struct("q").pack
 
 
 class Job(ctypes.Structure):
@@ -68,11 +68,7 @@ def new_job(
     return Job(batch, three_axes(shape), DTYPES[dtype], threads, _parallel_for(), sys.maxsize)
 
 
-@functools.cache
-def _open(build: str) -> ctypes.CDLL | None:
-    path = FOLDER / f"lib_{build}{'.dll' if sys.platform == 'win32' else '.so'}"
-    if not path.exists():
-        return None
+def _open(path: Path) -> ctypes.CDLL:
     library = ctypes.CDLL(str(path))
     for name in _FUNCTIONS.split():
         getattr(library, f"de_{name}").restype = c_int64
@@ -80,25 +76,32 @@ def _open(build: str) -> ctypes.CDLL | None:
 
 
 @functools.cache
-def _survey() -> tuple[tuple[str, ...], str]:
+def _survey() -> tuple[dict[str, ctypes.CDLL], str]:
     """The builds that can run here, and the reason to give if there are none."""
+    suffix = "dll" if sys.platform == "win32" else "so"
+    paths = {build: FOLDER / f"lib_{build}.{suffix}" for build in BUILDS}
+    if not paths[BUILDS[0]].exists():
+        return {}, "it was not compiled; install g++ or clang++, and reinstall the package"
     try:
-        first = _open(BUILDS[0])
-        if first is None:
-            return (), "it was not compiled; install g++ or clang++, and reinstall the package"
+        runnable = BUILDS[: _open(paths[BUILDS[0]]).de_cpu_level() + 1]
         _parallel_for()
-        return tuple(name for name in BUILDS[: first.de_cpu_level() + 1] if _open(name)), ""
+        return {build: _open(paths[build]) for build in runnable if paths[build].exists()}, ""
     except (OSError, AttributeError) as error:
-        return (), f"its library does not load ({error}); reinstall the package"
+        return {}, f"its library does not load ({error}); reinstall the package"
 
 
 def usable_builds() -> tuple[str, ...]:
     """The builds that were compiled and that this processor can run, the fastest last."""
-    return _survey()[0]
+    return tuple(_survey()[0])
 
 
-def missing() -> str | None:
-    return _survey()[1] or None
+@constant_when_compiled
+def missing(announce: bool = False) -> str | None:
+    """Why no build can run, if none can. `announce` is for a call that would have used one."""
+    reason = _survey()[1]
+    if reason and announce:
+        announce_missing()
+    return reason or None
 
 
 @functools.cache
@@ -122,29 +125,37 @@ def chosen_build() -> str:
 
 
 def library() -> ctypes.CDLL:
-    opened = _open(chosen_build())
-    assert opened is not None
-    return opened
+    return _survey()[0][chosen_build()]
 
 
-def _number(value: Tensor | int | None) -> int:
-    if not isinstance(value, Tensor):
-        return value or 0
-    if (address := value.data_ptr()) or value.numel() == 0:
-        return address
-    raise RuntimeError(f"a tensor of size {tuple(value.shape)} has had its storage freed")
+def _words(fields: Sequence[Any], out: list[int]) -> list[int]:
+    for field in fields:
+        if type(field) is int:
+            out.append(field)
+        elif isinstance(field, tuple):
+            _words(field, out)
+        elif isinstance(field, Tensor):
+            out.append(field.data_ptr())
+            if not out[-1] and field.numel():
+                raise RuntimeError(
+                    f"a tensor of size {tuple(field.shape)} has had its storage freed"
+                )
+        elif isinstance(field, float):
+            out += struct.unpack("q", struct.pack("d", field))
+        else:
+            out.append(field or 0)
+    return out
 
 
-def encode(field: Any) -> bytes:
+def encode(fields: Sequence[Any]) -> bytes:
     """A struct's bytes. The caller keeps alive the tensors that it points to."""
-    if isinstance(field, tuple):
-        return b"".join(map(encode, field))
-    return _double(field) if isinstance(field, float) else _index(_number(field))
+    words = _words(fields, [])
+    return struct.pack(f"{len(words)}q", *words)
 
 
 def prepare(arguments: Sequence[Any]) -> list[bytes | c_int64]:
     """As ctypes takes them. Structs go by reference."""
-    return [encode(x) if isinstance(x, tuple) else c_int64(_number(x)) for x in arguments]
+    return [encode(x) if isinstance(x, tuple) else c_int64(*_words([x], [])) for x in arguments]
 
 
 def invoke(library: ctypes.CDLL, name: str, job: Job, prepared: Sequence[object]) -> int:

@@ -9,7 +9,6 @@ from ctypes import CDLL
 import torch
 from torch import Tensor
 
-from ..._torch import constant_when_compiled
 from ..activations import KERNEL_KINDS, as_numbers
 from ..interface import Filter, Norm, Pending, Statistics, Window, in_memory, three_axes
 from ..torch_backend import TorchBackend
@@ -17,7 +16,7 @@ from . import abi
 from .layers import LAYER_KERNELS
 
 _LARGE_BYTES = 4 << 20
-_CHANNELS_LAST = {3: torch.contiguous_format, 4: torch.channels_last, 5: torch.channels_last_3d}
+_CHANNELS_LAST = {1: torch.contiguous_format, 2: torch.channels_last, 3: torch.channels_last_3d}
 
 
 # The structs of src/ that have these names.
@@ -33,11 +32,12 @@ def _pending(grad: Pending) -> tuple:
 
 def _filter(weight: Tensor, dilation: tuple[int, ...], dtype: torch.dtype) -> tuple:
     """Its first field is the weight, or a copy of it that the kernels can read."""
-    weight = weight.to(dtype)
-    if not weight.is_contiguous(memory_format=_CHANNELS_LAST[weight.dim()]):
-        weight = weight.contiguous()
-    strides = *weight.stride()[:2], 1 if weight.is_contiguous() else weight.shape[1]
-    return weight, strides, three_axes(weight.shape[2:]), three_axes(dilation)
+    if weight.dtype != dtype:
+        weight = weight.to(dtype)
+    _, tap_stride, *size = weight.shape
+    if weight.is_contiguous() or not weight.is_contiguous(memory_format=_CHANNELS_LAST[len(size)]):
+        weight, tap_stride = weight.contiguous(), 1
+    return weight, weight.stride()[:2], tap_stride, three_axes(size), three_axes(dilation)
 
 
 def norm_struct(norm: Norm) -> tuple:
@@ -55,14 +55,6 @@ def strided_struct(x: Tensor) -> tuple:
     return x, x.stride()
 
 
-@constant_when_compiled
-def announced_missing() -> str | None:
-    """`NativeBackend.missing`, for a call that would have run on it. The first says so."""
-    if reason := abi.missing():
-        abi.announce_missing()
-    return reason
-
-
 class NativeBackend(TorchBackend):
     """Its buffers are [tiles, channels, 64]."""
 
@@ -71,7 +63,6 @@ class NativeBackend(TorchBackend):
     _waiting: list[tuple] | None = None  # calls, with the tensors that they point to
 
     @staticmethod
-    @constant_when_compiled
     def missing() -> str | None:
         return abi.missing()
 

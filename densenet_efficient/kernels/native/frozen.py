@@ -44,7 +44,13 @@ class Stage(NamedTuple):
 
     def result(self, shape: Sequence[int]) -> tuple[int, ...]:
         axes = zip(shape, self.size, self.stride, self.padding, self.dilation)
-        return tuple((n + 2 * pad - (k - 1) * d - 1) // step + 1 for n, k, step, pad, d in axes)
+        result = tuple((n + 2 * pad - (k - 1) * d - 1) // step + 1 for n, k, step, pad, d in axes)
+        if min(*shape, *result) < 1:
+            raise ValueError(
+                f"the input is too small: a window of size {self.size} gets a feature map of "
+                f"size {tuple(shape)}"
+            )
+        return result
 
 
 class Slot(NamedTuple):
@@ -127,8 +133,9 @@ class Program:
         self._array = torch.frombuffer(bytearray(abi.encode(structs)), dtype=torch.int64)
         self._struct = self._array, len(stages), self.inputs, self.outputs, ends
         # A dense layer keeps the shape.
-        resizing = [s.geometry for s in stages if not (s.geometry.aside or s.geometry.appends)]
-        self._result = functools.lru_cache(64)(functools.partial(_result, resizing))
+        self._resizing = [
+            s.geometry for s in stages if not (s.geometry.aside or s.geometry.appends)
+        ]
 
     def __deepcopy__(self, memo: object) -> "Program":
         return self
@@ -141,26 +148,18 @@ class Program:
                 f"axes, but its size is {tuple(x.shape)}"
             )
         batch, shape, channels = x.shape[0], x.shape[2:], self.outputs
+        result = tuple(shape)
+        for stage in self._resizing:
+            result = stage.result(result)
         if channels_last:
-            out = x.new_empty(batch, *self._result(shape), channels).movedim(-1, 1)
+            out = x.new_empty(batch, *result, channels).movedim(-1, 1)
         else:
-            out = x.new_empty(batch, channels, *self._result(shape))
+            out = x.new_empty(batch, channels, *result)
         if out.numel():
             job = abi.new_job(self.dtype, batch, shape)
             arguments = self._struct, strided_struct(x), strided_struct(out)
             abi.call(self.library, "de_run_frozen", job, abi.prepare(arguments))
         return out
-
-
-def _result(stages: Sequence[Stage], shape: Sequence[int]) -> Sequence[int]:
-    for stage in stages:
-        if min(*shape, *stage.result(shape)) < 1:
-            raise ValueError(
-                f"the input is too small: a window of size {stage.size} gets a feature map of "
-                f"size {tuple(shape)}"
-            )
-        shape = stage.result(shape)
-    return shape
 
 
 def _lay_out(stages: Sequence[Packed]) -> tuple[tuple, int, tuple[Slot, Slot]]:
