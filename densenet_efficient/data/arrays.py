@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ..errors import InputError, reading, require
+from ..errors import InputError, reading
 from .examples import Examples, Source
 
 MAX_IDX_BYTES = 2**30  # the largest official file has 47 MB
@@ -46,8 +46,7 @@ def from_parts(classes: Iterable[str], parts: list[Part]) -> Source:
 
 
 def read_svhn(folder: Path, train: tuple[str, ...] = ("train",)) -> Source:
-    require("SVHN", "scipy")
-    from scipy.io import loadmat
+    from scipy.io import loadmat  # slow to import
 
     parts = []
     for path in (folder / f"{split}_32x32.mat" for split in (*train, "test")):

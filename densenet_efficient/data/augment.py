@@ -1,7 +1,6 @@
 """Random changes to training images, made a whole batch at a time."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -11,29 +10,23 @@ SMALL_IMAGE = 64  # up to this side, images get the CIFAR stem and the CIFAR aug
 _DEGREES, _SHRINK = 7.0, 0.1
 
 
-@dataclass(frozen=True)
 class Augmentation:
     """An epoch's random numbers, so that no image's depend on its batch or its worker."""
 
-    # Six uniform ones an image: mirror (if below a half), top, left, area, aspect or angle, and
-    # upside down (likewise).
-    draws: Tensor
-    gentle: bool = False
-    flip_vertical: bool = False
-
-    @classmethod
-    def draw(
-        cls,
+    def __init__(
+        self,
         count: int,
         source: torch.Generator,
         flip: bool,
         gentle: bool = False,
         flip_vertical: bool = False,
-    ) -> "Augmentation":
-        draws = torch.cat([torch.rand(count, n, generator=source) for n in (5, 1)], 1)
+    ) -> None:
+        self.gentle, self.flip_vertical = gentle, flip_vertical
+        # Six uniform ones an image: mirror (if below a half), top, left, area, aspect or angle,
+        # and upside down (likewise).
+        self.draws = torch.cat([torch.rand(count, n, generator=source) for n in (5, 1)], 1)
         if not flip:
-            draws[:, 0] = 1
-        return cls(draws, gentle, flip_vertical)
+            self.draws[:, 0] = 1
 
 
 def flip_and_crop(images: Tensor, draws: Tensor) -> Tensor:

@@ -6,10 +6,16 @@ from .. import _keys as v
 from .._keys import key
 from ..errors import InputError
 
-DATASETS = (
-    *("cifar10", "cifar100", "svhn", "svhn-extra", "fashion-mnist"),
-    *("folder", "table", "generated"),
-)
+DATASETS = {
+    "cifar10": "CIFAR-10",
+    "cifar100": "CIFAR-100",
+    "svhn": "SVHN",
+    "svhn-extra": "SVHN with its extra images",
+    "fashion-mnist": "Fashion-MNIST",
+    "folder": "class folders",
+    "table": "a table of labels",
+    "generated": "generated images (not a real data set)",
+}
 FITS = ("crop", "pad", "stretch")
 MAX_IMAGE_SIZE = 8192
 TABLE_KEYS = ("image_column", "label_columns", "split_column", "group_column", "blank", "uncertain")

@@ -8,7 +8,7 @@ from urllib.request import urlopen
 from tqdm import tqdm
 
 from .._text import say
-from ..errors import InputError, require
+from ..errors import InputError
 
 STALL_SECONDS = 30.0
 
@@ -41,7 +41,6 @@ def resources(dataset: str) -> list[tuple[str, str, str]]:
         mirror = datasets.FashionMNIST.mirrors[0]
         return [(mirror + name, name, md5) for name, md5 in datasets.FashionMNIST.resources[::-1]]
     if dataset.startswith("svhn"):
-        require("SVHN", "scipy")  # better to hear of it before the download than after
         splits = ("test", "train", "extra")[: 3 if dataset == "svhn-extra" else 2]
         return [tuple(datasets.SVHN.split_list[split]) for split in splits]
     cifar = datasets.CIFAR10 if dataset == "cifar10" else datasets.CIFAR100

@@ -26,9 +26,8 @@ def only_warning(source: Source, lenient: bool) -> Iterator[None]:
     except InputError as error:
         if not lenient:
             raise
-        source.warnings.append(
-            "these images get no groups, since " * (not source.groups) + str(error)
-        )
+        lost = "" if source.groups else "these images get no groups, since "
+        source.warnings.append(f"{lost}{error}")
 
 
 def groups_of_rows(sheet: Sheet, column: Column, config: DataConfig) -> list[str]:

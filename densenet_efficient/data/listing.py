@@ -68,6 +68,9 @@ class Lister:
             (images if self.is_image(path) else others).append(path)
         return found
 
+    def images_in(self, folder: str | Path) -> list[str]:
+        return self.scan([folder])[0][0]
+
     def loose_images(self, folder: Path) -> list[str]:
         return [e.path for e in self.entries(folder) if not e.is_dir() and self.is_image(e.path)]
 

@@ -1,6 +1,8 @@
 """What an image file of any format offers, and the limits on decoding one."""
 
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 from PIL import Image
@@ -55,3 +57,22 @@ class Picture:
             if (finite := strip[np.isfinite(strip)]).size:
                 low, high = min(low, float(finite.min())), max(high, float(finite.max()))
         return low, high
+
+
+class Budget:
+    """Makes threads wait until their image fits beside the others."""
+
+    def __init__(self) -> None:
+        self.used, self.changed = 0, threading.Condition()
+
+    @contextmanager
+    def hold(self, cost: int) -> Iterator[None]:
+        with self.changed:
+            self.changed.wait_for(lambda: not self.used or self.used + cost <= BUDGET_BYTES)
+            self.used += cost
+        try:
+            yield
+        finally:
+            with self.changed:
+                self.used -= cost
+                self.changed.notify_all()

@@ -15,7 +15,7 @@ from .._text import some
 from ..errors import InputError
 from . import survey
 from .augment import SMALL_IMAGE
-from .config import DataConfig
+from .config import DATASETS, DataConfig
 from .examples import Examples, Source
 from .images import ImageReader, to_grey
 from .picture import MAX_PIXELS
@@ -27,16 +27,6 @@ C = TypeVar("C", bound=DataConfig)
 
 MAX_RESIDENT_BYTES = 2 * 2**30
 _LARGEST_AUTO_SIZE = 224
-TITLES = {
-    "cifar10": "CIFAR-10",
-    "cifar100": "CIFAR-100",
-    "svhn": "SVHN",
-    "svhn-extra": "SVHN with its extra images",
-    "fashion-mnist": "Fashion-MNIST",
-    "folder": "class folders",
-    "table": "a table of labels",
-    "generated": "generated images (not a real data set)",
-}
 
 
 @dataclass(kw_only=True)
@@ -119,7 +109,7 @@ def load_data(config: C) -> tuple[C, Data]:
     usually = config.augmentation == "standard" and not dataset.startswith("svhn")
     return config, Data(
         **vars(source),
-        name=TITLES[dataset],
+        name=DATASETS[dataset],
         flip=usually if config.flip is None else config.flip,
         fingerprint=digest.hexdigest(),
         reader=reader,

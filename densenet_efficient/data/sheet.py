@@ -144,7 +144,7 @@ class Sheet:
         for number, cell in zip(self.numbers, column.cells):
             paths = found = self._files(cell)
             if not found and len(found := self._folders(cell)) == 1:
-                paths = self.lister.scan(found)[0][0]
+                paths = self.lister.images_in(found[0])
             images.append(paths)
             if len(found) > 1:
                 unclear[number] = f"{cell} could be {found[0]} or {found[1]}; write its path"

@@ -41,14 +41,10 @@ def _at_random(count: int, groups: list[str], wanted: int, seed: int) -> tuple[T
     """Indices for training and for validation, which gets whole groups nearest to `wanted`."""
     if wanted >= count:
         raise InputError(f"valid_size is {wanted}; it must be below the {count} training images")
-    source = generator(seed, "split")
-    if not groups:
-        order = torch.randperm(count, generator=source)
-        return order[wanted:], order[:wanted]
-    _, members, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    _, members, sizes = np.unique(groups or range(count), return_inverse=True, return_counts=True)
     if len(sizes) < 2:
         raise InputError("all training images are of one group; add --valid_size 0")
-    shuffled = torch.randperm(len(sizes), generator=source)
+    shuffled = torch.randperm(len(sizes), generator=generator(seed, "split"))
     ends = torch.from_numpy(sizes)[shuffled].cumsum(0)[:-1]
     order = shuffled.argsort()[torch.from_numpy(members)].argsort(stable=True)
     wanted = int(ends[(ends - wanted).abs().argmin()])

@@ -3,10 +3,9 @@
 import hashlib
 import os
 import statistics
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import chain
 from typing import NamedTuple, TypeVar
 
@@ -16,11 +15,10 @@ from torch import Tensor
 
 from .._text import bullets, some, with_progress
 from ..errors import InputError
-from . import picture as limits
 from .decoding import open_picture
 from .examples import Examples
 from .images import ImageReader
-from .picture import Picture
+from .picture import Budget, Picture
 
 T = TypeVar("T")
 
@@ -134,25 +132,6 @@ def depth_notes(facts: dict[str, Facts], reader: ImageReader) -> list[str]:
     shallow = [path for path, x in facts.items() if not x.extremes]
     note = f"8-bit images, whose 0 to 255 stands for the window of deep ones: {some(shallow)}"
     return [note] if shallow and reader.fixed_window else []
-
-
-class Budget:
-    """Makes threads wait until their image fits beside the others."""
-
-    def __init__(self) -> None:
-        self.used, self.changed = 0, threading.Condition()
-
-    @contextmanager
-    def hold(self, cost: int) -> Iterator[None]:
-        with self.changed:
-            self.changed.wait_for(lambda: not self.used or self.used + cost <= limits.BUDGET_BYTES)
-            self.used += cost
-        try:
-            yield
-        finally:
-            with self.changed:
-                self.used -= cost
-                self.changed.notify_all()
 
 
 def _each(

@@ -41,7 +41,8 @@ def read_table(
     if config.reading_version > 2:
         images = _one_for_each_file(sheet, images, splits)
     examples = Examples(labels.of_images([rows for _, rows in images]), [x for x, _ in images])
-    source = Source(labels.names, {}, notes, warnings, {}, labels.lists, False, labels.first_seen)
+    source = Source(labels.names, notes=notes, warnings=warnings)
+    source.lists, source.first_seen = labels.lists, labels.first_seen
     for name in SPLITS:
         if own := [index for index, (_, rows) in enumerate(images) if splits[rows[0]] == name]:
             source.splits[name] = examples.take(torch.tensor(own))

@@ -39,19 +39,20 @@ def worker_count(asked: int | None, decoding_cost: int) -> int:
 
 
 class Workers:
+    """It is its loader's sampler, so that one loader serves every split and epoch."""
+
     def __init__(self, reader: ImageReader, count: int, pin: bool) -> None:
         self.reader, self.count, self.pin = reader, count, pin
-        self.jobs = _Jobs()
         self.loader: DataLoader[Tensor | Exception] | None = None
 
     def read(self, jobs: Iterator[Job]) -> Iterator[Tensor]:
         """A batch for each job. A later call abandons what is left of this one."""
-        self.jobs.pending = jobs
+        self.jobs = jobs
         if self.loader is None:
             self.loader = DataLoader(
                 _Batches(self.reader),
                 batch_size=None,
-                sampler=self.jobs,
+                sampler=self,
                 num_workers=self.count,
                 persistent_workers=self.count > 0,
                 pin_memory=self.pin,
@@ -65,15 +66,11 @@ class Workers:
                 raise batch
             yield batch
 
+    def __iter__(self) -> Iterator[Job]:
+        return self.jobs
+
     def close(self) -> None:
         self.loader = None  # torch ends the processes when nothing refers to it
-
-
-class _Jobs:
-    pending: Iterator[Job]
-
-    def __iter__(self) -> Iterator[Job]:
-        return self.pending
 
 
 @dataclass(frozen=True)

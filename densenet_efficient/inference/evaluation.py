@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from .._text import some, warn
-from ..data.config import DataConfig
+from ..data.config import DATASETS, DataConfig
 from ..data.examples import Examples
 from ..data.listing import visible_entries
-from ..data.prepare import TITLES, Data, load_data
+from ..data.prepare import Data, load_data
 from ..data.sources import for_other_data, open_source, relabel
 from ..errors import InputError
 from ..training.config import Settings
@@ -69,7 +69,7 @@ def evaluate(trained: TrainedModel, given: Settings, outputs: list[Path]) -> Eva
     if thresholds is None and (spec.multi_label or len(spec.classes) == 2):
         thresholds = scores.thresholds() if is_validation else run.thresholds()
     where = config.test_data or data
-    what = f"{split} images" + (f", {TITLES[name]}" if where == data else "")
+    what = f"{split} images" + (f", {DATASETS[name]}" if where == data else "")
     what += f" in {where}" if where else ""
     groups = [source.groups.get(file, file) for file in files]
     return Evaluation(what, spec.classes, scores, files, groups, thresholds, is_validation)

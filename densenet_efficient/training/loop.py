@@ -157,9 +157,7 @@ class Trainer:
         if config.augment:
             source = generator(config.seed, "augment", epoch)
             gentle = config.augmentation == "gentle"
-            augment = Augmentation.draw(
-                len(train), source, self.data.flip, gentle, config.flip_vertical
-            )
+            augment = Augmentation(len(train), source, self.data.flip, gentle, config.flip_vertical)
 
         self.learner.begin_epoch(epoch)
         meter = report.epoch_meter(progress, config.n_epochs, steps, group.is_main)

@@ -23,7 +23,7 @@ def seeded():
 
 def test_normalise_then_flip_pad_and_crop():
     images = torch.randint(256, (40, 32, 32, 3), dtype=torch.uint8, generator=seeded())
-    draws = Augmentation.draw(40, seeded(), flip=True).draws
+    draws = Augmentation(40, seeded(), flip=True).draws
     plain = ((images / 255 - torch.tensor(MEAN)) / torch.tensor(STD)).permute(0, 3, 1, 2)
     torch.testing.assert_close(feed(32).inputs(images), plain)
     batch = feed(32).inputs(images, draws)
@@ -37,9 +37,7 @@ def test_normalise_then_flip_pad_and_crop():
 @pytest.mark.parametrize(("flip", "outcomes"), [(True, 162), (False, 81)])
 def test_every_shift_occurs(flip, outcomes):
     image = torch.arange(1.0, 28 * 28 + 1).view(1, 28, 28, 1)
-    crops = flip_and_crop(
-        image.expand(2000, -1, -1, -1), Augmentation.draw(2000, seeded(), flip).draws
-    )
+    crops = flip_and_crop(image.expand(2000, -1, -1, -1), Augmentation(2000, seeded(), flip).draws)
     assert len({tuple(row) for row in crops[:, 14, 13:15, 0].tolist()}) == outcomes
 
 
@@ -56,7 +54,7 @@ def stored(tmp_path):
 def test_streamed_batches_equal_resident_ones(stored):
     pieces, draws = (
         [torch.tensor([4, 1, 3]), torch.tensor([0])],
-        Augmentation.draw(6, seeded(), True),
+        Augmentation(6, seeded(), True),
     )
     before = torch.get_rng_state()
     resident, streamed = (list(feed(16, 1).batches(kind, pieces, draws)) for kind in stored)
@@ -66,7 +64,7 @@ def test_streamed_batches_equal_resident_ones(stored):
 
 
 def test_large_images_are_cropped_only_for_training(stored):
-    pieces, draws = [torch.arange(6)], Augmentation.draw(6, seeded(), True)
+    pieces, draws = [torch.arange(6)], Augmentation(6, seeded(), True)
     (resident, _), (streamed, _) = (next(feed(80).batches(kind, pieces)) for kind in stored)
     torch.testing.assert_close(resident, streamed, atol=0.03, rtol=0)
     augmented, _ = next(feed(80).batches(stored[1], pieces, draws))

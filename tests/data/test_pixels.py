@@ -9,7 +9,7 @@ import tifffile
 import torch
 from PIL import Image
 
-from densenet_efficient.data import decoding, picture, prepare, survey
+from densenet_efficient.data import decoding, picture, prepare
 from densenet_efficient.data.augment import Augmentation
 from densenet_efficient.data.config import DataConfig
 from densenet_efficient.data.examples import Examples
@@ -144,7 +144,7 @@ def test_pad_and_stretch_keep_the_edges(tmp_path, fit, expected):
 def test_gentle_augmentation_keeps_a_corner_in_view(flip, vertical):
     images = torch.zeros(200, 32, 32, 1, dtype=torch.uint8)
     images[:, :3, :3] = 255
-    augment = Augmentation.draw(200, torch.Generator().manual_seed(0), flip, True, vertical)
+    augment = Augmentation(200, torch.Generator().manual_seed(0), flip, True, vertical)
     feed = Feed(ImageReader(32, 1), [0.0], [1.0], CPU, 0)
     ((inputs, _),) = feed.batches(
         Examples(torch.zeros(200), images=images), [torch.arange(200)], augment
@@ -175,7 +175,7 @@ def test_decoding_keeps_to_its_budget(tmp_path, monkeypatch):
         ImageReader(4).read(str(tmp_path / "a.png"))
     assert worker_count(None, 600) == 1 and worker_count(4, 600) == 4
 
-    budget, entered = survey.Budget(), threading.Event()
+    budget, entered = picture.Budget(), threading.Event()
 
     def second():
         with budget.hold(600):
