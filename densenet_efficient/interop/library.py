@@ -56,7 +56,8 @@ def _read_monai_layer(layer: nn.Module) -> list[Unit] | None:
     return numbered_units(chain, [None, children.get("dropout")])
 
 
-def _monai_forward(self: nn.Sequential, init_features: Tensor) -> Tensor:
+def _forward_plain(self: nn.Sequential, init_features: Tensor) -> Tensor:
+    """MONAI's loop. TorchScript needs it to have the name of the method that it becomes."""
     x = init_features
     for layer in self:
         x = layer(x)
@@ -65,7 +66,7 @@ def _monai_forward(self: nn.Sequential, init_features: Tensor) -> Tensor:
 
 torchvision_block = _register("torchvision.models.densenet._DenseBlock", DenseBlock._forward_plain)
 timm_block = _register("timm.models.densenet.DenseBlock", DenseBlock._forward_plain)
-monai_block = _register("monai.networks.nets.densenet._DenseBlock", _monai_forward)
+monai_block = _register("monai.networks.nets.densenet._DenseBlock", _forward_plain)
 
 METHODS += ["bn_function", "bottleneck_fn"]  # which torchvision's and timm's layers call
 registry.LAYERS |= {
