@@ -18,7 +18,7 @@ from ..models.blocks import Features
 from ..routes.choose import RoutedBlock
 from ..routes.unknown import UnknownBlock
 from .blocks import read_block, read_layers
-from .modules import Frozen, PackedBlock, PackedForward, PackedSequential, Run, refuse_loading
+from .modules import Frozen, PackedBlock, PackedSequential, Run, refuse_loading
 from .stages import Reading, read_neighbours
 
 _NO_BLOCK = (
@@ -128,7 +128,7 @@ class _Packer:
     def _in_place_of(self, block: nn.Module, reading: Reading) -> nn.Module:
         if isinstance(block, UnknownBlock):
             self.runs.append(Run(_program([reading]), reading.order, [block], [block]))
-            vars(block)["forward"] = PackedForward(self.runs[-1])
+            vars(block)["forward"] = self.runs[-1].block_forward
         else:
             block = PackedBlock(_program([reading]))
         self.blocks[block] = reading._replace(block=block)

@@ -112,17 +112,11 @@ class Run:
         out = _run(self.program, x, self.blocks)
         return out if self.order is None else self.order.arrange(out)
 
-
-@dataclass(eq=False)
-class PackedForward:
-    """The forward of a block of the user's class, whose other attributes a model may need."""
-
-    run: Run
-
-    def __call__(self, *args: object, **kwargs: object) -> object:
-        if len(args) == 1 and not kwargs and isinstance(args[0], Tensor) and self.run.applies():
-            return self.run(args[0])
-        (block,) = self.run.modules
+    def block_forward(self, *args: object, **kwargs: object) -> object:
+        """The forward of a block of the user's class, whose other attributes a model may need."""
+        if len(args) == 1 and not kwargs and isinstance(args[0], Tensor) and self.applies():
+            return self(args[0])
+        (block,) = self.modules
         return type(block).forward(block, *args, **kwargs)
 
 

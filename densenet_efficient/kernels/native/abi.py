@@ -129,21 +129,20 @@ def library() -> ctypes.CDLL:
 
 
 def _words(fields: Sequence[Any], out: list[int]) -> list[int]:
+    """Appends each field's 8 bytes, as an integer."""
     for field in fields:
         if type(field) is int:
             out.append(field)
         elif isinstance(field, tuple):
             _words(field, out)
-        elif isinstance(field, Tensor):
-            out.append(field.data_ptr())
-            if not out[-1] and field.numel():
-                raise RuntimeError(
-                    f"a tensor of size {tuple(field.shape)} has had its storage freed"
-                )
         elif isinstance(field, float):
             out += struct.unpack("q", struct.pack("d", field))
-        else:
+        elif not isinstance(field, Tensor):
             out.append(field or 0)
+        elif (address := field.data_ptr()) or field.numel() == 0:
+            out.append(address)
+        else:
+            raise RuntimeError(f"a tensor of size {tuple(field.shape)} has had its storage freed")
     return out
 
 

@@ -105,9 +105,8 @@ class TritonBackend(TorchBackend):
     ) -> tuple[Tensor, Tensor]:
         taps, geometry = self._unused[torch.int32], self._geometry(window)
         if window.maximum:
-            taps = matrix(
-                grad.new_empty(grad.movedim(1, -1).shape, dtype=torch.int32).movedim(-1, 1)
-            )
+            size = grad.movedim(1, -1).shape
+            taps = matrix(grad.new_empty(size, dtype=torch.int32).movedim(-1, 1))
             outputs = self._unused[self.dtype], taps, 1
             self._launch("pool", grad, matrix(into.values), _norm(norm), *outputs, geometry)
         return self._launch_backward("pool_backward", (matrix(grad), taps, geometry), norm, into)
