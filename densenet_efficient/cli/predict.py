@@ -10,7 +10,7 @@ from pathlib import Path
 from .._files import write_atomically
 from .._text import Cell, table, warn
 from ..data.listing import EXTENSIONS, Lister
-from ..data.sheet import Sheet, fold
+from ..data.sheet import Sheet
 from ..data.sources import is_table
 from ..errors import InputError, RunError
 from ..inference.pictures import heat_map, heat_map_ground
@@ -100,7 +100,7 @@ def _table_files(
     """Each once. The table needs no labels."""
     sheet = Sheet(path)
     own = run.read_config().image_column if run.config.exists() else None
-    column = sheet.image_column(image_column or (own if fold(own or "") in sheet.by_key else None))
+    column = sheet.image_column(image_column or sheet.present(own))
     rows = sheet.images(column, skip_missing)
     for message in sheet.warnings:
         warn(message)

@@ -87,6 +87,7 @@ class Cifar:
         return files
 
     def _batch(self, content: bytes, where: Path) -> Part:
+        labels: object
         if where.suffix == ".bin":
             record = self.label_bytes + _IMAGE_BYTES
             if len(content) % record or not content:
@@ -98,7 +99,7 @@ class Cifar:
             rows, labels = records[:, self.label_bytes :], records[:, self.label_bytes - 1]
         else:
             batch = read_pickle(content, where)
-            rows, labels = batch.get("data", ()), batch.get(f"{self.key_prefix}labels", None)
+            rows, labels = batch.get("data", ()), batch.get(f"{self.key_prefix}labels")
             is_bytes = isinstance(rows, np.ndarray) and rows.dtype == np.uint8
             if not is_bytes or rows.shape[1:] != (_IMAGE_BYTES,):
                 raise InputError(f"{where}: 'data' must be a uint8 array of N x {_IMAGE_BYTES}")

@@ -11,7 +11,7 @@ from ..errors import InputError
 from .config import DataConfig
 from .examples import Source, class_key
 from .labels import is_missing
-from .sheet import Column, Sheet, plain_number, whole
+from .sheet import Column, Sheet, plain_integer, plain_number
 
 _LIKE_A_PATIENT = re.compile(
     r"(?<![a-z])((patient|subject|sub|person|case)[-_ ]?(?=\d)|p(?=\d{4}))", re.IGNORECASE
@@ -43,7 +43,7 @@ def groups_of_rows(sheet: Sheet, column: Column, config: DataConfig) -> list[str
         cells = [_match(cell, config.group_pattern) for cell in cells]
     if config.reading_version > 2:
         cells = [class_key(plain_number(cell)) for cell in cells]
-    return [whole(cell).casefold() for cell in cells]
+    return [plain_integer(cell).casefold() for cell in cells]
 
 
 def group_by_path(source: Source, root: Path, pattern: str | None) -> None:
@@ -78,7 +78,7 @@ def _match(text: str, pattern: str) -> str:
 
 
 def _suggestion(paths: list[str], known: int) -> list[str]:
-    """If it would make fewer groups than the `known` number."""
+    """A warning that names a pattern, if it would make fewer groups than the `known` number."""
     if not (paths and (word := _LIKE_A_PATIENT.search(paths[0]))):
         return []
     pattern = word[0] + (r"\d+" if len(word[0]) > 1 else r"\d{4,}")

@@ -13,9 +13,9 @@ from .._text import printable, some
 from ..errors import InputError
 from .config import DataConfig
 from .examples import UNKNOWN, class_key
-from .sheet import IMAGE_NAMES, LABEL_NAMES, Column, Sheet, fold, plain_number, whole
+from .sheet import IMAGE_NAMES, LABEL_NAMES, Column, Sheet, name_key, plain_integer, plain_number
 
-# Columns' names, folded.
+# Columns' names, as `name_key` spells them.
 GROUP_NAMES = re.compile(r"(patient|subject|study|case|group|lesion)(id|number|no)?")
 _ABOUT = re.compile(  # they describe an image, and are labels only if a flag says so
     r"id|index|(patient)?(sex|gender|age)|(is)?(fe)?male|k?fold|notes?|comments?|date"
@@ -37,14 +37,14 @@ _BRACKETS = re.compile(r"\[.*\]", re.DOTALL)
 @lru_cache(4096)
 def _state(cell: str) -> float | None:
     """What a cell says of a finding, if it says anything."""
-    text = fold(cell) if cell.isalpha() else plain_number(cell).lower()
+    text = name_key(cell) if cell.isalpha() else plain_number(cell).lower()
     with suppress(ValueError):
         return _NUMBERS.get(float(text.replace(",", ".")), _STATES.get(text))
     return _STATES.get(text)
 
 
 def _odd_cells(column: Column) -> list[str]:
-    """The distinct ones that a finding's column cannot hold."""
+    """Its distinct cells that a finding's column cannot hold."""
     return [cell for cell in column.counts if _state(cell) is None]
 
 
@@ -61,11 +61,11 @@ def _is_error(cell: str) -> bool:
 
 
 def is_no_finding(name: str) -> bool:
-    return fold(name) in ("", "nofinding", "nofindings", "none")
+    return name_key(name) in ("", "nofinding", "nofindings", "none")
 
 
 def label_columns(sheet: Sheet) -> list[Column]:
-    """The unused ones that hold the labels, where no other reading is likely."""
+    """The unused columns that hold the labels, where no other reading is likely."""
     rest = sheet.unused()
     possible = [
         column
@@ -108,7 +108,7 @@ def label_columns(sheet: Sheet) -> list[Column]:
 
 
 def _repeats(column: Column) -> bool:
-    """As classes do, and unlike measurements or names."""
+    """Whether its values repeat as classes do, unlike measurements or names."""
     names = {name for cell in column.counts for name in cell.split("|")}
     total = sum(count * (1 + cell.count("|")) for cell, count in column.counts.items())
     repeats = 2 * len(names) <= total and not any(map(_is_fraction, names))
@@ -116,7 +116,7 @@ def _repeats(column: Column) -> bool:
 
 
 def _is_fraction(name: str) -> bool:
-    return bool(re.fullmatch(r"-?\d*[.,]\d+", whole(name)))
+    return bool(re.fullmatch(r"-?\d*[.,]\d+", plain_integer(name)))
 
 
 class Labels:
@@ -134,7 +134,9 @@ class Labels:
         self.first_seen: list[int] = []  # the outputs in the table's order
         column, fills = columns[0], config.blank or config.uncertain
         # Alone, a column with a third number may as well hold classes.
-        alone = is_finding(column) and not any(whole(x).isdecimal() for x in _odd_cells(column))
+        alone = is_finding(column) and not any(
+            plain_integer(x).isdecimal() for x in _odd_cells(column)
+        )
         if len(columns) > 1 or (alone and (fills or not LABEL_NAMES.fullmatch(column.key))):
             self.names, self.values = [column.name for column in columns], self._findings(columns)
             return
@@ -148,7 +150,7 @@ class Labels:
         self.names, values = self._lists(column, printed) if self.lists else self._classes(column)
         places = {cell: place for place, cell in enumerate(column.counts)}
         self.values = values[[places[cell] for cell in column.cells]]
-        self._doubt(column)
+        self._warn_of_names(column)
 
     def of_images(self, images: list[list[int]]) -> Tensor:
         """The labels of images, from the rows that name each."""
@@ -213,7 +215,7 @@ class Labels:
         return labels.contiguous()
 
     def _classes(self, column: Column) -> tuple[list[str], Tensor]:
-        """With a label for each distinct cell."""
+        """The classes, and a label for each distinct cell."""
         for cell in column.counts:
             if not cell or _is_error(cell):
                 raise self.sheet.cell_error(column, cell, "; every image needs a class")
@@ -225,20 +227,20 @@ class Labels:
         """Class 1.0 is class 1, but among codes such as 401.1, 250.0 is not 250.00."""
         cells = list(column.counts)
         if self.old:
-            return [whole(cell) for cell in cells]
+            return [plain_integer(cell) for cell in cells]
         cells = [cell if cell in self.known else plain_number(cell) for cell in cells]
-        padded = Counter(whole(cell) for cell in set(cells) if re.search("[.,]", cell))
+        padded = Counter(plain_integer(cell) for cell in set(cells) if re.search("[.,]", cell))
         codes = any(map(_is_fraction, cells)) or max(padded.values(), default=0) > 1
-        spellings = Counter(map(whole, cells))
-        if alike := sorted(cell for cell in cells if spellings[whole(cell)] > 1):
+        spellings = Counter(map(plain_integer, cells))
+        if alike := sorted(cell for cell in cells if spellings[plain_integer(cell)] > 1):
             self.sheet.warnings.append(
                 f"in column {column.name}, equal numbers are spelled in several ways, and are "
                 f"{'separate classes' if codes else 'one class'}: {some(alike, 6)}"
             )
-        return [cell if codes or cell in self.known else whole(cell) for cell in cells]
+        return [cell if codes or cell in self.known else plain_integer(cell) for cell in cells]
 
     def _lists(self, column: Column, printed: bool) -> tuple[list[str], Tensor]:
-        """With a row of findings for each distinct cell."""
+        """The findings, and a row of labels for each distinct cell."""
         cells = list(column.counts)
         items = [_items(cell) if printed else cell.split("|") for cell in cells]
         names, rows = self._number(
@@ -274,8 +276,8 @@ class Labels:
         self.first_seen = [places[name] for name in first.values()]
         return names, [[places[usual[name]] for name in row] for row in lists]
 
-    def _doubt(self, column: Column) -> None:
-        """Each may be a real class, so none is refused."""
+    def _warn_of_names(self, column: Column) -> None:
+        """Some names hint at a mistake. Each may be a real class, so none is refused."""
         names = self.names
         parts = {name: {x.strip(" []'\"") for x in re.split("[;,]", name)} for name in names}
         single = {part for own in parts.values() if len(own) == 1 for part in own}
@@ -304,7 +306,7 @@ class Labels:
 
 
 def _items(cell: str) -> list[str]:
-    """Of a list as Python, NumPy or JSON prints it."""
+    """The items of a list as Python, NumPy or JSON prints it."""
     if _state(cell) == _BLANK:
         return []
     inside = cell[1:-1] if _BRACKETS.fullmatch(cell) else cell

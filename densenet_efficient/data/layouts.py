@@ -65,7 +65,7 @@ class Layout(Lister):
         return found
 
     def split_folders(self, root: Path) -> dict[str, Path]:
-        """Without any, all images are for training."""
+        """Each split's folder of classes. Without any split, all images are for training."""
         children = self.subfolders(root)
         named = list(filter(_is_split, children))
         # Beside "bus" and "car", a folder of images named "train" is a class.
@@ -111,11 +111,11 @@ class Layout(Lister):
         return below if len(below) == 1 and any(map(_is_split, self.subfolders(*below))) else []
 
     def _holds_data(self, folder: Path) -> bool:
-        """As opposed to notes, or the trainer's own runs."""
+        """Whether it has images other than those that the trainer draws."""
         return any(Path(x).name not in PICTURES and self.is_image(x) for x in self.walk(folder))
 
     def _renamed(self, children: list[Path], named: list[Path]) -> list[Path]:
-        """Read as two classes, seg_train/cat and seg_test/cat would train without complaint."""
+        """Splits such as seg_train and seg_test, which as classes would train without complaint."""
         likely = [x for x in children if _split_of(x) not in (None, *map(_split_of, named))]
         inside = {path: self._class_names(path) for path in named + likely}
         sharing = [p for p in likely if any(inside[p] & inside[q] for q in inside if q != p)]

@@ -27,7 +27,7 @@ def visible_entries(folder: str | Path) -> list[os.DirEntry[str]]:
 
 
 def is_dicom(path: str) -> bool:
-    """By its mark, since scanners often write files without an extension."""
+    """Goes by the content, since scanners often write files without an extension."""
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):
         return False
     with open(path, "rb") as file:

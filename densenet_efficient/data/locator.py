@@ -17,7 +17,7 @@ _WITHOUT_LETTER = re.compile(r"[a-z](\d+)")  # MIMIC keeps study 50414267 in s50
 
 
 def finders(root: Path, lister: Lister) -> tuple[Find, Find]:
-    """For files and for folders. They list `root` only if a cell is not a path from it."""
+    """One for files and one for folders. They list `root` only if a cell is not a path from it."""
     files = cache(lambda: lister.images_in(root))
 
     def folders() -> Iterable[str]:

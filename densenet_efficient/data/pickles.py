@@ -26,8 +26,8 @@ class _Dtype:
 
 
 class _Array:
-    def __init__(self, *_: object) -> None:
-        self.array = np.empty(0)
+    def __init__(self, *_: object, array: np.ndarray | None = None) -> None:
+        self.array = array
 
     def restore(self, state: tuple[Any, ...]) -> None:
         shape, dtype, fortran, content = state[-4:]
@@ -38,18 +38,12 @@ def _from_buffer(content: bytes, dtype: _Dtype, shape: tuple[int, ...], order: A
     return np.frombuffer(content, dtype.dtype).reshape(shape, order=order)
 
 
-def _buffered_array(content: bytes, dtype: _Dtype, shape: tuple[int, ...], order: Any) -> _Array:
-    result = _Array()
-    result.array = _from_buffer(content, dtype, shape, order)
-    return result
-
-
 _STAND_INS = {
     "numpy.dtype": _Dtype,
     "numpy.ndarray": _Array,
     "numpy.core.multiarray._reconstruct": _Array,
     "numpy.core.multiarray.scalar": lambda dtype, raw: _from_buffer(raw, dtype, (), "C").item(),
-    "numpy.core.numeric._frombuffer": _buffered_array,
+    "numpy.core.numeric._frombuffer": lambda *parts: _Array(array=_from_buffer(*parts)),
     "_codecs.encode": lambda text, _: text.encode("latin1"),  # bytes, in protocol 2
 }
 

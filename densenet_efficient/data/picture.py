@@ -51,7 +51,7 @@ class Picture:
         return (self.rows(top, min(top + step, self.height)) for top in range(0, self.height, step))
 
     def extremes(self) -> tuple[float, float]:
-        """Of the finite values. Without any, the first is above the second."""
+        """The lowest and highest finite value. Without any, the first is above the second."""
         low, high = np.inf, -np.inf
         for strip in self.strips():
             if (finite := strip[np.isfinite(strip)]).size:

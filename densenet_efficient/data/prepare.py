@@ -69,12 +69,12 @@ def load_data(config: C) -> tuple[C, Data]:
     hashes = {path: _hash(x, deep) for path, x in facts.items()} if keep else {}
     splits, digest = source.splits, hashlib.sha256()
     for name, split in splits.items():
-        splits[name] = _settle(split, source, hashes, digest)
+        splits[name] = _ordered(split, source, hashes, digest)
     if groups := groups_of(source.train, source):  # they decide the split
         digest.update(repr(groups).encode())
     valid_size = hold_out(source, config)
     if config.folds:  # another scikit-learn may cut them otherwise
-        _settle(splits["valid"], source, hashes, digest)
+        _ordered(splits["valid"], source, hashes, digest)
 
     trained_on = marks(source.train, facts)
     warnings += survey.repeats(splits, facts)
@@ -87,7 +87,7 @@ def load_data(config: C) -> tuple[C, Data]:
     elif config.window:
         warnings.append("window is not used, since the images are read at 8 bits")
     notes += survey.depth_notes(facts, reader)
-    warnings += survey.losses(facts, reader) + _unscored(source)
+    warnings += survey.pixel_warnings(facts, reader) + _unscored(source)
     for name, split in splits.items():
         if keep and split.paths:
             images = survey.read_all(split.paths, reader) if deep else stacked(split.paths, facts)
@@ -172,13 +172,13 @@ def _check_splits(source: Source, config: DataConfig, location: str | None) -> N
 
 
 def _hash(facts: Facts, deep: bool) -> bytes:
-    """Of the pixels that the network gets, unless they depend on a window that is yet unknown."""
+    """Hashes the pixels that the network gets, unless they await a window."""
     if deep or facts.pixels is None:
         return facts.digest
     return hashlib.sha256(facts.pixels.tobytes()).digest()
 
 
-def _settle(
+def _ordered(
     examples: Examples, source: Source, by_path: dict[str, bytes], digest: "hashlib._Hash"
 ) -> Examples:
     """Order a split and add it to `digest`. `by_path` has the hashes of files that are kept.
@@ -203,7 +203,7 @@ def _settle(
 
 
 def _window(train: Examples, facts: dict[str, Facts]) -> tuple[float, float]:
-    """It clips no training pixel. Values stay floats, so an outlier costs no grey levels."""
+    """The training images' range. Values stay floats, so an outlier costs no grey levels."""
     extremes = [x for path in train.paths if (x := facts[path].extremes)]
     low = min((low for low, _ in extremes), default=math.inf)
     high = max((high for _, high in extremes), default=-math.inf)

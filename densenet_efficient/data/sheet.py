@@ -20,7 +20,7 @@ from .locator import Find, finders
 TABLE_EXTENSIONS = (".csv", ".csv.gz", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls", ".ods")
 MAX_BYTES = 2**29
 _IMAGE_ON_A_NEW_LINE = re.compile(rf"\n.*({'|'.join(map(re.escape, EXTENSIONS))})", re.IGNORECASE)
-# Columns' names, folded.
+# Columns' names, as `name_key` spells them.
 IMAGE_NAMES = re.compile(r"(image|img|file|path)(name|path|id|index|file)?s?")
 LABEL_NAMES = re.compile(
     r"(finding|class)?(labels?|class(es|name)?|category|target|diagnosis)|findings?|tags"
@@ -29,11 +29,12 @@ LABEL_NAMES = re.compile(
 Row = tuple[int, tuple[str, ...]]  # its number, as a spreadsheet shows it, and its cells
 
 
-def fold(name: str) -> str:
+def name_key(name: str) -> str:
+    """Equal for names that differ only in letter case, spaces, hyphens or underscores."""
     return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
-def whole(cell: str) -> str:
+def plain_integer(cell: str) -> str:
     """A column with blanks often comes out of a program as 1.0, or 1,0."""
     return found[1] if (found := re.fullmatch(r"\+?(-?\d+)(?:[.,]0{1,2})?", cell)) else cell
 
@@ -49,11 +50,11 @@ def plain_number(cell: str) -> str:
 
 class Column:
     def __init__(self, name: str, cells: list[str]) -> None:
-        self.name, self.key, self.cells = name, fold(name), cells
+        self.name, self.key, self.cells = name, name_key(name), cells
         self.counts = Counter(cells)  # in order of appearance
 
     def mostly(self, fits: Callable[[str], object]) -> bool:
-        """Of its filled cells. The others are then errors, rather than a reason to ignore it."""
+        """Whether most filled cells fit. The others are then errors, not a reason to ignore it."""
         filled = len(self.cells) - self.counts[""]
         return 2 * sum(n for cell, n in self.counts.items() if cell and fits(cell)) > filled
 
@@ -93,10 +94,14 @@ class Sheet:
         return self.error(column.cells.index(cell), f"{column.name} is {cell[:80]!r}{problem}")
 
     def column(self, name: str, flag: str) -> Column:
-        if not (found := self.by_key.get(fold(name))):
+        if not (found := self.by_key.get(name_key(name))):
             names = [column.name for column in self.columns]
             raise InputError(f"{flag}: {self.path} has no column {name!r}; {suggest(name, names)}")
         return self.use(found[0])
+
+    def present(self, name: str | None) -> str | None:
+        """`name`, if a column is called so."""
+        return name if name_key(name or "") in self.by_key else None
 
     def unused(self) -> list[Column]:
         return [column for column in self.columns if column not in self.used]
@@ -181,7 +186,7 @@ class Sheet:
         )
 
     def _header_above(self, rows: list[Row], first: int, by_extension: bool) -> int:
-        """It is -1 for a bare list of files."""
+        """The header's index, or -1 for a bare list of files."""
         above = [cells for _, cells in rows[: min(first, 100)]]
         if named := [index for index, cells in enumerate(above) if _names_image_column(cells)]:
             return named[-1]  # units may lie between
@@ -203,8 +208,10 @@ class Sheet:
 
 
 def _by_cell(find: Find) -> Find:
-    """It also tries 17 for 17.0."""
-    return cache(lambda cell: find(cell) or (find(name) if (name := whole(cell)) != cell else []))
+    """`find`, which remembers its answers and also tries 17 for 17.0."""
+    return cache(
+        lambda cell: find(cell) or (find(name) if (name := plain_integer(cell)) != cell else [])
+    )
 
 
 def _has_extension(cell: str) -> bool:
@@ -216,11 +223,11 @@ def _filled(cells: tuple[str, ...]) -> int:
 
 
 def _names_image_column(cells: tuple[str, ...]) -> bool:
-    return _filled(cells) > 1 and any(IMAGE_NAMES.fullmatch(fold(cell)) for cell in cells)
+    return _filled(cells) > 1 and any(IMAGE_NAMES.fullmatch(name_key(cell)) for cell in cells)
 
 
 def read_rows(path: Path) -> list[Row]:
-    """Those that are not empty."""
+    """The rows that are not empty, with their cells trimmed."""
     if path.suffix.lower() in (".xls", ".ods"):
         raise InputError(f"{path} is in a format that is not read; save it as CSV or .xlsx")
     if path.stat().st_size > MAX_BYTES or len(raw := _content(path)) > MAX_BYTES:

@@ -22,7 +22,7 @@ from .generated import generate
 from .groups import group_by_path, only_warning
 from .labels import is_no_finding
 from .listing import ONLY_2D, VOLUME_EXTENSIONS, visible_entries
-from .sheet import TABLE_EXTENSIONS, Sheet, fold
+from .sheet import TABLE_EXTENSIONS, Sheet
 from .table import read_table
 
 DEFAULT_FOLDER = "data"
@@ -88,13 +88,12 @@ def for_other_data(config: DataConfig, data: str) -> DataConfig:
     """How to read `data` as `config` reads its own. A column that it lacks is inferred."""
     keys: dict[str, Any] = dict.fromkeys(TABLE_KEYS)
     if is_table(data):
-        present = Sheet(Path(data)).by_key
+        present = Sheet(Path(data)).present
         keys = {key: getattr(config, key) for key in TABLE_KEYS}
         for key in ("image_column", "split_column", "group_column"):
-            keys[key] = keys[key] if fold(keys[key] or "") in present else None
+            keys[key] = present(keys[key])
         # A table with only some of the findings leaves the others unknown.
-        shared = [name for name in config.label_columns or () if fold(name) in present]
-        keys["label_columns"] = shared or None
+        keys["label_columns"] = [*filter(present, config.label_columns or ())] or None
     if config.group_column and not keys["group_column"]:
         keys["group_pattern"] = None  # it was for that column's cells
     return replace(config, **keys, dataset=None, data=data, test_data=None, download=False)

@@ -52,7 +52,7 @@ def _at_random(count: int, groups: list[str], wanted: int, seed: int) -> tuple[T
 
 
 def _by_fold(labels: Tensor, groups: list[str], folds: int, fold: int) -> tuple[Tensor, Tensor]:
-    """Likewise. The seed plays no part, so that the K runs may each have their own."""
+    """Indices for training and validation. They ignore the seed, so each run may have its own."""
     from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold  # slow to import
 
     _, members = np.unique(groups or np.arange(len(labels)), return_inverse=True)

@@ -102,7 +102,7 @@ def repeats(splits: dict[str, Examples], facts: dict[str, Facts]) -> list[str]:
     ]
 
 
-def losses(facts: dict[str, Facts], reader: ImageReader) -> list[str]:
+def pixel_warnings(facts: dict[str, Facts], reader: ImageReader) -> list[str]:
     """Warnings of images of which the network will see little."""
     deep = {path: x for path, x in facts.items() if x.extremes}
     kinds = {

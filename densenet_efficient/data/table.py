@@ -13,7 +13,7 @@ from .examples import SPLITS, Examples, Source
 from .groups import groups_of_rows, only_warning
 from .labels import GROUP_NAMES, Labels, is_finding, label_columns
 from .layouts import MORE_SPLIT_NAMES
-from .sheet import LABEL_NAMES, Column, Sheet, fold
+from .sheet import LABEL_NAMES, Column, Sheet, name_key
 
 _SPLIT_FLAG = re.compile(r"(is|in)?(train(ing)?|val(id(ation)?)?|test(ing)?)(set)?")
 
@@ -101,7 +101,7 @@ def _split_column(sheet: Sheet, name: str | None) -> Column | None:
         column
         for column in sheet.unused()
         if not LABEL_NAMES.fullmatch(column.key)  # "train" may be a class
-        and column.mostly(lambda cell: len(cell) < 20 and fold(cell) in MORE_SPLIT_NAMES)
+        and column.mostly(lambda cell: len(cell) < 20 and name_key(cell) in MORE_SPLIT_NAMES)
     ]
     if len(found) > 1:
         names = some([column.name for column in found])
@@ -111,9 +111,9 @@ def _split_column(sheet: Sheet, name: str | None) -> Column | None:
 
 def _splits(sheet: Sheet, column: Column) -> list[str]:
     for cell in column.counts:
-        if fold(cell) not in MORE_SPLIT_NAMES:
+        if name_key(cell) not in MORE_SPLIT_NAMES:
             raise sheet.cell_error(column, cell, "; it must be train, val or test")
-    return [MORE_SPLIT_NAMES[fold(cell)] for cell in column.cells]
+    return [MORE_SPLIT_NAMES[name_key(cell)] for cell in column.cells]
 
 
 def _check_groups(sheet: Sheet, column: Column, groups: list[str], splits: list[str]) -> None:

@@ -14,7 +14,7 @@ from .._text import warn
 from ..data.examples import Examples
 from ..data.feed import Feed
 from ..data.prepare import MAX_RESIDENT_BYTES, marks, stacked, with_channels
-from ..data.survey import Facts, depth_notes, losses, skipped, survey
+from ..data.survey import Facts, depth_notes, pixel_warnings, skipped, survey
 from ..data.workers import worker_count
 from ..errors import InputError
 from ..frozen.freeze import freeze
@@ -109,5 +109,8 @@ class TrainedModel:
         return torch.einsum("c,chw->hw", weight, prediction.features).cpu()
 
     def _warn_of(self, facts: dict[str, Facts]) -> None:
-        for message in (*losses(facts, self.spec.reader), *depth_notes(facts, self.spec.reader)):
+        for message in (
+            *pixel_warnings(facts, self.spec.reader),
+            *depth_notes(facts, self.spec.reader),
+        ):
             warn(message)

@@ -398,6 +398,15 @@ def test_test_data_is_matched_by_name_and_never_trained_on(root, tmp_path, kind)
         assert numbers(data.train) == {0, 1, 2, 3}
 
 
+def test_a_listed_test_image_in_a_val_folder_counts_once(tmp_path):
+    for value, name in enumerate(("train/a/0", "train/b/1", "val/a/2", "val/b/3")):
+        (tmp_path / name).parent.mkdir(parents=True)
+        Image.new("L", (4, 4), value).save(tmp_path / f"{name}.png")
+    (tmp_path / "list.txt").write_text("3.png\n")
+    _, data = load_data(DataConfig(data=tmp_path, test_data=tmp_path / "list.txt"))
+    assert (len(data.test), numbers(data.test), numbers(data.valid)) == (1, {3}, {2})
+
+
 @pytest.mark.parametrize("findings", [False, True])
 def test_folds_are_stratified_and_cover_each_group_once(root, findings):
     cells = (f"{n // 2},{int(n < 8)}" + f",{n % 2}" * findings for n in range(40))
