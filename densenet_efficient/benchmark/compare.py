@@ -26,7 +26,7 @@ class Settings(NamedTuple):
     memory_limit: int | None
 
 
-class _Layers(NamedTuple):
+class _LayerCase(NamedTuple):
     title: str  # of one of `layer_cases`
     device: str
     precision: str
@@ -43,14 +43,14 @@ def compare_networks(workload: Workload, names: Sequence[str], settings: Setting
 def compare_layers(device: str, precision: str, settings: Settings) -> list[Json]:
     results = []
     for title, steps in layer_cases(torch.device("meta"), torch.float32).items():
-        case = _Layers(title, device, precision)
+        case = _LayerCase(title, device, precision)
         rows = _compare(case, dict.fromkeys(steps), list(steps)[1:], settings)
         results.append({"title": f"{title}, {precision}", "rows": rows})
     return results
 
 
 def _compare(
-    case: Workload | _Layers,
+    case: Workload | _LayerCase,
     absent: Mapping[str, str | None],
     peers: Collection[str],
     settings: Settings,
@@ -92,16 +92,18 @@ def check_agreement(rows: Sequence[Json], precision: str) -> None:
             )
 
 
-def _steps(case: Workload | _Layers, name: str, formats: Sequence[str]) -> dict[str | None, Timed]:
+def _steps(
+    case: Workload | _LayerCase, name: str, formats: Sequence[str]
+) -> dict[str | None, Timed]:
     """A contender's step in each memory format. Layers and runtimes choose their own."""
-    if isinstance(case, _Layers):
+    if isinstance(case, _LayerCase):
         cases = layer_cases(torch.device(case.device), getattr(torch, case.precision))
         return {None: cases[case.title][name]}
     tried = [None] if name in RUNTIMES else formats
     return {layout: Contender(name, case, layout == "channels_last") for layout in tried}
 
 
-def _memory(case: Workload | _Layers, name: str, settings: Settings) -> Json:
+def _memory(case: Workload | _LayerCase, name: str, settings: Settings) -> Json:
     """One contender's loss and peaks."""
     device = torch.device(case.device)
     system.limit_memory(device, settings.memory_limit)
@@ -116,7 +118,7 @@ def _memory(case: Workload | _Layers, name: str, settings: Settings) -> Json:
     return result
 
 
-def _times(case: Workload | _Layers, names: Sequence[str], settings: Settings) -> Json:
+def _times(case: Workload | _LayerCase, names: Sequence[str], settings: Settings) -> Json:
     """Each contender's seconds a step, in its faster memory format."""
     device = torch.device(case.device)
     system.limit_memory(device, None)

@@ -137,7 +137,7 @@ def _bytes(tree: object) -> int:
     )
 
 
-class Step:
+class CountedStep:
     """A training step of one of `ROWS`, which runs on CPU tensors what it would on a GPU."""
 
     def __init__(self, row: str, workload: Workload, recompute: bool = False) -> None:
@@ -179,13 +179,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     rows: dict[str, dict[str, float]] = {}
     for row in ROWS:
         if row not in BACKENDS or not BACKENDS[row].missing():
-            step = Step(row, workload, options.recompute_bottleneck)
+            step = CountedStep(row, workload, options.recompute_bottleneck)
             rows[row] = {**asdict(step.count()), "tensor_bytes": measure_memory(step, "cpu")}
     if options.host_time:
         shape = workload.architecture | THIN
         tiny = Workload(shape, 2, smallest_side(shape), options.precision)
         # Triton's launches are only listed here, so its time would flatter it.
-        steps = {row: Step(row, tiny, options.recompute_bottleneck) for row in ROWS[:-1]}
+        steps = {row: CountedStep(row, tiny, options.recompute_bottleneck) for row in ROWS[:-1]}
         for row, seconds in median_seconds(steps, torch.device("cpu"), 30).items():
             rows[row]["host_seconds"] = seconds
     if options.json:

@@ -18,7 +18,7 @@ from .._device import takes_channels_last
 from ..kernels import accelerator, batch_norm, folding
 from ..kernels.activations import RELU
 from ..kernels.interface import Norm, Pending, Statistics, in_memory
-from .passes import BlockPass, Step
+from .passes import BlockPass, BoundStep
 from .spec import BlockSpec, StepTensors
 
 # With `recompute_bottleneck`, backward takes at most this share of a block's channels at a time.
@@ -40,7 +40,7 @@ class AcceleratorPass(BlockPass):
         folds = self.one_kernel and spec.bottleneck and all(map(self._folds, self.readers))
         self.folded = {step: step.reads[1] for step in self.readers if folds}
 
-    def _folds(self, step: Step) -> bool:
+    def _folds(self, step: BoundStep) -> bool:
         return (
             step.spec.activation == RELU
             and math.prod(step.spec.weight_size[2:]) == 1
@@ -167,11 +167,11 @@ class AcceleratorPass(BlockPass):
     def zeros(self) -> Tensor:
         return torch.zeros_like(self.statistics.mean)
 
-    def _cast_convs(self, steps: list[Step]) -> None:
+    def _cast_convs(self, steps: list[BoundStep]) -> None:
         self.filters = _cast({step: step.own.conv_weight for step in steps}, self.dtype)
         self.biases = _cast({step: step.own.conv_bias for step in self.convs}, self.dtype)
 
-    def _by_step(self, joined: Tensor) -> dict[Step, Tensor]:
+    def _by_step(self, joined: Tensor) -> dict[BoundStep, Tensor]:
         return dict(zip(self.folded, joined.split(list(self.folded.values()), -1)))
 
     def _fold_filters(self) -> Tensor:
@@ -201,7 +201,7 @@ class AcceleratorPass(BlockPass):
     def _standard(self, start: int, stop: int) -> Norm:
         return Norm(*self.statistics.channels(start, stop), None, None, self.eps, True)
 
-    def _reader(self, step: Step) -> Norm:
+    def _reader(self, step: BoundStep) -> Norm:
         """The norm of a step that reads the buffer."""
         if not self.standardised:
             return self._norm(step)
@@ -242,7 +242,7 @@ class AcceleratorPass(BlockPass):
             x = self.maps.view(values)
         buffer[:, : self.inputs] = x
 
-    def _read(self, step: Step, x: Tensor) -> Tensor:
+    def _read(self, step: BoundStep, x: Tensor) -> Tensor:
         """A layer's first step, on the buffer's channels so far."""
         if step in self.folded:
             low, high, _ = self.bounds[step]
@@ -251,12 +251,12 @@ class AcceleratorPass(BlockPass):
         x = step.spec.activation.apply_(self.maps.normalise(x, self._reader(step)))
         return self._convolve(step, x)
 
-    def _convolve(self, step: Step, x: Tensor) -> Tensor:
+    def _convolve(self, step: BoundStep, x: Tensor) -> Tensor:
         out = self.maps.conv(x, step.conv(self.filters[step]), self.biases.get(step))
         self._drop(step, out)
         return out
 
-    def _drop(self, step: Step, buffer: Tensor) -> None:
+    def _drop(self, step: BoundStep, buffer: Tensor) -> None:
         if step.own.keep is not None:
             self.maps.view(buffer).mul_(step.own.keep).mul_(step.spec.keep_scale)
 
@@ -312,7 +312,7 @@ class AcceleratorPass(BlockPass):
         ones = norm.var
         return grad, *batch_norm.reduce(grad, x.contiguous(), ones, norm.mean, ones)
 
-    def _pool_backward(self, step: Step, grad: Tensor) -> Tensor:
+    def _pool_backward(self, step: BoundStep, grad: Tensor) -> Tensor:
         assert self.spec.window is not None
         norm = self._reader(step)
         grad = self.maps.pool_backward(grad, self.features, norm, self.spec.window)
@@ -322,12 +322,12 @@ class AcceleratorPass(BlockPass):
             sums.mul_(norm.weight.to(self.dtype))
         return sums
 
-    def _before_dropout(self, step: Step, grad: Tensor) -> Tensor | None:
+    def _before_dropout(self, step: BoundStep, grad: Tensor) -> Tensor | None:
         """Take `grad` back through a step's dropout, in place. Returns the conv bias's gradient."""
         self._drop(step, grad)
         return None if step.wanted.conv_bias is None else grad.sum(0, dtype=self.sum_dtype)
 
-    def _bottleneck_backward(self, step: Step, grad: Tensor, x: Tensor) -> Tensor:
+    def _bottleneck_backward(self, step: BoundStep, grad: Tensor, x: Tensor) -> Tensor:
         conv_bias, norm = self._before_dropout(step, grad), self._norm(step)
         conv, wanted = step.conv(self.filters[step]), step.wanted.conv_weight is not None
         grad, filters = self.maps.step_backward(grad, x, norm, conv, wanted)
@@ -336,7 +336,7 @@ class AcceleratorPass(BlockPass):
         step.grads = StepTensors(weight, bias, conv_weight=filters, conv_bias=conv_bias)
         return grad
 
-    def _read_backward(self, step: Step, grad: Tensor) -> None:
+    def _read_backward(self, step: BoundStep, grad: Tensor) -> None:
         conv_bias, width = self._before_dropout(step, grad), step.reads[1]
         lean = self.spec.bottleneck and self.spec.recompute_bottleneck
         if lean and width > max(1, LEAN_SHARE * self.channels):
@@ -349,7 +349,7 @@ class AcceleratorPass(BlockPass):
         step.grads = StepTensors(*grads[:2], conv_weight=grads[2], conv_bias=conv_bias)
 
     def _read_some(
-        self, step: Step, grad: Tensor, part: slice
+        self, step: BoundStep, grad: Tensor, part: slice
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Add a first step's share to these channels' sums, and return its own gradients."""
         x, norm = self.features[:, part], self._reader(step).channels(part)
@@ -369,7 +369,7 @@ class AcceleratorPass(BlockPass):
         return weight, bias, filters
 
 
-def _cast(tensors: dict[Step, Tensor | None], dtype: torch.dtype) -> dict[Step, Tensor]:
+def _cast(tensors: dict[BoundStep, Tensor | None], dtype: torch.dtype) -> dict[BoundStep, Tensor]:
     """Those that are there, in that type, for one launch in all."""
     found = {step: x for step, x in tensors.items() if x is not None}
     new = {step: torch.empty_like(x, dtype=dtype) for step, x in found.items() if x.dtype != dtype}
@@ -377,7 +377,9 @@ def _cast(tensors: dict[Step, Tensor | None], dtype: torch.dtype) -> dict[Step, 
     return found | new
 
 
-def _scaled(filters: dict[Step, Tensor], dtype: torch.dtype) -> tuple[dict[Step, Tensor], Tensor]:
+def _scaled(
+    filters: dict[BoundStep, Tensor], dtype: torch.dtype
+) -> tuple[dict[BoundStep, Tensor], Tensor]:
     """Each step's filters times its norm's weight, and those weights end to end."""
     scale = torch.cat([step.own.norm_weight for step in filters])  # type: ignore[misc]
     return dict(zip(filters, folding.scale_inputs(list(filters.values()), scale, dtype))), scale

@@ -21,8 +21,8 @@ from ..kernels.torch_backend import TorchBackend
 from .spec import BlockSpec, Place, StepSpec, StepTensors, lay_out
 
 
-class Step:
-    """A step's description, its tensors and its place, for one pass."""
+class BoundStep:
+    """A step with its tensors and its place in the buffers, for one pass."""
 
     wanted = StepTensors()  # backward may leave out the gradients of the other tensors
     grads = StepTensors()
@@ -50,7 +50,7 @@ class BlockPass:
         self.batch, self.inputs, *shape = size
         self.dtype, self.sum_dtype, self.device = like.dtype, sum_dtype(like.dtype), like.device
         places, self.channels, self.measured = lay_out(spec, self.inputs)
-        self.steps = list(map(Step, spec.steps, tensors, places))
+        self.steps = list(map(BoundStep, spec.steps, tensors, places))
         self.convs = self.steps if spec.window is None else self.steps[:-1]
         # Each layer's first and last step, which are the same without a bottleneck.
         stride = 2 if spec.bottleneck else 1
@@ -98,7 +98,7 @@ class BlockPass:
         def pending(sums: Tensor, values: Tensor, start: int, stop: int) -> Pending:
             return Pending(sums, values, mean[start:stop], p[start:stop], q[start:stop])
 
-        def layer_backward(first: Step, last: Step) -> None:
+        def layer_backward(first: BoundStep, last: BoundStep) -> None:
             outgoing, earlier = total.channels(*last.writes), total.channels(*first.reads)
             if spec.bottleneck:
                 if spec.recompute_bottleneck:
@@ -132,13 +132,13 @@ class BlockPass:
         backend.finish(incoming)
         return self._export(backend, incoming.sums)
 
-    def _bottleneck(self, step: Step, source: Tensor, measure: bool, keep: bool) -> Tensor:
+    def _bottleneck(self, step: BoundStep, source: Tensor, measure: bool, keep: bool) -> Tensor:
         size = step.spec.weight_size[0], self.dtype
         out = self.backend.empty(*size) if keep else self._spare("values", *size)
         self._conv(step, source, out, measure)
         return out
 
-    def _conv(self, step: Step, source: Tensor, out: Tensor, measure: bool) -> None:
+    def _conv(self, step: BoundStep, source: Tensor, out: Tensor, measure: bool) -> None:
         statistics = self.statistics.channels(*step.writes) if measure else None
         at_once = None if step.has_epilogue else statistics
         self.backend.conv(source, self._norm(step), step.conv(), out, at_once)
@@ -151,7 +151,7 @@ class BlockPass:
         elif statistics is not None and self.spec.peers is not None:
             self.spec.peers.merge(statistics)
 
-    def _conv_backward(self, step: Step, grad: Pending, into: Pending, add: bool) -> None:
+    def _conv_backward(self, step: BoundStep, grad: Pending, into: Pending, add: bool) -> None:
         conv_bias = None
         self._share_terms(grad)
         if step.has_epilogue:
@@ -167,7 +167,7 @@ class BlockPass:
         )
         step.grads = StepTensors(weight, bias, conv_weight=filters, conv_bias=conv_bias)
 
-    def _norm(self, step: Step) -> Norm:
+    def _norm(self, step: BoundStep) -> Norm:
         weight, bias, mean, var, *_ = step.own
         if mean is None or var is None:
             mean, var = self.statistics.channels(*step.reads)
@@ -183,7 +183,7 @@ class BlockPass:
         if self.spec.peers is not None:
             grad.p[:], grad.q[:] = self.spec.peers.average(grad.p, grad.q)
 
-    def _drop(self, step: Step, buffer: Tensor) -> None:
+    def _drop(self, step: BoundStep, buffer: Tensor) -> None:
         if step.own.keep is not None:
             mask = self._import(self.backend, step.own.keep.to(self.dtype))
             buffer.mul_(mask).mul_(step.spec.keep_scale)

@@ -14,14 +14,14 @@ from ..kernels.interface import Statistics
 
 # Some builds of torch have no distributed package.
 if TYPE_CHECKING or dist.is_available():
-    from torch.distributed import ProcessGroup as Group
+    from torch.distributed import ProcessGroup
 else:
-    Group = object
+    ProcessGroup = object
 
 
 @dataclass(frozen=True, eq=False)
 class Peers:
-    group: Group
+    group: ProcessGroup
     positions: int  # the values that a channel has in all processes together
     shares: Tensor  # each process's share of those, as a column
     idle: bool  # this process has no images, and runs on a blank one whose share is zero

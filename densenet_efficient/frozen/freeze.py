@@ -18,7 +18,7 @@ from ..models.blocks import Features
 from ..routes.choose import RoutedBlock
 from ..routes.unknown import UnknownBlock
 from .blocks import read_block, read_layers
-from .modules import Frozen, PackedBlock, PackedSequential, Run, refuse_loading
+from .modules import Frozen, PackedBlock, PackedRun, PackedSequential, refuse_loading
 from .stages import Reading, read_neighbours
 
 _NO_BLOCK = (
@@ -94,7 +94,7 @@ class _Packer:
     def __init__(self) -> None:
         self.done: dict[nn.Module, nn.Module] = {}
         self.blocks: dict[nn.Module, Reading] = {}
-        self.runs: list[Run] = []
+        self.runs: list[PackedRun] = []
         self.refusals: list[str] = []
         self.has_packed = False
 
@@ -127,14 +127,14 @@ class _Packer:
 
     def _in_place_of(self, block: nn.Module, reading: Reading) -> nn.Module:
         if isinstance(block, UnknownBlock):
-            self.runs.append(Run(_program([reading]), reading.order, [block], [block]))
+            self.runs.append(PackedRun(_program([reading]), reading.order, [block], [block]))
             vars(block)["forward"] = self.runs[-1].block_forward
         else:
             block = PackedBlock(_program([reading]))
         self.blocks[block] = reading._replace(block=block)
         return block
 
-    def _runs(self, sequence: nn.Module, name: str) -> list[Run]:
+    def _runs(self, sequence: nn.Module, name: str) -> list[PackedRun]:
         """The longest rows of children that hold a packed block and can run as one program."""
         children = list(_torch.children(sequence).values())
         blocks = {i: self.blocks[child] for i, child in enumerate(children) if child in self.blocks}
@@ -150,7 +150,7 @@ class _Packer:
                 row.append(reading)
                 stop += reading.modules
             if held := [reading.block for reading in row if reading.block is not None]:
-                runs.append(Run(_program(row), row[-1].order, held, children[start:stop]))
+                runs.append(PackedRun(_program(row), row[-1].order, held, children[start:stop]))
             start = max(stop, start + 1)
         return runs
 

@@ -89,7 +89,7 @@ class PackedBlock(_InferenceOnly, Routed):
 
 
 @dataclass(eq=False)
-class Run:
+class PackedRun:
     """Modules that run in a row as one program, and are kept for the calls that it cannot make."""
 
     program: Program
@@ -104,7 +104,7 @@ class Run:
 
     def applies(self) -> bool:
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(Run.applies)(self)
+            return torch.compiler.disable(PackedRun.applies)(self)
         is_watched = _torch.has_global_hooks() or operators_observed()
         return not (is_watched or self.fingerprint.has_changed())
 
@@ -123,7 +123,7 @@ class Run:
 class PackedSequential(_InferenceOnly, nn.Sequential):
     """Every child still works when called alone, as it is in a slice or under a hook."""
 
-    runs: Sequence[Run] = ()
+    runs: Sequence[PackedRun] = ()
 
     def forward(self, input: Tensor) -> Tensor:
         rest = list(self)

@@ -33,7 +33,7 @@ class Evaluation:
 
 def evaluate(trained: TrainedModel, given: Settings, outputs: list[Path]) -> Evaluation:
     """`given` has keys that name and describe other data. None of `outputs` may be a table."""
-    spec, run, own = trained.spec, _Run(trained), not given.keys() - {"skip_missing"}
+    spec, run, own = trained.spec, _RunData(trained), not given.keys() - {"skip_missing"}
     config = replace(run.config, **given) if own else run.other_config(given)
     data = config.data
     for table in filter(None, (data, config.test_data)):
@@ -75,7 +75,7 @@ def evaluate(trained: TrainedModel, given: Settings, outputs: list[Path]) -> Eva
     return Evaluation(what, spec.classes, scores, files, groups, thresholds, is_validation)
 
 
-class _Run:
+class _RunData:
     """What a run's folder tells of its data. What it does not store is worked out again."""
 
     def __init__(self, trained: TrainedModel) -> None:

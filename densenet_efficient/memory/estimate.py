@@ -11,20 +11,20 @@ from ..models.presets import Architecture
 VARIANTS = ("plain", "checkpointed", "default", "recompute_bottleneck")
 
 
-class _Block(NamedTuple):
+class _Widths(NamedTuple):
     layers: int
     reads: int  # the channels that its layers read, added up
     channels: int
     kept: int  # by the transition after it
 
 
-def _blocks(network: Architecture) -> Iterator[_Block]:
+def _blocks(network: Architecture) -> Iterator[_Widths]:
     inputs, growth = network["num_init_features"], network["growth_rate"]
     blocks = network["block_config"]
     for number, layers in enumerate(blocks, 1):
         channels = inputs + layers * growth
         kept = int(channels * network["compression"]) if number < len(blocks) else 0
-        yield _Block(layers, layers * inputs + growth * layers * (layers - 1) // 2, channels, kept)
+        yield _Widths(layers, layers * inputs + growth * layers * (layers - 1) // 2, channels, kept)
         inputs = kept
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from ..block.peers import Group
+from ..block.peers import ProcessGroup
 from ..exact.context import Fallback, needs_plain, operators_observed
 from ..exact.modules import is_patched, patched_function
 from ..kernels.selection import triton_is_default
@@ -62,7 +62,9 @@ class RoutedBlock(Routed):
             return Plan.plain(base.forward.__get__(self), why)
         return super()._plain_plan(why)
 
-    def _plan(self, x: Tensor, following: Sequence[nn.Module], group: Group | None = None) -> Plan:
+    def _plan(
+        self, x: Tensor, following: Sequence[nn.Module], group: ProcessGroup | None = None
+    ) -> Plan:
         if (values := bare(x)) is not x:
             plan = for_subclass(self._plan(values, following, group), self, following, x)
             return plan or Plan.plain(self._forward_plain, _SUBCLASS)
@@ -125,7 +127,7 @@ def _run_synchronised(
     x: Tensor,
     following: Sequence[nn.Module],
     plain: Fallback | None,
-    groups: list[Group],
+    groups: list[ProcessGroup],
 ) -> tuple[Tensor, int]:
     """`run_block` on the best route that every process can take."""
     group, given = groups[0], x

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from ..block.peers import Group
+from ..block.peers import ProcessGroup
 from ..exact.context import ORDINARY_TENSORS, autocast_dtype
 from ..exact.layout import is_channels_last, per_axis
 from ..exact.modules import is_stock
@@ -30,7 +30,7 @@ DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 class Reader:
     """Reads modules for what the operator needs to run them on `x`. A string says why it cannot."""
 
-    def __init__(self, x: Tensor, group: Group | None = None) -> None:
+    def __init__(self, x: Tensor, group: ProcessGroup | None = None) -> None:
         self.x, self.group = x, group
         self.dimensions, self.dtype, self.device = x.dim(), x.dtype, x.device
         self.ones = (1,) * (x.dim() - 2)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..block.peers import Group
+from ..block.peers import ProcessGroup
 from ..kernels.activations import Activation
 from ..kernels.interface import Window
 
@@ -44,7 +44,7 @@ class BatchNorm(NamedTuple):
     tracks: bool = False  # whether this call moves the running statistics
     momentum: float | None = None  # None averages over `counter` batches
     counter: Tensor | None = None
-    group: Group | None = None  # the processes whose images it takes statistics over, if several
+    group: ProcessGroup | None = None  # with which it shares its statistics
 
     @property
     def uses_batch(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from .. import _torch
-from ..block.peers import Group
+from ..block.peers import ProcessGroup
 from ..exact.modules import has_hooks, is_stock, qualified_name
 from ..kernels.activations import KINDS, Activation, activation
 from .records import BatchNorm, Dropout, Unit
@@ -41,7 +41,7 @@ def is_known_layer(layer: nn.Module) -> bool:
 
 
 def read_norm_act(
-    norm: nn.Module, act: nn.Module | None, dimensions: int, group: Group | None = None
+    norm: nn.Module, act: nn.Module | None, dimensions: int, group: ProcessGroup | None = None
 ) -> tuple[BatchNorm, Activation] | None:
     """Read a batch norm and one activation, which the norm may hold. Anything else gives None.
 

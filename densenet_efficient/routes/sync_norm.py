@@ -14,11 +14,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import _torch
-from ..block.peers import Group, Peers
+from ..block.peers import Peers, ProcessGroup
 from ..kernels.interface import sum_dtype
 
 
-def group_of(norm: nn.Module) -> Group | None:
+def group_of(norm: nn.Module) -> ProcessGroup | None:
     """The processes that a call of this module would share statistics with, if any."""
     if not (isinstance(norm, nn.SyncBatchNorm) and norm.training and _is_distributed()):
         return None
@@ -30,11 +30,11 @@ def _is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def groups_in(block: nn.Module, x: object) -> list[Group]:
+def groups_in(block: nn.Module, x: object) -> list[ProcessGroup]:
     """The process groups of the block's SyncBatchNorms. A call that is being traced has none."""
     if not (_is_distributed() and isinstance(x, Tensor)) or x.is_meta or _torch.is_exporting():
         return []
-    groups: list[Group] = []
+    groups: list[ProcessGroup] = []
     for module in block.modules():
         if (group := group_of(module)) is not None and not any(group is g for g in groups):
             groups.append(group)
@@ -61,7 +61,7 @@ class Vote(NamedTuple):
     same_otherwise: bool  # whether all would make the same exchanges without fusing
 
 
-def vote(group: Group, x: Tensor, fuses: bool, neighbours: int, otherwise: object) -> Vote:
+def vote(group: ProcessGroup, x: Tensor, fuses: bool, neighbours: int, otherwise: object) -> Vote:
     """Gather every process's choice. The host waits for this, as it does in SyncBatchNorm.
 
     `otherwise` describes this process's exchanges if it does not fuse, and is compared by its repr.

@@ -13,7 +13,7 @@ from densenet_efficient.kernels.selection import BACKENDS
 
 def step(row, preset, batch, precision, side=None):
     sizes = {"batch_size": batch, "image_size": side or WORKLOADS[preset].image_size}
-    return counts.Step(row, WORKLOADS[preset]._replace(precision=precision, **sizes))
+    return counts.CountedStep(row, WORKLOADS[preset]._replace(precision=precision, **sizes))
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])

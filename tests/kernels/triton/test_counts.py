@@ -2,7 +2,7 @@
 
 import torch
 
-from densenet_efficient.benchmark.counts import Counter, Counts, Step
+from densenet_efficient.benchmark.counts import CountedStep, Counter, Counts
 from densenet_efficient.benchmark.workload import WORKLOADS
 from densenet_efficient.kernels.interface import Filter, Norm, Pending
 from densenet_efficient.kernels.triton import launch
@@ -48,7 +48,9 @@ def test_adding_to_the_gradient_buffer_counts_reading_it():
 
 
 def count(row, batch, precision):
-    return Step(row, WORKLOADS["bc100"]._replace(batch_size=batch, precision=precision)).count()
+    return CountedStep(
+        row, WORKLOADS["bc100"]._replace(batch_size=batch, precision=precision)
+    ).count()
 
 
 def test_bc100_takes_at_most_half_the_launches_of_torchvision():
