@@ -10,7 +10,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from densenet_efficient import use_backend
+from densenet_efficient import freeze, use_backend
 from densenet_efficient.kernels.activations import Activation
 from densenet_efficient.kernels.interface import (
     Filter,
@@ -320,3 +320,16 @@ def test_lazily_negated_tensors(training):
         lambda t: t._neg_view() if t.is_floating_point() else t,
     )
     same(step(model, (-x)._neg_view(), lambda: hooks), expected)
+
+
+def test_strides_and_dilations_that_are_tensors():
+    """torch takes them for integers."""
+    model, x = small(small_inputs=False), images()
+    expected = step(reference := copy.deepcopy(model), x)
+    for conv in model.modules():
+        if isinstance(conv, torch.nn.Conv2d):
+            for name in ("stride", "padding", "dilation"):
+                setattr(conv, name, tuple(torch.tensor(getattr(conv, name))))
+    with use_backend("native"):
+        same(step(model, x), expected, 1e-6)
+        same(freeze(model.eval())(x), reference.eval()(x), 1e-6)
