@@ -7,6 +7,7 @@ torch 2.16 every file older than 1.6. It also ignores the archive's checksums.
 import io
 import os
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import BinaryIO, NamedTuple
@@ -33,7 +34,7 @@ def read_tensor_file(path: Path) -> Contents:
             if start.startswith(b"PK\x03\x04"):
                 return _read_archive(file)
             if _OLD_MAGIC in start:
-                return _read_old_format(file.read())
+                return _read_old_format(path.read_bytes())
             if start[8:9] == b"{":  # a length of eight bytes, then JSON
                 from safetensors.torch import load
 
@@ -65,16 +66,23 @@ def _read_archive(file: BinaryIO) -> Contents:
         if not any(entry.CRC for entry in entries):  # saved under set_crc32_options(False)
             for entry in entries:
                 del entry.CRC
-        records = {}
-        for entry in entries:
-            with archive.open(entry) as record:
-                records[entry.filename.partition("/")[2]] = record.read(entry.file_size)
-    if "data.pkl" not in records:
-        raise UnpicklingError("torch.save did not write this zip; if it holds a file, unpack it")
-    unpickler = TorchUnpickler(io.BytesIO(records["data.pkl"]), sum(map(len, records.values())))
-    value = unpickler.load()
-    stored = {key: records.pop(f"data/{key}", b"") for key in unpickler.storages}
-    unpickler.fill(stored, records.get("byteorder", b"little").decode())
+        named = {entry.filename.partition("/")[2]: entry for entry in entries}
+
+        def read(name: str) -> bytes:
+            with archive.open(named[name]) as record:
+                return record.read(named[name].file_size)
+
+        # Reading a record checks its checksum.
+        others = {name: read(name) for name in named if not name.startswith("data/")}
+        if "data.pkl" not in others:
+            raise UnpicklingError(
+                "torch.save did not write this zip; if it holds a file, unpack it"
+            )
+        room = sum(entry.file_size for entry in entries)
+        unpickler = TorchUnpickler(io.BytesIO(others["data.pkl"]), room)
+        value = unpickler.load()
+        stored = ((name.removeprefix("data/"), read(name)) for name in named if name not in others)
+        unpickler.fill(stored, others.get("byteorder", b"little").decode())
     return Contents(value, unpickler.skipped)
 
 
@@ -92,11 +100,14 @@ def _read_old_format(content: bytes) -> Contents:
     for _ in range(3):
         TorchUnpickler(stream).load()
     unpickler = TorchUnpickler(stream, len(content))
-    value, stored = unpickler.load(), {}
-    for key in TorchUnpickler(stream).load():
-        storage, length = unpickler.storages[key], int.from_bytes(stream.read(8), "little")
-        if length > len(storage):
-            raise UnpicklingError("it gives two lengths for one storage")
-        stored[key] = stream.read(length * storage.itemsize)
-    unpickler.fill(stored, "little")
+    value = unpickler.load()
+
+    def stored() -> Iterator[tuple[str, bytes]]:
+        for key in TorchUnpickler(stream).load():
+            storage, length = unpickler.storages[key], int.from_bytes(stream.read(8), "little")
+            if length > len(storage):
+                raise UnpicklingError("it gives two lengths for one storage")
+            yield key, stream.read(length * storage.itemsize)
+
+    unpickler.fill(stored(), "little")
     return Contents(value, unpickler.skipped)

@@ -8,7 +8,7 @@ import math
 import re
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pickle import UnpicklingError
 from typing import Any
 
@@ -64,13 +64,20 @@ class TorchUnpickler(RestrictedUnpickler):
         self._room = room
         self._negated: list[Tensor] = []
 
-    def fill(self, stored: dict[str, bytes], byteorder: str) -> None:
-        for key, storage in self.storages.items():
-            if len(content := stored.pop(key, b"")) < storage.nbytes:
+    def fill(self, stored: Iterable[tuple[str, bytes]], byteorder: str) -> None:
+        """`stored` yields keys and their bytes one at a time, so that they are not all held."""
+        blank = dict(self.storages)
+        for key, content in stored:
+            if (storage := blank.pop(key, None)) is None:
+                continue
+            if len(content) < storage.nbytes:
                 raise _lacking(key, storage.nbytes)
             storage.view(torch.uint8).numpy()[:] = np.frombuffer(content, np.uint8, storage.nbytes)
             if byteorder != sys.byteorder:
                 storage.untyped_storage().byteswap(storage.dtype)
+        for key, storage in blank.items():
+            if storage.nbytes:
+                raise _lacking(key, storage.nbytes)
         for tensor in self._negated:
             tensor.data = tensor.neg()
 

@@ -146,6 +146,18 @@ def test_archives_that_are_compressed_big_endian_or_without_checksums(read):
     same(read(content), tensors, 0)
 
 
+@both_formats
+def test_storages_are_copied_one_at_a_time(tmp_path, zipped):
+    """Beside the tensors, which are not Python's memory, only the old format holds the file."""
+    size = (tmp_path / "file.pt").write_bytes(saved([torch.ones(2**16) for _ in range(32)], zipped))
+    tracemalloc.start()
+    try:
+        read_tensor_file(tmp_path / "file.pt")
+        assert tracemalloc.get_traced_memory()[1] < (0.25 if zipped else 1.25) * size
+    finally:
+        tracemalloc.stop()
+
+
 class Colour(enum.Enum):
     RED = 1
 
