@@ -94,7 +94,7 @@ def fused(request):
 
 @pytest.fixture(params=PRIMITIVES)
 def primitives(request):
-    """The engines that call a `Backend`'s primitives."""
+    """The engines that call a backend's primitives."""
     return request.param
 
 
