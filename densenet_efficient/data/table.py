@@ -68,7 +68,7 @@ def read_table(
         for c in unused
         if not (group or config.group_pattern)
         and GROUP_NAMES.fullmatch(c.key)
-        and len({c.cells[rows[0]] for _, rows in images}) < len(set(examples.paths))
+        and len({c.cells[rows[0]] for _, rows in images}) < len({x[0] for _, x in images})
     ]
     warnings += [
         f"column {c.name} looks like a split, but is "

@@ -358,6 +358,14 @@ def test_a_row_may_name_a_studys_folder(tmp_path):
     assert load_data(DataConfig(data=moved / "t.csv"))[1].fingerprint == before
 
 
+def test_a_patient_with_one_study_of_several_images_does_not_repeat(tmp_path):
+    write_patients(tmp_path, 3)
+    rows = [f"{1000 + n},{5000 + 2 * n},{n % 2},1" for n in range(3)]
+    (tmp_path / "t.csv").write_text("\n".join(["subject_id,study_id,Mass,Edema", *rows]))
+    source = read_table(tmp_path / "t.csv", DataConfig(image_column="study_id"))
+    assert len(source.train) == 6 and not source.warnings
+
+
 def test_a_group_by_its_spelling(read):
     source = read(table("file,label,p", "a,100", "a,1.00E+02", "a,N/A"), group_column="p")
     assert list(source.groups.values()) == ["100", "100", "n/a"] and "N/A" in source.warnings[0]
