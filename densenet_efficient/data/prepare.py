@@ -250,7 +250,7 @@ def _statistics(train: Examples, reader: ImageReader) -> tuple[tuple[float, ...]
     digits = ".6g" if images.is_floating_point() else ".4f"
     means, deviations = [], []
     for channel in images.unbind(3):
-        sums = [(x.sum(), x.square().sum()) for x in (part.double() for part in channel.split(64))]
+        sums = [(x.sum(), x @ x) for x in (part.double().flatten() for part in channel.split(64))]
         first, second = (torch.tensor(sums).sum(0) / channel.numel()).tolist()
         means.append(float(format(first / 255, digits)))
         deviations.append(float(format(math.sqrt(max(second - first**2, 0)) / 255, digits)) or 1.0)
