@@ -64,7 +64,7 @@ class Source:
 
     @property
     def multi_label(self) -> bool:
-        return self.train.labels.dim() == 2
+        return any(split.labels.dim() == 2 for split in self.splits.values())
 
     def paths(self) -> list[str]:
         return [path for split in self.splits.values() for path in split.paths]

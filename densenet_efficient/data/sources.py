@@ -198,8 +198,6 @@ def _add_test_data(source: Source, path: Path, config: DataConfig) -> None:
             "the data has a test split of its own; leave --test_data out, and score those images "
             "later with evaluate --data"
         )
-    if "train" not in source.splits:
-        return
     other, test = _read_test_data(source, path, config)
     taken, before = set(map(os.path.abspath, test.paths)), len(source.paths())
     source.keep_files(lambda file: os.path.abspath(file) not in taken)

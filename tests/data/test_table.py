@@ -415,6 +415,18 @@ def test_a_listed_test_image_in_a_val_folder_counts_once(tmp_path):
     assert (len(data.test), numbers(data.test), numbers(data.valid)) == (1, {3}, {2})
 
 
+@pytest.mark.parametrize(("test_data", "expected"), [("list.txt", {1}), ("more", {2})])
+def test_test_data_is_scored_once_the_training_images_are_gone(tmp_path, test_data, expected):
+    for value, name in enumerate(("data/val/a/0", "data/val/b/1", "more/b/2")):
+        (tmp_path / name).parent.mkdir(parents=True)
+        Image.new("L", (4, 4), value).save(tmp_path / f"{name}.png")
+    (tmp_path / "list.txt").write_text("1.png\n")
+    _, source = open_source(DataConfig(data=tmp_path / "data", test_data=tmp_path / test_data))
+    name, examples = source.held_out()
+    found = {Image.open(path).getpixel((0, 0)) for path in examples.paths}
+    assert (name, found, set(examples.labels.tolist())) == ("test", expected, {1})
+
+
 @pytest.mark.parametrize("findings", [False, True])
 def test_folds_are_stratified_and_cover_each_group_once(root, findings):
     cells = (f"{n // 2},{int(n < 8)}" + f",{n % 2}" * findings for n in range(40))
