@@ -1,7 +1,9 @@
 """Memory formats and per-axis arguments, read as torch's own operators read them."""
 
 import math
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,6 +35,13 @@ def has_either_format(x: Tensor) -> bool:
 def per_axis(value: int | Sequence[int], axes: int) -> tuple[int, ...]:
     values = tuple(map(int, value)) if isinstance(value, Sequence) else (int(value),)
     return values * axes if len(values) == 1 else values
+
+
+def conv_geometry(conv: Any) -> list[Any]:
+    """Stride, padding and dilation in Python's ints. torch also takes tensors, and NumPy's
+    integers, whose products overflow."""
+    settings = conv.stride, conv.padding, conv.dilation
+    return [tuple(map(operator.index, x)) if isinstance(x, tuple) else x for x in settings]
 
 
 def empty_in_format(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..exact.context import ORDINARY_TENSORS
+from ..exact.layout import conv_geometry
 from ..exact.modules import CONVS, is_stock, patched_function
 from ..kernels.activations import KERNEL_KINDS, Activation
 from ..kernels.native.frozen import DTYPES, Packed, Pointwise, Stage, pack
@@ -68,7 +69,8 @@ def _read_conv(conv: nn.Module) -> Stage | None:
         return None
     if bias is not None and not (_is_ordinary(bias) and bias.shape == weight.shape[:1]):
         return None
-    stage = Stage(tuple(weight.shape[2:]), conv.stride, conv.padding, conv.dilation, weight, bias)
+    stride, padding, dilation = conv_geometry(conv)
+    stage = Stage(tuple(weight.shape[2:]), stride, padding, dilation, weight, bias)
     sized = all(isinstance(axes, tuple) and len(axes) == takes.axes for axes in stage[:4])
     if not sized or min(stage.stride + stage.dilation) < 1 or min(stage.padding) < 0:
         return None

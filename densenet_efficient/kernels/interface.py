@@ -1,7 +1,6 @@
 """The records that a backend's primitives take. docs/design.md derives the arithmetic."""
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -29,11 +28,8 @@ def same_padding(size: Sequence[int], dilation: Sequence[int]) -> tuple[int, ...
 
 
 def three_axes(values: Sequence[int], fill: int = 1) -> tuple[int, ...]:
-    """Kernels take a sequence or an image as a volume whose first axes have size 1.
-
-    A module's stride or dilation may hold tensors, which a kernel would be given the addresses of.
-    """
-    return (fill, fill, fill, *map(operator.index, values))[-3:]
+    """Kernels take a sequence or an image as a volume whose first axes have size 1."""
+    return (fill, fill, fill, *values)[-3:]
 
 
 def in_memory(x: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .. import _torch
 from ..block.peers import ProcessGroup
 from ..exact.context import ORDINARY_TENSORS, autocast_dtype
-from ..exact.layout import is_channels_last, per_axis
+from ..exact.layout import conv_geometry, is_channels_last, per_axis
 from ..exact.modules import is_stock
 from ..kernels.interface import Window, same_padding, takes_filter
 from .records import BatchNorm, Conv, Layers, Pooling, Step, Unit
@@ -143,7 +143,8 @@ class Reader:
             return "a convolution has a hook or is not stock with zero padding"
         weight, bias = (_torch.tensor_attribute(conv, name) for name in ("weight", "bias"))
         assert weight is not None
-        record = Conv(weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+        stride, padding, dilation = conv_geometry(conv)
+        record = Conv(weight, bias, stride, padding, dilation, conv.groups)
         dropout: Any = unit.dropout
         if isinstance(dropout, nn.Module) and not is_stock(dropout, DROPOUTS):
             return "a dropout has a hook or is not stock"

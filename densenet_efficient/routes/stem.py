@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from ..exact.context import autocast_dtype
+from ..exact.layout import conv_geometry
 from ..exact.modules import is_stock
 from ..kernels import accelerator
 from ..kernels.interface import Stem
@@ -28,19 +29,19 @@ def stem_plan(modules: Sequence[nn.Module], x: Tensor) -> Plan | None:
         return None
     weight, bias = (_torch.tensor_attribute(module, name) for name in ("weight", "bias"))
     assert weight is not None
-    conv = Conv(weight, bias, module.stride, module.padding, module.dilation, module.groups)
-    axes = conv.stride, conv.padding, conv.dilation
+    stride, padding, dilation = axes = conv_geometry(module)
+    conv = Conv(weight, bias, stride, padding, dilation, module.groups)
     if not (
         (module.padding_mode, conv.groups, weight.dim()) == ("zeros", 1, x.dim())
         and all(isinstance(axis, tuple) and len(axis) == x.dim() - 2 for axis in axes)
-        and min(conv.stride + conv.dilation + tuple(weight.shape)) >= 1
-        and min(module.padding) >= 0
+        and min(stride + dilation + tuple(weight.shape)) >= 1
+        and min(padding) >= 0
         and x.shape[1] < weight.shape[0]
         and math.prod(weight.shape[1:]) <= MOST_TAPS
     ):
         return None
     input_grad = x.requires_grad and torch.is_grad_enabled()
-    stem = Stem(tuple(weight.shape), conv.stride, module.padding, conv.dilation, input_grad)
+    stem = Stem(tuple(weight.shape), stride, padding, dilation, input_grad)
     size = stem.output(x.shape)
     if any(n < 1 for n in size):
         return None

@@ -5,6 +5,7 @@ import copy
 import os
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import example, given, settings
@@ -322,14 +323,15 @@ def test_lazily_negated_tensors(training):
     same(step(model, (-x)._neg_view(), lambda: hooks), expected)
 
 
-def test_strides_and_dilations_that_are_tensors():
+@pytest.mark.parametrize("kind", [torch.tensor, np.uint8, np.int8])
+def test_strides_and_dilations_that_are_not_python_ints(kind):
     """torch takes them for integers."""
     model, x = small(small_inputs=False), images()
     expected = step(reference := copy.deepcopy(model), x)
     for conv in model.modules():
         if isinstance(conv, torch.nn.Conv2d):
             for name in ("stride", "padding", "dilation"):
-                setattr(conv, name, tuple(torch.tensor(getattr(conv, name))))
+                setattr(conv, name, tuple(map(kind, getattr(conv, name))))
     with use_backend("native"):
         same(step(model, x), expected, 1e-6)
         same(freeze(model.eval())(x), reference.eval()(x), 1e-6)
