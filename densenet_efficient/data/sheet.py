@@ -190,16 +190,25 @@ class Sheet:
         above = [cells for _, cells in rows[: min(first, 100)]]
         if named := [index for index, cells in enumerate(above) if _names_image_column(cells)]:
             return named[-1]  # units may lie between
+        is_table = any(any(cells[1:]) for _, cells in rows)
         if by_extension:
-            # A row whose file lacks its extension, or has it mistyped, shares cells with the rows
-            # below it, as a header does not.
+            # Rows above may name their files without the extension. A table's top row cannot.
+            at = [*map(_has_extension, rows[first][1])].index(True)
+            for index in range(is_table, len(above)):
+                name = "".join(above[index][at : at + 1])
+                # pandas heads a column that has no name with 0.
+                is_header = IMAGE_NAMES.fullmatch(name_key(name)) or (index, name) == (0, "0")
+                if not is_header and self._files(name):
+                    first = index
+                    break
+            # A row whose file is mistyped shares cells with the rows below, as a header does not.
             values = {x for _, cells in rows[first:][:1000] for x in enumerate(cells) if x[1]}
             header = first - 1
             while header > 0 and not values.isdisjoint(enumerate(rows[header][1])):
                 header -= 1
         else:  # the rows above may name missing files, so take the first that is as full
             header = max(range(len(above)), key=lambda at: _filled(above[at][1:]), default=-1)
-        if (header < 0 or _filled(rows[header][1]) < 2) and any(any(x[1:]) for _, x in rows):
+        if (header < 0 or _filled(rows[header][1]) < 2) and is_table:
             raise InputError(
                 f"{self.path}, row {rows[first][0]}: the row above the first image must name "
                 "the columns, at least two, such as file,label"

@@ -88,6 +88,17 @@ def test_a_first_file_without_its_extension_is_not_the_header(read):
 
 
 @pytest.mark.parametrize(
+    ("top", "labels"),
+    [("", ""), ("file\n", ""), ("0\n", ""), ("My scans\nscan\n", ""), ("scan,kind\n", ",{}")],
+)
+def test_no_row_is_lost_above_the_first_extension(root, top, labels):
+    names = ["4", "scans/1", "2.png", "3"]
+    rows = "".join(f"{name}{labels.format(kind)}\n" for name, kind in zip(names, "wxyz"))
+    (root / "mixed.csv").write_text(top + rows)
+    assert sheet.Sheet(root / "mixed.csv").columns[0].cells == names
+
+
+@pytest.mark.parametrize(
     ("cells", "warned"),
     [
         (["a", "b", "NA"], "NA. If they mean unknown"),
