@@ -1,6 +1,6 @@
 """Config keys as flags."""
 
-from argparse import SUPPRESS, Namespace, _ActionsContainer
+from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,14 +12,14 @@ def spellings(name: str) -> list[str]:
     return list(dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]))
 
 
-def add_flag(parser: _ActionsContainer, name: str, text: str, **options: Any) -> None:
+def add_flag(parser: ArgumentParser, name: str, text: str, **options: Any) -> None:
     """One that is no config key."""
     default = "" if options.get("default") is None else " (default: %(default)s)"
     parser.add_argument(*spellings(name), help=text + default, **options)
 
 
-def add_keys(flags: _ActionsContainer, names: Iterable[str], texts: Mapping[str, str] = {}) -> None:
-    """`texts` has help in place of the keys' own."""
+def add_keys(flags: Any, names: Iterable[str], texts: Mapping[str, str] = {}) -> None:
+    """`flags` is a parser or a group of one. `texts` has help in place of the keys' own."""
     for name in names:
         key = KEYS[name]
         default = "" if key.default is None else f" (default: {key.default})"
