@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,12 +17,13 @@ from ..kernels.selection import triton_is_default
 from ..kernels.torch_backend import apply_window
 from ..kernels.triton import default as triton_default
 from ..kernels.triton.launch import LaunchError
+from . import saving
 from .accelerator import AcceleratorPass
 from .passes import BlockPass
-from .spec import BlockSpec, StepTensors, from_text, group_tensors, to_text
+from .spec import BlockSpec, StepTensors, Tensors, from_text, group_tensors, to_text
 from .stem import StemPass
 
-Tensors = Sequence[Tensor | None]  # each step's `StepTensors`, end to end
+Work = Callable[[BlockPass], list[Tensor]]
 
 
 def fused_block(spec: BlockSpec, x: Tensor, steps: Sequence[StepTensors]) -> Sequence[Tensor]:
@@ -34,8 +36,15 @@ def fused_block(spec: BlockSpec, x: Tensor, steps: Sequence[StepTensors]) -> Seq
         spec = spec._replace(accelerator=True)
     tensors = [tensor for step in steps for tensor in step]
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *tensors)):
+        spec = spec._replace(copies_weights=spec.stem is not None or not _can_compare(x))
         return _Block.apply(spec, x.detach(), _Anchor.apply(x), *tensors)
     return _forward(spec, x, tensors, save=False)
+
+
+def _can_compare(x: Tensor) -> bool:
+    """Whether backward can check weights instead of copying them, which is quadratic in depth."""
+    eager = not torch.compiler.is_compiling()
+    return eager and x.is_cpu and _torch.saved_tensor_hooks() is None
 
 
 class _Anchor(torch.autograd.Function):
@@ -60,8 +69,16 @@ class _Block(torch.autograd.Function):
         ctx: FunctionContext, spec: BlockSpec, x: Tensor, anchor: Tensor, *tensors: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         out, *saved = _forward(spec, x, tensors, save=True)
+        vectors, weights = saving.to_copy(spec, x.dtype, tensors)
+        places, split = vectors + weights, len(saved) - len(vectors) - len(weights)
+        saved, kept = saved[:split], saving.replaced(tensors, dict(zip(places, saved[split:])))
         ctx.spec, ctx.count = spec, len(tensors)
-        ctx.save_for_backward(anchor, *tensors, *saved, *([] if spec.stem is None else [x]))
+        ctx.save_for_backward(anchor, *kept, *saved, *([] if spec.stem is None else [x]))
+        if not torch.compiler.is_compiling():
+            ctx.originals = {place: _in_the_graph(tensors[place]) for place in places}
+        if not spec.copies_weights:
+            ctx.compared = [place for place in saving.recomputing(spec) if place not in weights]
+            ctx.checksums = saving.checksums([tensors[place] for place in ctx.compared])
         ctx.mark_non_differentiable(saved[0])
         return out, saved[0]
 
@@ -70,11 +87,15 @@ class _Block(torch.autograd.Function):
         anchor, *kept = ctx.saved_tensors
         tensors, saved, needed = kept[: ctx.count], kept[ctx.count :], ctx.needs_input_grad[2:]
         peers = ctx.spec.peers
+        if not ctx.spec.copies_weights:
+            saving.check_unchanged([tensors[place] for place in ctx.compared], ctx.checksums)
         if peers is not None and (torch.is_grad_enabled() or not _torch.has_storage(grad)):
             raise RuntimeError("SyncBatchNorm's backward pass cannot be differentiated or batched")
         if peers is None and needs_plain_backward(grad):
             with torch.no_grad():
                 x = _start(ctx.spec, anchor.shape, anchor, tensors).read_input(saved)
+            joined = {i: _in_place_of(old, tensors[i]) for i, old in ctx.originals.items()}
+            tensors = saving.replaced(tensors, joined)
             plain = functools.partial(_plain_block, ctx.spec, x)
             return None, None, *plain_backward(plain, [anchor, *tensors], needed, grad)
         size, wanted = list(anchor.shape), list(needed[1:])
@@ -89,10 +110,35 @@ class _Block(torch.autograd.Function):
         return None, None, incoming if needed[0] else None, *rest
 
 
+def _in_the_graph(x: Any) -> Tensor:
+    """`x`, or an anchor for a computed weight, whose memory would outlive backward."""
+    if x.is_leaf or x.dim() == 1:
+        return x
+    with torch.enable_grad():
+        return _Anchor.apply(x)
+
+
+def _in_place_of(original: Tensor, copy: Tensor) -> Tensor:
+    """The values of `copy`, with a gradient that goes to `original`."""
+    with torch.enable_grad():
+        joined = original.clone()
+    joined.detach().copy_(copy)
+    return joined
+
+
 def _forward(spec: BlockSpec, x: Tensor, tensors: Tensors, save: bool) -> list[Tensor]:
-    if torch.compiler.is_compiling():
+    """`BlockPass.forward`'s results and, if `save`, the copies of the parameters."""
+    if torch.compiler.is_compiling():  # which would optimise away copies made outside the operator
         return _forward_operator(to_text(spec), x, list(tensors), save)
-    return _run(spec, x.shape, x, tensors, lambda block: block.forward(x, save))
+    return _with_copies(spec, x, tensors, save, lambda block: block.forward(x, save))
+
+
+def _with_copies(
+    spec: BlockSpec, x: Tensor, tensors: Tensors, save: bool, work: Work
+) -> list[Tensor]:
+    tensors = _in_memory(tensors)
+    copies = saving.copies(spec, x.dtype, tensors) if save else {}
+    return [*_run(spec, x.shape, x, saving.replaced(tensors, copies), work), *copies.values()]
 
 
 def _backward(
@@ -116,20 +162,19 @@ def _backward(
     return _run(spec, size, grad, tensors, work)
 
 
+def _in_memory(tensors: Tensors) -> Tensors:
+    return [x if x is None else in_memory(x) for x in tensors]
+
+
 def _start(spec: BlockSpec, size: Sequence[int], like: Tensor, tensors: Tensors) -> BlockPass:
     kind = StemPass if spec.stem is not None else AcceleratorPass if spec.accelerator else BlockPass
     return kind(spec, size, like, group_tensors(tensors))
 
 
 def _run(
-    spec: BlockSpec,
-    size: Sequence[int],
-    like: Tensor,
-    tensors: Tensors,
-    work: Callable[[BlockPass], list[Tensor]],
+    spec: BlockSpec, size: Sequence[int], like: Tensor, tensors: Tensors, work: Work
 ) -> list[Tensor]:
     """A pass is pure, so one that Triton could not finish can start again on torch's kernels."""
-    tensors = [x if x is None else in_memory(x) for x in tensors]
     with no_autocast(like):
         if not spec.falls_back or triton_default.failure() is None:
             try:
@@ -143,12 +188,13 @@ def _run(
 
 @torch.library.custom_op("densenet_efficient::block", mutates_args=())
 def _forward_operator(spec: str, x: Tensor, tensors: Tensors, save: bool) -> list[Tensor]:
-    return _run(from_text(spec), x.shape, x, tensors, lambda block: block.forward(x, save))
+    return _with_copies(from_text(spec), x, tensors, save, lambda block: block.forward(x, save))
 
 
 @_forward_operator.register_fake
 def _(spec: str, x: Tensor, tensors: Tensors, save: bool) -> list[Tensor]:
-    return _start(from_text(spec), x.shape, x, tensors).placeholders(save)
+    copies = saving.copies(from_text(spec), x.dtype, tensors) if save else {}
+    return [*_start(from_text(spec), x.shape, x, tensors).placeholders(save), *copies.values()]
 
 
 @torch.library.custom_op("densenet_efficient::block_backward", mutates_args=())

@@ -243,9 +243,10 @@ class BlockPass:
                 x if x is None else self._checked(x, width, self.sum_dtype).contiguous()
                 for x in step.own[:4]
             ]
-            step.own = StepTensors._make((*vectors, *step.own[4:]))
             if (weight := step.own.conv_weight) is not None:
-                self._checked(weight, (self.spec.stem or step.spec).weight_size, weight.dtype)
+                size = (self.spec.stem or step.spec).weight_size
+                weight = self._checked(weight, size, self.dtype)
+            step.own = StepTensors._make((*vectors, weight, *step.own[5:]))
 
         results = [self._checked(saved[0], (2, self.measured), self.sum_dtype).contiguous()]
         for x, channels in zip(saved[1:], self._saved_widths()):

@@ -36,6 +36,9 @@ class StepTensors(NamedTuple):
     keep: Tensor | None = None  # dropout's boolean mask
 
 
+Tensors = Sequence[Tensor | None]  # each step's `StepTensors`, end to end
+
+
 class BlockSpec(NamedTuple):
     """Dense layers of one or two steps each, then, if there is a window, a step that pools.
 
@@ -53,6 +56,7 @@ class BlockSpec(NamedTuple):
     falls_back: bool = False
     peers: Peers | None = None  # the processes that share every norm's statistics
     stem: Stem | None = None  # comes before a step that pools, and has that step's `conv_weight`
+    copies_weights: bool = False  # those with which backward convolves again; see `saving.py`
 
 
 class Place(NamedTuple):
@@ -65,7 +69,7 @@ class Place(NamedTuple):
     writes: tuple[int, int]
 
 
-def group_tensors(flat: Sequence[Tensor | None]) -> list[StepTensors]:
+def group_tensors(flat: Tensors) -> list[StepTensors]:
     count = len(StepTensors._fields)
     return [StepTensors(*flat[start : start + count]) for start in range(0, len(flat), count)]
 

@@ -51,8 +51,8 @@ def _runs_a_patch(kind: type[nn.Module]) -> bool:
     """`is_patched`, worked out again only when what a call would run has changed."""
     if torch.compiler.is_compiling():
         return not home_of(kind.forward) or is_patched(kind)  # the first gives it a guard
-    methods: list[object] = [getattr(kind, name, None) for name in METHODS]
-    methods += [getattr(base, "forward", None) for base in kind.__mro__[1:]]  # super() calls them
+    owners = map(vars, kind.__mro__[:-1])  # super() reaches them all
+    methods = [own[name] for own in owners for name in METHODS if name in own]
     known = _verdicts.get(kind)
     if known is None or known[0] != methods:
         if not kind.__module__.startswith(tuple(LIBRARIES)) or "parametrize" in kind.__module__:

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from .._arguments import is_number, whole
 from ..exact.context import autocast_dtype
 from ..kernels.interface import sum_dtype
-from .lstm_function import lstm_layer
+from .lstm_function import lstm_layer, private_copy
 
 State = tuple[Tensor, Tensor]
 
@@ -72,7 +72,8 @@ class _Base(nn.Module):
         else:
             bias, cell_bias = torch.zeros_like(own[2]), torch.zeros_like(own[4])
         affine = torch.cat([own[2], own[3], bias, own[4], cell_bias])
-        tensors = [t.to(real) for t in (x, *state)] + [own[0], own[1], affine]
+        weights = own[:2] if autocast_dtype(x) is None else map(private_copy, own[:2])
+        tensors = [*(t.to(real) for t in (x, *state)), *weights, affine]
         results = lstm_layer(tensors, sizes, reverse, self.eps)
         return [t.to(x.dtype) for t in results] if autocast_dtype(x) is None else results
 

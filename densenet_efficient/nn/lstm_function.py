@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from ..exact.context import (
     Args,
     FunctionContext,
+    is_capturing,
     needs_plain,
     needs_plain_backward,
     no_autocast,
@@ -22,6 +24,23 @@ from .layer_norm import layer_norm
 
 # Backward takes about this many rows at a time, so the projections' gradients never exist whole.
 _CHUNK_ROWS = 256
+_copies: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # by the id of their weight
+
+
+def private_copy(weight: Tensor) -> Tensor:
+    """A copy for backward, as autocast makes for `nn.LSTM`, so that a step may come in between.
+
+    Calls share it while the weight keeps its values, or a loop over time steps would keep one each.
+    """
+    if torch.compiler.is_compiling() or needs_plain(weight):
+        return weight
+    if not (torch.is_grad_enabled() and weight.is_leaf and weight.requires_grad):
+        return weight
+    copy = _copies.get(id(weight))
+    alike = copy is not None and (copy.dtype, copy.device) == (weight.dtype, weight.device)
+    if copy is None or not alike or is_capturing(weight.device) or not torch.equal(copy, weight):
+        copy = _copies[id(weight)] = weight.clone()
+    return copy
 
 
 def lstm_layer(

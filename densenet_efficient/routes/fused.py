@@ -33,7 +33,7 @@ def run_fused(
         else [*layers.steps, pooling.step._replace(order=layers.order)]
     )
     channels_last, dtype = is_channels_last(x), sum_dtype(x.dtype)
-    specs, tensors, copy = [], [], torch.is_grad_enabled()
+    specs, tensors = [], []
     for index, step in enumerate(steps):
         norm, keep, scale = step.norm, None, 1.0
         if step.dropout is not None:
@@ -44,9 +44,8 @@ def run_fused(
         conv = step.conv
         geometry = ((), ()) if conv is None else (tuple(conv.weight.shape), conv.dilation)
         specs.append(StepSpec(float(norm.eps), norm.uses_batch, scale, *geometry, step.activation))
-        # Running statistics are copied, as a later forward may move them before this backward.
         running = (None, None) if norm.uses_batch else (norm.running_mean, norm.running_var)
-        mean, var = (_vector(vector, dtype, copy) for vector in running)
+        mean, var = (_vector(vector, dtype) for vector in running)
         weight, bias = _vector(norm.weight, dtype), _vector(norm.bias, dtype)
         own = StepTensors(weight, bias, mean, var, keep=keep)
         conv = conv if stem is None else stem[1]
@@ -114,8 +113,8 @@ def _in_the_buffers_order(own: StepTensors, places: Tensor) -> StepTensors:
     return StepTensors(weight, bias, mean, var, filters, own.conv_bias, own.keep)
 
 
-def _vector(vector: Tensor | None, dtype: torch.dtype, copy: bool = False) -> Tensor | None:
-    if vector is not None and (copy or vector.dtype != dtype or not vector.is_contiguous()):
+def _vector(vector: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    if vector is not None and (vector.dtype != dtype or not vector.is_contiguous()):
         return vector.to(dtype, copy=True, memory_format=torch.contiguous_format)
     return vector
 

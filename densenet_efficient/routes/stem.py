@@ -55,12 +55,9 @@ def stem_plan(modules: Sequence[nn.Module], x: Tensor) -> Plan | None:
     plan = fused_plan(convolved, layers, pooling, False)
 
     def run(x: Tensor) -> Tensor:
-        own, saves = conv, torch.is_grad_enabled()
-        # Backward convolves again. What the plain network would not read then is copied.
-        x = x.to(convolved.dtype, copy=saves and not conv.weight.requires_grad)
-        if saves:
-            own = conv._replace(weight=weight.clone(), bias=bias if bias is None else bias.clone())
-        return run_fused(x, layers, pooling, plan.backend, stem=(stem, own))
+        # Backward convolves again. An input that the plain network would not read then is copied.
+        x = x.to(convolved.dtype, copy=torch.is_grad_enabled() and not conv.weight.requires_grad)
+        return run_fused(x, layers, pooling, plan.backend, stem=(stem, conv))
 
     return plan._replace(run=run, neighbours=plan.neighbours + 1)
 

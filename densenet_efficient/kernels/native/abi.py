@@ -131,14 +131,19 @@ def library() -> ctypes.CDLL:
 def _words(fields: Sequence[Any], out: list[int]) -> list[int]:
     """Appends each field's 8 bytes, as an integer."""
     for field in fields:
-        if type(field) is int:
+        kind = type(field)
+        if kind is int:
             out.append(field)
+        elif kind is Tensor and (address := field.data_ptr()):
+            out.append(address)
         elif isinstance(field, tuple):
             _words(field, out)
+        elif field is None or kind is bool:
+            out.append(field or 0)
         elif isinstance(field, float):
             out += struct.unpack("q", struct.pack("d", field))
         elif not isinstance(field, Tensor):
-            out.append(field or 0)
+            out.append(field)
         elif (address := field.data_ptr()) or field.numel() == 0:
             out.append(address)
         else:

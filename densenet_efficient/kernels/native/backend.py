@@ -16,6 +16,7 @@ from . import abi
 from .layers import LAYER_KERNELS
 
 _LARGE_BYTES = 4 << 20
+_WAITING_BYTES = 256 << 10  # of copied weights, that deferred calls may hold
 _CHANNELS_LAST = {1: torch.contiguous_format, 2: torch.channels_last, 3: torch.channels_last_3d}
 
 
@@ -61,6 +62,7 @@ class NativeBackend(TorchBackend):
     activations = KERNEL_KINDS
     layers = LAYER_KERNELS
     _waiting: list[tuple] | None = None  # calls, with the tensors that they point to
+    _copied = 0  # the bytes of weights that were copied for those
 
     @staticmethod
     def missing() -> str | None:
@@ -113,7 +115,7 @@ class NativeBackend(TorchBackend):
     ) -> None:
         filters = _filter(*conv, self.sum_dtype)
         arguments = _view(x), norm_struct(norm), filters, _view(out), *(statistics or (None, None))
-        self._defer("de_conv", arguments, copied=filters[0] is not conv.weight)
+        self._defer("de_conv", arguments, filters[0], conv.weight)
 
     def conv_backward(
         self, norm: Norm, conv: Filter, grad: Pending, into: Pending, add: bool, weight_grad: bool
@@ -122,7 +124,7 @@ class NativeBackend(TorchBackend):
         total = torch.empty_like(filters[0]) if weight_grad else None
         grads = torch.empty_like(norm.mean), torch.empty_like(norm.mean)
         arguments = norm_struct(norm), filters, _pending(grad), _pending(into), add, total, grads
-        self._defer("de_conv_backward", arguments, copied=filters[0] is not conv.weight)
+        self._defer("de_conv_backward", arguments, filters[0], conv.weight)
         return *grads, total
 
     def pool(self, x: Tensor, norm: Norm, window: Window, out: Tensor) -> None:
@@ -144,17 +146,18 @@ class NativeBackend(TorchBackend):
         library, job = self._session
         abi.call(library, name, job, abi.prepare(arguments))
 
-    def _defer(self, name: str, arguments: tuple, copied: bool) -> None:
-        """A call that has `copied` its weight runs now, or the copies would pile up."""
+    def _defer(self, name: str, arguments: tuple, filters: Tensor, weight: Tensor) -> None:
+        """Queue a call. `filters` is `weight` or a copy of it, and copies must not pile up."""
         if self._waiting is None:
             self._call(name, *arguments)
             return
         self._waiting.append((name, abi.prepare(arguments), arguments))
-        if copied:
+        self._copied += 0 if filters is weight else filters.nbytes
+        if self._copied > _WAITING_BYTES:
             self._run_waiting()
 
     def _run_waiting(self) -> None:
         library, job = self._session
         for name, prepared, _ in self._waiting or ():
             abi.call(library, name, job, prepared)
-        self._waiting = []
+        self._waiting, self._copied = [], 0

@@ -1,0 +1,77 @@
+"""Which of a block's parameters are copied for backward.
+
+Fused optimizers and `.data` change a parameter without moving its version counter. The plain
+network's backward reads only the convolutions' weights and the norms' scales, and under autocast
+the former are cast copies. Ours recomputes activations, so it copies whatever else that reads.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from ..kernels.interface import in_memory, sum_dtype
+from .spec import BlockSpec, StepTensors, Tensors
+
+_FIELDS = len(StepTensors._fields)
+_WEIGHT, _MASK = map(StepTensors._fields.index, ("conv_weight", "keep"))
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def recomputing(spec: BlockSpec) -> range:
+    """The places, among the tensors, of the weights with which backward convolves again."""
+    if spec.stem is not None:
+        return range(_WEIGHT, _FIELDS, _FIELDS)
+    lean = spec.bottleneck and spec.recompute_bottleneck
+    return range(_WEIGHT, len(spec.steps) // 2 * 2 * _FIELDS if lean else 0, 2 * _FIELDS)
+
+
+def to_copy(spec: BlockSpec, dtype: torch.dtype, tensors: Tensors) -> tuple[list[int], list[int]]:
+    """The places of the vectors and of the weights that are copied, for features of this type."""
+    there = [place for place, x in enumerate(tensors) if x is not None]
+    again = recomputing(spec) if spec.copies_weights else ()
+    vectors = [place for place in there if place % _FIELDS not in (_WEIGHT, _MASK)]
+    weights = [
+        place
+        for place in range(_WEIGHT, len(tensors), _FIELDS)
+        if (x := tensors[place]) is not None and (x.dtype != dtype or place in again)
+    ]
+    return vectors, weights
+
+
+def copies(spec: BlockSpec, dtype: torch.dtype, tensors: Tensors) -> dict[int, Tensor]:
+    """The copies by their places. Each of the two kinds takes one launch."""
+    made: dict[int, Tensor] = {}
+    for places, own in zip(to_copy(spec, dtype, tensors), (sum_dtype(dtype), dtype)):
+        sources = [_readable(tensors[place]) for place in places]
+        targets = [torch.empty_like(x, dtype=own) for x in sources]
+        _torch.copy_all(targets, sources)
+        made.update(zip(places, targets))
+    return made
+
+
+def _readable(x: Any) -> Tensor:
+    """torch's own kernels would crash on a tensor whose storage has been freed."""
+    if not x.untyped_storage().nbytes():
+        raise RuntimeError(f"a tensor of size {tuple(x.shape)} has had its storage freed")
+    return x
+
+
+def replaced(tensors: Tensors, new: dict[int, Tensor]) -> list[Tensor | None]:
+    return [new.get(place, x) for place, x in enumerate(tensors)]
+
+
+def checksums(weights: Sequence[Tensor]) -> list[int]:
+    """Sums of their bits, which no order of addition changes. An accelerator's host would wait."""
+    return [int(in_memory(_readable(x)).view(_INTEGERS[x.itemsize]).sum()) for x in weights]
+
+
+def check_unchanged(weights: Sequence[Tensor], before: list[int]) -> None:
+    if checksums(weights) != before:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace "
+            "operation: a convolution's weight has changed since the forward pass, as by a fused "
+            "optimizer or through .data. Step the optimizer after the last backward pass"
+        )
