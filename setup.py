@@ -37,6 +37,7 @@ if MACHINE in ("x86_64", "amd64"):
 EXTRAS = {
     "dicom": ["pydicom>=3"],
     "excel": ["openpyxl"],
+    "hub": ["huggingface_hub", "safetensors"],
     "onnx": ["onnx", "onnxscript"],
     "peers": ["timm", "monai"],
     "runtimes": ["onnx", "onnxscript", "onnxruntime", "openvino"],
@@ -55,6 +56,8 @@ EXTRAS["test"] = [
         "nibabel",
         "grad-cam",
         "higher",
+        "peft",
+        "captum",
         "accelerate",
         "lightning-fabric",
         "ninja",

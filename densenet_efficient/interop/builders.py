@@ -1,32 +1,29 @@
 """The ImageNet DenseNets, built as torchvision's functions of the same names build them."""
 
-import os
 import re
 import warnings
-from enum import Enum
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
-from urllib.parse import urlparse
 
 import torch
 from torch import nn
 
-from ..errors import InputError
 from ..models.densenet import DenseNet
 from ..models.presets import IMAGENET
-from .weights import load_adapted
+from .weight_sources import existing
+from .weights import Source, load_adapted
 
-Pretrained = Enum | str | os.PathLike[str] | bool | None
+Pretrained = Source | bool | None
 
 
 def densenet121(*, weights: Pretrained = None, progress: bool = True, **kwargs: Any) -> DenseNet:
     """DenseNet-121.
 
     Args:
-        weights: torchvision's enum member or its name, such as "DEFAULT", to download and cache;
-            or the path of anything that `load_weights` reads. The stem is adapted to
-            `in_channels`, and 2D filters to `spatial_dims=3`. The classifier is the file's unless
-            `num_classes` differs from it. With None the model starts as torchvision's does.
+        weights: anything that `load_weights` takes: "DEFAULT" or torchvision's enum member, a name
+            such as "hf-hub:timm/densenet121.ra_in1k", a path or a state dict. The stem is adapted
+            to `in_channels`, and 2D filters to `spatial_dims=3`. The classifier is the source's
+            unless `num_classes` differs from it. With None the model starts as torchvision's does.
         progress: show the download's progress.
         kwargs: `DenseNet`'s arguments. torchvision's `memory_efficient` and `pretrained` are
             accepted too; the model is efficient either way unless `efficient=False`.
@@ -66,8 +63,9 @@ def _build(name: str, weights: Pretrained, progress: bool, kwargs: dict[str, Any
     if weights is None:
         _initialise_as_torchvision(model)
     else:
-        file = _file(name, weights, progress)
-        _, notes = load_adapted(model, file, resize_head="num_classes" not in kwargs)
+        if not isinstance(weights, Mapping):
+            weights = existing(weights, lambda: name, progress)
+        _, notes = load_adapted(model, weights, resize_head="num_classes" not in kwargs)
         for note in notes:
             warnings.warn(note, stacklevel=3)
     return model
@@ -83,35 +81,3 @@ def _initialise_as_torchvision(model: DenseNet) -> None:
         nn.init.kaiming_normal_(conv.get_parameter("weight"))
     if isinstance(model.classifier, nn.Linear):
         nn.init.zeros_(model.classifier.bias)
-
-
-def _file(name: str, weights: Pretrained, progress: bool) -> Path:
-    if isinstance(weights, os.PathLike):
-        return Path(weights)
-    from torchvision import models  # slow to import, and needed only here
-
-    enum = getattr(models, f"DenseNet{name.removeprefix('densenet')}_Weights", None)
-    try:
-        url = enum.verify(weights).url if enum else None
-    except (KeyError, TypeError):
-        url = None
-    if url:
-        return _download(url, progress)
-    if isinstance(weights, str) and os.path.exists(os.path.expanduser(weights)):
-        return Path(weights)
-    if enum is None:
-        raise InputError(f"torchvision has no weights for {name}, and there is no file {weights!r}")
-    raise InputError(
-        f"weights for {name} must be one of {', '.join(enum.__members__)} or a path that exists, "
-        f"not {weights!r}"
-    )
-
-
-def _download(url: str, progress: bool) -> Path:
-    """Download into torchvision's cache. Its own function would go on to call torch.load."""
-    path = Path(torch.hub.get_dir(), "checkpoints", Path(urlparse(url).path).name)
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        digest = torch.hub.HASH_REGEX.search(path.name)
-        torch.hub.download_url_to_file(url, str(path), digest[1] if digest else None, progress)
-    return path

@@ -12,6 +12,7 @@ from pathlib import Path
 from pickle import UnpicklingError
 from typing import BinaryIO, NamedTuple
 
+from .._text import gib
 from ..errors import InputError, is_out_of_memory
 from .torch_pickle import TorchUnpickler
 
@@ -43,7 +44,8 @@ def read_tensor_file(path: Path) -> Contents:
             raise InputError(f"reading {path} needs safetensors: pip install safetensors") from None
         except Exception as error:  # a damaged file can fail in any way
             if is_out_of_memory(error):
-                raise
+                size = gib(os.fstat(file.fileno()).st_size)
+                raise MemoryError(f"out of memory while reading {path}, which has {size}") from None
             raise InputError(f"{path} is damaged: {_reason(error)}") from error
     found = f"starts with {start!r}" if start else "is empty"
     raise InputError(f"{path} is damaged, or is not from torch.save or safetensors: it {found}")

@@ -1,11 +1,9 @@
 """Loads weights saved by this package or by another DenseNet, and names what it leaves out."""
 
 import math
-import os
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -14,13 +12,16 @@ from torch import Tensor, nn
 from .._text import some
 from ..errors import InputError
 from ..models.densenet import DenseNet
+from ..models.presets import depth_of
 from .channel_order import move_new_channels_last, order_in_statistics
 from .key_names import Order, is_head, is_spare_buffer, respelled
+from .shapes import architecture_of
 from .state_dicts import Candidate, dicts_of_tensors, find_candidates, most_usual
 from .tensor_files import Contents, read_tensor_file
+from .weight_sources import Named, locate
 
 M = TypeVar("M", bound=nn.Module)
-Source = str | os.PathLike[str] | Mapping[str, object]
+Source = Named | Mapping[str, object]
 
 _ELSEWHERE = (
     "For --weights or a builder's weights=, load it that way once, and give them the file that "
@@ -40,7 +41,7 @@ def load_weights(
     key: str | None = None,
     new_channels: Order | None = None,
 ) -> M:
-    """Load a file, a run's folder or a state dict into `model`, and return `model`.
+    """Load trained weights into `model`, and return `model`.
 
     The weights may be under any key or prefix, or in a pickled model, and have torchvision's,
     timm's, MONAI's or the common CIFAR DenseNets' names. Unless every layer matches it raises
@@ -48,6 +49,10 @@ def load_weights(
     wrapper's own. No code in a file is run.
 
     Args:
+        model: the network to load into.
+        path_or_state_dict: a file, a run's folder, a state dict, a name on the Hugging Face Hub
+            such as "hf-hub:timm/densenet121.ra_in1k", a snapshot from there, or torchvision's
+            "DEFAULT".
         head: False leaves the classifier as it is, whatever the source has.
         key: which state dict to load, such as "state_dict_ema". Dots join nested keys.
         new_channels: "first" if the source's layers return `cat([new, x])`, "last" if
@@ -127,14 +132,7 @@ class _Loader:
         if isinstance(source, Mapping):
             self.origin, self.contents = "the state dict", Contents(source, [])
             return
-        path = Path(source).expanduser()
-        if path.is_dir():
-            path /= "model.pt"
-            if not path.exists():
-                raise InputError(
-                    f"'{source}' has no model.pt, which a run writes after its first epoch; "
-                    "name a weights file or a run's folder"
-                )
+        path = locate(source, lambda: _name_of(model))
         self.origin, self.contents = f"'{path}'", read_tensor_file(path)
 
     def load(self, fit: _Fit, wants_head: bool, new_channels: Order | None = None) -> list[str]:
@@ -243,6 +241,11 @@ class _Loader:
     def _skipped(self) -> str:
         names = [name[:200] for name in dict.fromkeys(self.contents.skipped)]
         return f" Left unbuilt, since that could run code: {some(names, 4)}." if names else ""
+
+
+def _name_of(model: nn.Module) -> str:
+    network = architecture_of(model.state_dict(), "the model")
+    return f"densenet{depth_of(network['block_config'], network['bottleneck'])}"
 
 
 def _without_counters(names: Iterable[str]) -> list[str]:

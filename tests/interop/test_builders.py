@@ -1,6 +1,8 @@
 import hashlib
 import http.server
 import shutil
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -10,10 +12,10 @@ import torchvision
 from torchvision.models import DenseNet121_Weights
 
 import densenet_efficient
-from densenet_efficient import densenet121, densenet264
+from densenet_efficient import DenseNet, densenet121, densenet264, load_weights
 from densenet_efficient.errors import InputError
 from tests.interop.test_weights import monai_nets, old_names, prefixed
-from tests.support import routes, same, scramble
+from tests.support import library, routes, same, scramble
 
 
 @pytest.mark.parametrize("name", ["densenet121", "densenet161", "densenet169", "densenet201"])
@@ -255,3 +257,36 @@ def test_a_monai_file(tmp_path):
 def test_a_file_of_another_network(file, change):
     with pytest.raises(InputError, match=r"(?s)model\.pt.*does not match.*wrong size"):
         densenet121(weights=file[1], **THIN | change)
+
+
+def test_a_state_dict_and_a_snapshot_are_weights(published, tmp_path):
+    state = published[0].state_dict()
+    torch.save(state, tmp_path / "pytorch_model.bin")
+    for source in (state, tmp_path, str(tmp_path)):
+        same(densenet121(weights=source).state_dict(), state, 0)
+    with pytest.raises(ValueError, match=r"^the weights must be .* not DenseNet$"):
+        densenet121(weights=published[0])
+
+
+def test_load_weights_takes_torchvisions_names(theirs, published):
+    for name in ("DEFAULT", DenseNet121_Weights.IMAGENET1K_V1):
+        same(load_weights(densenet121(), name).state_dict(), published[0].state_dict(), 0)
+    with pytest.raises(ValueError, match="no weights for densenet7"):
+        load_weights(DenseNet(2, [1, 1]), "DEFAULT")
+
+
+@pytest.mark.slow
+def test_a_local_file_does_not_import_torchvision(published):
+    code = (
+        "import sys, densenet_efficient as d; d.densenet121(weights=sys.argv[1]); "
+        "assert 'torchvision' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code, published[1]], check=True)
+
+
+@pytest.mark.slow
+def test_weights_by_their_name_on_the_hub():
+    timm, x = library("timm"), torch.randn(1, 3, 64, 64)
+    ours = densenet121(weights="hf-hub:timm/densenet121.ra_in1k").eval()
+    expected = timm.create_model("densenet121.ra_in1k", pretrained=True).eval()(x)
+    torch.testing.assert_close(ours(x), expected, rtol=1e-3, atol=1e-3)

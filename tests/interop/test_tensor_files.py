@@ -300,3 +300,10 @@ def test_damage_to_an_old_file_raises_nothing_else(read):
         except InputError:
             refused += 1
     assert refused > 100
+
+
+def test_a_file_too_large_for_memory_is_named(tmp_path, monkeypatch):
+    torch.save({"a": torch.zeros(2)}, tmp_path / "big.pt")
+    monkeypatch.setattr(zipfile.ZipFile, "open", lambda *_: bytearray(2**60))
+    with pytest.raises(MemoryError, match=r"while reading .*big\.pt, which has"):
+        read_tensor_file(tmp_path / "big.pt")
