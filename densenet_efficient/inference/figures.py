@@ -1,8 +1,8 @@
-"""The figures that `evaluate` reports, with bootstrap intervals.
+"""The figures that `evaluate` reports, with their intervals.
 
-A resample is a weight for each group: how often it was drawn. Every figure follows from sums of
-those weights, so one sparse product serves many resamples. scikit-learn, which gives the AUROC and
-the average precision themselves, would sort the images again for each one.
+A bootstrap resample is a weight for each group: how often it was drawn. Every figure follows from
+sums of those weights, so one sparse product serves many resamples. scikit-learn, which gives the
+AUROC and the average precision themselves, would sort the images again for each one.
 """
 
 import warnings
@@ -13,9 +13,16 @@ import numpy as np
 
 from ..data.examples import UNKNOWN
 from ..training.metrics import Scores
+from . import intervals
+from .intervals import Interval, Size
 
 RESAMPLES = 1000
 _WEIGHTS_AT_A_TIME = 2**23
+_MEANS = {  # and the figure of each output that they follow from
+    "balanced accuracy": "error",
+    "mean AUROC": "auroc",
+    "mean average precision": "average_precision",
+}
 
 Key = tuple[str, int | None]  # a figure's name, and its output if it is of one
 Thresholds = Sequence[float | None] | None
@@ -23,7 +30,7 @@ Tally = Callable[..., np.ndarray]
 
 
 class Figure(NamedTuple):
-    """With its 95% percentile interval. None stands for what is undefined."""
+    """With its 95% interval. None stands for what is undefined."""
 
     value: float | None
     low: float | None
@@ -39,27 +46,59 @@ def figures(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # of 0 / 0, where a class has no images
         found = resampled(scores, thresholds, members, np.ones((count, 1)))
-        ends = _intervals(scores, thresholds, members) if count > 1 else [(None, None)] * len(found)
-    values: dict[Key, float | None] = {key: x[0] for key, x in found.items()}
-    values["mean AUROC", None] = scores.auroc
-    values["mean average precision", None] = scores.average_precision
-    for output, pair in enumerate(zip(scores.aurocs, scores.average_precisions)):
-        values["auroc", output], values["average_precision", output] = pair
-    return {
-        key: Figure(*(None if x is None or np.isnan(x) else float(x) for x in (value, *pair)))
-        for (key, value), pair in zip(values.items(), ends)
-    }
+        ranked: dict[Key, float | None] = {("mean AUROC", None): scores.auroc}
+        ranked["mean average precision", None] = scores.average_precision
+        for output, pair in enumerate(zip(scores.aurocs, scores.average_precisions)):
+            ranked["auroc", output], ranked["average_precision", output] = pair
+        values = {key: ranked.get(key, float(x[0])) for key, x in found.items()}
+        known = {key: x for key, x in values.items() if x is not None and not np.isnan(x)}
+        draws = dict(zip(found, _bootstrap(scores, thresholds, members))) if count > 1 else {}
+        ends = _intervals(scores, members, known, draws) if draws else {}
+    return {key: Figure(known.get(key), *ends.get(key, (None, None))) for key in found}
 
 
-def _intervals(scores: Scores, thresholds: Thresholds, members: np.ndarray) -> np.ndarray:
+def _intervals(
+    scores: Scores, members: np.ndarray, values: dict[Key, float], draws: dict[Key, np.ndarray]
+) -> dict[Key, Interval]:
+    """Each spans the bootstrap's percentiles and, but for the loss, a small-sample interval."""
+
+    def size(counted: np.ndarray) -> Size:
+        """`counted` has each image's number of labels that the figure counts."""
+        return Size(int(counted.sum()), len(np.unique(members[counted > 0])))
+
+    labels = scores.labels.numpy()
+    every = size((labels != UNKNOWN).reshape(len(labels), -1).sum(1))
+    sizes = [(size(truth == 1), size(truth == 0)) for truth, _ in scores.by_output()]
+    small: dict[Key, Interval] = {}
+    for (name, output), value in values.items():
+        variance = float(np.nanvar(draws[name, output]))
+        if name == "auroc" and output is not None:
+            small[name, output] = intervals.auroc(value, *sizes[output], variance)
+        elif name != "loss" and name not in _MEANS:
+            # Average precision too is a mean over the positives (Boyd and others, 2013).
+            own = every if output is None else sizes[output][name == "specificity"]
+            small[name, output] = intervals.proportion(value, own, variance)
+    for title, name in _MEANS.items():
+        keys = [(name, output) for output in range(len(sizes)) if (name, output) in small]
+        if keys and (title, None) in values:
+            is_one_curve = name == "auroc" and len(sizes) == 2 and not scores.multi_label
+            low, high = intervals.mean([(values[x], *small[x]) for x in keys[is_one_curve:]])
+            small[title, None] = (1 - high, 1 - low) if name == "error" else (low, high)
+
+    # A draw that lacks a rare class is left out. SciPy's bootstrap would give no interval at all.
+    ends = {x: [*np.nanpercentile(draws[x], [2.5, 97.5]), *small.get(x, ())] for x in values}
+    return {key: (float(np.nanmin(x)), float(np.nanmax(x))) for key, x in ends.items()}
+
+
+def _bootstrap(scores: Scores, thresholds: Thresholds, members: np.ndarray) -> np.ndarray:
+    """Figures x resamples."""
     count, random = int(members.max()) + 1, np.random.default_rng(0)
     at_a_time, found = max(1, _WEIGHTS_AT_A_TIME // scores.count), []
     for done in range(0, RESAMPLES, at_a_time):
         drawn = random.integers(count, size=(min(at_a_time, RESAMPLES - done), count))
         weights = np.stack([np.bincount(x, minlength=count) for x in drawn], 1, dtype=float)
         found.append([*resampled(scores, thresholds, members, weights).values()])
-    # A draw that lacks a rare class is left out. SciPy's bootstrap would give no interval at all.
-    return np.nanpercentile(np.hstack(found), [2.5, 97.5], axis=1).T
+    return np.hstack(found)
 
 
 def resampled(
@@ -83,10 +122,13 @@ def resampled(
     if not scores.multi_label:
         if outputs > 2:
             found["top-5 error", None] = tally(scores.top5_misses.numpy())[0] / known
+        found["accuracy", None] = 1 - found["error", None]
         images = tally(np.ones(len(labels)), labels, outputs)
         errors = tally(scores.misses.numpy(), labels, outputs) / images
         found |= {("error", output): error for output, error in enumerate(errors)}
         found["balanced accuracy", None] = 1 - np.nanmean(errors, 0)
+    else:
+        found["accuracy", None] = 1 - found["error", None]
     for output, (truth, odds) in enumerate(scores.by_output()):
         found["auroc", output], found["average_precision", output] = _areas(truth, odds, tally)
         if thresholds:

@@ -1,6 +1,9 @@
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 from sklearn import metrics
 
 from densenet_efficient.inference.figures import figures, resampled
@@ -48,12 +51,48 @@ def test_intervals_are_binomial_and_copies_within_a_group_do_not_narrow_them():
     assert ("top-5 error", None) not in found
 
 
+@pytest.mark.parametrize(("wrong", "copies"), [(0, 1), (1, 1), (0, 20)])
+def test_few_errors_get_the_exact_binomial_interval_of_the_groups(wrong, copies):
+    labels = torch.arange(10) % 2
+    logits = torch.nn.functional.one_hot((labels + (torch.arange(10) < wrong)) % 2)
+    found = figures(
+        Scores.join([Scores.of(logits, labels)] * copies), None, [*"abcdefghij"] * copies
+    )
+    low, high = stats.binomtest(wrong, 10).proportion_ci()
+    assert found["error", None] == pytest.approx((wrong / 10, min(low, low * (wrong == 0)), high))
+    assert found["accuracy", None].low == pytest.approx(1 - high)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("auroc", [0.8, 0.95])
+@pytest.mark.parametrize(("images", "positives"), [(200, 5), (200, 10), (30, 15)])
+def test_intervals_cover_the_truth_in_small_samples(images, positives, auroc, studies=200):
+    """Scores are normal in each class, and the threshold lies halfway between their means."""
+    shift, labels = (
+        2**0.5 * stats.norm.ppf(auroc),
+        (torch.arange(images) < positives).char()[:, None],
+    )
+    right, covered = stats.norm.cdf(shift / 2), Counter()
+    truths = {("auroc", 0): auroc, ("mean AUROC", None): auroc, ("accuracy", None): right}
+    truths |= {("sensitivity", 0): right, ("specificity", 0): right}
+    for _ in range(studies):
+        scores = Scores.of(torch.randn(images, 1) + shift * (labels - 0.5), labels)
+        found = figures(scores, [0.5], [*map(str, range(images))])
+        covered.update(
+            {key: int(found[key].low <= x <= found[key].high) for key, x in truths.items()}
+        )
+    print({key[0]: count / studies for key, count in covered.items()})
+    assert min(covered[key] for key in truths) >= 0.9 * studies
+
+
 def test_a_finding_with_one_positive_or_none():
     labels = torch.zeros(20, 2, dtype=torch.int8)
     labels[19, 0] = 1
     scores = Scores.of(torch.linspace(-1, 1, 20)[:, None].expand(20, 2), labels)
     found = figures(scores, scores.thresholds(), [*map(str, range(20))])
-    assert found["auroc", 0] == found["sensitivity", 0] == found["specificity", 0] == (1, 1, 1)
+    assert found["sensitivity", 0] == pytest.approx((1, 0.025, 1))
+    assert found["specificity", 0] == pytest.approx((1, 0.025 ** (1 / 19), 1))
+    assert found["auroc", 0].value == found["auroc", 0].high == 1 and found["auroc", 0].low < 0.5
     assert found["auroc", 1] == found["sensitivity", 1] == (None, None, None)
 
 
