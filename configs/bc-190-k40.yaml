@@ -4,3 +4,5 @@ depth: 190
 growth_rate: 40
 bottleneck: true
 drop_after: conv
+fit: crop
+augmentation: standard

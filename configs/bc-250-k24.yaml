@@ -4,3 +4,5 @@ depth: 250
 growth_rate: 24
 bottleneck: true
 drop_after: conv
+fit: crop
+augmentation: standard

@@ -1,6 +1,5 @@
-# A grey DenseNet-121 for findings in chest X-rays: add --data labels.csv --group_column COLUMN,
-# and for the usual start from ImageNet, --weights FILE --freeze_epochs 1.
-# It has not been run in full, on any real study, and its recipe has not been tuned.
+# A grey DenseNet-121 for findings in chest X-rays: add --data labels.csv, and for the usual start
+# from ImageNet, --weights. The recipe is the one for fine-tuning. It has not been run on X-rays.
 model: densenet121
 in_channels: 1
 image_size: 320
@@ -8,12 +7,8 @@ fit: pad
 augmentation: gentle
 flip: false  # the heart is on one side
 optimizer: adamw
-lr: 1e-4
-weight_decay: 0.01
 schedule: cosine
-warmup_epochs: 0.5
-clip_grad_norm: 1
-ema: 0.999
+warmup_epochs: 1
 n_epochs: 10
 batch_size: 32
 accumulation_steps: auto

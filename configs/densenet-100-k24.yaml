@@ -4,3 +4,5 @@ depth: 100
 growth_rate: 24
 bottleneck: false
 drop_after: conv
+fit: crop
+augmentation: standard

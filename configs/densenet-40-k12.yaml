@@ -4,3 +4,5 @@ depth: 40
 growth_rate: 12
 bottleneck: false
 drop_after: conv
+fit: crop
+augmentation: standard

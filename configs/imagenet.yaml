@@ -10,3 +10,5 @@ n_epochs: 90
 batch_size: 256
 accumulation_steps: auto
 lr: 0.1
+fit: crop
+augmentation: standard

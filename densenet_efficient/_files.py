@@ -4,15 +4,21 @@ import contextlib
 import io
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
 from .errors import RunError
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 # Where runs go by default, and the files by which the folder reader knows to skip one.
 RUNS = Path("runs")
 SPEC, LOCK = "model.json", ".lock"
 PICTURES = CURVES, CONFUSION, ROC = "curves.png", "confusion.png", "roc.png"
+# In the metadata of plots, by which a later command knows that it may replace one.
+CREATOR = "densenet-efficient plot"
 
 
 class NotPermittedError(RunError):
@@ -45,6 +51,17 @@ def write_atomically(path: Path, content: bytes | str, keep_as: Path | None = No
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def figure_bytes(figure: "Figure", file_format: str) -> bytes:
+    image = io.BytesIO()
+    figure.savefig(image, format=file_format, metadata={"Creator": CREATOR})
+    return image.getvalue()
+
+
+def is_export(path: Path) -> bool:
+    """Whether it has the metadata that `export` writes, which both formats store as it is."""
+    return b'{"architecture": {"' in path.read_bytes()
 
 
 def serialize(value: object) -> bytes:

@@ -68,7 +68,10 @@ def _word(meanings: Mapping[str, T], wanted: str, fold: Parser[str] = str.lower)
 
 _YES, _NO = ("true", "yes", "on", "y", "1"), ("false", "no", "off", "n", "0")
 boolean = _word({word: word in _YES for word in _YES + _NO}, "true or false (or yes or no)")
-label = _word({"0": "0", "0.0": "0", "1": "1", "1.0": "1", "unknown": "unknown"}, "0, 1 or unknown")
+label = _word(
+    {"0": "0", "0.0": "0", "1": "1", "1.0": "1", "unknown": "unknown", "class": "class"},
+    "0, 1, unknown or class",
+)
 channels = _word({"1": 1, "3": 3}, "1 or 3")
 
 
@@ -112,6 +115,12 @@ def number(
     return parse
 
 
+def share(text: str) -> float:
+    if not (_NUMBER.fullmatch(text) and 0 < float(text) <= 1):
+        raise ValueError("a number above 0 and at most 1")
+    return float(text)
+
+
 def _parts(text: str) -> list[str]:
     return text.strip("[]()").replace(",", " ").split()
 
@@ -149,10 +158,22 @@ def name(text: str) -> str:
     return text
 
 
+def column(text: str) -> str:
+    """A column's name, or `none` for no column."""
+    return "none" if text.lower() == "none" else name(text)
+
+
+def separator(text: str) -> str:
+    word = text.lower() or "space"  # a space has been stripped
+    if word not in ("none", "space") and (len(text) > 1 or text.isalnum()):
+        raise ValueError("one character, such as ; or |, or space, or none")
+    return word
+
+
 def names(text: str) -> tuple[str, ...]:
     found = next(csv.reader([" ".join(text.splitlines())], skipinitialspace=True), [])
     if not found or not all(map(str.strip, found)):
-        raise ValueError("columns' names, joined with commas")
+        raise ValueError("one name, or several joined with commas")
     return tuple(map(str.strip, found))
 
 

@@ -18,16 +18,10 @@ Cell = str | int | float | None
 
 QUIET_SECONDS = 2.0  # work that takes longer shows its progress
 
-_FORMULA = re.compile(r"\s*[=+\-@'\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_CONVERTED = re.compile(  # what a spreadsheet would turn into a number, date or truth value
-    rf"[\s$(]*[\d.][\d\s.,:/%)-]*(e[+-]?\d+|[ap]m)?|true|false|{_MONTH}[ -]?\d+|\d+[ -]?{_MONTH}",
-    re.IGNORECASE,
-)
-# Converted too, but shown as they were written. A cell of the usual width rounds longer numbers.
-_UNCHANGED = re.compile(
-    r"(?=.{1,11}$)(0|-?[1-9]\d*%?|-?(?!0\.0000)(0|[1-9]\d*)\.\d*[1-9]|TRUE|FALSE)", re.ASCII
-)
+# A spreadsheet runs what starts like this, unless it is a number or only signs. An apostrophe of
+# the name's own in front of that gets another, so that `from_cell` can tell the two apart.
+_FORMULA = re.compile(r"'*(\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n])")
+_HARMLESS = re.compile(r"[+-]+|[+-](\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+|%)?")
 
 
 def decode(raw: bytes) -> str:
@@ -41,7 +35,8 @@ def some(names: Sequence[str], most: int = 3) -> str:
 
 def bullets(lines: Sequence[str], most: int = 20) -> str:
     """Each on an indented line of its own."""
-    return "".join(f"\n  {line}" for line in lines[:most]) + "\n  ..." * (len(lines) > most)
+    shown = [*lines[:most], *["..."] * (len(lines) > most)]
+    return "".join("\n  " + line.replace("\n", "\n  ") for line in shown)
 
 
 def gib(size: float) -> str:
@@ -96,10 +91,10 @@ def to_csv(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> str:
     writer = csv.writer(buffer, lineterminator="\n")
     # Where the list separator is a semicolon, an unquoted one would start a new cell.
     quoting = csv.writer(buffer, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    header = [_as_text(name) for name in header]
+    header = [printable(as_cell(name)) for name in header]
     (quoting if any(";" in name for name in header) else writer).writerow(header)
     for row in rows:
-        cells = [_as_text(cell) if isinstance(cell, str) else cell for cell in row]
+        cells = [printable(as_cell(x)) if isinstance(x, str) else x for x in row]
         (quoting if any(isinstance(cell, str) for cell in row) else writer).writerow(cells)
     return buffer.getvalue()
 
@@ -109,6 +104,10 @@ def csv_bytes(text: str) -> bytes:
     return text.encode("ascii" if text.isascii() else "utf-8-sig")
 
 
-def _as_text(name: str) -> str:
-    marked = (_FORMULA.match(name) or _CONVERTED.fullmatch(name)) and not _UNCHANGED.fullmatch(name)
-    return ("'" if marked else "") + printable(name)
+def as_cell(name: str) -> str:
+    """With an apostrophe in front if a spreadsheet would run it as a formula."""
+    return "'" + name if _FORMULA.match(name) and not _HARMLESS.fullmatch(name) else name
+
+
+def from_cell(cell: str) -> str:
+    return cell[1:] if as_cell(cell[1:]) == cell else cell

@@ -2,52 +2,31 @@ import csv
 import io
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from densenet_efficient._text import table, to_csv
+from densenet_efficient._text import as_cell, from_cell, table, to_csv
 
 
 def written(name):
     return list(csv.reader(io.StringIO(to_csv(["name", "n"], [[name, -1]]))))[1]
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "=A1",
-        "+1",
-        "-x",
-        "@x",
-        " =A1",
-        "'x",
-        "007",
-        "123456789012",
-        "0.00001",
-        "1e5",
-        "3-4",
-        "true",
-        "MARCH1",
-        "1.50",
-    ],
-)
-def test_what_a_spreadsheet_would_convert_is_marked_as_text(name):
+@pytest.mark.parametrize("name", ["=A1", "+A1", "-x", "@x", " =A1", "-1+1", "\uff1dA1", "'=A1"])
+def test_what_a_spreadsheet_would_run_is_marked_as_text(name):
     assert written(name) == ["'" + name, "-1"]
 
 
+@given(st.text("'=+-1a "))
+def test_the_mark_can_be_taken_off_again(name):
+    assert from_cell(as_cell(name)) == name
+
+
 @pytest.mark.parametrize(
     "name",
     [
-        "3",
-        "0",
-        "-1",
-        "1.5",
-        "50%",
-        "TRUE",
-        "cat",
-        "0001.jpg",
-        'a, "b"',
-        "x;=1",
-        "T-shirt/top",
-        "café",
+        *("3", "-1", "+1.5", "-", "++", "50%", "007", "1e5", "3-4", "true", "MARCH1", "1.50", "'x"),
+        *("cat", "0001.jpg", 'a, "b"', "x;=1", "T-shirt/top", "café"),
     ],
 )
 def test_other_names_are_unchanged(name):

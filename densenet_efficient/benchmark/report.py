@@ -1,9 +1,9 @@
 """The benchmark's tables and plots."""
 
-import io
 from collections.abc import Sequence
 
 from .. import _text
+from .._files import figure_bytes
 from .contenders import NAMES
 from .workload import MIB, Json
 
@@ -92,6 +92,4 @@ def plot(results: Sequence[Json], subtitle: str, file_format: str) -> bytes:
         by_time.remove()
         by_depth.set_subplotspec(figure.add_gridspec()[0])
     figure.suptitle(subtitle, fontsize="medium")
-    image = io.BytesIO()
-    figure.savefig(image, format=file_format)
-    return image.getvalue()
+    return figure_bytes(figure, file_format)

@@ -18,6 +18,7 @@ from ..benchmark.workload import PRESETS, Json, Workload
 from ..errors import InputError
 from ..models.presets import architecture, block_config
 from .keys import add_flag
+from .outputs import add_overwrite, check_output, is_our_plot
 
 FORMATS = ("channels_last", "contiguous")
 PLOT_FORMATS = (".png", ".svg", ".pdf")
@@ -59,6 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag("deepest", "find each one's deepest CIFAR network within this", type=float, metavar="GIB")
     flag("json", "write all results here", type=Path, metavar="FILE")
     flag("plot", "draw memory against depth and time (png, svg, pdf)", type=Path, metavar="FILE")
+    add_overwrite(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -98,15 +100,20 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _is_results(path: Path) -> bool:
+    content = path.read_bytes()
+    return content.startswith(b'{\n "format_version": ') and b'\n "results": [' in content
+
+
 def _check(args: argparse.Namespace) -> torch.device:
     for name in ("growth_rate", "batch_size", "image_size", "memory_limit", "deepest"):
         if (value := getattr(args, name)) is not None and not 0 < value < math.inf:
             raise InputError(f"--{name} must be positive, not {value}")
     if args.rounds < 0:
         raise InputError(f"--rounds must be 0 or more, not {args.rounds}")
-    for path in filter(None, (args.json, args.plot)):
-        if path.is_dir() or not path.parent.is_dir():
-            raise InputError(f"cannot write {path}: name a file in a folder that exists")
+    for name, kind in (("json", _is_results), ("plot", is_our_plot)):
+        if path := getattr(args, name):
+            check_output(f"--{name}", path, kind, args.overwrite)
     if args.plot and args.plot.suffix.lower() not in PLOT_FORMATS:
         raise InputError(f"--plot must end in one of {', '.join(PLOT_FORMATS)}")
 

@@ -82,6 +82,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _fail(_WORKER_DIED, 1)
         if not is_out_of_memory(error):
             raise
+        if str(error).startswith("out of memory while"):  # it names what was too large
+            return _fail(str(error), 1)
         advice = _MEMORY_ADVICE.get(args.command, "Try a smaller --batch_size")
         return _fail(f"out of memory. {advice}", 1)
 

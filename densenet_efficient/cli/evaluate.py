@@ -15,7 +15,8 @@ from ..inference.figures import Figure, Key, figures
 from ..inference.pictures import scores_picture
 from ..inference.trained import TrainedModel
 from .keys import add_keys, given_keys
-from .options import add_run_arguments, check_output, open_run, write_csv
+from .options import add_run_arguments, files_of_run, open_run
+from .outputs import check_output, is_our_plot, table_kind, write_csv
 
 _TEXTS = {
     "data": "other data than the run's own",
@@ -23,12 +24,24 @@ _TEXTS = {
     "image_column": "for a table under --data; by default as in training, if it has that column",
     **dict.fromkeys(("label_columns", "split_column", "group_column"), "likewise"),
     **dict.fromkeys(
-        ("group_pattern", "blank", "uncertain"), "for --data; by default as in training"
+        ("label_separator", "label_pattern", "group_pattern", "blank", "uncertain", "merge_rows"),
+        "for --data; by default as in training",
     ),
+    "exclude": "likewise",
+    "image_root": "the folder of the images of a table under --data; by default its own",
+    "include_trained": "also score the images and patients that the run was trained on",
     "skip_missing": "go on without missing and unreadable images; by default as in training",
 }
 _TITLES = {"auroc": "AUROC", "average_precision": "average precision"}
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
+_FIGURES = "(error|auroc|average_precision|sensitivity|specificity)(_low|_high)?|threshold"
+_KINDS = {
+    "csv": table_kind(
+        f"(class,images,wrong|finding,known,positive)(,({_FIGURES}))+|metric,.*,mean,std"
+    ),
+    "predictions": table_kind(r"file,.*,'?probability_[^,]*(,run)?(,id)?"),
+    "plot": is_our_plot,
+}
 
 Table = tuple[list[str], list[list[Any]]]  # the header and the rows
 
@@ -57,16 +70,16 @@ def run(args: argparse.Namespace) -> int:
         spec = trained.spec
         if set(spec.classes) != set(first.classes) or spec.multi_label != first.multi_label:
             raise InputError(f"{args.runs[0]} and {trained.folder.path} have different classes")
-        if args.plot:
-            check_output("--plot", args.plot, trained.folder, args.plot.suffix.lower())
-        if args.predictions:
-            check_output("--predictions", Path(args.predictions), trained.folder, ".csv")
+    given = {key: value for key, value in given_keys(args, _TEXTS).items() if value is not None}
+    kept = [given.get("data", ""), *(path for x in opened for path in files_of_run(x.folder))]
+    for name, kind in _KINDS.items():
+        if (path := getattr(args, name)) not in (None, "-"):
+            check_output(f"--{name}", Path(path), kind, args.overwrite, kept)
     written = [Path(name).resolve() for name in (args.csv, args.predictions) if name]
     if len(set(written)) < len(written):
         raise InputError("--csv and --predictions need a file each")
 
-    given = {key: value for key, value in given_keys(args, _TEXTS).items() if value is not None}
-    results = [evaluate(trained, given, written) for trained in opened]
+    results = [evaluate(trained, given) for trained in opened]
     lines = [("data", what) for what in dict.fromkeys(x.what for x in results)]
     for trained, x in zip(opened, results):
         lines += [("picture", str(path)) for path in _draw(trained, x, args.plot)]
@@ -107,11 +120,15 @@ def _draw(trained: TrainedModel, result: Evaluation, asked: Path | None) -> list
 def _summary(result: Evaluation, found: dict[Key, Figure]) -> list[tuple[str, str]]:
     groups, count = len(set(result.groups)), result.scores.count
     lines = [("images", str(count))]
+    if result.left_out:
+        lines.append(
+            ("left out", f"{result.left_out}, as the run trained on them or their patients")
+        )
     lines += [(name, _shown(name, x)) for (name, at), x in found.items() if at is None]
     drawn = f"{groups:,} groups" if groups < count else "the images"
-    lines.append(("intervals", f"95%, by a bootstrap over {drawn}"))
+    lines.append(("intervals", f"95%, over {drawn}"))
     if result.thresholds:
-        same = ", which are these: sensitivity and specificity are too high"
+        same = ", which are among these: sensitivity and specificity are too high"
         lines.append(("thresholds", "from the validation images" + same * result.is_validation))
     return lines
 
@@ -159,7 +176,7 @@ def _predictions(runs: list[Path], results: list[Evaluation]) -> Table:
     """Several runs get a column that names them, and the first one's order of outputs."""
     names, multi_label = results[0].classes, results[0].scores.multi_label
     header = ["file", *(names if multi_label else ["label"]), *(f"probability_{x}" for x in names)]
-    rows = []
+    rows, several, has_ids = [], len(runs) > 1, any(result.ids for result in results)
     for run, result in zip(runs, results):
         order, scores = [result.classes.index(name) for name in names], result.scores
         chances = scores.probabilities[:, order].tolist()
@@ -168,8 +185,9 @@ def _predictions(runs: list[Path], results: list[Evaluation]) -> Table:
                 truth = [None if label[at] == UNKNOWN else label[at] for at in order]
             else:
                 truth = [result.classes[label]]
-            rows.append([file, *truth, *own, *([str(run)] if runs[1:] else [])])
-    return header + (["run"] if runs[1:] else []), rows
+            rows.append([file, *truth, *own, *[str(run)] * several])
+            rows[-1] += [result.ids.get(file)] * has_ids
+    return header + ["run"] * several + ["id"] * has_ids, rows
 
 
 def _shown(name: str, value: Cell | Figure) -> str:
@@ -178,5 +196,5 @@ def _shown(name: str, value: Cell | Figure) -> str:
         return middle if value.low is None else f"{middle} ({low} to {high})"
     if not isinstance(value, float):
         return "-" if value is None else str(value)
-    usual = ".2%" if "error" in name.split()[:2] else ".4f"
+    usual = ".2%" if "error" in name.split()[:2] or name == "accuracy" else ".4f"
     return format(value, {"images": ".0f", "threshold": ".4g"}.get(name, usual))

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import torch
 
-from .._files import write_atomically
+from .._files import is_export, write_atomically
 from .._text import printable
 from ..errors import InputError
 from ..inference.export import to_onnx, to_pt2
 from ..inference.trained import TrainedModel
-from .options import check_output
+from .options import files_of_run
+from .outputs import add_overwrite, check_output
 
 _FORMATS = {"onnx": to_onnx, "pt2": to_pt2}
 
@@ -23,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="pt2 is torch.export's (default: the extension of --output, or onnx)",
     )
     parser.add_argument("--output", type=Path, metavar="FILE", help="default: RUN/model.FORMAT")
+    add_overwrite(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -31,7 +33,8 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"--output {args.output} must end in .onnx or .pt2, or come with --format")
     trained = TrainedModel(args.run, torch.device("cpu"), efficient=False)
     output = args.output or trained.folder.path / f"model.{kind}"
-    check_output("--output", output, trained.folder, f".{kind}")
+    overwrite = args.overwrite or not args.output  # that name is the run's own
+    check_output("--output", output, is_export, overwrite, files_of_run(trained.folder))
     spec = trained.spec
     write_atomically(output, _FORMATS[kind](trained.model, spec))
     window = " (each image's lowest value to its highest)" if spec.window else ""

@@ -27,6 +27,8 @@ def add_keys(flags: Any, names: Iterable[str], texts: Mapping[str, str] = {}) ->
         options: dict[str, Any] = {"metavar": "X"}
         if key.metadata["parse"] is boolean:
             options = {"metavar": "BOOL", "nargs": "?", "const": "true"}
+        elif name == "exclude":
+            options["action"] = "append"
         aliases = spellings("label_column") if name == "label_columns" else []
         for index, flag in enumerate(spellings(name) + aliases):
             flags.add_argument(flag, dest=name, help=SUPPRESS if index else text, **options)
@@ -37,4 +39,5 @@ def add_keys(flags: Any, names: Iterable[str], texts: Mapping[str, str] = {}) ->
 
 def given_keys(args: Namespace, names: Iterable[str] = KEYS) -> Settings:
     texts = {name: text for name in names if (text := getattr(args, name)) is not None}
+    texts = {name: ",".join(x) if isinstance(x, list) else x for name, x in texts.items()}
     return {name: parse_value(name, text, f"--{name}") for name, text in texts.items()}

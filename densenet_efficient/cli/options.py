@@ -1,17 +1,13 @@
 """What the commands that use a trained run have in common."""
 
 import argparse
-import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 from .._device import pick_device
-from .._files import write_atomically
-from .._text import Cell, csv_bytes, to_csv
-from ..errors import InputError
 from ..inference.trained import TrainedModel
 from ..training.config import parse_value
 from ..training.run_folder import RunFolder
+from .outputs import add_overwrite
 
 
 def add_run_arguments(parser: argparse.ArgumentParser, rows: str) -> None:
@@ -24,29 +20,15 @@ def add_run_arguments(parser: argparse.ArgumentParser, rows: str) -> None:
         metavar="FILE",
         help=f"write {rows} as CSV, to FILE or else to standard output",
     )
+    add_overwrite(parser)
 
 
 def open_run(path: Path, args: argparse.Namespace) -> TrainedModel:
     batch_size = parse_value("batch_size", args.batch_size, "--batch_size")
     device = pick_device(parse_value("device", args.device, "--device"))
-    trained = TrainedModel(path, device, batch_size)
-    if args.csv not in (None, "-"):
-        check_output("--csv", Path(args.csv), trained.folder, ".csv")
-    return trained
+    return TrainedModel(path, device, batch_size)
 
 
-def check_output(flag: str, path: Path, folder: RunFolder, suffix: str) -> None:
-    """Before the work is done. A slip such as `--csv a.jpg b.jpg` must not destroy a file."""
-    if path.is_dir() or not path.parent.is_dir():
-        raise InputError(f"{flag} {path} must name a file in a folder that exists")
-    kept = set(folder.existing()) - {folder.confusion, folder.roc}
-    if path.exists() and (path.suffix.lower() != suffix or any(map(path.samefile, kept))):
-        raise InputError(f"{flag} {path} would replace another kind of file; choose a new name")
-
-
-def write_csv(target: str, header: Sequence[str], rows: list[list[Cell]]) -> None:
-    text = to_csv(header, rows)
-    if target == "-":
-        sys.stdout.write(text)
-    else:
-        write_atomically(Path(target), csv_bytes(text))
+def files_of_run(folder: RunFolder) -> list[Path]:
+    """Those that no output may replace: all but the pictures that `evaluate` draws."""
+    return [*{*folder.existing(), folder.manifest} - {folder.confusion, folder.roc}]

@@ -12,14 +12,14 @@ from ..errors import InputError
 from ..memory.estimate import VARIANTS, Estimate, parameter_count, smallest_side
 from ..models.presets import depth_of
 from ..training.budget import state_copies
-from ..training.config import Config, overlay
+from ..training.config import Config, overlay, with_named_network
 from ..training.config_file import find_config, read_config
 from .keys import add_flag, add_keys, given_keys
 
 _KEYS = (
     *("memory_budget", "model", "depth", "block_config", "growth_rate", "bottleneck"),
     *("small_inputs", "image_size", "in_channels", "batch_size", "optimizer", "momentum", "ema"),
-    *("precision", "device"),
+    *("precision", "device", "bn_size", "compression", "num_init_features"),
 )
 _TEXTS = {
     "memory_budget": "GiB, or with a unit as in 512MiB (default: all that the device has)",
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     base = overlay({}, read_config(find_config(args.config))) if args.config else {}
     dims = args.spatial_dims
-    settings = overlay(base, given_keys(args, _KEYS))
+    settings = with_named_network(overlay(base, given_keys(args, _KEYS)))
     if dims == 3:
         settings.setdefault("batch_size", 2)
     config = Config(**{key: value for key, value in settings.items() if key in _KEYS})

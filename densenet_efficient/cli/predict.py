@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from .._files import write_atomically
@@ -14,13 +15,18 @@ from ..data.sheet import Sheet
 from ..data.sources import is_table
 from ..errors import InputError, RunError
 from ..inference.pictures import heat_map, heat_map_ground
+from ..training.config import Settings
 from ..training.run_folder import RunFolder
 from .keys import add_keys, given_keys
-from .options import add_run_arguments, open_run, write_csv
+from .options import add_run_arguments, files_of_run, open_run
+from .outputs import check_output, table_kind, write_csv
 
 _SUFFIX = ".heatmap.png"
+_KIND = table_kind("file,rank,label,probability(,heatmap)?(,id)?")
 _TEXTS = {
     "image_column": "a table's column of image files; by default as in training",
+    "image_root": "the folder of a table's images; by default its own",
+    "exclude": "files and folders to leave out, such as *_mask.png",
     "skip_missing": "go on without missing and unreadable images, and exit with 0",
 }
 
@@ -42,14 +48,16 @@ def run(args: argparse.Namespace) -> int:
     if args.top is not None and args.top < 1:
         raise InputError(f"--top is {args.top}; it must be at least 1")
     trained = open_run(args.run, args)
-    given, paths = given_keys(args, _TEXTS), list[str]()
+    if args.csv not in (None, "-"):
+        kept = [*files_of_run(trained.folder), *args.images]
+        check_output("--csv", Path(args.csv), _KIND, args.overwrite, kept)
+    given, paths, ids = given_keys(args, _TEXTS), list[str](), dict[str, str]()
     for name in args.images:
-        if not is_table(name):
-            paths += _image_files(name)
-            continue
-        if args.csv and os.path.exists(args.csv) and os.path.samefile(args.csv, name):
-            raise InputError(f"--csv {args.csv} would replace the table; choose a new name")
-        paths += _table_files(Path(name), trained.folder, **given)
+        if is_table(name):
+            ids |= (listed := _table_files(Path(name), trained.folder, given))
+            paths += listed
+        else:
+            paths += _image_files(name, given.get("exclude") or ())
     spec = trained.spec
     top = min(args.top or (len(spec.classes) if spec.multi_label else 1), len(spec.classes))
     if args.heatmaps:
@@ -71,15 +79,17 @@ def run(args: argparse.Namespace) -> int:
                 target = args.heatmaps / _free_name(Path(path).stem, spec.classes[label], taken)
                 write_atomically(target, heat_map(ground, trained.activation_map(outcome, label)))
                 rows[-1].append(str(target))
-    header = ("file", "rank", "label", "probability", "heatmap")[: 5 if args.heatmaps else 4]
+            rows[-1] += [ids.get(path, "")] * bool(ids)
+    header = ["file", "rank", "label", "probability"]
+    header += ["heatmap"] * bool(args.heatmaps) + ["id"] * bool(ids)
     if args.csv:
         write_csv(args.csv, header, rows)
     else:
         cells = ([f"{x:.4f}" if isinstance(x, float) else str(x) for x in row] for row in rows)
-        print(table(header, cells, "<><><"))
+        print(table(header, cells, "<><><<"))
     unreadable = len(paths) - len(rows) // top
     if unreadable and not (rows and given.get("skip_missing")):
-        raise RunError(f"{unreadable} of {len(paths)} images could not be read")
+        raise RunError(f"{unreadable} of {len(paths)} images got no prediction")
     return 0
 
 
@@ -94,28 +104,27 @@ def _free_name(stem: str, label: str, taken: set[str]) -> str:
     return name
 
 
-def _table_files(
-    path: Path, run: RunFolder, image_column: str | None = None, skip_missing: bool = False
-) -> list[str]:
-    """Each once. The table needs no labels."""
-    sheet = Sheet(path)
-    own = run.read_config().image_column if run.config.exists() else None
-    column = sheet.image_column(image_column or sheet.present(own))
-    rows = sheet.images(column, skip_missing)
+def _table_files(path: Path, run: RunFolder, given: Settings) -> dict[str, str]:
+    """Each once, with the cell that names it. The table needs no labels."""
+    sheet = Sheet(path, given.get("image_root"), given.get("exclude") or ())
+    own = run.read_config()[0].image_column if run.config.exists() else None
+    column = sheet.image_column(given.get("image_column") or sheet.present(own))
+    rows = sheet.images(column, given.get("skip_missing", False))
+    sheet.check()
     for message in sheet.warnings:
         warn(message)
-    return list(dict.fromkeys(path for paths in rows for path in paths))
+    return {path: cell for cell, paths in zip(column.cells, rows) for path in paths}
 
 
-def _image_files(name: str) -> list[str]:
+def _image_files(name: str, exclude: Sequence[str]) -> list[str]:
     if os.path.isfile(name):
         return [name]
     if not os.path.isdir(name):
         raise InputError(f"{name} is not a file or a folder")
-    lister = Lister()
+    lister = Lister(name, exclude)
     images, others = lister.scan([name])[0]
     images = [path for path in images if not path.endswith(_SUFFIX)]
-    for message in lister.warnings():
+    for message in lister.report().warnings:
         warn(message)
     if not images:
         raise InputError(f"{name} holds no images ({' '.join(EXTENSIONS)})")

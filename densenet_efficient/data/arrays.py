@@ -62,6 +62,13 @@ def read_svhn(folder: Path, train: tuple[str, ...] = ("train",)) -> Source:
     return from_parts("0123456789", parts)
 
 
+def is_fashion(folder: Path) -> bool:
+    """MNIST and its other relatives use the same file names."""
+    start = _read_idx(folder / "train-labels-idx1-ubyte", ())[0][:10].tolist()
+    named = "fashion" in "/".join(folder.resolve().parts[-2:]).lower()
+    return start == [9, 0, 0, 3, 0, 2, 7, 2, 5, 5] or named
+
+
 def read_fashion_mnist(folder: Path) -> Source:
     from torchvision.datasets import FashionMNIST  # slow to import
 

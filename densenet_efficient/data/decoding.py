@@ -11,15 +11,17 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from ..errors import InputError, RunError
 from .dicom import Dicom
 from .listing import ONLY_2D, VOLUME_EXTENSIONS, is_dicom
-from .picture import MAX_PIXELS, Picture
+from .picture import FAINT, MAX_PIXELS, Picture
 
 # Pillow goes by content, not extension, and some of its other readers start programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-_BYTES_A_PIXEL = {"1": 1, "L": 1, "P": 1, "I;16": 2, "I;16B": 2, "I;16L": 2}  # otherwise 4
+_BYTES_PER_PIXEL = {"1": 1, "L": 1, "P": 1, "I;16": 2, "I;16B": 2, "I;16L": 2}  # otherwise 4
 
 
 @contextmanager
-def open_picture(path: str, side: int | None = None, old_dicom: bool = False) -> Iterator[Picture]:
+def open_picture(
+    path: str, side: int | None = None, background: str = "white", raw_dicom: bool = False
+) -> Iterator[Picture]:
     """Whatever fails inside names the file. A JPEG may be decoded smaller, down to `side`."""
     try:
         if not os.path.isfile(path):  # opening a pipe would wait for ever
@@ -28,7 +30,7 @@ def open_picture(path: str, side: int | None = None, old_dicom: bool = False) ->
             raise InputError(f"it is a volume, and {ONLY_2D}")
         # Given a name, Pillow maps the file, and then garbles a TIFF with an EXIF rotation.
         with open(path, "rb") as file:
-            yield Dicom(file, old_dicom) if is_dicom(path) else _picture(file, side)
+            yield Dicom(file, raw_dicom) if is_dicom(path) else _picture(file, side, background)
     except Image.DecompressionBombError:
         raise InputError(f"{path}: over the limit of {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
@@ -44,42 +46,60 @@ def open_picture(path: str, side: int | None = None, old_dicom: bool = False) ->
         raise InputError(f"{path}: broken image ({error})") from None
 
 
-def _picture(file: BinaryIO, side: int | None) -> Picture:
+def _picture(file: BinaryIO, side: int | None, background: str) -> Picture:
+    picture: Picture
     start = file.read(25)
-    if start[:2] in (b"II", b"MM"):
-        from tifffile import TiffFile
+    if start[:2] not in (b"II", b"MM"):
+        image = Image.open(file, formats=_FORMATS)
+        is_deep = image.format == "PNG" and image.mode != "I;16" and start[24] == 16
+        picture = _DeepPng(file, image) if is_deep else _Ordinary(image, side, background)
+        # A phone's JPEG (MPO) has a preview or a depth map as its second frame.
+        picture.stack = image.format != "MPO" and getattr(image, "is_animated", False)
+        return picture
+    from tifffile import TiffFile
 
-        pages = TiffFile(file, offset=0).pages
-        dtype, kind = pages.first.dtype, pages.first.tags.valueof("PhotometricInterpretation", 1)
-        if dtype is not None and kind <= 2 and (dtype.itemsize > 1 or dtype.kind == "i"):
-            return _DeepTiff(pages, kind)
-    image = Image.open(file, formats=_FORMATS)
-    if image.format == "PNG" and image.mode != "I;16" and start[24] == 16:
-        return _DeepPng(file, image)
-    if side and image.width * image.height <= MAX_PIXELS:  # the limit is on the full size
-        image.draft(None, (side, side))
-    return _Ordinary(image)
+    pages = TiffFile(file, offset=0).pages
+    dtype, kind = pages.first.dtype, pages.first.tags.valueof("PhotometricInterpretation", 1)
+    stack = any(page.shape == pages.first.shape for page in pages[1:4])  # unlike a thumbnail
+    if dtype is not None and kind <= 2 and (dtype.itemsize > 1 or dtype.kind == "i"):
+        picture = _DeepTiff(pages.first, kind)
+    else:
+        picture = _Ordinary(Image.open(file, formats=_FORMATS), side, background)
+    picture.stack = stack
+    return picture
 
 
 class _Ordinary(Picture):
-    def __init__(self, image: Image.Image) -> None:
+    def __init__(self, image: Image.Image, side: int | None, background: str) -> None:
+        if side and image.width * image.height <= MAX_PIXELS:  # the limit is on the full size
+            image.draft(None, (side, side))
+        self.scalable = not side and image.format in ("JPEG", "MPO")
         # WebP's decoder keeps copies of its own.
-        depth = 7 if image.format == "WEBP" else _BYTES_A_PIXEL.get(image.mode, 4)
+        depth = 7 if image.format == "WEBP" else _BYTES_PER_PIXEL.get(image.mode, 4)
         super().__init__(*image.size, depth)
-        self.image, self.floating = image, image.mode == "F"
+        self.image, self.background, self.floating = image, background, image.mode == "F"
         self.deep = self.floating or image.mode.startswith("I")
-        self.stack = image.format == "TIFF" and getattr(image, "is_animated", False)
 
-    def load(self) -> None:
-        self.image.load()  # a TIFF turns itself here, and drops the tag
-        if self.image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-            self.image.info.pop("exif", None)  # or Pillow rewrites the tags, and fails on odd ones
-            ImageOps.exif_transpose(self.image, in_place=True)
-        self.width, self.height = self.image.size
+    def load(self) -> np.ndarray:
+        image = self.image
+        image.load()  # a TIFF turns itself here, and drops the tag
+        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+            image.info.pop("exif", None)  # or Pillow rewrites the tags, and fails on odd ones
+            ImageOps.exif_transpose(image, in_place=True)
+        if self.deep:
+            return np.asarray(image, np.float32)[..., None]
+        if image.has_transparency_data:
+            image = stored = image.convert("RGBA")
+            if self.background != "none":
+                image = Image.alpha_composite(Image.new("RGBA", image.size, self.background), image)
+            image = image.convert("RGB")
+            self.hidden = _contrast(image) < FAINT <= _contrast(stored)
+        image = image if image.mode in ("L", "RGB") else image.convert("RGB")
+        return np.atleast_3d(np.asarray(image))
 
-    def rows(self, top: int, bottom: int) -> np.ndarray:
-        strip = self.image.crop((0, top, self.width, bottom))
-        return np.asarray(strip, np.float32)[..., None] if self.deep else _eight_bits(strip)
+
+def _contrast(image: Any) -> float:
+    return max(high - low for low, high in image.getextrema()) / 255
 
 
 class _DeepPng(Picture):
@@ -89,37 +109,34 @@ class _DeepPng(Picture):
         super().__init__(*image.size, 12)
         self.file, self.image = file, image
 
-    def decode(self) -> np.ndarray:
+    def load(self) -> np.ndarray:
         from imagecodecs import png_decode
 
         turn = self.image.getexif().get(ExifTags.Base.Orientation, 1)
         self.file.seek(0)
         values = png_decode(self.file.read())
-        return _turned(values[..., : 3 if values.shape[2] > 2 else 1], turn)
+        varies, colours = np.ptp(values, (0, 1)) > 0, 3 if values.shape[2] > 2 else 1
+        self.hidden = varies.any() and not varies[:colours].any()
+        return _turned(values[..., :colours], turn).astype(np.float32)
 
 
 class _DeepTiff(Picture):
     """Grey or RGB, and signed or of more than 8 bits. Its `kind` is 0 where zero is white."""
 
-    def __init__(self, pages: Any, kind: int) -> None:
-        page, dtype = pages.first, pages.first.dtype
+    def __init__(self, page: Any, kind: int) -> None:
         if page.imagedepth > 1:
             raise InputError(f"it is a volume, and {ONLY_2D}")
-        if dtype.kind == "c":
+        if (dtype := page.dtype).kind == "c":
             raise InputError("its values are complex; save their magnitudes")
         super().__init__(page.imagewidth, page.imagelength, page.samplesperpixel * dtype.itemsize)
         self.page, self.kind = page, kind
         self.deep, self.floating = dtype.itemsize > 1, dtype.kind == "f"
-        self.stack = pages.is_multipage
 
-    def decode(self) -> np.ndarray:
+    def load(self) -> np.ndarray:
         # Samples lie in planes, along the first axis, or side by side, along the last.
-        stored = np.moveaxis(self.page.asarray(squeeze=False, maxworkers=1)[:, 0], 0, 2)
-        stored = stored.reshape(*stored.shape[:2], -1)[..., : 3 if self.kind == 2 else 1]
-        return _turned(stored, self.page.tags.valueof("Orientation", 1))
-
-    def rows(self, top: int, bottom: int) -> np.ndarray:
-        values = self.stored[top:bottom]
+        values = np.moveaxis(self.page.asarray(squeeze=False, maxworkers=1)[:, 0], 0, 2)
+        values = values.reshape(*values.shape[:2], -1)[..., : 3 if self.kind == 2 else 1]
+        values = _turned(values, self.page.tags.valueof("Orientation", 1))
         if not self.deep:
             return values.view(np.uint8) ^ 128
         if self.kind == 0 and values.dtype.kind == "u":
@@ -132,9 +149,3 @@ def _turned(values: np.ndarray, orientation: object) -> np.ndarray:
     values = values.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else values
     values = values[::-1] if orientation in (3, 4, 7, 8) else values
     return values[:, ::-1] if orientation in (2, 3, 6, 7) else values
-
-
-def _eight_bits(image: Image.Image) -> np.ndarray:
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.atleast_3d(np.asarray(image if image.mode == "L" else image.convert("RGB")))

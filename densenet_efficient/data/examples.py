@@ -1,4 +1,4 @@
-"""Labelled images, and a data set made of them."""
+"""Labelled images, a data set made of them, and what its readers report."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -6,9 +6,31 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from .._text import bullets
+from ..errors import InputError
+
 UNKNOWN = -1
 SPLITS = ("train", "valid", "test")
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # as East Asian keyboards type
+
+
+@dataclass(kw_only=True)
+class Report:
+    """Readers record a problem and go on, so that the user learns of all problems at once."""
+
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)  # each names its remedy
+
+    def include(self, other: "Report", prefix: str = "") -> None:
+        for kind in ("notes", "warnings", "problems"):
+            getattr(self, kind).extend(prefix + line for line in getattr(other, kind))
+
+    def check(self) -> None:
+        if (count := len(self.problems)) > 1:
+            raise InputError(f"the data has {count} problems:{bullets(self.problems, 40)}")
+        if count:
+            raise InputError(self.problems[0])
 
 
 @dataclass(frozen=True)
@@ -18,6 +40,7 @@ class Examples:
     labels: Tensor  # integers: N classes, or N x findings with 1, 0 and UNKNOWN
     paths: list[str] = field(default_factory=list)
     images: Tensor | None = None  # N x H x W x C from 0 to 255: uint8, or float32 for deep images
+    digests: Tensor = field(default_factory=lambda: torch.zeros(0).long())  # once they are read
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -25,30 +48,29 @@ class Examples:
     def take(self, indices: Tensor) -> "Examples":
         paths = [self.paths[index] for index in indices.tolist()] if self.paths else []
         images = None if self.images is None else self.images.index_select(0, indices)
-        return Examples(self.labels[indices], paths, images)
+        digests = self.digests[indices] if len(self.digests) else self.digests
+        return Examples(self.labels[indices], paths, images, digests)
 
-    def where(self, keep: Callable[[str], bool]) -> "Examples":
-        """Those whose path passes `keep`."""
-        return self.take(torch.tensor([*map(keep, self.paths)], dtype=torch.bool).nonzero()[:, 0])
+    def where(self, keep: Tensor | list[bool]) -> "Examples":
+        return self.take(torch.as_tensor(keep, dtype=torch.bool).nonzero()[:, 0])
 
 
-def join_files(parts: Iterable[Examples]) -> Examples:
-    labels, paths = zip(*((part.labels, part.paths) for part in parts))
-    return Examples(torch.cat(labels), [path for part in paths for path in part])
+def join(parts: Iterable[Examples]) -> Examples:
+    labels, paths, images, digests = zip(*(vars(part).values() for part in parts))
+    pixels = None if images[0] is None else torch.cat(images)
+    return Examples(torch.cat(labels), [x for xs in paths for x in xs], pixels, torch.cat(digests))
 
 
 @dataclass
-class Source:
-    """A data set as it is stored. Labels index `classes` in every split."""
+class Source(Report):
+    """A data set. Labels index `classes` in every split."""
 
     classes: list[str] = field(default_factory=list)
     splits: dict[str, Examples] = field(default_factory=dict)  # those of SPLITS that have images
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    groups: dict[str, str] = field(default_factory=dict)  # such as the patient, by path
+    groups: dict[str, str] = field(default_factory=dict)  # by path: the patient, if one is known
+    ids: dict[str, str] = field(default_factory=dict)  # by path: the table's cell that names it
     lists: bool = False  # the labels list what is present, so any other finding is absent
     test_is_valid: bool = False  # a validation folder stands in for a missing test one
-    first_seen: list[int] = field(default_factory=list)  # the classes in the table's order
 
     @property
     def train(self) -> Examples:
@@ -66,15 +88,27 @@ class Source:
     def multi_label(self) -> bool:
         return any(split.labels.dim() == 2 for split in self.splits.values())
 
+    @property
+    def has_files(self) -> bool:
+        return all(split.paths for split in self.splits.values())
+
     def paths(self) -> list[str]:
         return [path for split in self.splits.values() for path in split.paths]
 
-    def keep_files(self, keep: Callable[[str], bool]) -> None:
-        kept = {name: x.where(keep) if x.paths else x for name, x in self.splits.items()}
-        self.splits = {name: split for name, split in kept.items() if split}
+    def keep(self, split: str, mask: Tensor | list[bool]) -> int:
+        """Drop a split's other images, and return how many they were."""
+        before, kept = len(self.splits[split]), self.splits[split].where(mask)
+        self.splits[split] = kept
+        if not kept:
+            del self.splits[split]
+        return before - len(kept)
+
+    def keep_files(self, keep: Callable[[str], bool]) -> int:
+        files = {name: split.paths for name, split in self.splits.items() if split.paths}
+        return sum(self.keep(name, [*map(keep, paths)]) for name, paths in files.items())
 
     def held_out(self) -> tuple[str, Examples]:
-        """What to score a model on that was trained elsewhere, and its name."""
+        """What to score a model on, and its name."""
         name = max(self.splits, key=SPLITS.index)
         return {"valid": "validation", "train": "all"}.get(name, name), self.splits[name]
 

@@ -1,7 +1,7 @@
 """From an image file to the square array that the network is fed."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from .decoding import open_picture
-from .picture import WHOLE_PIXELS, Picture
+from .picture import Picture
 
 Box = tuple[float, float, float, float]
 
@@ -22,8 +22,9 @@ class ImageReader:
     # Black and white in a deep image, or "image" for each image's own extremes. Without it, a
     # deep image is cut down to 8 bits.
     window: Sequence[float] | str | None = None
-    whole_up_to: int = WHOLE_PIXELS  # larger images are scaled a strip at a time
-    old_dicom: bool = False  # as runs of checkpoint format 2 read it
+    background: str = "white"  # behind transparent pixels; "none" ignores transparency
+    first_page: bool = False  # a stack is read by its first page, and not refused
+    raw_dicom: bool = False  # see `Dicom`
 
     def read(self, path: str, draws: Sequence[float] | None = None) -> np.ndarray:
         """Size x size x channels from 0 to 255: float32 with a window, and otherwise uint8.
@@ -31,61 +32,55 @@ class ImageReader:
         With `draws` (see `Augmentation`) it shows a random region, perhaps mirrored.
         """
         with self.open(path) as picture:
-            picture.load()
-            return self.square(picture, draws)
+            return self.square(picture, picture.load(), draws)
 
-    def open(self, path: str) -> AbstractContextManager[Picture]:
-        # JPEG decodes faster at a smaller scale, and this side still leaves enough to crop.
-        return open_picture(path, 4 * self.size, self.old_dicom)
+    def open(self, path: str, side: int | None = None) -> AbstractContextManager[Picture]:
+        """A JPEG decodes faster at a smaller scale, down to `side`; 0 keeps its full size."""
+        side = 4 * self.size if side is None else side  # which leaves enough to crop
+        return open_picture(path, side, self.background, self.raw_dicom)
 
     @property
     def fixed_window(self) -> Sequence[float] | None:
         return None if isinstance(self.window, str) else self.window
 
-    def square(self, image: Picture, draws: Sequence[float] | None = None) -> np.ndarray:
+    def square(
+        self, picture: Picture, values: np.ndarray, draws: Sequence[float] | None = None
+    ) -> np.ndarray:
         width = height = size = self.size
-        box: Box = (0, 0, image.width, image.height)
+        rows, columns = values.shape[:2]
+        box: Box = (0, 0, columns, rows)
         if draws or self.fit == "crop":
-            box = _region(image.width, image.height, draws)
+            box = _region(columns, rows, draws)
         elif self.fit == "pad":
-            scale = size / max(image.width, image.height)
-            width, height = max(1, round(image.width * scale)), max(1, round(image.height * scale))
-        if image.width * image.height <= self.whole_up_to and not self.window:
-            scaled = _resize(np.concatenate([*self._levels(image)]), (width, height), box)
-        else:
-            scaled = _resize_strips(self._levels(image), width, height, box)
+            scale = size / max(columns, rows)
+            width, height = max(1, round(columns * scale)), max(1, round(rows * scale))
+        values = self._levels(picture, values)
+        values = to_grey(values) if values.shape[2] > self.channels else values
         out = np.zeros((size, size, self.channels), np.float32 if self.window else np.uint8)
         top, left = (size - height) // 2, (size - width) // 2
-        out[top : top + height, left : left + width] = scaled
+        out[top : top + height, left : left + width] = _resize(values, (width, height), box)
         return out[:, ::-1] if draws and draws[0] < 0.5 else out
 
-    def _levels(self, image: Picture) -> Iterator[np.ndarray]:
-        white, own = 0, self.window == "image"
-        low, high = image.extremes() if own else self.fixed_window or (0, 0)
-        for strip in image.strips():
-            if own and low >= high:
-                strip = np.zeros_like(strip)
-            elif own or (strip.dtype != np.uint8 and self.window):
-                strip = np.nan_to_num(strip.astype(np.float32, copy=False), nan=low)
-                strip = (strip.clip(low, high) - low) * (255 / (high - low))
-            elif strip.dtype != np.uint8:
-                strip = _by_type(strip, white := white or _white(image))
-            if strip.shape[2] > self.channels:
-                strip = to_grey(strip)
-            yield strip
+    def ends(self, picture: Picture, values: np.ndarray) -> Sequence[float]:
+        """The values that become black and white."""
+        if self.window == "image":
+            finite = values[np.isfinite(values)]
+            return (float(finite.min()), float(finite.max())) if finite.size else (0, 0)
+        if self.fixed_window or not picture.floating:
+            return self.fixed_window or (0, 65535)
+        return 0, 1 if np.nan_to_num(values).max() <= 1 else 255
 
-
-def _white(image: Picture) -> int:
-    if not image.floating:
-        return 65535
-    return 1 if max(np.nan_to_num(strip).max() for strip in image.strips()) <= 1 else 255
-
-
-def _by_type(values: np.ndarray, white: int) -> np.ndarray:
-    """8 bits by the range of the file's type, which leaves a 12-bit image nearly black."""
-    if values.shape[2] == 3:
-        return (values // 256).astype(np.uint8)
-    return (np.nan_to_num(values) * (255 / white)).round().clip(0, 255).astype(np.uint8)
+    def _levels(self, picture: Picture, values: np.ndarray) -> np.ndarray:
+        if not (picture.deep or self.window == "image"):
+            return values
+        low, high = self.ends(picture, values)
+        if not self.window and values.shape[2] == 3:
+            return (values // 256).astype(np.uint8)
+        levels = np.nan_to_num(values.astype(np.float32), copy=False, nan=low)
+        levels.clip(low, high, out=levels)
+        levels -= low
+        levels *= 255 / (high - low) if low < high else 0
+        return levels if self.window else levels.round().astype(np.uint8)
 
 
 def to_grey(values: np.ndarray) -> np.ndarray:
@@ -112,10 +107,3 @@ def _resize(values: np.ndarray, size: tuple[int, int], box: Box) -> np.ndarray:
     planes = [values] if is_rgb else np.moveaxis(values, 2, 0)  # Pillow has no float colour
     scaled = (Image.fromarray(x).resize(size, Image.Resampling.BILINEAR, box) for x in planes)
     return np.dstack([np.asarray(x) for x in scaled])
-
-
-def _resize_strips(strips: Iterable[np.ndarray], width: int, height: int, box: Box) -> np.ndarray:
-    """Across and then down. Pillow may take the other order, which rounds 8 bits differently."""
-    left, top, right, bottom = box
-    narrow = [_resize(x, (width, len(x)), (left, 0, right, len(x))) for x in strips]
-    return _resize(np.concatenate(narrow), (width, height), (0, top, width, bottom))

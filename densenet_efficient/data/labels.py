@@ -3,120 +3,24 @@
 import re
 from collections import Counter
 from collections.abc import Collection
-from contextlib import suppress
-from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from .._text import printable, some
-from ..errors import InputError
+from .columns import BLANK, UNCERTAIN, is_finding, is_fraction, is_missing, state, states
 from .config import DataConfig
 from .examples import UNKNOWN, class_key
-from .sheet import IMAGE_NAMES, LABEL_NAMES, Column, Sheet, name_key, plain_integer, plain_number
+from .sheet import LABEL_NAMES, Column, Sheet, name_key, plain_integer, plain_number
 
-# Columns' names, as `name_key` spells them.
-GROUP_NAMES = re.compile(r"(patient|subject|study|case|group|lesion)(id|number|no)?")
-_ABOUT = re.compile(  # they describe an image, and are labels only if a flag says so
-    r"id|index|(patient)?(sex|gender|age)|(is)?(fe)?male|k?fold|notes?|comments?|date"
-    r"|is(valid|val|test|train)|followup#?|width|height"
-)
-# Of an image's rows the highest counts: 1 outranks uncertain, then 0, then blank.
-_UNCERTAIN, _BLANK = 0.5, UNKNOWN
-_NUMBERS = {1.0: 1, 0.0: 0, -1.0: _UNCERTAIN}
-_STATES = {
-    **dict.fromkeys(("true", "yes", "y"), 1),
-    **dict.fromkeys(("false", "no", "n"), 0),
-    **dict.fromkeys(("", "na", "n/a", "#n/a", "nan", "null"), _BLANK),
-}
-_MANY_UNKNOWN = 0.2  # of the findings' cells
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)")
 _BRACKETS = re.compile(r"\[.*\]", re.DOTALL)
-
-
-@lru_cache(4096)
-def _state(cell: str) -> float | None:
-    """What a cell says of a finding, if it says anything."""
-    text = name_key(cell) if cell.isalpha() else plain_number(cell).lower()
-    with suppress(ValueError):
-        return _NUMBERS.get(float(text.replace(",", ".")), _STATES.get(text))
-    return _STATES.get(text)
-
-
-def _odd_cells(column: Column) -> list[str]:
-    """Its distinct cells that a finding's column cannot hold."""
-    return [cell for cell in column.counts if _state(cell) is None]
-
-
-def is_finding(column: Column, strictly: bool = False) -> bool:
-    return not _odd_cells(column) if strictly else column.mostly(lambda x: _state(x) is not None)
-
-
-def is_missing(cell: str) -> bool:
-    return _state(cell) == _BLANK or _is_error(cell)
-
-
-def _is_error(cell: str) -> bool:
-    return cell.startswith("#") and cell.isupper()  # as in #N/A and #REF!
+_VECTOR = re.compile(r"[\[(]?\s*[01](\.0*)?([\s,;|]+[01](\.0*)?)+\s*[\])]?")
+_AS_WRITTEN = "--label_separator none takes each cell as one class"
 
 
 def is_no_finding(name: str) -> bool:
     return name_key(name) in ("", "nofinding", "nofindings", "none")
-
-
-def label_columns(sheet: Sheet) -> list[Column]:
-    """The unused columns that hold the labels, where no other reading is likely."""
-    rest = sheet.unused()
-    possible = [
-        column
-        for column in rest
-        if (any(column.counts) or LABEL_NAMES.fullmatch(column.key))
-        and not any(kind.fullmatch(column.key) for kind in (_ABOUT, GROUP_NAMES, IMAGE_NAMES))
-    ]
-    named = [column for column in possible if LABEL_NAMES.fullmatch(column.key)]
-    findings = [column for column in possible if is_finding(column, strictly=bool(named))]
-    if len(named) == 1 and set(findings) <= set(named):
-        found = named
-    elif not named and len(findings) > 1:
-        found = findings
-    elif len(possible) == 1 and _repeats(possible[0]):
-        found = possible
-    else:
-        names = some([column.name for column in possible or rest], 30) or "it has no other columns"
-        raise InputError(
-            f"{sheet.path}: cannot tell which columns hold the labels ({names}). Name one column "
-            "of classes or of a|b lists, or several of findings, with --label_columns A,B"
-        )
-    texts, found = [], [*map(sheet.use, found)]
-    for column in (column for column in possible if column not in sheet.used):
-        odd = _odd_cells(column)
-        few = sum(column.counts[cell] for cell in odd) < 3
-        if is_finding(column) or (few and {0, 1} & set(map(_state, column.counts))):
-            sheet.warnings.append(
-                f"column {column.name} is not used as a finding, since row "
-                f"{sheet.numbers[column.cells.index(odd[0])]} has {odd[0][:80]!r}. Correct that, "
-                "or name the labels with --label_columns"
-            )
-        elif not named and _repeats(column) and not all(map(_NUMBER.fullmatch, odd)):
-            texts.append(column.name)
-    if texts:
-        sheet.warnings.append(
-            f"the yes/no columns are learnt, and not the classes in {some(texts, 6)}; "
-            "--label_columns chooses"
-        )
-    return found
-
-
-def _repeats(column: Column) -> bool:
-    """Whether its values repeat as classes do, unlike measurements or names."""
-    names = {name for cell in column.counts for name in cell.split("|")}
-    total = sum(count * (1 + cell.count("|")) for cell, count in column.counts.items())
-    repeats = 2 * len(names) <= total and not any(map(_is_fraction, names))
-    return repeats or is_finding(column, strictly=True)
-
-
-def _is_fraction(name: str) -> bool:
-    return bool(re.fullmatch(r"-?\d*[.,]\d+", plain_integer(name)))
 
 
 class Labels:
@@ -129,189 +33,205 @@ class Labels:
         self, sheet: Sheet, columns: list[Column], config: DataConfig, known: Collection[str]
     ) -> None:
         self.sheet, self.config, self.known = sheet, config, set(known)
-        self.old = config.reading_version < 3
         self.lists = False  # whether a row lists what is present, so that all else is absent
-        self.first_seen: list[int] = []  # the outputs in the table's order
-        column, fills = columns[0], config.blank or config.uncertain
+        self.in_table_order: list[str] = []  # the names of a column's classes, before sorting
+        self.names, self.values = list[str](), torch.zeros(len(sheet.numbers)).long()
+        if not columns:
+            return
+        column, meanings = columns[0], {config.blank, config.uncertain} - {None}
         # Alone, a column with a third number may as well hold classes.
-        alone = is_finding(column) and not any(
-            plain_integer(x).isdecimal() for x in _odd_cells(column)
-        )
-        if len(columns) > 1 or (alone and (fills or not LABEL_NAMES.fullmatch(column.key))):
+        odd = (cell for cell, value in states(column).items() if value is None)
+        alone = is_finding(column) and not any(plain_integer(x).isdecimal() for x in odd)
+        is_named = LABEL_NAMES.fullmatch(column.key) and not meanings
+        if columns[1:] or (alone and not is_named and "class" not in meanings):
             self.names, self.values = [column.name for column in columns], self._findings(columns)
             return
-        if fills:
-            sheet.warnings.append("blank and uncertain are not used: no column holds one finding")
-        for cell in column.counts:
-            if printable(cell) != cell:
-                raise sheet.cell_error(column, cell, ", with a control character")
-        printed = not self.old and column.mostly(_BRACKETS.fullmatch) and not self._one_hot(column)
-        self.lists = printed or any("|" in cell for cell in column.counts)
-        self.names, values = self._lists(column, printed) if self.lists else self._classes(column)
+        for cell in [cell for cell in column.counts if printable(cell) != cell][:1]:
+            sheet.fault(column, cell, ", with a control character")
+        separator = config.label_separator or self._separator(column)
+        self.lists = separator != "none"
+        self.names, values = self._lists(column, separator) if self.lists else self._classes(column)
         places = {cell: place for place, cell in enumerate(column.counts)}
         self.values = values[[places[cell] for cell in column.cells]]
-        self._warn_of_names(column)
 
     def of_images(self, images: list[list[int]]) -> Tensor:
         """The labels of images, from the rows that name each."""
         several = {index: rows for index, rows in enumerate(images) if rows[1:]}
-        if self.values.dim() == 1:
-            classes = self.values.tolist()
-            if mixed := [rows for rows in several.values() if len({classes[x] for x in rows}) > 1]:
-                self._classes_to_findings(mixed)
+        mixed = [x for x in several.values() if (self.values[x] != self.values[x[0]]).any()]
+        if mixed and not self.config.merge_rows:
+            numbers = [str(self.sheet.numbers[row]) for row in mixed[0]]
+            self.sheet.problems.append(
+                f"{self.sheet.path}: {len(mixed):,} of {len(images):,} images have rows with "
+                f"different labels, as in rows {some(numbers)}. Correct those rows, or add "
+                "--merge_rows to give an image every label that any of its rows has"
+            )
+        if mixed and self.values.dim() == 1:
+            kept = {label: x for label, x in enumerate(self.names) if not is_no_finding(x)}
+            self.values = (self.values[:, None] == torch.tensor([*kept])).char()
+            self.names, self.lists, self.in_table_order = [*kept.values()], True, []
         labels = self.values[[rows[0] for rows in images]]
         for index, rows in several.items():
             labels[index] = self.values[rows].amax(0)
         if labels.is_floating_point():
-            return labels.masked_fill_(labels == _UNCERTAIN, UNKNOWN).char()
+            return labels.masked_fill_(labels == UNCERTAIN, UNKNOWN).char()
         return labels
 
-    def _classes_to_findings(self, mixed: list[list[int]]) -> None:
-        numbers = [str(self.sheet.numbers[row]) for row in mixed[0]]
-        self.sheet.warnings.append(
-            f"{len(mixed):,} images have rows with different labels, as rows {some(numbers)} do, "
-            "so each label is learnt as a finding. If an image has one class, correct those rows"
-        )
-        kept = {label: name for label, name in enumerate(self.names) if not is_no_finding(name)}
-        self.values = (self.values[:, None] == torch.tensor([*kept])).char()
-        self.names, self.lists, self.first_seen = [*kept.values()], True, []
-
-    def _one_hot(self, column: Column) -> bool:
-        """Cells such as [0, 1, 0] are classes."""
-        rows = {cell: [*map(_state, _items(cell))] for cell in column.counts if _items(cell)}
-        widths = {len(row) if set(row) <= {0, 1} else 0 for row in rows.values()}
-        if len(widths) != 1 or min(widths) < 2:
-            return False
-        if several := [cell for cell, row in rows.items() if row.count(1) != 1]:
-            self.sheet.warnings.append(
-                f"{several[0]} in column {column.name} is read as one class. If it marks findings, "
-                "give each a column of its own"
-            )
-        return True
-
     def _findings(self, columns: list[Column]) -> Tensor:
-        sheet = self.sheet
+        sheet, values = self.sheet, []
         for column in columns:
-            for cell in _odd_cells(column):
-                raise sheet.cell_error(
-                    column,
-                    cell,
-                    "; a finding must be 1, 0, -1 or blank. If that column is no finding, name "
-                    "those that are with --label_columns",
-                )
-        labels = torch.tensor([[*map(_state, x.cells)] for x in columns], dtype=torch.half).T
-        for flag, state, cells in (("blank", _BLANK, "blank"), ("uncertain", _UNCERTAIN, "-1")):
-            meaning, where = getattr(self.config, flag), labels == state
+            own = states(column)
+            for cell in [cell for cell in own if own[cell] is None][:1]:
+                advice = "If that column is no finding, name those that are with --label_columns"
+                sheet.fault(column, cell, f"; a finding must be 1, 0, -1 or blank. {advice}")
+            values.append([BLANK if own[cell] is None else own[cell] for cell in column.cells])
+        labels = torch.tensor(values, dtype=torch.half).T.contiguous()
+        zeros = (labels == 0).sum(0)
+        for flag, value, cells in (("blank", BLANK, "blanks"), ("uncertain", UNCERTAIN, "-1s")):
+            meaning, where = getattr(self.config, flag), labels == value
+            many = [x.name for x, more in zip(columns, where.sum(0) > zeros) if more]
             if meaning in ("0", "1"):
                 labels[where] = int(meaning)
-            elif meaning is None and (share := int(where.sum()) / where.numel()) >= _MANY_UNKNOWN:
-                sheet.warnings.append(
-                    f"{share:.0%} of the findings' cells are {cells}, and are skipped as unknown. "
-                    f"If that means absent, add --{flag} 0; --{flag} unknown keeps it so"
+            elif many and meaning != "unknown":
+                sheet.problems.append(
+                    f"{sheet.path}: there are more {cells} than zeros in {some(many, 5)}. Say what "
+                    f"they mean: --{flag} 0 for absent, --{flag} 1 for present, or --{flag} "
+                    "unknown to leave them out of the loss and the scores"
                 )
         note = f"findings from columns {some([column.name for column in columns], 30)}"
-        unknown = int(((labels == _BLANK) | (labels == _UNCERTAIN)).sum())
+        unknown = int(((labels == BLANK) | (labels == UNCERTAIN)).sum())
         sheet.notes.append(note + (f"; {unknown:,} cells unknown" if unknown else ""))
-        return labels.contiguous()
+        return labels
+
+    def _separator(self, column: Column) -> str:
+        """Only | and a program's brackets are sure signs of lists. Other signs are problems."""
+        cells = [cell for cell in column.counts if cell not in self.known and not is_missing(cell)]
+        if cells and all(map(_VECTOR.fullmatch, cells)) and not all(map(_NUMBER.fullmatch, cells)):
+            for cell in [x for x in cells if x.count("1") != 1][:1]:  # one-hot vectors are classes
+                advice = f"Give each finding a column of its own; {_AS_WRITTEN}"
+                self.sheet.fault(column, cell, f", a multi-hot vector. {advice}")
+            return "none"
+        if cells and column.mostly(_BRACKETS.fullmatch):
+            return "printed"
+        if any("|" in cell for cell in cells):
+            return "|"
+        distinct = list({class_key(cell): cell for cell in cells}.values())
+        for separator in (";", ",", "/", "+", "space"):
+            if listed := _like_a_list(distinct, separator, self.known):
+                advice = f'If it is one, add --label_separator "{separator}"; {_AS_WRITTEN}'
+                self.sheet.fault(column, listed, f", which looks like a list of labels. {advice}")
+                return "none"
+        # Classes have several images each. Numbered ones are few, or their column is called so.
+        numbered = column.mostly(_NUMBER.fullmatch)
+        counted = LABEL_NAMES.search(column.key) and not column.key.startswith("target")
+        counted = counted or {*cells} in ({str(n + x) for n in range(len(cells))} for x in (0, 1))
+        rare = 2 * len(cells) > max(len(column.cells), 10) and (numbered or len(cells) > 20)
+        if rare or (
+            numbered and (sum(map(is_fraction, cells)) > 4 or (cells[10:] and not counted))
+        ):
+            self.sheet.problems.append(
+                f"{self.sheet.path}: column {column.name} has {len(cells):,} values, such as "
+                f"{some(cells)}, which look like measurements or names rather than classes. Put "
+                f"them in bins, or choose other --label_columns; {_AS_WRITTEN}"
+            )
+        return "none"
+
+    def _is_unknown(self, column: Column, cell: str) -> bool:
+        """Whether a cell, or an item of one, names no class."""
+        flag = "blank" if is_missing(cell) else "uncertain" if state(cell) == UNCERTAIN else None
+        if not flag or cell in self.known:
+            return False
+        meaning = getattr(self.config, flag)
+        if meaning != "unknown" and not (cell and meaning == "class"):
+            advice = f"--{flag} unknown leaves such rows out"
+            advice += f", and --{flag} class makes it a class" if cell else ""
+            whole = next(x for x in column.counts if x == cell or (cell and cell in x))
+            whole = cell if cell in column.counts else whole
+            self.sheet.fault(column, whole, f", which may mean that the label is unknown. {advice}")
+        return meaning != "class" or not cell
 
     def _classes(self, column: Column) -> tuple[list[str], Tensor]:
         """The classes, and a label for each distinct cell."""
-        for cell in column.counts:
-            if not cell or _is_error(cell):
-                raise self.sheet.cell_error(column, cell, "; every image needs a class")
-        names, rows = self._number([[name] for name in self._without_decimals(column)])
-        self.sheet.notes.append(f"classes from column {column.name}: {some(names, 12)}")
-        return names, torch.tensor(rows).flatten()
-
-    def _without_decimals(self, column: Column) -> list[str]:
-        """Class 1.0 is class 1, but among codes such as 401.1, 250.0 is not 250.00."""
-        cells = list(column.counts)
-        if self.old:
-            return [plain_integer(cell) for cell in cells]
-        cells = [cell if cell in self.known else plain_number(cell) for cell in cells]
-        padded = Counter(plain_integer(cell) for cell in set(cells) if re.search("[.,]", cell))
-        codes = any(map(_is_fraction, cells)) or max(padded.values(), default=0) > 1
-        spellings = Counter(map(plain_integer, cells))
-        if alike := sorted(cell for cell in cells if spellings[plain_integer(cell)] > 1):
-            self.sheet.warnings.append(
-                f"in column {column.name}, equal numbers are spelled in several ways, and are "
-                f"{'separate classes' if codes else 'one class'}: {some(alike, 6)}"
-            )
-        return [cell if codes or cell in self.known else plain_integer(cell) for cell in cells]
-
-    def _lists(self, column: Column, printed: bool) -> tuple[list[str], Tensor]:
-        """The findings, and a row of labels for each distinct cell."""
-        cells = list(column.counts)
-        items = [_items(cell) if printed else cell.split("|") for cell in cells]
         names, rows = self._number(
-            [[x.strip() for x in xs if not is_no_finding(x)] for xs in items]
+            [[] if self._is_unknown(column, x) else [x] for x in column.counts]
         )
-        labels = torch.zeros(len(cells), len(names), dtype=torch.int8)
-        for label, row in zip(labels.numpy(), rows):
+        self.sheet.notes.append(f"classes from column {column.name}: {some(names, 12)}")
+        return names, torch.tensor([row[0] if row else UNKNOWN for row in rows])
+
+    def _lists(self, column: Column, separator: str) -> tuple[list[str], Tensor]:
+        """The findings, and a row of labels for each distinct cell."""
+        lists = [
+            [x for x in items(cell, separator) if not is_no_finding(x)] for cell in column.counts
+        ]
+        odd = {x for x in {x for xs in lists for x in xs} if self._is_unknown(column, x)}
+        names, rows = self._number([[x for x in xs if x not in odd] for xs in lists])
+        labels = torch.zeros(len(lists), len(names), dtype=torch.int8)
+        for label, row, own, cell in zip(labels.numpy(), rows, lists, column.counts):
+            # In printed lists no finding is written [], so a blank is something else.
+            if odd.intersection(own) or (separator == "printed" and is_missing(cell)):
+                label[:] = UNKNOWN
             label[row] = 1
-        if printed:  # there, no finding is written []
-            labels[[_state(cell) == _BLANK for cell in cells]] = UNKNOWN
-        self.sheet.notes.append(
-            f"findings from the lists in column {column.name}: {some(names, 30)}"
-        )
+        self.sheet.notes.append(f"findings from the lists in {column.name}: {some(names, 30)}")
         return names, labels
 
     def _number(self, lists: list[list[str]]) -> tuple[list[str], list[list[int]]]:
-        """The names, whatever their letter case and spaces, and the lists as places among them."""
-        key = str.casefold if self.old else class_key
-        first: dict[str, str] = {}
+        """The names, each in one of the table's spellings, and the lists as places among them."""
+        spellings: dict[str, list[str]] = {}
+        for name, key in self._keys([*dict.fromkeys(x for xs in lists for x in xs)]).items():
+            spellings.setdefault(key, []).append(name)
         usual = {
-            name: first.setdefault(key(name), name if self.old else " ".join(name.split()))
-            for row in lists
-            for name in row
+            name: min(alike, key=lambda x: (not x.isascii(), len(x)))
+            for alike in spellings.values()
+            for name in alike
         }
         if merged := [f"{name!r} as {other!r}" for name, other in usual.items() if name != other]:
             self.sheet.notes.append(f"read {some(merged)}")
-        names = list(first.values())
-        if not self.old and all(map(_NUMBER.fullmatch, names)):
-            names.sort(key=lambda name: (float(name.replace(",", ".")), name))
-        elif not self.old and set(map(_state, names)) == {0, 1}:  # so that output 1 is yes
-            names.sort(key=lambda name: _state(name) == 1)
+        names = list(dict.fromkeys(usual.values()))
+        self.in_table_order = names.copy()
+        if all(_NUMBER.fullmatch(plain_number(name)) for name in names):
+            names.sort(key=lambda name: (float(plain_number(name).replace(",", ".")), name))
+        elif set(map(state, names)) == {0, 1}:  # so that output 1 is yes
+            names.sort(key=lambda name: state(name) == 1)
         places = {name: place for place, name in enumerate(names)}
-        self.first_seen = [places[name] for name in first.values()]
         return names, [[places[usual[name]] for name in row] for row in lists]
 
-    def _warn_of_names(self, column: Column) -> None:
-        """Some names hint at a mistake. Each may be a real class, so none is refused."""
-        names = self.names
-        parts = {name: {x.strip(" []'\"") for x in re.split("[;,]", name)} for name in names}
-        single = {part for own in parts.values() if len(own) == 1 for part in own}
-        # Classes are few, or are called so and count up from 0 or 1, and each has several images.
-        counted = LABEL_NAMES.search(column.key) and names in (
-            [str(n + first) for n in range(len(names))] for first in (0, 1)
-        )
-        sparse = (len(names) > 10 and not counted) or 2 * len(names) > max(len(column.cells), 10)
-        measured = (sparse or sum(map(_is_fraction, names)) > 4) and not self.lists
-        kinds = {
-            "If they mean unknown, remove their rows": [
-                name for name in names if _state(name) in (_UNCERTAIN, _BLANK)
-            ],
-            "If they list several findings, write them as a|b": [
-                name for name, own in parts.items() if len(own) > 1 and own <= single
-            ],
-            "They look like measurements, which the trainer cannot regress; put them in bins": (
-                names if measured and column.mostly(_NUMBER.fullmatch) else []
-            ),
-        }
-        self.sheet.warnings += [
-            f"in column {column.name}, these are learnt as labels of their own: {some(xs)}. {why}"
-            for why, xs in kinds.items()
-            if xs
-        ]
+    def _keys(self, names: list[str]) -> dict[str, str]:
+        """Class 1.0 is class 1, but among codes such as 401.1, 250.0 is not 250.00."""
+        keys = {name: name if self.lists else plain_number(name) for name in names}
+        padded = Counter(plain_integer(x) for x in set(keys.values()) if re.search("[.,]", x))
+        codes = self.lists or any(map(is_fraction, keys.values())) or max([0, *padded.values()]) > 1
+        keys = {name: class_key(x if codes else plain_integer(x)) for name, x in keys.items()}
+        twins = Counter(key for name, key in keys.items() if name in self.known)
+        return {name: name if twins[key] > 1 else key for name, key in keys.items()}
 
 
-def _items(cell: str) -> list[str]:
-    """The items of a list as Python, NumPy or JSON prints it."""
-    if _state(cell) == _BLANK:
-        return []
-    inside = cell[1:-1] if _BRACKETS.fullmatch(cell) else cell
-    if quoted := re.findall(r"""(?:^|(?<=[\s,(\[]))(['"])(.*?)\1""", inside):
-        return [item for _, item in quoted]
-    return [
-        item.strip() for item in inside.split(None if re.fullmatch(r"[\d\s.]+", inside) else ",")
-    ]
+def _like_a_list(cells: list[str], separator: str, known: Collection[str]) -> str | None:
+    """A cell that looks like a list. Names may share words too, as grey cat and grey dog do."""
+    lists = {
+        x: frozenset(items(x, separator)) for x in (*cells, *known) if not _NUMBER.fullmatch(x)
+    }
+    lists |= {x: frozenset([x]) for x in cells if x not in lists}
+    uses = Counter(item for own in lists.values() for item in own)
+    several = [x for x in cells if len(lists[x]) > 1]
+    recurring = [x for x in several if separator == ";" or min(map(uses.__getitem__, lists[x])) > 1]
+    sets = Counter(lists.values())
+    for cell in recurring:
+        own = lists[cell]
+        if separator == ";" or sets[own] > 1 or any(own - {item} in sets for item in own):
+            return cell
+    # Lists of equal length give themselves away by an item that comes both first and last.
+    firsts, lasts = ({items(x, separator)[end] for x in several} for end in (0, -1))
+    return recurring[0] if 2 * len(recurring) > len(cells) and firsts & lasts else None
+
+
+def items(cell: str, separator: str) -> list[str]:
+    """The items of a list. With "printed", of one as Python, NumPy or JSON prints it."""
+    if separator != "printed":
+        parts = cell.strip("[]").split(None if separator == "space" else separator)
+        parts = cell.split("|") if separator == "|" else [x.strip(" '\"") for x in parts]
+    elif is_missing(cell):
+        parts = []
+    else:
+        inside = cell[1:-1] if _BRACKETS.fullmatch(cell) else cell
+        parts = [x for _, x in re.findall(r"""(?:^|(?<=[\s,(\[]))(['"])(.*?)\1""", inside)]
+        parts = parts or inside.split(None if re.fullmatch(r"[\d\s.]+", inside) else ",")
+    return [part.strip() for part in parts if part.strip()]

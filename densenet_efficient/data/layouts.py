@@ -71,11 +71,11 @@ class Layout(Lister):
         # Beside "bus" and "car", a folder of images named "train" is a class.
         if not (any(map(self.subfolders, named)) or named == children):
             named = []
-        renamed = [] if self.legacy else self._renamed(children, named)
+        renamed = self._renamed(children, named)
         self.notes += [f"{path.name} is the {_split_of(path)} split" for path in renamed]
         found: dict[str, Path] = {}
         for path in named + renamed:
-            if (split := _split_of(path) or "") in found and not self.legacy:
+            if (split := _split_of(path) or "") in found:
                 raise InputError(
                     f"{found[split]} and {path} both look like the {split} split; rename one"
                 )
@@ -83,14 +83,11 @@ class Layout(Lister):
         if found and (others := [path.name for path in children if path not in found.values()]):
             used = " and ".join(path.name for path in found.values())
             self.notes.append(f"skipped, as folders beside {used}: {some(others)}")
-        if not self.legacy:  # past train/train or train/images
-            classes = self._class_names(found["train"]) if "train" in found else ()
-            for split, path in found.items():
-                found[split] = self._descend(
-                    path, () if split == "train" else classes, self.subfolders
-                )
-                if found[split] != path:
-                    self.notes.append(f"the {split} classes are in {found[split]}")
+        classes = self._class_names(found["train"]) if "train" in found else ()
+        for split, path in found.items():  # past train/train or train/images
+            found[split] = self._descend(path, () if split == "train" else classes, self.subfolders)
+            if found[split] != path:
+                self.notes.append(f"the {split} classes are in {found[split]}")
         return found or {"train": root}
 
     def _descend(

@@ -3,9 +3,11 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from .._text import some, with_progress
+from .examples import Report
 
 PICTURE_EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif"),
@@ -26,6 +28,11 @@ def visible_entries(folder: str | Path) -> list[os.DirEntry[str]]:
     return sorted(kept, key=lambda entry: entry.name)
 
 
+def below(path: str, root: str | Path) -> str:
+    """The path from `root`, with forward slashes. One that lies elsewhere stays whole."""
+    return path.removeprefix(os.path.join(root, "")).replace(os.sep, "/")
+
+
 def is_dicom(path: str) -> bool:
     """Goes by the content, since scanners often write files without an extension."""
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):
@@ -38,13 +45,25 @@ def is_dicom(path: str) -> bool:
 class Lister:
     """Follows links, and remembers what it passed over."""
 
-    legacy: bool = False  # follow links to parents as far as a circle, and know no DICOM
+    root: str | Path = ""
+    exclude: Sequence[str] = ()  # globs, each for any whole parts of a path below `root`
+    excluded: set[str] = field(default_factory=set)
     dangling: set[str] = field(default_factory=set)
     upward: set[str] = field(default_factory=set)
     volumes: set[str] = field(default_factory=set)
 
     def entries(self, folder: str | Path) -> list[os.DirEntry[str]]:
-        return [e for e in visible_entries(folder) if not e.is_symlink() or self._follows(e.path)]
+        found = (e for e in visible_entries(folder) if not self.excludes(e.path))
+        return [entry for entry in found if not entry.is_symlink() or self._follows(entry.path)]
+
+    def excludes(self, path: str) -> bool:
+        if not self.exclude:
+            return False
+        parts = f"/{below(path, self.root)}/".lower()
+        globs = (glob.replace("\\", "/").strip("/").lower() for glob in self.exclude)
+        if any(fnmatchcase(parts, f"*/{glob}/*") for glob in globs):
+            self.excluded.add(path)
+        return path in self.excluded
 
     def subfolders(self, folder: str | Path) -> list[Path]:
         return [Path(entry.path) for entry in self.entries(folder) if entry.is_dir()]
@@ -77,17 +96,17 @@ class Lister:
     def is_image(self, path: str) -> bool:
         if path.lower().endswith(VOLUME_EXTENSIONS):
             self.volumes.add(path)
-        if self.legacy:
-            return path.lower().endswith(PICTURE_EXTENSIONS)
         return path.lower().endswith(EXTENSIONS) or is_dicom(path)
 
-    def warnings(self) -> list[str]:
+    def report(self) -> Report:
         kinds = {
             "skipped, as a link that leads nowhere: {}": self.dangling,
             "skipped, as a link that leads to a folder above it: {}": self.upward,
             "skipped, as volumes: {}; " + ONLY_2D: self.volumes,
         }
-        return [text.format(some(sorted(paths))) for text, paths in kinds.items() if paths]
+        warnings = [text.format(some(sorted(paths))) for text, paths in kinds.items() if paths]
+        note = f"--exclude leaves out {some(sorted(self.excluded)) or 'nothing'}"
+        return Report(notes=[note] if self.exclude else [], warnings=warnings)
 
     def _follows(self, link: str) -> bool:
         if not os.path.exists(link):
@@ -95,7 +114,7 @@ class Lister:
                 return True  # it will be named among the broken images
             self.dangling.add(link)
             return False
-        if self.legacy or not os.path.isdir(link):
+        if not os.path.isdir(link):
             return True
         target = Path(link).resolve()
         above = Path(os.path.abspath(link)).parents

@@ -11,52 +11,35 @@ from .._text import gib
 from ..errors import InputError
 
 MAX_PIXELS = 150_000_000
-WHOLE_PIXELS = 2**24  # up to here an image may be copied whole
 BUDGET_BYTES = 2**30  # for the images that are being decoded at one time
-_STRIP_PIXELS = 2**20
+FAINT = 1 / 12  # of the range from black to white; a 12-bit image fills 1/16 of 16 bits
+BLANK = 1 / 255  # likewise: less than one grey level
 
 
 class Picture:
-    """Made from the file's header. After `load`, only a strip at a time is ever converted."""
+    """Made from the file's header, without decoding it."""
 
     deep = True  # its values are measurements or have more than 8 bits
     floating = False  # the file holds floats
-    stack = False  # a TIFF of several pages, of which the first is read
+    bits: int | None = None  # that its values use, if the header says so
+    stack = False  # it has several pages or frames, of which `load` gives the first
+    scalable = False  # a JPEG at its full size, which could be decoded smaller
+    hidden = False  # after `load`: its transparency has left it blank
 
-    def __init__(self, width: int, height: int, bytes_a_pixel: int) -> None:
+    def __init__(self, width: int, height: int, bytes_per_pixel: int) -> None:
         if width * height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        if (cost := width * height * bytes_a_pixel) > BUDGET_BYTES:
+        if (stored := width * height * bytes_per_pixel) > BUDGET_BYTES:
             raise InputError(
-                f"decoding its {width}x{height} pixels takes {gib(cost)}, and the limit is "
+                f"decoding its {width}x{height} pixels takes {gib(stored)}, and the limit is "
                 f"{gib(BUDGET_BYTES)}; scale it down"
             )
         self.width, self.height = width, height
-        self.cost = cost + 7 * min(width * height, WHOLE_PIXELS)  # bytes held while it is decoded
+        self.cost = stored + 12 * width * height  # with the copies that are made to resize it
 
-    def load(self) -> None:
-        """Decode it and turn it upright, which may swap `width` and `height`."""
-        self.stored = self.decode()
-        self.height, self.width = self.stored.shape[:2]
-
-    def decode(self) -> np.ndarray:
+    def load(self) -> np.ndarray:
+        """Upright, height x width x (1 or 3): uint8 or, if deep, float32 in the file's units."""
         raise NotImplementedError
-
-    def rows(self, top: int, bottom: int) -> np.ndarray:
-        """Rows x width x (1 or 3): uint8 or, if it is deep, float32 in the file's own units."""
-        return self.stored[top:bottom].astype(np.float32)
-
-    def strips(self) -> Iterator[np.ndarray]:
-        step = max(1, _STRIP_PIXELS // self.width)
-        return (self.rows(top, min(top + step, self.height)) for top in range(0, self.height, step))
-
-    def extremes(self) -> tuple[float, float]:
-        """The lowest and highest finite value. Without any, the first is above the second."""
-        low, high = np.inf, -np.inf
-        for strip in self.strips():
-            if (finite := strip[np.isfinite(strip)]).size:
-                low, high = min(low, float(finite.min())), max(high, float(finite.max()))
-        return low, high
 
 
 class Budget:

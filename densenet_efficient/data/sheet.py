@@ -7,13 +7,14 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from functools import cache
 from pathlib import Path
 
 from .._text import bullets, decode, some
 from ..errors import InputError, reading, require, suggest
+from .examples import Report
 from .listing import EXTENSIONS, Lister
 from .locator import Find, finders
 
@@ -23,7 +24,12 @@ _IMAGE_ON_A_NEW_LINE = re.compile(rf"\n.*({'|'.join(map(re.escape, EXTENSIONS))}
 # Columns' names, as `name_key` spells them.
 IMAGE_NAMES = re.compile(r"(image|img|file|path)(name|path|id|index|file)?s?")
 LABEL_NAMES = re.compile(
-    r"(finding|class)?(labels?|class(es|name)?|category|target|diagnosis)|findings?|tags"
+    r"(finding|class)?(labels?|class(es|name)?|category|target|diagnosis)|dx|findings?|tags"
+)
+
+_NO_HEADER = (
+    "the table lacks a header. The row above the first image must name the columns, at least two, "
+    "such as file,label"
 )
 
 Row = tuple[int, tuple[str, ...]]  # its number, as a spreadsheet shows it, and its cells
@@ -59,14 +65,17 @@ class Column:
         return 2 * sum(n for cell, n in self.counts.items() if cell and fits(cell)) > filled
 
 
-class Sheet:
+class Sheet(Report):
     """A list of files, with or without a header, is a sheet of one column."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, root: str | None = None, exclude: Sequence[str] = ()) -> None:
         if not path.is_file():
             raise InputError(f"{path} must be a table: a CSV or Excel file")
-        self.path, self.notes, self.warnings = path, list[str](), list[str]()
-        self.folder, self.lister = Path(os.path.abspath(path)).parent, Lister()
+        if root and not os.path.isdir(root):
+            raise InputError(f"the image root {root} of {path} must be a folder")
+        super().__init__()
+        self.path, self.folder = path, Path(os.path.abspath(root or path.parent))
+        self.lister = Lister(self.folder, exclude)
         self._files, self._folders = map(_by_cell, finders(self.folder, self.lister))
         rows = read_rows(path)
         start = self._header_index(rows)
@@ -74,24 +83,30 @@ class Sheet:
         body = rows[start + 1 :]
         self.numbers = [number for number, _ in body]
         width = max(index for index, name in enumerate(header) if name) + 1
-        for index, (_, cells) in enumerate(body):
+        for number, cells in body:
             # A spreadsheet pads the header above a note. A separator in a cell lengthens one row.
             if len(cells) > len(header) and (extra := next(filter(None, cells[width:]), None)):
-                raise self.error(
-                    index, f"{extra[:80]!r} is in a column with no name; name it, or quote the cell"
+                raise InputError(
+                    f"{path}, row {number}: {extra[:80]!r} is in a column with no name; name it, "
+                    "or quote the cell"
                 )
         padded = (cells + ("",) * (width - len(cells)) for _, cells in body)
         self.columns = [Column(name, [*cells]) for name, cells in zip(header, zip(*padded)) if name]
         self.used: set[Column] = set()
+        self.index_columns()
+        repeated = any(column.counts[column.name] > 1 for column in self.columns[1:])
+        if repeated and not any(IMAGE_NAMES.search(key) for key in self.by_key):
+            raise InputError(f"{path}, row {self.header_row}: {_NO_HEADER}")
+
+    def index_columns(self) -> None:
         self.by_key: dict[str, list[Column]] = {}
         for column in self.columns:
             self.by_key.setdefault(column.key, []).append(column)
 
-    def error(self, index: int, message: str) -> InputError:
-        return InputError(f"{self.path}, row {self.numbers[index]}: {message}")
-
-    def cell_error(self, column: Column, cell: str, problem: str) -> InputError:
-        return self.error(column.cells.index(cell), f"{column.name} is {cell[:80]!r}{problem}")
+    def fault(self, column: Column, cell: str, problem: str) -> None:
+        """Record a problem with the first such cell."""
+        row = self.numbers[column.cells.index(cell)]
+        self.problems.append(f"{self.path}, row {row}: {column.name} is {cell[:80]!r}{problem}")
 
     def column(self, name: str, flag: str) -> Column:
         if not (found := self.by_key.get(name_key(name))):
@@ -145,29 +160,31 @@ class Sheet:
 
     def images(self, column: Column, skip_missing: bool) -> list[list[str]]:
         """Each row's file, or all the images in its folder."""
-        images, missing, unclear = [], {}, {}
+        images, missing, unclear, excludes = [], [], [], self.lister.excludes
         for number, cell in zip(self.numbers, column.cells):
             paths = found = self._files(cell)
             if not found and len(found := self._folders(cell)) == 1:
                 paths = self.lister.images_in(found[0])
-            images.append(paths)
-            if len(found) > 1:
-                unclear[number] = f"{cell} could be {found[0]} or {found[1]}; write its path"
-            elif not cell:
-                missing[number] = f"{column.name} is empty"
-            elif not paths:
-                missing[number] = f"no file {cell} in or below {self.folder}"
-        if problems := unclear if skip_missing and any(images) else missing | unclear:
-            hint = " (--skip_missing goes on without them)" * bool(missing and not skip_missing)
-            lines = [f"row {number}: {problems[number]}" for number in sorted(problems)]
-            raise InputError(
-                f"{self.path}: cannot find the images of {len(problems)} of {len(images)} "
-                f"rows{hint}:{bullets(lines, 10)}{bullets(self.lister.warnings())}"
+            images.append([path for path in paths if not excludes(path)] if not found[1:] else [])
+            if found[1:]:
+                unclear.append(f"row {number}: {cell} could be {found[0]} or {found[1]}")
+            elif not (paths or excludes(cell)):
+                missing.append(f"row {number}: " + (f"no file {cell}" if cell else "no name"))
+        self.include(self.lister.report())
+        if unclear:
+            self.problems.append(
+                f"{self.path}: {len(unclear):,} names match files in several folders; name the "
+                f"right folder with --image_root, or the wrong one with --exclude:"
+                + bullets(unclear, 3)
             )
-        if missing:
-            self.warnings.append(
-                f"skipped {len(missing):,} of {len(images):,} rows of {self.path}, whose images "
-                f"are missing: rows {some([*map(str, missing)])}"
+        text = f"{len(missing):,} of {len(images):,} rows of {self.path}"
+        if missing and skip_missing and any(images):
+            self.warnings.append(f"skipped {text}, whose images are missing: {some(missing)}")
+        elif missing:
+            self.problems.append(
+                f"cannot find the images of {text} in or below {self.folder} (--image_root looks "
+                f"elsewhere, and --skip_missing goes on without them):{bullets(missing, 10)}"
+                + bullets(self.lister.report().warnings)
             )
         return images
 
@@ -175,14 +192,15 @@ class Sheet:
         """Titles may stand above the header, so it is found from the first row of an image."""
         for names_image, among in (_has_extension, 101), (self._files, None), (self._folders, None):
             for first, (_, cells) in enumerate(rows[:among]):
-                # A header's word may be a folder's name too.
-                is_header = names_image is self._folders and first == 0 and len(cells) > 1
-                if not is_header and any(map(names_image, cells)):
+                if names_image is self._folders and first == 0 and len(cells) > 1:
+                    # A header's word may be a folder's name too, but not a path or a number.
+                    cells = tuple(x for x in cells if re.search(r"[\d/\\]", x))
+                if any(map(names_image, cells)):
                     return self._header_above(rows, first, names_image is _has_extension)
         raise InputError(
             f"{self.path} names no image file. It needs a header and then a row for each image, "
-            f"with its path from {self.folder} or the name of a file below that"
-            + "".join(f"\n{warning}" for warning in self.lister.warnings())
+            f"with its path from {self.folder} or the name of a file below that; "
+            "--image_root names another folder" + bullets(self.lister.report().warnings)
         )
 
     def _header_above(self, rows: list[Row], first: int, by_extension: bool) -> int:
@@ -209,10 +227,7 @@ class Sheet:
         else:  # the rows above may name missing files, so take the first that is as full
             header = max(range(len(above)), key=lambda at: _filled(above[at][1:]), default=-1)
         if (header < 0 or _filled(rows[header][1]) < 2) and is_table:
-            raise InputError(
-                f"{self.path}, row {rows[first][0]}: the row above the first image must name "
-                "the columns, at least two, such as file,label"
-            )
+            raise InputError(f"{self.path}, row {rows[first][0]}: {_NO_HEADER}")
         return header
 
 

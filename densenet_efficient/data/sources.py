@@ -6,24 +6,25 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from .._text import some
 from ..errors import InputError
-from .arrays import read_fashion_mnist, read_svhn
+from .arrays import is_fashion, read_fashion_mnist, read_svhn
 from .cifar import CIFAR10, CIFAR10_CLASSES, CIFAR100
-from .config import TABLE_KEYS, DataConfig
+from .config import PATH_KEYS, TABLE_KEYS, DataConfig
 from .download import download
-from .examples import UNKNOWN, Examples, Source, class_key, join_files
+from .examples import UNKNOWN, Examples, Source, class_key, join
 from .folders import NoImagesError, read_folders
 from .generated import generate
-from .groups import group_by_path, only_warning
 from .labels import is_no_finding
 from .listing import ONLY_2D, VOLUME_EXTENSIONS, visible_entries
-from .sheet import TABLE_EXTENSIONS, Sheet
+from .sheet import TABLE_EXTENSIONS, Sheet, plain_integer, plain_number
 from .table import read_table
+
+C = TypeVar("C", bound=DataConfig)
 
 DEFAULT_FOLDER = "data"
 
@@ -55,56 +56,72 @@ _PUBLIC = {
 }
 
 
-def open_source(
-    config: DataConfig, known: Collection[str] = (), other: bool = False
-) -> tuple[str, Source]:
-    """The data set's name and contents. `known` has names that are certainly classes.
+def open_source(config: C, known: Collection[str] = ()) -> tuple[C, Source]:
+    """The config with its data set's name and absolute paths, and what the data set lists.
 
-    `other` says that `config` was made for other data, so groups that do not fit only warn.
+    `known` has names that are certainly classes: those of a model, or of the training data.
     """
-    path = Path(config.data or DEFAULT_FOLDER)
-    dataset = _dataset(config, path)
+    dataset = _dataset(config, Path(config.data or DEFAULT_FOLDER))
+    data = config.data or (None if dataset == "generated" else DEFAULT_FOLDER)
+    asked, config = config, located(replace(config, dataset=dataset, data=data))
+    path = Path(config.data or "")
     if dataset == "table":
-        source = read_table(path, config, known, other)
+        source = read_table(path, config, known)
     elif dataset == "folder":
-        source = read_folders(path, config.legacy_reading, known)
-    elif dataset == "generated":
-        source = generate()
+        source = read_folders(path, config, known)
     else:
-        source = _read_public(dataset, path, config)
-    if not config.group_column:
-        with only_warning(source, other):
-            group_by_path(source, path.parent if path.is_file() else path, config.group_pattern)
-    if config.test_data:
-        _add_test_data(source, Path(config.test_data), config)
-    return dataset, source
+        source = generate() if dataset == "generated" else _read_public(dataset, path, asked)
+    if config.group_pattern and not (source.paths() or source.problems or known):
+        raise InputError("group_pattern needs image files, and this data set has none")
+    if config.test_data and source.test_is_valid and not config.valid_data:
+        source.splits["valid"] = source.splits.pop("test")
+    for split in ("test", "valid"):
+        if other := getattr(config, f"{split}_data"):
+            _add_split(source, split, other, config)
+    return config, source
+
+
+def located(config: C) -> C:
+    """With absolute paths. A table that is a link still names images beside the link."""
+    paths = {key: Path(x) for key in PATH_KEYS if (x := getattr(config, key))}
+    real = {
+        k: x.parent.resolve() / x.name if x.is_file() else x.resolve() for k, x in paths.items()
+    }
+    keys: dict[str, Any] = {key: str(path) for key, path in real.items()}
+    return replace(config, **keys)
 
 
 def is_table(path: str | Path) -> bool:
     return os.path.isfile(path) and str(path).lower().endswith(TABLE_EXTENSIONS)
 
 
-def for_other_data(config: DataConfig, data: str) -> DataConfig:
+def for_other_data(config: DataConfig, data: str, root: str | None) -> DataConfig:
     """How to read `data` as `config` reads its own. A column that it lacks is inferred."""
-    keys: dict[str, Any] = dict.fromkeys(TABLE_KEYS)
+    keys: dict[str, Any] = dict.fromkeys(PATH_KEYS) | {"merge_rows": False}
+    keys = dict.fromkeys(TABLE_KEYS) | keys
     if is_table(data):
-        present = Sheet(Path(data)).present
-        keys = {key: getattr(config, key) for key in TABLE_KEYS}
+        present = Sheet(Path(data), root).present
+        keys |= {key: getattr(config, key) for key in TABLE_KEYS} | {"image_root": root}
+        keys["label_pattern"] = None
         for key in ("image_column", "split_column", "group_column"):
-            keys[key] = present(keys[key])
+            keys[key] = "none" if keys[key] == "none" else present(keys[key])
         # A table with only some of the findings leaves the others unknown.
         keys["label_columns"] = [*filter(present, config.label_columns or ())] or None
-    if config.group_column and not keys["group_column"]:
+    if config.group_column == "none":
+        keys["group_column"] = "none"
+    elif config.group_column and not keys["group_column"]:
         keys["group_pattern"] = None  # it was for that column's cells
-    return replace(config, **keys, dataset=None, data=data, test_data=None, download=False)
+    keys["data"] = data
+    return replace(config, **keys, dataset=None, download=False)
 
 
 def relabel(examples: Examples, source: Source, classes: list[str], multi_label: bool) -> Examples:
     """Turn labels that stand for the classes of `source` into ones that stand for `classes`."""
     names, labels = source.classes, examples.labels
-    index = {class_key(name): label for label, name in enumerate(classes)}
-    index |= {name: label for label, name in enumerate(classes)}
-    places = torch.tensor([index.get(name, index.get(class_key(name), -1)) for name in names])
+    places = torch.full((len(names),), -1)
+    for key in (lambda name: plain_integer(plain_number(name)), class_key, str):  # the last wins
+        index = {key(name): label for label, name in enumerate(classes)}
+        places = torch.tensor([index.get(key(x), old) for x, old in zip(names, places.tolist())])
     if labels.dim() == 2 and not multi_label:
         raise InputError("the data has findings, and the model gives one class an image")
     used = range(len(names)) if labels.dim() == 2 else labels.unique().tolist()
@@ -133,8 +150,10 @@ def _dataset(config: DataConfig, path: Path) -> str:
         raise InputError(f"dataset is {config.dataset}, so --data must name the {config.dataset}")
     dataset = config.dataset or (_recognise(path, config.download) if config.data else "cifar10")
     for name in TABLE_KEYS:
-        if getattr(config, name) and dataset != "table":
+        if getattr(config, name) not in (None, False, "none") and dataset != "table":
             raise InputError(f"{name} is set, so --data must name a table, such as labels.csv")
+    if config.label_pattern and dataset != "folder":
+        raise InputError("label_pattern is set, so --data must name a folder of images")
     return dataset
 
 
@@ -153,6 +172,12 @@ def _recognise(path: Path, may_download: bool) -> str:
         return "cifar10"
     if len(found) > 1:
         raise InputError(f"--data {path} holds {' and '.join(found)}; choose one with --dataset")
+    if found == ["fashion-mnist"] and not is_fashion(_PUBLIC[found[0]].find(path) or path):
+        raise InputError(
+            f"--data {path} has the file names that MNIST and Fashion-MNIST share, but not "
+            "Fashion-MNIST's labels. If it is that, add --dataset fashion-mnist. Save any other "
+            "data set's images in class folders"
+        )
     return found[0] if found else "folder"
 
 
@@ -169,13 +194,13 @@ def _read_public(dataset: str, path: Path, config: DataConfig) -> Source:
         raise InputError(f"--data {path} does not hold {dataset}; name its folder or archive")
     if config.data:
         with suppress(NoImagesError):
-            return _from_class_folders(dataset, path, config.legacy_reading)
+            return _from_class_folders(dataset, path, config)
     download(dataset, path)
     return kind.read(kind.find(path) or path)
 
 
-def _from_class_folders(dataset: str, path: Path, legacy: bool) -> Source:
-    source, expected = read_folders(path, legacy), 100 if dataset == "cifar100" else 10
+def _from_class_folders(dataset: str, path: Path, config: DataConfig) -> Source:
+    source, expected = read_folders(path, config), 100 if dataset == "cifar100" else 10
     if dataset == "cifar10" and set(source.classes) <= set(CIFAR10_CLASSES):
         for name, split in source.splits.items():
             source.splits[name] = relabel(split, source, CIFAR10_CLASSES, multi_label=False)
@@ -188,50 +213,61 @@ def _from_class_folders(dataset: str, path: Path, legacy: bool) -> Source:
     return source
 
 
-def _add_test_data(source: Source, path: Path, config: DataConfig) -> None:
-    if not _holds_something(path):
-        raise InputError(f"--test_data {path} must be a table, or a folder that holds images")
-    if source.test_is_valid:
-        source.splits["valid"] = source.splits.pop("test")
-    if source.test:
-        raise InputError(
-            "the data has a test split of its own; leave --test_data out, and score those images "
-            "later with evaluate --data"
-        )
-    other, test = _read_test_data(source, path, config)
-    taken, before = set(map(os.path.abspath, test.paths)), len(source.paths())
-    source.keep_files(lambda file: os.path.abspath(file) not in taken)
-    note = f"test images from {path}"
-    if both := before - len(source.paths()):
-        note += f"; {both:,} are in --data too, and are left out there"
-    source.notes += [note, *(x for x in other.notes if x.startswith("skipped"))]
-
-    warnings = source.warnings + other.warnings
-    tested = {group for file, group in other.groups.items() if os.path.abspath(file) in taken}
-    if shared := sorted(tested.intersection(map(source.groups.get, source.paths()))):
-        warnings.append(f"these groups are in --data and in --test_data: {some(shared)}")
-    if source.groups and not other.groups:
-        warnings.append("--test_data has no groups, so a patient of --data may be in it unnoticed")
-    if (rest := sum(map(len, other.splits.values())) - len(test)) > 0:
-        warnings.append(
-            f"--test_data has splits of its own, so its {len(test):,} {other.held_out()[0]} images "
-            f"are used, and the other {rest:,} are left out"
-        )
-    source.splits["test"], source.warnings = test, list(dict.fromkeys(warnings))
-    if source.groups:
-        source.groups = other.groups | source.groups
-
-
-def _read_test_data(source: Source, path: Path, config: DataConfig) -> tuple[Source, Examples]:
-    """All that `path` holds, and its test images with the labels of `source`."""
-    if is_table(path) and len((sheet := Sheet(path)).columns) == 1:  # it picks from our images
-        listed = {x for xs in sheet.images(sheet.columns[0], config.skip_missing) for x in xs}
-        test = join_files(source.splits.values()).where(lambda x: os.path.abspath(x) in listed)
-        if len(test) < len(listed):
-            raise InputError(f"--test_data {path} lists images that have no label in --data")
-        return Source(warnings=sheet.warnings, groups=source.groups), test
+def _add_split(source: Source, split: str, path: str, config: DataConfig) -> None:
+    """Add the images of --valid_data or --test_data, with the labels of `source`."""
+    flag, root = f"--{split}_data", getattr(config, f"{split}_image_root") or config.image_root
+    if not _holds_something(Path(path)):
+        raise InputError(f"{flag} {path} must be a table, or a folder that holds images")
+    if split in source.splits:
+        source.problems.append(f"the data has a {split} split of its own; leave {flag} out")
+        return
+    if not source.splits:
+        return
     try:
-        _, other = open_source(for_other_data(config, str(path)), source.classes, other=True)
-        return other, relabel(other.held_out()[1], other, source.classes, source.multi_label)
+        other, examples = _read_other(source, for_other_data(config, path, root))
     except InputError as error:
-        raise InputError(f"in --test_data, read as --data is: {error}") from None
+        source.problems.append(f"in {flag}: {error}")
+        return
+    other.problems = [x.replace("--image_root", f"--{split}_image_root") for x in other.problems]
+    other.notes = [note for note in other.notes if note.startswith("skipped")]
+    source.include(other, f"in {flag}: ")
+    if not examples:
+        return
+    labels = dict(zip(examples.paths, examples.labels.tolist()))
+    pairs = (pair for x in source.splits.values() for pair in zip(x.paths, x.labels.tolist()))
+    clashes = [file for file, label in pairs if labels.get(file, label) != label]
+    if clashes and not (source.multi_label or source.problems):
+        source.problems.append(
+            f"--data and {flag} give different classes to {some(clashes)}. Correct that, or if "
+            f"{flag} means other files of those names, add --{split}_image_root"
+        )
+    both = sum(
+        source.keep(name, [file not in labels for file in source.splits[name].paths])
+        for name in [x for x in ("train", "valid") if x in source.splits and source.splits[x].paths]
+    )
+    note = f"{len(examples):,} {split} images from {path}"
+    if (rest := sum(map(len, other.splits.values())) - len(examples)) > 0:
+        note += f", without the {rest:,} of its other splits"
+    source.notes.append(note + f"; left out {both:,} of them from --data" * bool(both))
+    source.splits[split] = examples
+    source.groups |= other.groups
+    source.ids |= other.ids
+
+
+def _read_other(source: Source, config: DataConfig) -> tuple[Source, Examples | None]:
+    path = Path(config.data or "")
+    if is_table(path) and len((sheet := Sheet(path, config.image_root)).columns) == 1:
+        listed = {x for xs in sheet.images(sheet.columns[0], config.skip_missing) for x in xs}
+        every = join(source.splits.values())  # a list of files picks from these
+        picked = every.where([file in listed for file in every.paths])
+        if len(picked) < len(listed) and not source.problems:
+            sheet.problems.append(f"{path} lists images that have no label in --data")
+        return Source(warnings=sheet.warnings, problems=sheet.problems), picked
+    other = open_source(config, source.classes)[1]
+    if not other.splits:
+        return other, None
+    examples = other.held_out()[1]
+    if other.problems or source.problems:  # the labels cannot be matched, but the patients can
+        labels = join(source.splits.values()).labels
+        return other, Examples(labels.new_zeros(len(examples), *labels.shape[1:]), examples.paths)
+    return other, relabel(examples, other, source.classes, source.multi_label)

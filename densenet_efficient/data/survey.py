@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple, TypeVar
 
@@ -13,137 +14,166 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._text import bullets, some, with_progress
+from .._text import some, with_progress
 from ..errors import InputError
 from .decoding import open_picture
-from .examples import Examples
+from .examples import Examples, Report
 from .images import ImageReader
-from .picture import Budget, Picture
+from .listing import ONLY_2D
+from .picture import FAINT, Budget, Picture
 
 T = TypeVar("T")
+Range = tuple[float, float]
+
+
+class Levels(NamedTuple):
+    """A deep image's finite values."""
+
+    extremes: Range
+    usual: Range  # without the few highest and lowest, which may be hot or dead pixels
+    visible: Range  # likewise, of the values inside the reader's window
+    clipped: bool  # most values lie outside that window
+    ends: Sequence[float]  # black and white, as the reader took them
 
 
 class Facts(NamedTuple):
     digest: bytes  # of the decoded pixels
-    extremes: tuple[float, float] | None  # of a deep image's finite values
-    quantiles: np.ndarray | None  # likewise, of a sample
+    levels: Levels | None
+    bits: int | None
     cost: int
     pixels: np.ndarray | None
     stack: bool
+    hidden: bool
+
+    def contrast(self, reader: ImageReader) -> float:
+        """The share of the range from black to white that a deep image spans."""
+        if not self.levels:
+            return 1
+        (low, high), (black, white) = self.levels.extremes, reader.fixed_window or self.levels.ends
+        if black <= low == high <= white:
+            return 1  # it is uniform in its file too
+        return float(np.ptp(np.clip(self.levels.visible, black, white))) / (white - black)
+
+    def fault(self, reader: ImageReader, min_contrast: float) -> str | None:
+        """Why the network would not see this image, with the remedy."""
+        if self.stack and not reader.first_page:
+            return f"it has several pages (--first_page trains on the first), and {ONLY_2D}"
+        if self.hidden:
+            return (
+                f"its transparency leaves it blank with --background {reader.background}; train "
+                "with another (white, black or none), or save it without transparency"
+            )
+        if self.levels and self.contrast(reader) < min_contrast:
+            ends = "{:g} is black and {:g} is white".format(
+                *reader.fixed_window or self.levels.ends
+            )
+            how = "the window" if reader.window else "a model that was trained on 8 bits"
+            values = "its values, {:g} to {:g},".format(*self.levels.usual)
+            return f"{values} are nearly blank to {how}, where {ends}; train with another --window"
+        return None
 
 
-def typical_size(paths: list[str]) -> int:
-    """The median shorter side of a sample. The survey names the files that are broken."""
+def cautions(facts: dict[str, Facts], reader: ImageReader) -> list[str]:
+    """Of images that the network sees in part, as the user has asked for."""
+    kinds: dict[str, Callable[[Facts], object]] = {
+        "only the first page is read of": lambda x: x.stack,
+        "most pixels lie outside the window, and are clipped, in": lambda x: (
+            x.levels and x.levels.clipped
+        ),
+        "few grey levels are left to": lambda x: x.contrast(reader) < FAINT,
+        "0 to 255 stands for the window in the 8-bit images": lambda x: (
+            reader.fixed_window and not x.levels
+        ),
+    }
+    found = {text: [path for path, x in facts.items() if fits(x)] for text, fits in kinds.items()}
+    return [f"{text} {some(paths)}" for text, paths in found.items() if paths]
+
+
+def typical_size(paths: list[str], side: Callable[[int, int], int]) -> int:
+    """The median shorter or longer side of a sample. The survey names the files that are broken."""
     sides = []
     for path in paths[:: max(1, len(paths) // 200)]:
         with suppress(InputError), open_picture(path) as picture:
-            sides.append(min(picture.width, picture.height))
+            sides.append(side(picture.width, picture.height))
     return statistics.median_low(sides or [32])
 
 
-def digest_of(width: int, strips: Iterable[np.ndarray]) -> bytes:
-    digest = hashlib.sha256(b"%d" % width)
-    for strip in strips:
-        digest.update(strip.tobytes())
+def digest_of(values: np.ndarray) -> bytes:
+    digest = hashlib.sha256(b"%d" % values.shape[1])
+    digest.update(np.ascontiguousarray(values).data)
     return digest.digest()
 
 
+def as_numbers(digests: Iterable[bytes]) -> Tensor:
+    numbers = [int.from_bytes(digest[:8], "little", signed=True) for digest in digests]
+    return torch.tensor(numbers, dtype=torch.int64)
+
+
 def survey(
-    paths: Sequence[str], reader: ImageReader, keep: bool
+    paths: Sequence[str], reader: ImageReader, keep: bool, side: int | None = 0
 ) -> tuple[dict[str, Facts], list[str]]:
-    """Facts of the files that can be read, and what is wrong with each of the others."""
+    """Facts of the files that can be read, and what is wrong with each of the others.
 
-    def facts(image: Picture) -> Facts:
-        extremes, quantiles = None, None
-        if image.deep:
-            step = max(1, min(image.height, image.width) // 64)
-            sample = np.concatenate([x[::step, ::step].flatten() for x in image.strips()])
-            extremes = image.extremes()
-            quantiles = np.sort(sample)[(2 * np.arange(25) + 1) * len(sample) // 50]
-        pixels = reader.square(image) if keep else None
-        digest = digest_of(image.width, image.strips())
-        return Facts(digest, extremes, quantiles, image.cost, pixels, image.stack)
+    `keep` includes the network's input. The digests are those of JPEGs as `reader.open` decodes
+    them for `side`: by default at full size, so that runs of any image size can compare them.
+    """
 
-    return _each(paths, reader, facts)
+    def facts(path: str, picture: Picture) -> Facts:
+        values = picture.load()
+        digest, pixels = digest_of(values), None
+        levels = _levels(values, reader.ends(picture, values), reader) if picture.deep else None
+        if keep and picture.scalable and min(values.shape[:2]) >= 8 * reader.size:
+            pixels = reader.read(path)  # at the smaller scale at which streaming decodes it
+        elif keep:
+            pixels = reader.square(picture, values)
+        stack, hidden = picture.stack, picture.hidden
+        return Facts(digest, levels, picture.bits, picture.cost, pixels, stack, hidden)
+
+    return _each(paths, reader, side, facts)
 
 
-def skipped(broken: list[str], total: int, may_skip: bool) -> list[str]:
-    """A warning of the files that cannot be read, or else an error."""
-    if broken and not (may_skip and len(broken) < total):
-        raise InputError(
-            f"cannot read {len(broken)} of {total} images"
-            + (" (--skip_missing goes on without them)" if len(broken) < total else "")
-            + f":{bullets(sorted(broken))}"
-        )
-    warning = f"skipped {len(broken):,} of {total:,} images, which cannot be read: {some(broken)}"
-    return [warning] if broken else []
+def with_facts(examples: Examples, facts: dict[str, Facts]) -> Examples:
+    """With their digests, and the pixels that the survey kept."""
+    if examples.images is not None and not examples.paths:
+        return replace(examples, digests=as_numbers(map(digest_of, examples.images.numpy())))
+    own = [facts[path] for path in examples.paths]
+    kept = [x.pixels for x in own if x.pixels is not None]
+    images = torch.from_numpy(np.stack(kept)) if kept else None
+    return replace(examples, images=images, digests=as_numbers(x.digest for x in own))
 
 
 def read_all(paths: Sequence[str], reader: ImageReader) -> Tensor:
-    images, broken = _each(paths, reader, reader.square)
-    skipped(broken, len(paths), may_skip=False)
+    images, broken = _each(paths, reader, None, lambda _, x: reader.square(x, x.load()))
+    Report(problems=broken).check()
     return torch.from_numpy(np.stack([images[path] for path in paths]))
 
 
-def repeats(splits: dict[str, Examples], facts: dict[str, Facts]) -> list[str]:
-    """Warnings of images that appear under two labels, or in two splits."""
-    first: dict[bytes, tuple[str, object, str]] = {}
-    labels, leaks = [], []
-    for split, files in splits.items():
-        for path, label in zip(files.paths, files.labels.tolist()):
-            before = first.setdefault(facts[path].digest, (split, label, path))
-            if before[1] != label:
-                labels.append(f"{before[2]} = {path}")
-            if before[0] != split:
-                leaks.append(f"{before[2]} ({before[0]}) = {path} ({split})")
-    kinds = {"under two labels": labels, "in two splits": leaks}
-    return [
-        f"the same image appears {kind}: {some(found, 5)}" for kind, found in kinds.items() if found
-    ]
+def _levels(values: np.ndarray, ends: Sequence[float], reader: ImageReader) -> Levels:
+    def usual(ordered: np.ndarray) -> Range:
+        few = min(len(ordered) // 32, max(8, len(ordered) // 1000))
+        return float(ordered[few]), float(ordered[-1 - few])
 
-
-def pixel_warnings(facts: dict[str, Facts], reader: ImageReader) -> list[str]:
-    """Warnings of images of which the network will see little."""
-    deep = {path: x for path, x in facts.items() if x.extremes}
-    kinds = {
-        "the trainer is 2D, and reads only the first page of": [x for x in facts if facts[x].stack]
-    }
-    if not reader.window:
-        text = "this model reads 8 bits, so deeper images are cut down by the range of their type"
-        kinds[f"{text}, which can leave them black:"] = list(deep)
-    elif window := reader.fixed_window:
-        low, high = window
-        text = f"the window, {low:g} to {high:g},"
-        kinds[f"most pixels lie outside {text} and are clipped, in"] = [
-            path
-            for path, x in deep.items()
-            if x.quantiles is not None and ((x.quantiles < low) | (x.quantiles > high)).mean() > 0.5
-        ]
-        cure = "as when bit depths are mixed (training with --window image suits that)"
-        kinds[f"{text} leaves few grey levels, {cure}, to"] = [
-            path
-            for path, x in deep.items()  # 12 bits beside 16 fill a sixteenth
-            if x.extremes and 0 < x.extremes[1] - x.extremes[0] < (high - low) / 12
-        ]
-    return [f"{kind} {some(found)}" for kind, found in kinds.items() if found]
-
-
-def depth_notes(facts: dict[str, Facts], reader: ImageReader) -> list[str]:
-    shallow = [path for path, x in facts.items() if not x.extremes]
-    note = f"8-bit images, whose 0 to 255 stands for the window of deep ones: {some(shallow)}"
-    return [note] if shallow and reader.fixed_window else []
+    if not len(finite := np.sort(values[np.isfinite(values)])):
+        return Levels((0, 0), (0, 0), (0, 0), False, ends)
+    inside = finite
+    if window := reader.fixed_window:
+        inside = finite[finite.searchsorted(window[0]) : finite.searchsorted(window[1], "right")]
+    low, high = usual(inside) if len(inside) else (0, 0)
+    if low == high and len(inside):  # a small object on a uniform background
+        low, high = float(inside[0]), float(inside[-1])
+    extremes = float(finite[0]), float(finite[-1])
+    return Levels(extremes, usual(finite), (low, high), 2 * len(inside) < len(finite), ends)
 
 
 def _each(
-    paths: Sequence[str], reader: ImageReader, use: Callable[[Picture], T]
+    paths: Sequence[str], reader: ImageReader, side: int | None, use: Callable[[str, Picture], T]
 ) -> tuple[dict[str, T], list[str]]:
     budget, paths = Budget(), list(dict.fromkeys(paths))
 
     def read(path: str) -> T | str:
         try:
-            with reader.open(path) as picture, budget.hold(picture.cost):
-                picture.load()
-                return use(picture)
+            with reader.open(path, side) as picture, budget.hold(picture.cost):
+                return use(path, picture)
         except InputError as error:
             return str(error)  # without the frames, which hold pixels
 

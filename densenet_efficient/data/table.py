@@ -1,127 +1,66 @@
 """A table as a data set: its images, with their labels, splits and groups."""
 
-import re
+import os
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from .._text import some
-from ..errors import InputError
+from . import manifest
+from .columns import label_columns, splits_of_rows
 from .config import DataConfig
-from .examples import SPLITS, Examples, Source
-from .groups import groups_of_rows, only_warning
-from .labels import GROUP_NAMES, Labels, is_finding, label_columns
-from .layouts import MORE_SPLIT_NAMES
-from .sheet import LABEL_NAMES, Column, Sheet, name_key
-
-_SPLIT_FLAG = re.compile(r"(is|in)?(train(ing)?|val(id(ation)?)?|test(ing)?)(set)?")
-
-Image = tuple[str, list[int]]  # its path, and the rows that name it
+from .examples import SPLITS, UNKNOWN, Examples, Source
+from .groups import group_table
+from .labels import Labels
+from .sheet import Sheet
 
 
-def read_table(
-    path: Path, config: DataConfig, known: Collection[str] = (), other: bool = False
-) -> Source:
-    """`known` has names that are certainly classes. With `other`, faulty groups only warn."""
-    sheet = Sheet(path)
-    notes, warnings = sheet.notes, sheet.warnings
+def read_table(path: Path, config: DataConfig, known: Collection[str] = ()) -> Source:
+    """`known` has names that are certainly classes: those of a model, or of other data."""
+    sheet, lenient = Sheet(path, config.image_root, config.exclude or ()), bool(known)
+    if manifest.is_header([column.name for column in sheet.columns]):
+        config, known = manifest.as_table(sheet, config)
     files = sheet.image_column(config.image_column)
-    group = sheet.column(config.group_column, "--group_column") if config.group_column else None
+    sheet.notes.append(f"images from column {files.name}")
+    if config.group_column not in (None, "none"):
+        sheet.column(config.group_column or "", "--group_column")
     asked = [sheet.column(name, "--label_columns") for name in config.label_columns or ()]
-    split = _split_column(sheet, config.split_column)
-    rest = sheet.unused()
-    columns = list(dict.fromkeys(asked)) or label_columns(sheet)
-
-    notes.append(f"images from column {files.name}")
+    splits = splits_of_rows(sheet, config.split_column)
+    labels = Labels(sheet, list(dict.fromkeys(asked)) or label_columns(sheet), config, known)
     found = sheet.images(files, config.skip_missing)
-    labels = Labels(sheet, columns, config, known)
-    splits = _splits(sheet, split) if split else ["train"] * len(found)
-    images = [(path, [row]) for row, paths in enumerate(found) for path in paths]
-    if config.reading_version > 2:
-        images = _one_for_each_file(sheet, images, splits)
-    examples = Examples(labels.of_images([rows for _, rows in images]), [x for x, _ in images])
-    source = Source(labels.names, notes=notes, warnings=warnings)
-    source.lists, source.first_seen = labels.lists, labels.first_seen
+    if labels.values.dim() == 1 and (unlabelled := (labels.values == UNKNOWN).nonzero()).numel():
+        sheet.notes.append(f"skipped {len(unlabelled):,} rows whose class is unknown")
+        for row in unlabelled[:, 0].tolist():
+            found[row] = []
+
+    rows = rows_by_image(found, splits)
+    if (count := sum(map(len, rows.values()))) > len(rows):
+        sheet.notes.append(f"{count:,} rows name {len(rows):,} images")
+    if torn := [path for path, own in rows.items() if splits[own[0]] != splits[own[-1]]]:
+        sheet.notes.append(f"{len(torn):,} images have rows in two splits, and are held out")
+    examples = Examples(labels.of_images(list(rows.values())), list(rows))
+    source = Source(labels.names, lists=labels.lists)
+    first = {path: own[0] for path, own in rows.items()}
     for name in SPLITS:
-        if own := [index for index, (_, rows) in enumerate(images) if splits[rows[0]] == name]:
-            source.splits[name] = examples.take(torch.tensor(own))
-
-    if group:
-        with only_warning(source, other):
-            groups = groups_of_rows(sheet, group, config)
-            source.groups = {path: groups[rows[0]] for path, rows in images}
-            notes.append(f"{len(set(groups)):,} groups from column {group.name}")
-            _check_groups(sheet, group, groups, splits)
-    elif any(paths[1:] for paths in found):  # the images of a study stay together
-        source.groups = {path: files.cells[rows[0]] for path, rows in images}
-    unused = sheet.unused()
-    notes += [f"splits from column {split.name}"] if split else []
-    notes += [f"columns not used: {some([c.name for c in unused], 12)}"] if unused else []
-    if "train" in source.splits and not source.multi_label:
-        seen = set(source.train.labels.tolist())
-        absent = [name for label, name in enumerate(source.classes) if label not in seen]
-        notes += [f"no train images of {some(absent)}"] if absent else []
-    warnings += sheet.lister.warnings() + [
-        f"column {c.name} repeats, so one {c.name} may be in training and in validation; "
-        f'--group_column "{c.name}" prevents that'
-        for c in unused
-        if not (group or config.group_pattern)
-        and GROUP_NAMES.fullmatch(c.key)
-        and len({c.cells[rows[0]] for _, rows in images}) < len({x[0] for _, x in images})
-    ]
-    warnings += [
-        f"column {c.name} looks like a split, but is "
-        + ("learnt as a finding" if c in columns else "not used")
-        + "; a split column holds the words train, val and test"
-        for c in rest
-        if not split and _SPLIT_FLAG.fullmatch(c.key) and is_finding(c, strictly=True)
-    ]
-    return source
+        if own := examples.where([splits[row] == name for row in first.values()]):
+            source.splits[name] = own
+    ids = sheet.by_key["id"][0] if manifest.is_header([x.name for x in sheet.columns]) else files
+    source.ids = {path: ids.cells[row] for path, row in first.items() if ids.cells[row]}
+    for paths in filter(lambda paths: paths[1:], found):  # the images of a study stay together
+        source.groups |= dict.fromkeys(paths, os.path.commonpath(paths))
+    group_table(source, sheet, first, config, lenient)
+    if unused := [column.name for column in sheet.unused()]:
+        sheet.notes.append(f"columns not used: {some(unused, 12)}")
+    sheet.include(source)
+    return replace(source, notes=sheet.notes, warnings=sheet.warnings, problems=sheet.problems)
 
 
-def _one_for_each_file(sheet: Sheet, images: list[Image], splits: list[str]) -> list[Image]:
-    """An image's first row is the one whose split it takes."""
-    by_path: dict[str, list[int]] = {}
-    for path, rows in images:
-        by_path.setdefault(path, []).extend(rows)
-    if len(by_path) < len(images):
-        sheet.notes.append(f"{len(images):,} rows name {len(by_path):,} images")
-    if torn := [path for path, rows in by_path.items() if len({splits[row] for row in rows}) > 1]:
-        sheet.warnings.append(f"these have rows in two splits, and are held out: {some(torn)}")
-    for path in torn:
-        by_path[path].sort(key=lambda row: -SPLITS.index(splits[row]))
-    return list(by_path.items())
-
-
-def _split_column(sheet: Sheet, name: str | None) -> Column | None:
-    if name:
-        return sheet.column(name, "--split_column")
-    found = [c for c in sheet.unused() if c.key == "split" and any(c.counts)] or [
-        column
-        for column in sheet.unused()
-        if not LABEL_NAMES.fullmatch(column.key)  # "train" may be a class
-        and column.mostly(lambda cell: len(cell) < 20 and name_key(cell) in MORE_SPLIT_NAMES)
-    ]
-    if len(found) > 1:
-        names = some([column.name for column in found])
-        raise InputError(f"{sheet.path}: choose the splits' column with --split_column ({names})")
-    return sheet.use(found[0]) if found else None
-
-
-def _splits(sheet: Sheet, column: Column) -> list[str]:
-    for cell in column.counts:
-        if name_key(cell) not in MORE_SPLIT_NAMES:
-            raise sheet.cell_error(column, cell, "; it must be train, val or test")
-    return [MORE_SPLIT_NAMES[name_key(cell)] for cell in column.cells]
-
-
-def _check_groups(sheet: Sheet, column: Column, groups: list[str], splits: list[str]) -> None:
-    first: dict[str, int] = {}
-    for index, (group, split) in enumerate(zip(groups, splits)):
-        if splits[other := first.setdefault(group, index)] != split:
-            raise sheet.error(
-                index,
-                f"{column.name} {column.cells[index]} is in the {split} split, and on row "
-                f"{sheet.numbers[other]} in the {splits[other]} split; keep it in one",
-            )
+def rows_by_image(found: list[list[str]], splits: list[str]) -> dict[str, list[int]]:
+    """The rows that name each image. Its first row is the one whose split it takes."""
+    rows: dict[str, list[int]] = {}
+    for row, paths in enumerate(found):
+        for path in paths:
+            rows.setdefault(path, []).append(row)
+    for own in filter(lambda own: own[1:], rows.values()):
+        own.sort(key=lambda row: -SPLITS.index(splits[row]))
+    return rows

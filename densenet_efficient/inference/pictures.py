@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from .._files import figure_bytes
 from .._text import printable
 from ..data.images import ImageReader
 from ..training.metrics import Scores
@@ -26,11 +27,9 @@ def scores_picture(scores: Scores, classes: list[str], title: str, file_format: 
     draw = roc_curves if scores.multi_label else confusion_matrix
     figure = draw(scores, [_literal(name, 40) for name in classes])
     figure.suptitle(_literal(title, 90), fontsize="medium")
-    image = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # a script that the font lacks
-        figure.savefig(image, format=file_format)
-    return image.getvalue()
+        return figure_bytes(figure, file_format)
 
 
 def confusion_matrix(scores: Scores, classes: list[str]) -> "Figure":

@@ -7,14 +7,16 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._text import warn
-from ..data.examples import Examples
+from ..data.audit import check_pixels
+from ..data.examples import Examples, Source
 from ..data.feed import Feed
-from ..data.prepare import MAX_RESIDENT_BYTES, marks, stacked, with_channels
-from ..data.survey import Facts, depth_notes, pixel_warnings, skipped, survey
+from ..data.prepare import MAX_RESIDENT_BYTES, read_unchanged, with_channels
+from ..data.survey import Facts, cautions, survey
 from ..data.workers import worker_count
 from ..errors import InputError
 from ..frozen.freeze import freeze
@@ -61,44 +63,42 @@ class TrainedModel:
             warnings.filterwarnings("ignore", "freeze packed nothing")
             return cast(DenseNet, freeze(self.model))
 
-    def score(self, examples: Examples, may_skip: bool = False) -> tuple[Scores, list[str], Tensor]:
-        """The scores, and each image's path (or number) and mark."""
-        reader, workers = self.spec.reader, 0
-        if not examples.paths:
-            names, marked = [*map(str, range(len(examples)))], marks(examples, {})
-            examples = with_channels(examples, reader.channels)
-        else:
-            keep = 8 * len(examples) * reader.size**2 * reader.channels <= MAX_RESIDENT_BYTES
-            facts, broken = survey(examples.paths, reader, keep)
-            for message in skipped(broken, len(examples), may_skip):
-                warn(message)
-            self._warn_of(facts)
-            examples = examples.where(facts.__contains__)
-            names, marked = examples.paths, marks(examples, facts)
-            workers = worker_count(None, max(x.cost for x in facts.values()))
-            if keep:
-                examples = Examples(examples.labels, images=stacked(names, facts))
+    def read(self, source: Source, may_skip: bool) -> int:
+        """Check its images as training would. Returns the bytes that decoding one may take."""
+        reader = self.spec.reader
+        keep = 8 * len(source.paths()) * reader.size**2 * reader.channels <= MAX_RESIDENT_BYTES
+        facts = read_unchanged(source, reader, keep, may_skip)
+        check_pixels(source, facts, reader, self.spec.min_contrast, may_skip)
+        return max((x.cost for x in facts.values()), default=0)
+
+    def score(self, examples: Examples, decoding_cost: int) -> Scores:
+        reader, workers = self.spec.reader, worker_count(None, decoding_cost)
         pieces = list(torch.arange(len(examples)).split(self.batch_size))
         with closing(Feed(reader, self.spec.mean, self.spec.std, self.device, workers)) as feed:
-            return Scores.join(score(self.frozen, feed.batches(examples, pieces))), names, marked
+            batches = feed.batches(with_channels(examples, reader.channels), pieces)
+            return Scores.join(score(self.frozen, batches))
 
     @torch.no_grad()
     def predict(self, paths: list[str]) -> Iterator[tuple[str, Prediction]]:
-        """It warns of the files that cannot be read, and leaves them out."""
-        feed = Feed(self.spec.reader, self.spec.mean, self.spec.std, self.device, 0)
+        """It names and leaves out the files that cannot be read, or that the model cannot see."""
+        reader = self.spec.reader
+        feed = Feed(reader, self.spec.mean, self.spec.std, self.device, 0)
         seen: dict[str, Facts] = {}
         for start in range(0, len(paths), self.batch_size):
             batch = paths[start : start + self.batch_size]
-            facts, broken = survey(batch, self.spec.reader, keep=True)
-            for message in broken:
+            facts, broken = survey(batch, reader, keep=True, side=None)
+            faults = {path: x.fault(reader, self.spec.min_contrast) for path, x in facts.items()}
+            for message in broken + [f"{path}: {fault}" for path, fault in faults.items() if fault]:
                 warn(message)
-            seen |= {path: x._replace(pixels=None) for path, x in facts.items()}
-            if readable := [path for path in batch if path in facts]:
-                inputs = feed.inputs(stacked(readable, facts))
+            if readable := [path for path in batch if path in facts and not faults[path]]:
+                seen |= {path: facts[path]._replace(pixels=None) for path in readable}
+                pixels = [x for path in readable if (x := facts[path].pixels) is not None]
+                inputs = feed.inputs(torch.from_numpy(np.stack(pixels)))
                 logits = self.frozen.forward_head(maps := self.frozen.forward_features(inputs))
                 chances = logits.sigmoid() if self.spec.multi_label else logits.softmax(1)
                 yield from zip(readable, map(Prediction, chances.cpu(), maps))
-        self._warn_of(seen)
+        for message in cautions(seen, reader):
+            warn(message)
 
     @torch.no_grad()
     def activation_map(self, prediction: Prediction, label: int) -> Tensor:
@@ -107,10 +107,3 @@ class TrainedModel:
         # What raises all logits alike changes no softmax.
         weight = weights[label] - (0 if self.spec.multi_label else weights.mean(0))
         return torch.einsum("c,chw->hw", weight, prediction.features).cpu()
-
-    def _warn_of(self, facts: dict[str, Facts]) -> None:
-        for message in (
-            *pixel_warnings(facts, self.spec.reader),
-            *depth_notes(facts, self.spec.reader),
-        ):
-            warn(message)

@@ -1,22 +1,22 @@
 """The checkpoint format: plain containers and tensors, described in docs/checkpoints.md."""
 
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._files import serialize
+from ..data.seen import Seen
 from ..errors import InputError
 from ..interop.tensor_files import read_tensor_file
+from . import upgrade
 from .config import Settings
 
-FORMAT_VERSION = 3
-# How the runs of each earlier format were made, where it is not the default.
-OLD_SETTINGS: dict[int, Settings] = {
-    1: {"legacy_reading": True, "reading_version": 2},
-    2: {"reading_version": 2},
-}
+FORMAT_VERSION = 4
+_MAX_MANIFEST_BYTES = 2**32
 
 Row = dict[str, float | None]
 
@@ -53,10 +53,18 @@ class Checkpoint:
     scaler: dict[str, float]
     adam: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # by parameter name
     ema: dict[str, Tensor] = field(default_factory=dict)
-    trained_on: Tensor | None = None  # a hash of each training image
+    manifest: bytes = b""  # empty for a data set that is stored as arrays
+    trained_on: Seen = field(default_factory=Seen)
+    inherited: Seen = field(default_factory=Seen)  # from the run that --weights named
+    origin: upgrade.Origin | None = None  # only of an older format, and never stored
 
     def to_bytes(self) -> bytes:
         state = {"format_version": FORMAT_VERSION, **vars(self), "progress": vars(self.progress)}
+        del state["origin"]
+        packed = bytearray(zlib.compress(self.manifest, 1))
+        state["manifest"] = torch.frombuffer(packed, dtype=torch.uint8)
+        for name, seen in (("trained_on", self.trained_on), ("inherited", self.inherited)):
+            state[name], state[f"{name}_groups"] = seen.digests, sorted(seen.groups)
         return serialize(state)
 
 
@@ -69,13 +77,14 @@ def read_checkpoint(path: Path) -> Checkpoint:
             f"{FORMAT_VERSION}; upgrade densenet_efficient"
         )
     try:
-        checkpoint = Checkpoint(**{**state, "progress": Progress(**state["progress"])})
-        checkpoint.config = {**OLD_SETTINGS.get(version, {}), **checkpoint.config}
-        if version == 1:
-            checkpoint.progress.known = checkpoint.progress.seen
-            checkpoint.config["in_channels"] = len(checkpoint.config["mean"])
-        return checkpoint
-    except (KeyError, TypeError):
+        state = upgrade.checkpoint(state, version)
+        for name in [x for x in ("trained_on", "inherited") if x in state]:
+            state[name] = Seen(state[name], frozenset(state.pop(f"{name}_groups", ())))
+        if "manifest" in state:
+            packed = state["manifest"].numpy()
+            state["manifest"] = zlib.decompressobj().decompress(packed, _MAX_MANIFEST_BYTES)
+        return Checkpoint(**{**state, "progress": Progress(**state["progress"])})
+    except (KeyError, TypeError, AttributeError, zlib.error):
         raise DamagedFileError(f"{path} is not a training checkpoint") from None
 
 

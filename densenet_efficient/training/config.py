@@ -10,6 +10,8 @@ from ..errors import InputError
 from ..models.presets import IMAGENET, Architecture, architecture, block_config, depth_of
 
 BEST_BY = ("error", "loss", "auroc", "average_precision", "balanced_accuracy")
+_RATES = {"sgd": (0.1, 0.01), "adamw": (1e-3, 5e-4)}  # from scratch, and from trained weights
+_TAKE_NONE = ("group_column", "split_column", "label_separator")  # for these, none is not auto
 
 
 @dataclass(frozen=True)
@@ -20,13 +22,20 @@ class Config(DataConfig):
         None, v.choice(*IMAGENET), f"{', '.join(IMAGENET)}: sets depth, growth_rate and the stem"
     )
     depth: int = key(
-        100, v.integer(1, 200_000), "6n+4, or 121, 161, 169, 201, 264; 3n+4 without bottleneck"
+        100, v.integer(1, 200_000), "6n+4, or 3n+4 without bottleneck; 121 is densenet121, etc."
     )
     block_config: tuple[int, ...] | None = key(
         None, v.blocks, "layers in each block, such as 6,12,24,16; in place of depth"
     )
     growth_rate: int = key(12, v.integer(1, 4096), "channels that each layer adds (k)")
     bottleneck: bool = key(True, v.boolean, "DenseNet-BC: bottlenecks and compression by half")
+    bn_size: int = key(4, v.integer(1, 4096), "a bottleneck's width, in multiples of growth_rate")
+    compression: float | None = key(
+        None, v.share, "share of its channels that a transition keeps; auto follows bottleneck"
+    )
+    num_init_features: int | None = key(
+        None, v.integer(1, 2**16), "the stem's channels; auto is twice growth_rate, or 16"
+    )
     small_inputs: bool | None = key(
         None, v.boolean, "the CIFAR stem rather than the ImageNet one; auto is up to 64 pixels"
     )
@@ -36,7 +45,9 @@ class Config(DataConfig):
     )
     efficient: bool = key(True, v.boolean, "use linear memory; off is the plain network")
     recompute_bottleneck: bool = key(False, v.boolean, "save more memory, for some time")
-    weights: str | None = key(None, v.path, "weights file or run folder to fine-tune from")
+    weights: str | None = key(
+        None, v.path, "to fine-tune from: hf-hub:NAME, DEFAULT, a file, a run or a Hub snapshot"
+    )
     freeze_epochs: int = key(0, v.integer(0), "first epochs in which only the classifier learns")
 
     n_epochs: int = key(300, v.integer(1), "passes over the training images")
@@ -49,7 +60,9 @@ class Config(DataConfig):
     )
     optimizer: str = key("sgd", v.choice("sgd", "adamw"), "sgd or adamw")
     lr: float | None = key(
-        None, v.number(0, 1e30, above=True), "peak learning rate; auto is 0.1, or 0.001 for adamw"
+        None,
+        v.number(0, 1e30, above=True),
+        "peak learning rate; auto suits the optimizer and weights",
     )
     schedule: str = key(
         "step", v.choice("step", "cosine"), "step (a tenth at 50% and at 75%) or cosine (to 0)"
@@ -90,7 +103,7 @@ class Config(DataConfig):
                 object.__setattr__(self, name, value)
         object.__setattr__(self, "depth", depth_of(self.blocks, self.bottleneck))
         if self.lr is None:
-            object.__setattr__(self, "lr", 1e-3 if self.optimizer == "adamw" else 0.1)
+            object.__setattr__(self, "lr", _RATES[self.optimizer][bool(self.weights)])
         if self.freeze_epochs and not self.weights:
             raise InputError("freeze_epochs needs weights: a new network has nothing to keep")
         if self.warmup_epochs > self.n_epochs:
@@ -114,9 +127,12 @@ class Config(DataConfig):
         return f"DenseNet{'-BC' if self.bottleneck else ''}-{self.depth} (k={self.growth_rate})"
 
     def architecture(self, num_classes: int, in_channels: int) -> Architecture:
+        usual = architecture(self.growth_rate, self.blocks, self.bottleneck)
         return {
-            **architecture(self.growth_rate, self.blocks, self.bottleneck),
-            "bn_size": 4,
+            **usual,
+            "compression": self.compression or usual["compression"],
+            "num_init_features": self.num_init_features or usual["num_init_features"],
+            "bn_size": self.bn_size,
             "drop_rate": self.drop_rate,
             "num_classes": num_classes,
             "small_inputs": self.small_inputs is not False,
@@ -131,7 +147,8 @@ KEYS = {entry.name: entry for entry in fields(Config)}
 
 def parse_value(name: str, text: str, where: str) -> Any:
     """The value of key `name` that `text` spells. `where` names its source in an error."""
-    if KEYS[name].metadata["auto"] and text.strip().lower() in ("auto", "none", "null", "~"):
+    words = ("auto", "null", "~", *["none"] * (name not in _TAKE_NONE))
+    if KEYS[name].metadata["auto"] and text.strip().lower() in words:
         return None
     return v.parse(KEYS[name], text, where)
 
@@ -152,10 +169,21 @@ def overlay(base: Settings, top: Settings) -> Settings:
     return {**base, **top}
 
 
+def with_named_network(settings: Settings) -> Settings:
+    """For a new run, depth 121 means DenseNet-121 in all that `settings` leaves open."""
+    named = IMAGENET.get(f"densenet{settings.get('depth')}")
+    if not named or settings.get("block_config") or settings.get("bottleneck") is False:
+        return settings
+    return {"growth_rate": named["growth_rate"], "small_inputs": False, **settings}
+
+
 def network_settings(network: Architecture) -> Settings:
     """The keys that build this network."""
     blocks, bottleneck = tuple(network["block_config"]), network["bottleneck"]
+    usual = {**architecture(network["growth_rate"], blocks, bottleneck), "bn_size": 4}
+    keys = ("compression", "num_init_features", "bn_size")
     return {
+        **{key: x for key, x in network.items() if key in keys and x != usual[key]},
         "depth": depth_of(blocks, bottleneck),
         # Spelled out, since a depth means other blocks once `bottleneck` is changed.
         "block_config": blocks,

@@ -8,15 +8,15 @@ import yaml
 
 from .._keys import as_text
 from .._text import decode
-from ..errors import InputError, suggest
+from ..errors import InputError, reading, suggest
+from . import upgrade
 from .config import KEYS, Config, Settings, parse_value
 
 MAX_BYTES = 64 * 1024
 MAX_NESTING = 16
-_LISTS = ("mean", "std", "window", "block_config", "label_columns")
+_LISTS = ("mean", "std", "window", "block_config", "label_columns", "exclude")
+_NEVER_EMPTY = ("lr", "data")  # these were forgotten, and auto would train something else
 _UNSAVED = ("save", "model")  # `model` has become depth, growth_rate and the rest
-# Every release's runs have written these, and a person would hardly write them all.
-_OF_A_RUN = {"data", "valid_size", "mean", "std", "workers", "weights", "device", "tensorboard"}
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -41,6 +41,11 @@ def find_config(name: str) -> Path:
 
 
 def read_config(path: Path) -> Settings:
+    """The settings that a file gives to a new run."""
+    return upgrade.config_for_new_run(read_keys(path), path)
+
+
+def read_keys(path: Path) -> Settings:
     """The keys that a file sets, parsed and checked one by one."""
     with path.open("rb") as file:
         raw = file.read(MAX_BYTES + 1)
@@ -58,17 +63,19 @@ def read_config(path: Path) -> Settings:
         if not isinstance(key, yaml.ScalarNode):
             raise InputError(f"{where}: a key must be a name, such as depth")
         name = key.value.strip().replace("-", "_")
-        if name not in KEYS:
+        if name not in KEYS and name not in upgrade.RETIRED_KEYS:
             raise InputError(f"{where}: unknown key {key.value[:80]!r}; {suggest(name, KEYS)}")
         if name in lines:
             raise InputError(f"{where}: {name} is already set on line {lines[name]}; keep one")
         lines[name] = line
         text = _text(value, name, where)
-        if not text and KEYS[name].default is None and name != "lr":  # that one was forgotten
+        if name in upgrade.RETIRED_KEYS:
+            with reading(where, f"has a wrong value for {name}"):
+                settings[name] = upgrade.RETIRED_KEYS[name](text)
+            continue
+        if not text and KEYS[name].default is None and name not in _NEVER_EMPTY:
             text = "auto"
         settings[name] = parse_value(name, text, f"{where}: {name}")
-    if settings.keys() >= _OF_A_RUN:
-        settings.setdefault("reading_version", 2)  # later runs write theirs
     return settings
 
 

@@ -1,51 +1,124 @@
-"""Starting a run from `--weights`: a file, or another run."""
+"""Starting a run from `--weights`: the network, inputs and recipe that they bring."""
 
+import json
+from dataclasses import dataclass
 from pathlib import Path
 
+from torch import nn
+
+from .._keys import as_text
 from .._text import warn
-from ..errors import InputError
+from ..data.seen import Seen
+from ..errors import InputError, reading
+from ..interop.shapes import architecture_of
+from ..interop.tensor_files import read_tensor_file
+from ..interop.weight_sources import HUB_FILES, existing, is_name
 from ..interop.weights import MismatchError, load_adapted
 from ..models.densenet import DenseNet
-from .config import Config, Settings, network_settings
+from .config import Config, Settings, network_settings, overlay
+from .run_data import RunData
 from .run_folder import RunFolder
 from .spec import ModelSpec
 
+# Tuned on real images; docs/training.md has the comparison. `Config` has the learning rates.
+RECIPE: Settings = {
+    "optimizer": "adamw",
+    "schedule": "cosine",
+    "warmup_epochs": 1.0,
+    "n_epochs": 10,
+    "batch_size": 32,
+}
+_IMAGENET: Settings = {
+    "image_size": 224,
+    "mean": (0.485, 0.456, 0.406),
+    "std": (0.229, 0.224, 0.225),
+}
+_INPUT_KEYS = ("image_size", "mean", "std", "window", "fit", "background")
 
-def settings_of_weights(path: Path) -> Settings:
-    """The architecture of the run that `--weights` names, if it names one."""
-    run = RunFolder.named(path)
-    if not run.spec.is_file():
-        return {}
-    network = ModelSpec.read(run.spec).architecture
-    return {**network_settings(network), "in_channels": network["in_channels"]}
+
+@dataclass
+class Start:
+    name: str  # as config.yaml records it
+    file: Path
+    settings: Settings  # the given ones, over what the weights bring
+    notes: list[str]
+    seen: Seen
+    classes: list[str] | None  # those of a run
+
+    @classmethod
+    def of(cls, given: Settings) -> "Start":
+        name, run = given["weights"], None
+        try:
+            file = existing(name, lambda: _torchvision_name(given))
+        except InputError as error:
+            raise InputError(f"--weights: {error}") from None
+        folder = RunFolder(file.parent)
+        if file in (folder.model, folder.checkpoint, folder.previous) and folder.spec.is_file():
+            run = RunData(folder, ModelSpec.read(folder.spec))
+            network, origin = run.spec.architecture, "the run"
+            inputs = {key: value for key in _INPUT_KEYS if (value := getattr(run.spec, key))}
+        else:
+            network = architecture_of(read_tensor_file(file).value, f"--weights {name}")
+            origin, inputs = _published_inputs(file, network["small_inputs"])
+        if "image_size" in inputs and (channels := given.get("in_channels")) == 3:
+            inputs |= {key: [*inputs[key] * 3][:channels] for key in ("mean", "std")}
+        brought = {**network_settings(network), "in_channels": network["in_channels"], **inputs}
+        # A config may spell out auto, which here means what the weights bring.
+        chosen = {k: x for k, x in given.items() if x is not None or k not in brought}
+        if network["in_channels"] not in (1, 3):
+            brought["in_channels"] = None
+        taken = [f"{key} {as_text(x)}" for key, x in inputs.items() if key not in chosen]
+        notes = [f"inputs as {origin} has them: {'; '.join(taken)}"] if taken else []
+        return cls(
+            name if is_name(name) else str(Path(name).resolve()),
+            file,
+            overlay(RECIPE | brought, chosen),
+            notes,
+            run.seen() if run else Seen(),
+            run.spec.classes if run else None,
+        )
+
+    def load(self, model: DenseNet, config: Config, classes: list[str]) -> str:
+        """Returns a note for the user."""
+        try:
+            has_head, notes = load_adapted(model, self.file)
+        except MismatchError as error:
+            raise InputError(
+                f"--weights {config.weights} cannot be loaded into {config.model_name}. Without "
+                f"--model, --depth and the like, the weights choose the network. {error}"
+            ) from None
+        for note in notes:
+            warn(note)
+        if not has_head:
+            # The first steps' gradients through a random classifier would disturb the features.
+            nn.init.zeros_(model.classifier.get_parameter("weight"))
+            return f"weights from {config.weights}, with a new classifier"
+        order = _outputs_by_name(self.classes or classes, classes)
+        if order == sorted(order):
+            return f"weights from {config.weights}"
+        for parameter in model.classifier.parameters():
+            parameter.detach().copy_(parameter.detach()[order])
+        return f"weights from {config.weights}, with the classifier's outputs matched by name"
 
 
-def start_from_weights(model: DenseNet, config: Config, classes: list[str]) -> str:
-    assert config.weights
-    path = Path(config.weights)
-    if path.is_dir():
-        path = RunFolder(path).model
-    if not path.is_file():
-        raise InputError(f"--weights: {path} does not exist; name a weights file or a run's folder")
-    try:
-        has_head, notes = load_adapted(model, path)
-    except MismatchError as error:
-        raise InputError(
-            f"--weights {path} cannot be loaded into {config.model_name}; give the --model, or "
-            f"the depth, growth_rate, bottleneck and small_inputs, that match it. {error}"
-        ) from None
-    for note in notes:
-        warn(note)
-    if not has_head:
-        return f"weights from {path}, with a new classifier"
-    run = RunFolder(path.parent)
-    if path == run.model and run.spec.is_file():
-        order = _outputs_by_name(ModelSpec.read(run.spec).classes, classes)
-        if order != sorted(order):
-            for parameter in model.classifier.parameters():
-                parameter.detach().copy_(parameter.detach()[order])
-            return f"weights from {path}, with the classifier's outputs matched by name"
-    return f"weights from {path}"
+def _torchvision_name(given: Settings) -> str:
+    named = given["weights"].partition("_Weights.")
+    return named[0].lower() if named[1] else f"densenet{given.get('depth', 121)}"
+
+
+def _published_inputs(file: Path, small_inputs: bool) -> tuple[str, Settings]:
+    """Where they come from, and the keys that prepare images as these weights expect."""
+    described = file.with_name("config.json")
+    if file.name in HUB_FILES and described.is_file():
+        with reading(described, "is not a timm config ({!r})"):
+            whole = json.loads(described.read_bytes())
+            keys = whole.get("pretrained_cfg", whole)
+            if "input_size" in keys:
+                inputs = {"image_size": max(keys["input_size"][1:]), "mean": keys["mean"]}
+                # A central crop suits ImageNet's photographs, and would cut off a user's.
+                fit = {"fit": "stretch"} if keys.get("crop_mode") == "squash" else {}
+                return "the Hub's config", inputs | {"std": keys["std"]} | fit
+    return "ImageNet", {} if small_inputs else dict(_IMAGENET)
 
 
 def _outputs_by_name(old: list[str], new: list[str]) -> list[int]:

@@ -3,31 +3,34 @@
 import functools
 import math
 import signal
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
 from .._device import autocast, memory_format, pick_device
-from .._text import warn
+from .._text import say, warn
+from ..data import manifest
 from ..data.augment import SMALL_IMAGE
 from ..data.prepare import Data, load_data
+from ..data.sources import located
 from ..errors import InputError, require
 from ..memory.estimate import smallest_side
 from ..routes.explain import explain
 from .budget import check_fits, fewest_pieces
 from .checkpoint import Checkpoint
-from .config import Config, Settings, overlay
+from .config import Config, Settings, with_named_network
 from .distributed import Group, process_group
-from .fine_tuning import settings_of_weights, start_from_weights
+from .fine_tuning import Start
 from .learner import Learner
 from .loop import Trainer
 from .objective import Objective
-from .resume import check_same_data, resume_notes, resumed_settings
+from .resume import check_resumable, resume_notes, resumed_settings
+from .run_data import resumed_data
 from .run_folder import RunFolder, claim
 from .spec import ModelSpec
-from .summary import conclude, summarise, warn_of_namesake
+from .summary import conclude, summarise, summarise_data
 
 
 def train(settings: Settings, name: str, resume: bool, overwrite: bool) -> int:
@@ -52,13 +55,27 @@ def train(settings: Settings, name: str, resume: bool, overwrite: bool) -> int:
         return 0 if finished else 128 + (trainer.signal or signal.SIGTERM)
 
 
+def dry_run(settings: Settings, name: str) -> None:
+    """Read and check the data, say what it holds, and write the manifest."""
+    with claim(settings.get("save"), name, resume=False, overwrite=False) as folder:
+        start = Start.of(settings) if settings.get("weights") else None
+        config = Config(**with_named_network(start.settings if start else settings))
+        config, data = load_data(config, start.seen if start else None)
+        summarise_data(config, data, start.notes if start else [])
+        if data.has_files:
+            folder.write_manifest(manifest.to_bytes(data))
+            say(f"wrote {folder.manifest}, which --data accepts; nothing was trained")
+
+
 def _prepare(
     settings: Settings, folder: RunFolder, checkpoint: Checkpoint | None, group: Group
 ) -> Trainer:
+    start = None
     if checkpoint:
         settings = resumed_settings(checkpoint, settings, folder)
-    elif weights := settings.get("weights"):
-        settings = overlay(group.on_main(lambda: settings_of_weights(Path(weights))), settings)
+    else:
+        start = group.on_main(lambda: Start.of(settings)) if settings.get("weights") else None
+        settings = with_named_network(start.settings if start else settings)
     config = Config(**{**settings, "save": str(folder.path)})
     if config.batch_size < (pieces := group.size * config.pieces):
         raise InputError(
@@ -71,7 +88,13 @@ def _prepare(
     device = group.gather(lambda: pick_device(config.device, rank))[group.rank]
     group.gather(lambda: check_fits(config, device, 0))
 
-    config, data = _load_everywhere(config, group)
+    if checkpoint:
+        moved = located(config)
+        config, data = _load_everywhere(lambda: (moved, resumed_data(checkpoint, moved)), group)
+        group.on_main(lambda: check_resumable(checkpoint, config, folder, data.fingerprint))
+    else:
+        seen = start.seen if start else None
+        config, data = _load_everywhere(functools.partial(load_data, config, seen), group)
     if len(data.train) < pieces:
         raise InputError(f"{len(data.train)} training images cannot be cut into {pieces} pieces")
     if config.best_by == "balanced_accuracy" and data.multi_label:
@@ -80,8 +103,6 @@ def _prepare(
         raise InputError(
             "best_by needs validation images; raise valid_size, or set best_by to auto"
         )
-    if checkpoint:
-        check_same_data(checkpoint, config, data)
     if config.small_inputs is None:
         config = replace(config, small_inputs=data.reader.size <= SMALL_IMAGE)
     batch = min(config.batch_size, len(data.train))
@@ -89,6 +110,8 @@ def _prepare(
     group.gather(lambda: check_fits(config, device, share))
 
     spec, data, notes = _spec(config, data), data.to(device), list(data.notes)
+    if checkpoint:  # it reads images as it did, but its dropout may change
+        spec = replace(ModelSpec(**checkpoint.spec), architecture=spec.architecture)
     if spec.image_size < (smallest := smallest_side(spec.architecture)):
         raise InputError(
             f"image_size {spec.image_size} does not suit the model, which needs at least "
@@ -96,10 +119,10 @@ def _prepare(
         )
     torch.manual_seed(config.seed)
     model = spec.build(config.efficient, config.recompute_bottleneck)
-    if config.weights and not checkpoint:
+    if start:
         # DDP copies them to the other processes.
-        notes.append(group.on_main(lambda: start_from_weights(model, config, spec.classes)))
-        config = replace(config, weights=str(Path(config.weights).resolve()))
+        notes += [group.on_main(lambda: start.load(model, config, spec.classes)), *start.notes]
+        config = replace(config, weights=start.name)
     # The layout of the batches, and so of torch's weight gradients, which DDP wants to match.
     model.to(device, memory_format=memory_format(device))  # type: ignore[call-overload]
     size = (2, spec.image_size, spec.image_size, data.reader.channels)
@@ -124,8 +147,6 @@ def _prepare(
         summarise(trainer, routes, notes)
         for message in data.warnings:
             warn(message)
-        if "growth_rate" not in settings:
-            warn_of_namesake(config)
     return trainer
 
 
@@ -141,13 +162,15 @@ def _spec(config: Config, data: Data) -> ModelSpec:
         data.multi_label,
         reader.fit,
         list(window) if (window := reader.fixed_window) else "image" if reader.window else None,
-        config.reading_version,
+        data.min_contrast,
+        reader.background,
+        reader.first_page,
     )
 
 
-def _load_everywhere(config: Config, group: Group) -> tuple[Config, Data]:
+def _load_everywhere(read: Callable[[], tuple[Config, Data]], group: Group) -> tuple[Config, Data]:
     """One process of each node goes first, so that only one downloads."""
-    load = functools.cache(lambda: load_data(config))
+    load = functools.cache(read)
     group.gather(lambda: load()[1].fingerprint if group.local_rank == 0 else None)
     if len(set(group.gather(lambda: load()[1].fingerprint))) > 1:
         raise InputError("the nodes see different images under --data; give each the same copy")

@@ -19,11 +19,14 @@ from .._files import NotPermittedError, serialize, write_atomically
 from .._text import say, warn
 from .._torch import is_compiler_failure
 from .._trees import tensors_in
+from ..data import manifest
 from ..data.augment import Augmentation
+from ..data.config import DATASETS
 from ..data.examples import UNKNOWN, Examples
 from ..data.feed import Feed
 from ..data.prepare import Data
 from ..data.seeds import generator
+from ..data.seen import Seen
 from ..data.workers import STOP_SIGNALS, is_worker_death, worker_count
 from ..errors import RunError
 from . import report
@@ -48,6 +51,7 @@ class Trainer:
         self.config, self.group, self.device = learner.config, learner.group, learner.device
         workers = worker_count(self.config.workers, data.decoding_cost)
         self.feed = Feed(data.reader, spec.mean, spec.std, self.device, workers)
+        self.manifest = manifest.to_bytes(data) if data.has_files else b""
         self.progress = Progress()
         self.best_model: dict[str, Tensor] = {}
         self.unread: list[Tensor] = []  # totals of the latest steps, still on the device
@@ -60,7 +64,6 @@ class Trainer:
         if checkpoint:
             self.learner.restore(checkpoint)
             self.progress, self.best_model = checkpoint.progress, checkpoint.best_model
-            self.spec = replace(self.spec, thresholds=checkpoint.spec.get("thresholds"))
         config = self.config
         with ExitStack() as stack, closing(self.feed), tuned_convolutions(config.deterministic):
             if threading.current_thread() is threading.main_thread():
@@ -93,7 +96,7 @@ class Trainer:
 
     def _begin(self, checkpoint: Checkpoint | None, stack: ExitStack) -> None:
         # First, so that there is something to resume, and a kill undoes no changed setting.
-        if checkpoint is None or checkpoint.config != asdict(self.config):
+        if checkpoint is None or checkpoint.origin or checkpoint.config != asdict(self.config):
             self._save_checkpoint(rotate=False)
         if not (self.progress.epoch or self.progress.step):
             self.folder.clear_all_but_checkpoint()  # what --overwrite replaces
@@ -103,6 +106,8 @@ class Trainer:
             # This hides whatever a stopped run logged past its checkpoint.
             writer = SummaryWriter(self.folder.tensorboard, purge_step=max(self.progress.epoch, 1))
             self.tensorboard = stack.enter_context(writer)
+        if self.folder.read_manifest() != self.manifest:  # the data may have moved
+            self.folder.write_manifest(self.manifest)
         self._save_outputs()
 
     def _save_checkpoint(self, rotate: bool = True) -> None:
@@ -115,7 +120,9 @@ class Trainer:
             data_fingerprint=self.data.fingerprint,
             progress=self.progress,
             best_model=self.best_model,
-            trained_on=self.data.trained_on,
+            manifest=self.manifest,
+            trained_on=Seen.in_training(self.data),
+            inherited=self.data.inherited,
             **learnt,
         )
         keep_as = self.folder.previous if rotate else None
@@ -124,10 +131,12 @@ class Trainer:
     def _save_outputs(self) -> None:
         """Everything here follows from the checkpoint, so a resume can write it again."""
         self.folder.describe(self.config, self.spec)
+        if not self.folder.manifest.exists():
+            self.folder.write_manifest(self.manifest)
         if not (rows := self.progress.rows):
             return
         write_atomically(self.folder.model, serialize(self.best_model))
-        title = f"{self.config.model_name} on {self.data.name}"
+        title = f"{self.config.model_name} on {DATASETS[self.config.dataset or '']}"
         reports = {
             self.folder.results: report.results_csv(rows),
             self.folder.curves: report.curves_png(rows, title),
@@ -157,7 +166,7 @@ class Trainer:
         if config.augment:
             source = generator(config.seed, "augment", epoch)
             gentle = config.augmentation == "gentle"
-            augment = Augmentation(len(train), source, self.data.flip, gentle, config.flip_vertical)
+            augment = Augmentation(len(train), source, config.mirrors, gentle, config.flip_vertical)
 
         self.learner.begin_epoch(epoch)
         meter = report.epoch_meter(progress, config.n_epochs, steps, group.is_main)

@@ -1,6 +1,5 @@
 """What a run shows: progress, results.csv and learning curves."""
 
-import io
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -8,6 +7,7 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
+from .._files import figure_bytes
 from .._text import csv_bytes, say, to_csv
 from .checkpoint import Progress, Row
 from .metrics import Scores
@@ -105,6 +105,4 @@ def curves_png(rows: list[Row], title: str) -> bytes:
         axes.legend(loc="lower right" if metric == "auroc" else "upper right")
     if not scored:
         panels[1].yaxis.set_major_formatter(PercentFormatter(1.0))
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png")
-    return buffer.getvalue()
+    return figure_bytes(figure, "png")

@@ -10,12 +10,14 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from .._files import CONFUSION, CURVES, LOCK, ROC, RUNS, SPEC, write_atomically
+from .._files import CONFUSION, CURVES, LOCK, ROC, RUNS, SPEC, is_export, write_atomically
 from .._text import warn
+from ..data import manifest
 from ..errors import InputError
-from .checkpoint import OLD_SETTINGS, Checkpoint, DamagedFileError, read_checkpoint
+from . import upgrade
+from .checkpoint import Checkpoint, DamagedFileError, read_checkpoint
 from .config import Config
-from .config_file import dump_config, read_config
+from .config_file import dump_config, read_keys
 from .spec import ModelSpec
 
 
@@ -26,6 +28,7 @@ class RunFolder:
         self.spec = path / SPEC
         self.model = path / "model.pt"
         self.results = path / "results.csv"
+        self.manifest = path / "manifest.csv"
         self.curves = path / CURVES
         self.confusion, self.roc = path / CONFUSION, path / ROC
         self.checkpoint = path / "checkpoint.pt"
@@ -44,7 +47,12 @@ class RunFolder:
         return [path for path in (*outputs, self.previous, self.checkpoint) if path.exists()]
 
     def clear_all_but_checkpoint(self) -> None:
-        for path in reversed(self.existing()):  # an old checkpoint first, so none can be resumed
+        """With the exports, which would go on answering as the old model."""
+        exports = [x for x in self.path.iterdir() if x.suffix in (".onnx", ".pt2") and x.is_file()]
+        exports = [path for path in exports if path.stem == "model" or is_export(path)]
+        listed = [self.manifest] if self.manifest.exists() else []
+        # An old checkpoint goes first, so that none can be resumed.
+        for path in (*reversed(self.existing()), *exports, *listed):
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
             elif path != self.checkpoint:
@@ -60,10 +68,19 @@ class RunFolder:
             if not (path.is_file() and path.read_bytes() == text.encode()):
                 write_atomically(path, text)
 
-    def read_config(self) -> Config:
-        settings = read_config(self.config)
-        # A run's file has every key that its release knew.
-        return Config(**OLD_SETTINGS[2 if "legacy_reading" in settings else 1] | settings)
+    def read_config(self) -> tuple[Config, upgrade.Origin | None]:
+        keys = read_keys(self.config)
+        return Config(**upgrade.config_of_run(keys)), upgrade.origin_of(keys)
+
+    def read_manifest(self) -> bytes:
+        """Nothing if the file is missing, or is a user's own table of that name."""
+        content = self.manifest.read_bytes() if self.manifest.is_file() else b""
+        names = re.findall(rb"\w+", content[:100].partition(b"\n")[0])
+        return content if manifest.is_header([*map(bytes.decode, names), ""]) else b""
+
+    def write_manifest(self, content: bytes) -> None:
+        if content:
+            write_atomically(self.manifest, content)
 
     def read_checkpoint(self) -> tuple[Checkpoint | None, list[str]]:
         """The newest one that is whole, and what is wrong with the newer ones."""
@@ -116,9 +133,15 @@ def claim(save: str | None, name: str, resume: bool, overwrite: bool) -> Iterato
                 f"{path} already holds a run ({found[0].name}); continue it with --resume, "
                 "replace it with --overwrite, or choose another --save"
             )
+        if folder.manifest.exists() and not folder.read_manifest():
+            raise InputError(
+                f"{folder.manifest} is not a run's manifest, and the run would replace it; rename "
+                "it, or choose another --save"
+            )
         yield folder
     finally:
-        if fresh and not folder.existing():  # bad input leaves no empty folder behind
+        # Bad input leaves no empty folder behind.
+        if fresh and not (folder.existing() or folder.manifest.exists()):
             with suppress(OSError):
                 (path / LOCK).unlink()
                 path.rmdir()

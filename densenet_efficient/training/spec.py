@@ -7,33 +7,35 @@ from pathlib import Path
 
 import torch
 
-from ..data.config import FITS, MAX_IMAGE_SIZE
+from ..data.config import BACKGROUNDS, FITS, MAX_IMAGE_SIZE
 from ..data.images import ImageReader
 from ..errors import InputError
 from ..models.densenet import DenseNet
 from ..models.presets import Architecture
+from . import upgrade
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """The defaults are what a file without those keys means."""
-
     architecture: Architecture
     classes: list[str]
     image_size: int
     mean: list[float]
     std: list[float]
-    multi_label: bool = False  # each output is a finding with a sigmoid of its own
-    fit: str = "crop"
-    window: list[float] | str | None = None
-    reading_version: int = 2
+    multi_label: bool  # each output is a finding with a sigmoid of its own
+    fit: str
+    window: list[float] | str | None
+    min_contrast: float  # a deep image that spans less of the window gets no prediction
+    background: str = "white"
+    first_page: bool = False
+    raw_dicom: bool = False
     # For each output, the probability from which it counts as present. Chosen on validation.
     thresholds: list[float | None] | None = None
 
     @classmethod
     def read(cls, path: Path) -> "ModelSpec":
         try:
-            spec = cls(**json.loads(path.read_bytes()))
+            spec = cls(**upgrade.spec(json.loads(path.read_bytes())))
             spec._check()
             with torch.device("meta"):
                 spec.build()  # DenseNet checks the architecture itself
@@ -54,6 +56,8 @@ class ModelSpec:
             raise ValueError("mean and std must have one number a channel, and std be above 0")
         if self.fit not in FITS or not isinstance(self.multi_label, bool):
             raise ValueError(f"fit must be one of {', '.join(FITS)}, and multi_label true or false")
+        if self.background not in BACKGROUNDS or not 0 <= self.min_contrast <= 1:
+            raise ValueError("background must be white, black or none, and min_contrast 0 to 1")
         low, high = self.reader.fixed_window or (0, 1)
         named = self.window if isinstance(self.window, str) else "image"
         if not -math.inf < low < high < math.inf or named != "image":
@@ -69,6 +73,5 @@ class ModelSpec:
 
     @property
     def reader(self) -> ImageReader:
-        # Without a window it cannot have been trained on grey DICOM as format 2 read it.
-        old = self.reading_version < 3 and self.window is not None
-        return ImageReader(self.image_size, len(self.mean), self.fit, self.window, old_dicom=old)
+        options = self.background, self.first_page, self.raw_dicom
+        return ImageReader(self.image_size, len(self.mean), self.fit, self.window, *options)

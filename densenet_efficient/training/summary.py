@@ -8,8 +8,11 @@ import sys
 import torch
 
 from .._text import say, table, warn
-from ..models.presets import IMAGENET
+from ..data.config import DATASETS
+from ..data.examples import SPLITS
+from ..data.prepare import Data
 from ..routes.explain import Explanation
+from .checkpoint import Row
 from .config import Config
 from .loop import Trainer
 from .report import headline
@@ -23,26 +26,52 @@ def summarise(trainer: Trainer, routes: Explanation, notes: list[str]) -> None:
     hardware = f"threads: {torch.get_num_threads()}"
     if device.type == "cuda":
         hardware = torch.cuda.get_device_name(device)
-    splits = {"training": data.train, "validation": data.valid, "test": data.test}
-    counts = ", ".join(f"{len(split):,} {name}" for name, split in splits.items() if split)
-    outputs = f"{len(data.classes)} {'findings' if data.multi_label else 'classes'}"
-    form = f"{config.image_size}x{config.image_size}"
-    form += ", grey" * (config.in_channels == 1) + f", {config.fit}" * (config.fit != "crop")
-    place = "streamed" if data.train.images is None else "in memory"
     # A fused block's reason starts with what it pairs with, which differs from block to block.
     taken = (f"{x.backend} ({x.route} route): {x.reason.split('; ', 1)[-1]}" for x in routes)
     lines = [
         ("model", f"{config.model_name}, {parameters:,} parameters"),
         ("device", f"{device} ({hardware}), {config.precision}, processes: {trainer.group.size}"),
         ("backend", "; ".join(dict.fromkeys(taken)) + (", compiled" if config.compile else "")),
-        ("data", data.name + (f" from {config.data}" if config.data else "")),
-        ("", f"{counts}; {outputs}; {form}; {place}"),
+        *_data_lines(config, data),
         ("recipe", _recipe(config)),
         ("folder", str(trainer.folder.path)),
         *(("note", note) for note in notes),
     ]
+    _say_lines(lines)
+
+
+def summarise_data(config: Config, data: Data, notes: list[str]) -> None:
+    """For a dry run, with each output's images in each split."""
+    _say_lines([*_data_lines(config, data), *(("note", note) for note in data.notes + notes)])
+    splits = {name: x.labels for name in SPLITS if (x := data.splits.get(name))}
+    counts = [
+        (x == 1).sum(0) if data.multi_label else x.bincount(minlength=len(data.classes))
+        for x in splits.values()
+    ]
+    rows = [[name, *(f"{int(x[at]):,}" for x in counts)] for at, name in enumerate(data.classes)]
+    header = ["positives" if data.multi_label else "images", *splits]
+    for line in table(header, rows, "<>>>").split("\n"):
+        say(line)
+    for message in data.warnings:
+        warn(message)
+
+
+def _say_lines(lines: list[tuple[str, str]]) -> None:
     for label, text in lines:
         say(f"{label:8} {text}")
+
+
+def _data_lines(config: Config, data: Data) -> list[tuple[str, str]]:
+    splits = {"training": data.train, "validation": data.valid, "test": data.test}
+    counts = ", ".join(f"{len(split):,} {name}" for name, split in splits.items() if split)
+    outputs = f"{len(data.classes)} {'findings' if data.multi_label else 'classes'}"
+    form = f"{config.image_size}x{config.image_size}" + ", grey" * (config.in_channels == 1)
+    form += f", {config.fit}" * bool(data.train.paths)
+    place = "streamed" if data.train.images is None else "in memory"
+    return [
+        ("data", DATASETS[config.dataset or ""] + (f" from {config.data}" if config.data else "")),
+        ("", f"{counts}; {outputs}; {form}; {place}"),
+    ]
 
 
 def _recipe(config: Config) -> str:
@@ -51,20 +80,30 @@ def _recipe(config: Config) -> str:
         f"{config.n_epochs} epochs, batch {config.batch_size}{pieces}",
         f"{config.optimizer}, lr {config.lr:g} ({config.schedule})",
         *(f"{key} {value:g}" for key in _EXTRAS if (value := getattr(config, key))),
+        *([f"{config.augmentation} augmentation" + ", mirrored" * config.mirrors] * config.augment),
         *(["class weights"] if config.class_weights else []),
     ]
     return ", ".join([*parts, f"seed {config.seed}"])
 
 
-def warn_of_namesake(config: Config) -> None:
-    """`--depth 121` takes DenseNet-121's blocks, but keeps the growth rate of CIFAR's networks."""
-    named = IMAGENET.get(name := f"densenet{config.depth}")
-    if named and list(config.blocks) == named["block_config"]:
-        warn(
-            f"this network has DenseNet-{config.depth}'s blocks with growth_rate "
-            f"{config.growth_rate}, and so far fewer parameters. The real one has "
-            f"{named['growth_rate']}: --model {name}"
-        )
+def _at_chance(row: Row, data: Data, epochs: int) -> str | None:
+    """The figure of the best epoch, if guessing could well have reached it."""
+    from scipy.special import bdtrc, ndtr
+
+    split = max(data.splits, key=SPLITS.index)
+    labels, auroc = data.splits[split].labels, row.get(f"{split}_auroc")
+    level = 0.05 / (epochs if split == "valid" else 1)  # the best of several epochs is lucky
+    if (auroc or 0) >= 0.75 or (data.multi_label and auroc is None):
+        return None
+    if data.multi_label and auroc is not None:
+        ones, zeros = ((labels == value).sum(0).double() for value in (1, 0))
+        variances = ((ones + zeros + 1) / (12 * ones * zeros))[ones * zeros > 0]
+        is_luck = ndtr((0.5 - auroc) * len(variances) / float(variances.sum().sqrt())) > level
+        return f"mean {split} AUROC is {auroc:.3f}, where guessing gets 0.5" if is_luck else None
+    accuracy, usual = 1 - (row[f"{split}_error"] or 0), float(labels.bincount().max()) / len(labels)
+    is_luck = bdtrc(round(accuracy * len(labels)) - 1, len(labels), usual) > level
+    text = f"{split} accuracy is {accuracy:.1%}, where naming the commonest class gets {usual:.1%}"
+    return text if is_luck and accuracy < (1 + usual) / 2 else None
 
 
 def conclude(trainer: Trainer, finished: bool) -> None:
@@ -90,6 +129,11 @@ def conclude(trainer: Trainer, finished: bool) -> None:
         why += f" by {by}"
     result = re.sub("^.", lambda first: first[0].upper(), headline(row))
     say(f"finished: {folder.model} is epoch {progress.best_epoch}, {why}. {result}")
+    if figure := _at_chance(row, trainer.data, len(progress.rows)):
+        warn(
+            f"the run ended at chance, or too near it to tell: its {figure}. Check the labels with "
+            "--dry_run, and try more --n_epochs, another --lr, or trained --weights"
+        )
 
 
 def resume_command(folder: str, under_torchrun: bool = False) -> str:

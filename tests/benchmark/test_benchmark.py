@@ -131,7 +131,7 @@ def test_running_out_of_memory_is_a_row(capsys):
         ("--image_size 2", "too small"),
         ("--preset densenet121 --depth 40", "--depth does not apply"),
         ("--device tpu", "--device"),
-        ("--json no/such/folder.json", "cannot write"),
+        ("--json no/such/folder.json", "a folder that exists"),
         ("--plot out.txt", ".png"),
     ],
 )

@@ -60,16 +60,12 @@ def test_torchrun_equals_one_process_with_the_same_pieces(tiny, cli, run_at):
 def test_each_held_out_image_counts_once(tiny, launch, cli, run_at, write_images):
     """Nine images over two processes, scored by the weights and statistics that are saved."""
     data = write_images(Path("noise"), {"train": 8, "val": 3, "test": 3})
-    for name in ("blue", "green", "red"):  # the same images, so evaluate gives the loss on both
-        for index in range(3):
-            copy = (data / "test" / name / f"{index}.png").read_bytes()
-            (data / "val" / name / f"{index}.png").write_bytes(copy)
     flags = ["--data", data, "--valid_size", 0, "--n_epochs", 1, "--save", "a"]
     assert launch(2, [*tiny, *flags]) == [0, 0]
     (row,) = run_at("a").rows()
     table = list(csv.DictReader(io.StringIO(cli("evaluate", "a", "--csv").out)))
     assert float(row["test_error"]) == pytest.approx(sum(int(r["wrong"]) for r in table) / 9)
-    loss = cli("evaluate", "a").out.split("loss")[-1].split()[0]
+    loss = cli("evaluate", "a", "--data", data / "val").out.split("loss")[-1].split()[0]
     assert float(row["valid_loss"]) == pytest.approx(float(loss), abs=1e-4)
 
 

@@ -111,15 +111,28 @@ def test_a_flag_picks_the_best_epoch(study, run_at, figure, best):
     assert f"is epoch {row['epoch']}, the best on validation by {figure}" in out
 
 
-def test_scoring_warns_of_training_images_and_of_scans_outside_the_window(cli, study):
+def test_evaluate_leaves_out_the_images_and_patients_of_training(cli, study):
     study()
     Path("copy.png").write_bytes(Path("59.png").read_bytes())
-    Image.fromarray(np.full((8, 8), 4000, "u2")).save("white.png")
-    Path("new.csv").write_text("file,label\ncopy.png,b\nwhite.png,a\n0.png,a")
-    err = cli("evaluate", "run", "--data", "new.csv").err
-    assert re.search(r"1 of these 3 images equal training images.*copy.png\n", err)
-    for text in (err, cli("predict", "run", "new.csv").err):
-        assert re.search(r"outside the window.* in \S*white.png\n", text)
+    Path("new.csv").write_text("file,patient,label\ncopy.png,x,b\n1.png,020,b\n0.png,0,a")
+    outcome = cli("evaluate", "run", "--data", "new.csv", "--predictions", "-")
+    assert [row["id"] for row in read_csv(outcome.out)] == ["0.png"]
+    assert "on them (1) or on their patients (1)" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("depth", "values"), [("u2", (4000, 5000)), ("u2", (0, 300)), ("u1", (0, 4096))]
+)
+def test_a_scan_that_the_model_cannot_see_gets_no_probability(cli, study, depth, values):
+    for path in Path().glob("*.png"):
+        Image.fromarray(np.asarray(Image.open(path)).astype(depth)).save(path)
+    study()
+    Image.fromarray(np.linspace(*values, 64).reshape(8, 8).astype("u2")).save("odd.png")
+    Path("new.csv").write_text("file,label\nodd.png,a\n0.png,a")
+    outcome = cli("predict", "run", "new.csv", "--csv", status=1)
+    assert [row["id"] for row in read_csv(outcome.out)] == ["0.png"]
+    for text in (outcome.err, cli("evaluate", "run", "--data", "new.csv", status=2).err):
+        assert re.search(r"odd.png: its values.* are nearly blank", text)
 
 
 def test_each_images_own_window_is_stored_and_used(cli, study):
@@ -132,18 +145,10 @@ def test_each_images_own_window_is_stored_and_used(cli, study):
     assert torch.load("run/checkpoint.pt")["config"]["window"] == "image"
 
 
-def test_an_inherited_group_column_only_warns(cli, study):
-    study()
-    for patient, fault in (("", "every image needs a group"), (1, "keep it in one")):
-        rows = f"0.png,1,train,a\n1.png,{patient},test,b\n2.png,2,test,a"
-        Path("new.csv").write_text("file,patient,split,label\n" + rows)
-        assert fault in cli("evaluate", "run", "--data", "new.csv").err
-        cli("evaluate", "run", "--data", "new.csv", "--group_column", "patient", status=2)
-
-
 def test_the_runs_own_validation_images_are_known_under_data(cli, study):
     Path("t.csv").write_text(Path("t.csv").read_text().replace(",test,", ",train,"))
-    Path("new.csv").write_text("file,split,label\n0.png,val,a\n1.png,val,b")
+    Path("new.csv").write_text("file,split,label\nx.png,val,a")
+    Image.fromarray(np.asarray(Image.open("0.png")).T).save("x.png")
     study()
     assert "too high" in cli("evaluate", "run", "--data", "t.csv").out
     assert "too high" not in cli("evaluate", "run", "--data", "new.csv").out

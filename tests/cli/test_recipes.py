@@ -128,11 +128,13 @@ def test_weights_of_a_run_follow_their_classes_names(cli, images, run_at):
         torch.testing.assert_close(new[key], old[key][[2, 1, 0]])
 
 
-def test_depth_121_warns_that_it_is_not_densenet_121(cli, images):
-    with stop_at(1):
-        flags = ["--depth", 121, "--batch_size", 2]
-        outcome = cli("train", "--data", images, *flags, status=130)
-    assert "(k=12)" in outcome.out and "The real one has 32: --model densenet121" in outcome.err
+@pytest.mark.parametrize(("flags", "growth_rate"), [([], 32), (["--growth_rate", 2], 2)])
+def test_depth_121_is_densenet_121(cli, images, flags, growth_rate):
+    recipe = ["train", "--data", images, "--depth", 121, "--batch_size", 2, "--image_size", 32]
+    for more in (flags, ["--resume"]):
+        with stop_at(1):
+            out = cli(*recipe, "--save", "a", *more, status=130).out
+        assert f"DenseNet-BC-121 (k={growth_rate})" in out and not saved("a")["small_inputs"]
 
 
 def test_auto_picks_the_fewest_pieces_and_a_resume_repeats_them(cli, tiny, run_at):
@@ -179,11 +181,11 @@ def test_results_held_open_do_not_end_the_run(cli, tiny, run_at, monkeypatch):
     assert len(run_at("a").rows()) == 3
 
 
-@pytest.mark.parametrize("name", ["model.json", "config.yaml"])
+@pytest.mark.parametrize("name", ["model.json", "config.yaml", "manifest.csv"])
 def test_a_file_removed_during_the_run_is_written_again(cli, tiny, name):
     with register_optimizer_step_pre_hook(lambda *_: Path("a", name).unlink(missing_ok=True)):
         cli(*tiny, "--n_epochs", 1, "--save", "a")
-    assert "test images" in cli("evaluate", "a").out
+    assert Path("a", name).exists() and "test images" in cli("evaluate", "a").out
 
 
 def test_a_removed_folder_is_not_called_intact(cli, tiny):

@@ -53,11 +53,11 @@ def test_a_signal_then_resume(
     run_at("a").assert_identical(unbroken)
 
 
-@pytest.mark.parametrize("rename", [*range(1, 9), 11])
+@pytest.mark.parametrize("rename", [*range(1, 10), 12])
 def test_kill_9_before_each_rename_then_resume(
     recipe, unbroken, spawn, finish, cli, run_at, rename
 ):
-    """1 to 3 are at start-up, 4 to 8 follow the first epoch, and 11 is the final model.pt."""
+    """1 to 4 are at start-up, 5 to 9 follow the first epoch, and 12 is the final model.pt."""
     prelude = (
         "import itertools, pathlib\n"
         "count, replace = itertools.count(1), pathlib.Path.replace\n"
@@ -296,5 +296,9 @@ def test_a_kill_during_overwrite_leaves_no_mixture(finished, recipe, spawn, fini
     assert finish(spawn([*recipe, "--save", "a", "--overwrite", "--seed", 1], kill)) == -9
     resume = ["train", "--resume", "--save", "a"]
     assert finish(spawn(resume, at_step(1, "signal.raise_signal(9)"))) == -9
-    assert set(contents("a")) - {".lock"} == {"checkpoint.pt", "config.yaml", "model.json"}
+    assert set(contents("a")) - {".lock", "manifest.csv"} == {
+        "checkpoint.pt",
+        "config.yaml",
+        "model.json",
+    }
     assert "seed 1" in cli(*resume).out

@@ -1,4 +1,4 @@
-"""Table runs that d020e08 stopped in their second epoch. Never write them again with newer code.
+"""Runs that releases stopped in their second epoch. Never write them again with newer code.
 
 Each has `expected.json`: what that release predicted, scored, and reached when resumed.
 """
@@ -6,6 +6,7 @@ Each has `expected.json`: what that release predicted, scored, and reached when 
 import csv
 import io
 import json
+import os
 import re
 import tarfile
 from pathlib import Path
@@ -19,6 +20,15 @@ from densenet_efficient.errors import InputError
 from densenet_efficient.training.config import Config, overlay
 from densenet_efficient.training.resume import resumed_settings
 from densenet_efficient.training.run_folder import RunFolder
+from tests.cli import stored_data
+
+
+def unpack(name, kind):
+    with tarfile.open(Path(__file__).with_name(name)) as archive:
+        Path("run").mkdir()
+        for member in archive:
+            if (path := Path(member.name)).parent.name == kind:
+                Path("run", path.name).write_bytes(archive.extractfile(member).read())
 
 
 def write_study(kind):
@@ -46,16 +56,11 @@ def write_study(kind):
 
 @pytest.mark.parametrize("kind", ["classes", "lists"])
 def test_a_table_run_of_format_2_predicts_scores_and_resumes_as_it_did(cli, run_at, kind):
-    with tarfile.open(Path(__file__).with_name("table-runs-of-d020e08.tar.xz")) as archive:
-        Path("run").mkdir()
-        for member in archive:
-            if (path := Path(member.name)).parent.name == kind:
-                Path("run", path.name).write_bytes(archive.extractfile(member).read())
+    unpack("table-runs-of-d020e08.tar.xz", kind)
     write_study(kind)
     config, expected = Path("run/config.yaml"), json.loads(Path("run/expected.json").read_text())
     config.write_text(re.sub(r"(?m)^data: .*", "data: study/labels.csv", config.read_text()))
     assert run_at("run").load()["format_version"] == 2
-    fingerprint = run_at("run").load()["data_fingerprint"]
     Path("old.yaml").write_text(config.read_text())
 
     out = cli("predict", "run", *Path("study").glob("3.*"), "--top", 9, "--csv").out
@@ -69,8 +74,69 @@ def test_a_table_run_of_format_2_predicts_scores_and_resumes_as_it_did(cli, run_
     assert losses == pytest.approx(expected["resumed"], rel=1e-4)
     assert "loss" in cli("evaluate", "run").out  # now stored in the newest format
 
-    cli("train", "--config", "old.yaml", "--n_epochs", 1, "--save", "again")
-    assert run_at("again").load()["data_fingerprint"] == fingerprint
+    flags = ["--label_separator", "none"] * (kind == "classes")
+    out = cli("train", "--config", "old.yaml", "--merge_rows", *flags, "--dry_run").out
+    assert "20 groups from column patient" in out
+
+
+@pytest.fixture(params=stored_data.KINDS)
+def expected(request):
+    """Of a run of format 3, in `run`, whose data has since moved to `data`."""
+    unpack("runs-of-5ea1a3d.tar.xz", request.param)
+    flags = stored_data.KINDS[request.param]().split()
+    config = Path("run/config.yaml")
+    config.write_text(config.read_text().replace(f"/tmp/study/{request.param}/", ""))
+    found = json.loads(Path("run/expected.json").read_text())
+    return found | {"kind": request.param, "flags": flags}
+
+
+def listed_splits():
+    splits = {}
+    if Path("run/manifest.csv").exists():
+        for row in csv.DictReader(io.StringIO(Path("run/manifest.csv").read_text("utf-8-sig"))):
+            splits.setdefault(row["split"], []).append(os.path.relpath(row["file"]))
+    return splits
+
+
+def test_a_run_of_format_3_predicts_and_resumes_as_it_did(cli, run_at, expected):
+    deep = {"top": 4000, "dtype": "u2"} if expected["kind"] == "classes" else {}
+    stored_data.save("new.png", stored_data.pixels(99, **deep))
+    rows = csv.DictReader(io.StringIO(cli("predict", "run", "new.png", "--top", 99, "--csv").out))
+    found = {row["label"]: float(row["probability"]) for row in rows}
+    assert found == pytest.approx(expected["probabilities"], abs=1e-5)
+
+    assert run_at("run").load()["format_version"] == 3
+    cli("train", "--resume", "--save", "run", *expected["flags"])
+    last = run_at("run").rows()[-1]
+    losses = [float(last["train_loss"]), float(last["valid_loss"])]
+    assert losses == pytest.approx(expected["resumed"], rel=1e-4)
+    assert listed_splits() == expected["splits"]
+    cli("train", "--resume", "--save", "run", "--n_epochs", 3)  # now from the newest format
+    assert listed_splits() == expected["splits"]
+
+
+def test_evaluate_writes_an_old_runs_manifest(cli, run_at, expected):
+    out = cli("evaluate", "run", "--include_trained").out
+    row, split = run_at("run").rows()[0], "test" if "test images" in out else "valid"
+    assert re.search(rf"^error +{float(row[f'{split}_error']):.2%}", out, re.M)
+    assert listed_splits() == expected["splits"]
+
+
+def test_an_old_run_knows_its_images_once_its_data_is_gone(cli):
+    unpack("runs-of-5ea1a3d.tar.xz", "folders")
+    stored_data.folders()
+    Path("new/b").mkdir(parents=True)
+    Path("data/train/b/large.jpg").rename("new/b/renamed.jpg")
+    stored_data.save("new/b/unseen.png", stored_data.pixels(99))
+    assert "left out 1 of 2 images" in cli("evaluate", "run", "--data", "new").err
+
+
+def test_an_old_run_is_not_scored_on_the_patients_that_it_leaked(cli):
+    unpack("runs-of-5ea1a3d.tar.xz", "folders")
+    stored_data.folders()
+    config = Path("run/config.yaml")
+    config.write_text(config.read_text().replace("/tmp/study/folders/", ""))
+    assert "on them (1) or on their patients (7)" in cli("evaluate", "run", status=2).err
 
 
 def test_a_named_model_without_bottleneck_resumes_with_the_blocks_it_got(tmp_path, capsys):

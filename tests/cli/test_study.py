@@ -138,7 +138,7 @@ def test_a_run_of_the_last_release_predicts_and_resumes_as_it_did(cli, run_at):
 
     outcome = cli("predict", "run", "scans/a/test/0.png", "scans/b/test/3.png", "--csv")
     found = [float(row["probability"]) for row in read_csv(outcome.out)]
-    assert found == pytest.approx([0.576573, 0.749254], abs=1e-5) and "8 bits" in outcome.err
+    assert found == pytest.approx([0.576573, 0.749254], abs=1e-5)
     assert "loss         0.3406" in cli("evaluate", "run").out
     out = cli("train", "--resume", "--save", "run", "--data", "scans").out
     assert "resuming after 2 epochs and 2 steps" in out
@@ -170,7 +170,7 @@ def test_an_ascii_locale_escapes_names(tiny, write_images, monkeypatch):
     assert rb"caf\xe9" in out.buffer.getvalue()
 
 
-def test_a_test_split_that_was_redrawn_is_said(cli, images, tmp_path):
+def test_a_test_split_that_was_redrawn_is_not_scored(cli, images, tmp_path):
     def write(turn):
         paths = enumerate(sorted(images.glob("train/*/*.png")))
         rows = (f"{p},{p.parent.name},{'test' if n % 4 == turn else 'train'}" for n, p in paths)
@@ -178,7 +178,8 @@ def test_a_test_split_that_was_redrawn_is_said(cli, images, tmp_path):
 
     write(0)
     cli("train", "--data", "t.csv", "--depth", 10, "--n_epochs", 1, "--save", "run")
-    write(0)
-    assert "changed" not in cli("evaluate", "run").err
+    before = cli("evaluate", "run").out
     write(1)
-    assert "may have been trained on" in cli("evaluate", "run").err
+    assert cli("evaluate", "run").out == before
+    outcome = cli("evaluate", "run", "--data", "t.csv", "--include_trained")
+    assert re.search(r"^images +11$", outcome.out, re.M) and "left out" not in outcome.out

@@ -86,14 +86,24 @@ def test_evaluate_falls_back_to_the_validation_split(cli, tiny, images, run_at):
     assert f"{float(run_at('a').rows()[0]['valid_loss']):.4f}" in out
 
 
-def test_evaluate_refuses_a_validation_split_of_changed_images(cli, tiny, images):
+def test_evaluate_keeps_to_the_manifest_and_refuses_changed_images(cli, tiny, images):
     shutil.copytree(images / "train", "photos")
     cli(*tiny, "--data", "photos", "--n_epochs", 1, "--save", "a")
+    before = cli("evaluate", "a", "--predictions", "-").out
     shutil.copy(images / "test/blue/0.png", "photos/blue/new.png")
-    assert "have changed since training" in cli("evaluate", "a", status=2).err
     for path in Path("a").glob("checkpoint*"):
         path.unlink()
-    assert "no checkpoint confirms" in cli("evaluate", "a").err
+    assert cli("evaluate", "a", "--predictions", "-").out == before
+    shutil.copy(images / "test/blue/0.png", changed := read_csv(before)[0]["file"])
+    assert f"changed since the run began: {changed}" in cli("evaluate", "a", status=2).err
+
+
+def test_evaluate_leaves_out_what_the_run_trained_on(cli, run, images):
+    assert re.search(
+        r"^images +6\nleft out +36", cli("evaluate", run, "--data", images / "train").out, re.M
+    )
+    out = cli("evaluate", run, "--data", images / "train", "--include_trained").out
+    assert re.search(r"^images +42$", out, re.M)
 
 
 def test_evaluate_keeps_the_runs_split_column_if_the_table_has_it(cli, tiny, images):
@@ -105,7 +115,7 @@ def test_evaluate_keeps_the_runs_split_column_if_the_table_has_it(cli, tiny, ima
     recipe = [*tiny, "--valid_size", 0, "--n_epochs", 1]
     cli(*recipe, "--data", "a.csv", "--split_column", "ours", "--save", "a")
     for name, count in {"a.csv": 2, "b.csv": 6}.items():
-        rows = read_csv(cli("evaluate", "a", "--data", name, "--csv").out)
+        rows = read_csv(cli("evaluate", "a", "--data", name, "--csv", "--include_trained").out)
         assert sum(int(row["images"]) for row in rows) == count
 
 
@@ -143,6 +153,37 @@ def test_names_stay_text_in_csv(cli, tiny, write_images):
     assert row["file"] == "'+x.png" and row["label"] in ("'=1+1", "'@é")
 
 
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("evaluate run --csv", "x.csv"),
+        ("evaluate run --predictions", "x.csv"),
+        ("evaluate run --plot", "x.png"),
+        ("evaluate run --plot", "x.svg"),
+        ("evaluate run --plot", "x.pdf"),
+        ("predict run run/curves.png --csv", "x.csv"),
+        ("export run --output", "x.pt2"),
+    ],
+)
+def test_an_output_replaces_only_its_own_kind(cli, run, command, name):
+    words, mine = [*command.split(), name], "file,label\na.png,cat\n"
+    Path(name).write_text(mine)
+    assert "--overwrite" in cli(*words, status=2).err and Path(name).read_text() == mine
+    cli(*words, "--overwrite")
+    cli(*words)
+    if name == "x.csv":  # a column that the user has added
+        Path(name).write_text(Path(name).read_text().replace("\n", ",checked\n"))
+        cli(*words, status=2)
+
+
+def test_overwrite_removes_the_old_exports_and_no_other_model(cli, tiny, run):
+    cli("export", run, "--format", "pt2")
+    shutil.copy(run / "model.pt2", run / "copy.pt2")
+    (run / "other.onnx").write_text("mine")
+    cli(*tiny, "--n_epochs", 1, "--save", run, "--overwrite")
+    assert [x.name for x in run.iterdir() if x.suffix in (".pt2", ".onnx")] == ["other.onnx"]
+
+
 def test_export_pt2(cli, run, reference):
     _, x, logits = reference
     cli("export", run, "--output", "m.pt2")
@@ -172,6 +213,7 @@ def test_export_onnx(cli, run, reference):
         ("evaluate nowhere", "nowhere is not a run's folder"),
         ("evaluate run --batch_size 0", "--batch_size is '0'"),
         ("evaluate run --csv run/results.csv", "would replace"),
+        ("evaluate run --csv run/manifest.csv --overwrite", "would replace"),
         ("evaluate run --csv no/e.csv", "a folder that exists"),
         ("predict run --csv run/curves.png run/curves.png", "would replace"),
         ("predict run nowhere.png", "nowhere.png is not a file or a folder"),

@@ -16,6 +16,7 @@ from densenet_efficient.data.cifar import CIFAR10, CIFAR10_CLASSES, CIFAR100
 from densenet_efficient.data.config import DataConfig
 from densenet_efficient.data.pickles import read_pickle
 from densenet_efficient.data.prepare import load_data
+from densenet_efficient.data.seeds import generator
 from densenet_efficient.errors import InputError
 
 PIXELS = np.random.default_rng(0).integers(256, size=(120, 32, 32, 3), dtype=np.uint8)
@@ -81,6 +82,18 @@ def test_every_layout_gives_the_same_examples_in_the_same_order(tmp_path, kind):
 def root(tmp_path):
     write_cifar(tmp_path, CIFAR10)
     return tmp_path
+
+
+def test_a_built_in_data_set_keeps_its_recipe_and_its_unstratified_split(root):
+    whole = load(root / "py")[1].train
+    order = torch.randperm(100, generator=generator(5, "split"))
+    for layout in ("py", "folders"):
+        config, data = load(root / layout, dataset="cifar10", valid_size=None, seed=5)
+        assert torch.equal(data.valid.images, whole.images[order[:10]])
+        assert torch.equal(data.train.images, whole.images[order[10:]])
+        assert (config.augmentation, config.mirrors) == ("standard", True)
+    config, _ = load(root / "folders")
+    assert (config.augmentation, config.mirrors, config.fit) == ("gentle", False, "pad")
 
 
 def test_the_validation_split_is_seeded_and_apart(root):
@@ -186,7 +199,7 @@ def test_svhn(tmp_path):
         content = {"X": PIXELS[part].transpose(1, 2, 3, 0), "y": labels[part, None].astype(float)}
         savemat(tmp_path / f"{name}_32x32.mat", content)
     config, data = load(tmp_path)
-    assert (config.dataset, data.flip) == ("svhn", False)
+    assert (config.dataset, config.mirrors) == ("svhn", False)
     assert pairs(data.train) == expected(PIXELS[:50], labels[:50] % 10)
     assert len(load(tmp_path, dataset="svhn-extra")[1].train) == 100
     os.truncate(tmp_path / "test_32x32.mat", 5000)
@@ -209,6 +222,18 @@ def test_fashion_mnist(tmp_path, suffix):
     os.truncate(path, path.stat().st_size - 3)
     with pytest.raises(InputError, match=f"{path.name} is truncated"):
         load(tmp_path)
+
+
+def test_mnist_is_not_taken_for_fashion_mnist(tmp_path):
+    folder = tmp_path / "MNIST/raw"
+    folder.mkdir(parents=True)
+    for split in ("train", "t10k"):
+        images = struct.pack(">4I", 0x803, 3, 28, 28) + PIXELS[:3, :28, :28, 0].tobytes()
+        (folder / f"{split}-images-idx3-ubyte").write_bytes(images)
+        (folder / f"{split}-labels-idx1-ubyte").write_bytes(struct.pack(">2I3B", 0x801, 3, 5, 0, 4))
+    with pytest.raises(InputError, match="--dataset fashion-mnist"):
+        load(folder.parent)
+    assert len(load(folder.parent, dataset="fashion-mnist")[1].train) == 3
 
 
 def test_debians_fashion_mnist():

@@ -21,7 +21,7 @@ def read_image(path, size, channels=3):
 def write(root, *names, size=(8, 8)):
     for name in names:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
-        Image.new("RGB", size, (len(name), 0, 0)).save(root / name, "PNG")
+        Image.new("RGB", size, zlib.crc32(name.encode()) >> 8).save(root / name, "PNG")
 
 
 def load(root, **settings):
@@ -102,14 +102,17 @@ def test_a_missing_class_never_shifts_the_labels(tmp_path):
     write(tmp_path, "train/a/1.png", "train/c/1.png", "test/b/1.png", "test/c/1.png")
     _, data = load(tmp_path)
     assert (data.train.labels.tolist(), data.test.labels.tolist()) == ([0, 2], [1, 2])
-    assert data.notes == ["no train images of b", "no test images of a"]
+    assert [x.partition(",")[0] for x in data.warnings] == [
+        "the training split lacks images of b",
+        "the test split lacks images of a",
+    ]
 
 
 def test_val_beside_test_is_the_validation_set(tmp_path):
     write(tmp_path, "train/2/1.png", "train/10/1.png", "val/2/1.png", "test/10/1.png")
     _, data = load(tmp_path)
     assert (data.classes, names(data, data.valid)) == (["2", "10"], ["2"])
-    with pytest.raises(InputError, match="its own validation folder"):
+    with pytest.raises(InputError, match="its own validation split"):
         load(tmp_path, valid_size=1)
 
 
@@ -118,7 +121,7 @@ def test_classes_that_differ_only_in_case_stay_apart(tmp_path):
     write(tmp_path, "test/a/55555.png", "test/B/666666.png")
     _, data = load(tmp_path)
     assert (data.classes, names(data, data.test)) == (["A", "a", "b"], ["a", "b"])
-    assert [warning.rpartition(": ")[2] for warning in data.warnings] == ["'A', 'a'"]
+    assert data.warnings[0].endswith(": 'A', 'a'")
 
 
 def test_a_class_may_be_called_train(tmp_path):
@@ -141,6 +144,61 @@ def test_unlabelled_test_images_are_skipped_with_a_note(tmp_path):
     write(tmp_path, "train/a/1.png", "train/b/1.png", "test/1.png")
     _, data = load(tmp_path)
     assert data.test is None and "1.png" in data.notes[0]
+
+
+@pytest.mark.parametrize(
+    "pattern", ["fold_{n}/{label}/x.png", "train/p{n}/{label}/x.png", "{label}{n}/{label}/x.png"]
+)
+def test_shared_subfolders_stop_with_a_pattern_that_reads_them(tmp_path, pattern):
+    write(tmp_path, *(pattern.format(n=n, label=x) for n in range(3) for x in ("ill", "well")))
+    with pytest.raises(InputError, match="same subfolders") as caught:
+        load(tmp_path)
+    _, data = load(
+        tmp_path, label_pattern=re.search('--label_pattern "(.*?)"', str(caught.value))[1]
+    )
+    assert sorted(names(data, data.train)) == ["ill"] * 3 + ["well"] * 3
+
+
+def test_a_pattern_finds_the_class_in_a_files_name(tmp_path):
+    write(tmp_path, "train/cat.1.png", "train/dog.1.png", "test/1.png")
+    with pytest.raises(InputError, match=r"matches nothing in test/1\.png.*--exclude"):
+        load(tmp_path, label_pattern="cat|dog")
+    assert load(tmp_path, label_pattern="cat|dog", exclude="test/*")[1].classes == ["cat", "dog"]
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("{}/1.png", "{}/1_mask.png"),
+        ("{}/scan (1).png", "{}/scan (1)_Mask_1.png"),
+        ("{}/1.jpg", "{}/seg-1.png"),
+        ("{}/1.png", "{}/masks/1.png"),
+        ("{}/images/1.png", "{}/Ground Truth/1.png"),
+    ],
+)
+def test_masks_stop_with_a_glob_that_leaves_them_out(tmp_path, image, mask):
+    write(tmp_path, *(name.format(label) for name in (image, mask) for label in "ab"))
+    with pytest.raises(InputError, match="masks") as caught:
+        load(tmp_path)
+    _, data = load(tmp_path, exclude=re.search('--exclude "(.*?)"', str(caught.value))[1])
+    assert sorted(data.train.paths) == [str(tmp_path / image.format(label)) for label in "ab"]
+
+
+def test_a_class_may_be_called_mask_or_person1(tmp_path):
+    write(tmp_path, "mask/mask_1.png", "no_mask/1.png", "person1/1.png", "person2/1.png")
+    _, data = load(tmp_path)
+    assert len(data.train) == 4 and not data.groups
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["patient{}_{}", "Subject-0{}/{}", "sub-{}_ses-{}", "x_MRN{}-{}", "p1000{}/{}", "case_{}_{}"],
+)
+def test_a_path_may_name_the_patient(tmp_path, name):
+    write(tmp_path, *(f"{'ab'[p % 2]}/{name.format(p, n)}.png" for p in range(6) for n in range(3)))
+    _, data = load(tmp_path, valid_size=5)
+    held, rest = ({data.groups[path] for path in x.paths} for x in (data.valid, data.train))
+    assert (len(held), len(rest), len(data.valid)) == (2, 4, 6)
 
 
 def test_large_images_and_large_sets_stream(tmp_path, monkeypatch):

@@ -99,12 +99,15 @@ def test_a_link_that_is_not_followed_is_named(tmp_path, clean, link, target, wor
 
 
 @pytest.mark.parametrize("size", [4, 80])
-@pytest.mark.parametrize(("to", "words"), [("train/dog", "two labels"), ("test/cat", "two splits")])
-def test_a_repeated_image_is_named(clean, size, to, words):
+def test_a_repeated_image_is_named_and_never_in_two_splits(clean, size):
     assert load(clean, image_size=size).warnings == []
-    Image.open(clean / "train/cat/0-cat-0.png").save(clean / to / "copy.bmp")
+    Image.open(clean / "train/cat/0-cat-0.png").save(clean / "train/dog/copy.bmp")
     (warning,) = load(clean, image_size=size).warnings
-    assert words in warning and "copy.bmp" in warning and "0-cat-0.png" in warning
+    assert "two labels" in warning and "copy.bmp" in warning and "0-cat-0.png" in warning
+    (clean / "train/dog/copy.bmp").rename(clean / "test/cat/copy.bmp")
+    data = load(clean, image_size=size)
+    assert (len(data.train), len(data.test)) == (3, 5)
+    assert "left out 1 training images" in data.notes[0] and "0-cat-0.png" in data.notes[0]
 
 
 def test_a_long_scan_shows_progress(clean, capsys, monkeypatch):

@@ -95,14 +95,14 @@ def test_every_level_reaches_the_network(tmp_path, monkeypatch, suffix, write, w
 
 
 def test_one_window_from_the_training_split_serves_all(tmp_path):
-    for name, value in {"train/a": 100, "train/b": 300, "test/a": 200, "test/b": 4000}.items():
+    for name, value in {"train/a": 100, "train/b": 300, "test/a": 200, "test/b": 250}.items():
         (tmp_path / name).mkdir(parents=True)
         save(tmp_path / name / "x.png", np.full((4, 4), value, "uint16"))
     config, data = prepare.load_data(DataConfig(data=tmp_path))
     assert config.window == (100, 300)
-    assert data.test.images[:, 0, 0, 0].tolist() == pytest.approx([127.5, 255])
+    assert data.test.images[:, 0, 0, 0].tolist() == pytest.approx([127.5, 191.25])
     _, data = prepare.load_data(DataConfig(data=tmp_path, window="-200,4900"))
-    assert data.test.images[:, 0, 0, 0].tolist() == pytest.approx([20, 210])
+    assert data.test.images[:, 0, 0, 0].tolist() == pytest.approx([20, 22.5])
 
 
 @pytest.mark.parametrize("slope", [{"RescaleSlope": 1}, {"RescaleSlope": None}, {}])
@@ -156,16 +156,85 @@ def test_gentle_augmentation_keeps_a_corner_in_view(flip, vertical):
     assert corners == {(down, across) for down in (0, vertical) for across in (0, flip)}
 
 
-def test_a_large_image_is_scaled_in_strips(tmp_path, monkeypatch):
-    save(
-        tmp_path / "a.png", np.random.default_rng(0).integers(256, size=(90, 70, 4), dtype="uint8")
+def load(root, *images, **flags):
+    """Each is an array, or writes a file to the path that it is given."""
+    for index, image in enumerate(images):
+        (path := root / "ab"[index % 2] / f"{index}.png").parent.mkdir(exist_ok=True)
+        image(path) if callable(image) else save(path, image)
+    return prepare.load_data(DataConfig(data=root, **flags))
+
+
+def test_by_default_the_whole_image_is_kept(tmp_path):
+    wide = np.random.default_rng(0).integers(256, size=(2, 4, 12), dtype="uint8")
+    _, data = load(tmp_path, *wide)
+    np.testing.assert_array_equal(data.train.images[:, 4:8, :, 0], wide)
+
+
+@pytest.mark.parametrize("outlier", [60000, -60000])
+def test_a_few_hot_or_dead_pixels_do_not_set_the_window(tmp_path, outlier):
+    spoilt = RAMP.astype("float32")
+    spoilt[5, :4] = outlier
+    images = (lambda path, x=x: tifffile.imwrite(path, x) for x in (RAMP.astype("f4"), spoilt))
+    low, high = load(tmp_path, *images)[0].window
+    assert -300 < low <= 0 and 1023 <= high < 1300
+
+
+def test_dicom_files_of_two_depths_stop_the_run(tmp_path):
+    images = (
+        lambda path, n=n: write_dicom(path, (RAMP << n).astype("u2"), bits=12 + n) for n in (0, 2)
     )
-    whole = ImageReader(16).read(str(tmp_path / "a.png"))
-    heights, convert = [], decoding._eight_bits
-    monkeypatch.setattr(picture, "_STRIP_PIXELS", 700)
-    monkeypatch.setattr(decoding, "_eight_bits", lambda x: heights.append(x.height) or convert(x))
-    found = ImageReader(16, whole_up_to=0).read(str(tmp_path / "a.png"))
-    assert heights == [10] * 9 and np.abs(found.astype(int) - whole).max() <= 1
+    with pytest.raises(InputError, match=r"store 12, 14 bits.*--window image"):
+        load(tmp_path, *images)
+
+
+def test_an_image_that_the_window_makes_blank_stops_the_run(tmp_path):
+    bright = (RAMP + 9000).astype("uint16")
+    bright[:8] = 0  # a black border is inside the window
+    with pytest.raises(InputError, match=r"1\.png: its values, 0 to 10015, are nearly blank"):
+        load(tmp_path, RAMP.astype("uint16"), bright, window="0,1023")
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("TIFF", "u1"), ("TIFF", "u2"), ("GIF", "u1"), ("PNG", "u1")]
+)
+def test_a_stack_is_refused_unless_its_first_page_is_asked_for(tmp_path, kind, dtype):
+    first, second = (Image.fromarray((x // 4).astype(dtype)) for x in (RAMP, RAMP.T))
+    images = [
+        np.asarray(second),
+        lambda x: first.save(x, kind, save_all=True, append_images=[second]),
+    ]
+    with pytest.raises(InputError, match="--first_page"):
+        load(tmp_path, *images)
+    _, data = load(tmp_path, *images, first_page=True)
+    np.testing.assert_allclose(data.train.images[1, ..., 0], RAMP // 4, atol=1e-3)
+
+
+def test_a_thumbnail_or_a_phones_second_frame_makes_no_stack(tmp_path):
+    image = Image.fromarray((RAMP // 4).astype("uint8"))
+    more = {"save_all": True, "append_images": [image.resize((8, 8))]}
+    images = (lambda path, kind=kind: image.save(path, kind, **more) for kind in ("TIFF", "MPO"))
+    assert len(load(tmp_path, *images)[1].train) == 2
+
+
+@pytest.mark.parametrize(("alpha", "background"), [(RAMP // 4, "black"), (0 * RAMP, "none")])
+def test_transparency_that_hides_an_image_stops_the_run(tmp_path, alpha, background):
+    colour = RAMP // 4 if background == "none" else 0 * RAMP + 255
+    images = [np.dstack([colour, alpha]).astype("uint8"), (RAMP.T // 4).astype("uint8")]
+    with pytest.raises(InputError, match=r"0\.png: its transparency.*--background"):
+        load(tmp_path, *images)
+    _, data = load(tmp_path, *images, background=background)
+    np.testing.assert_array_equal(data.train.images[0, ..., 0], RAMP // 4)
+
+
+def test_a_large_jpeg_has_one_digest_at_every_image_size(tmp_path):
+    photo = Image.effect_noise((600, 600), 60)
+    images = [
+        lambda path: photo.save(path, "JPEG"),
+        lambda path: photo.rotate(90).save(path, "JPEG"),
+    ]
+    small, large = (load(tmp_path, *images, image_size=size)[1] for size in (8, 100))
+    assert torch.equal(small.train.digests, large.train.digests)
+    np.testing.assert_array_equal(small.train.images[0], small.reader.read(small.train.paths[0]))
 
 
 def test_decoding_keeps_to_its_budget(tmp_path, monkeypatch):
@@ -196,8 +265,7 @@ def test_running_out_of_memory_in_a_decoder_names_the_file(tmp_path, monkeypatch
 
 def decoded(path):
     with decoding.open_picture(str(path)) as image:
-        image.load()
-        return image.rows(0, image.height).squeeze()
+        return image.load().squeeze()
 
 
 @pytest.mark.parametrize("window", [None, (0, 4095), "image"])
@@ -268,9 +336,10 @@ def test_each_images_own_window_evens_out_depths(tmp_path):
     for name, scale in {"a": 1, "b": 64}.items():
         (tmp_path / name).mkdir()
         save(tmp_path / name / "x.png", (RAMP * scale).astype("uint16"))
-    assert "--window image" in prepare.load_data(DataConfig(data=tmp_path))[1].warnings[0]
+    with pytest.raises(InputError, match="--window image"):
+        prepare.load_data(DataConfig(data=tmp_path))
     config, data = prepare.load_data(DataConfig(data=tmp_path, window="image", in_channels=1))
-    assert config.window == "image" and not data.warnings
+    assert config.window == "image" and not any("grey levels" in x for x in data.warnings)
     np.testing.assert_allclose(data.train.images[..., 0], [RAMP * 255 / 1023] * 2, atol=1e-3)
 
 

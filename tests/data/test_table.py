@@ -34,7 +34,9 @@ def read(root):
     def read(content, **flags):
         path = root / "labels.csv"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_table(path, DataConfig(**flags))
+        source = read_table(path, DataConfig(**flags))
+        source.check()
+        return source
 
     return read
 
@@ -99,18 +101,44 @@ def test_no_row_is_lost_above_the_first_extension(root, top, labels):
 
 
 @pytest.mark.parametrize(
-    ("cells", "warned"),
+    ("cells", "message", "flags", "classes"),
     [
-        (["a", "b", "NA"], "NA. If they mean unknown"),
-        (["a", "a|b", "-1"], "-1. If they mean unknown"),
-        (["a", "b", "b; a"], "b; a. If they list"),
-        (["tench, Tinca tinca", "tench", "b"], None),
+        (["a", "b", "NA"], "row 4: label is 'NA'.*--blank", {"blank": "unknown"}, ["a", "b"]),
+        (["EU", "NA"], "--blank class", {"blank": "class"}, ["EU", "NA"]),
+        (["a", "b", ""], "--blank unknown", {"blank": "unknown"}, ["a", "b"]),
+        (["-1", "0", "1"], "--uncertain class", {"uncertain": "class"}, ["-1", "0", "1"]),
+        (["-1", "1"], "--uncertain", {"uncertain": 0}, ["label"]),
+        (["a", "a|b", "-1"], "--uncertain", {"uncertain": "unknown"}, ["a", "b"]),
+        (["a", "b", "b; a"], '--label_separator ";"', {"label_separator": ";"}, ["a", "b"]),
+        (["a", "b", "a,b"], '--label_separator ","', {"label_separator": ","}, ["a", "b"]),
+        (["a", "b", "['a', 'b']"], "a list", {"label_separator": ","}, ["a", "b"]),
+        (["2 0", "2", "0"], '"space"', {"label_separator": " "}, ["0", "2"]),
+        (["a b", "b c", "c a"], '"space"', {"label_separator": "space"}, ["a", "b", "c"]),
+        (["a;b", "c"], "separator none", {"label_separator": "none"}, ["a;b", "c"]),
+        (["[1, 1]", "[0, 1]"], "multi-hot", {"label_separator": "none"}, ["[1, 1]", "[0, 1]"]),
+        (["0 1 1", "1 0 0"], "multi-hot", {"label_separator": "none"}, ["0 1 1", "1 0 0"]),
     ],
 )
-def test_a_doubtful_label_is_named(read, cells, warned):
-    rows = "".join(f'{n}.png,"{cell}"\n' for n, cell in enumerate(cells))
-    warnings = read("file,label\n" + rows).warnings
-    assert [warned in warning for warning in warnings] == ([True] if warned else [])
+def test_a_doubtful_label_stops_until_a_flag_settles_it(read, cells, message, flags, classes):
+    content = table("file,label", *(f'"{cell}"' for cell in cells))
+    with pytest.raises(InputError, match=message):
+        read(content)
+    assert read(content, **flags).classes == classes
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["tench, Tinca tinca", "tench", "b"],
+        ["grey cat", "grey dog", "black cat", "black dog"],
+        ["cancer", "not cancer"],
+        ["T-shirt/top", "Ankle boot", "Shirt"],
+        ["HER2+", "HER2-", "ER+"],
+        ["0.5", "1.5", "2.5"],
+    ],
+)
+def test_names_that_share_words_are_classes(read, cells):
+    assert read(table("file,label", *(f'"{cell}"' for cell in cells))).classes == cells
 
 
 def test_a_column_of_lists(read):
@@ -154,11 +182,10 @@ def test_flags_name_what_cannot_be_inferred(read):
         ("file,label\n0.png,a\n1.png,\n", {}, "row 3: label is ''"),
         ("file,weight\n0.png,70.5\n1.png,70.5\n", {}, "cannot tell which columns"),
         ("file,label,split\n0.png,a,train\n1.png,b,tset\n", {}, "row 3: split is 'tset'"),
-        (
-            "file,label,split,p\n0.png,a,train,7\n1.png,b,test,7.0\n",
-            {"group_column": "p"},
-            "row 3: p 7.0 is in the test split, and on row 2 in the train split",
-        ),
+        ("x,a\n1,b\n2,a\n3,a\n", {}, "lacks a header"),
+        ("a/,0\nb/,1\n", {}, "lacks a header"),
+        ("file,label,patient\n0.png,a,7\n1.png,b,\n", {}, "row 3: patient is ''"),
+        ("file,Mass,Edema,train\n0.png,1,0,1\n1.png,0,1,0\n", {}, "--split_column"),
         ("", {}, "names no image file"),
     ],
 )
@@ -187,12 +214,32 @@ def test_a_group_stays_in_one_split(root):
     held_out = set()
     for seed in range(5):
         flags = {"data": root / "groups.csv", "valid_size": 10, "seed": seed}
-        _, data = load_data(DataConfig(**flags, group_column="patient"))
+        _, data = load_data(DataConfig(**flags))
         train, valid = ({patients[n] for n in numbers(x)} for x in (data.train, data.valid))
         assert not train & valid and 7 <= len(data.valid) <= 13 and len(data.train) >= 27
         held_out.add(frozenset(valid))
     assert len(held_out) > 2
-    assert '--group_column "patient"' in load_data(DataConfig(**flags))[1].warnings[0]
+    assert any("12 groups from column patient" in note for note in data.notes)
+    assert not load_data(DataConfig(**flags, group_column="none"))[1].groups
+
+
+@pytest.mark.parametrize(
+    ("name", "cell", "grouped"),
+    [
+        *((name, "{}", True) for name in ("Patient ID", "MRN", "subject_id", "anon_patient_no")),
+        *((name, "HAM_{}", True) for name in ("lesion_id", "case", "StudyInstanceUID", "PID")),
+        *((name, "{}", False) for name in ("Patient Age", "site", "pT")),
+    ],
+)
+def test_which_columns_name_patients(read, name, cell, grouped):
+    source = read(table(f"file,label,{name}", *(f"a,{cell.format(n // 2)}" for n in range(20))))
+    assert len(set(source.groups.values())) == 10 * grouped
+
+
+def test_a_patient_goes_before_a_lesion_and_a_finding_is_neither(read):
+    rows = (f"{n},{n // 4},{n % 2},{n // 2 % 2}" for n in range(8))
+    source = read(table("file,lesion_id,patient_id,lesion,person", *rows))
+    assert (source.classes, len(set(source.groups.values()))) == (["lesion", "person"], 2)
 
 
 def test_a_finding_that_no_list_names_is_absent(read):
@@ -202,28 +249,20 @@ def test_a_finding_that_no_list_names_is_absent(read):
 
 
 @pytest.mark.parametrize(
-    ("name", "fate"), [("train", "learnt as a finding"), ("is_valid", "not used")]
+    ("names", "cells", "splits"),
+    [
+        ("is_test", ["0", "1"], ["train", "test"]),
+        ("Is Valid", ["False", "True"], ["train", "valid"]),
+        ("is_train", ["yes", "no"], ["train", "test"]),
+        ("holdout", ["", "x"], ["train", "test"]),
+        ("is_train,is_val,is_test", ["1,0,0", "0,1,0", "0,0,1"], ["train", "valid", "test"]),
+    ],
 )
-def test_a_split_of_ones_and_zeros_is_said(read, name, fate):
-    (warning,) = read(f"file,Mass,Edema,{name}\nscans/0.png,1,0,1\nscans/1.png,0,1,0\n").warnings
-    assert f"{name} looks like a split, but is {fate}" in warning
-
-
-def test_a_class_with_no_training_rows_is_said(read):
-    source = read("file,label,split\nscans/0.png,a,train\nscans/1.png,b,test\n")
-    assert "no train images of b" in source.notes
-
-
-def test_images_that_lose_most_of_themselves_are_named(tmp_path):
-    ramp = np.arange(64).reshape(8, 8)
-    for name, top in (("wide", 65535), ("narrow", 4095)):
-        Image.fromarray((ramp * top // 63).astype(np.uint16)).save(tmp_path / f"{name}.png")
-    page = Image.new("L", (8, 8))
-    page.save(tmp_path / "stack.tif", save_all=True, append_images=[page])
-    (tmp_path / "t.csv").write_text("file,label\nwide.png,a\nnarrow.png,b\nstack.tif,a\n")
-    pages, levels = load_data(DataConfig(data=str(tmp_path / "t.csv")))[1].warnings
-    assert "first page" in pages and pages.endswith("stack.tif")
-    assert "few grey levels" in levels and levels.endswith("narrow.png") and "wide" not in levels
+def test_a_yes_no_column_may_be_the_split(read, root, names, cells, splits):
+    source = read(table(f"file,Mass,Edema,{names}", *(f"1,0,{cell}" for cell in cells)))
+    expected = {split: [str(root / f"scans/{n}.png")] for n, split in enumerate(splits)}
+    assert {name: x.paths for name, x in source.splits.items()} == expected
+    assert source.classes == ["Mass", "Edema"]
 
 
 def test_a_signed_tiff_of_8_bits_keeps_its_order(tmp_path):
@@ -250,19 +289,24 @@ def test_a_gzipped_table(root, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("flags", "labels", "warned"),
+    ("flags", "labels"),
     [
-        ({}, [[1, -1], [-1, 0], [-1, -1]], ["--blank 0"]),
-        ({"blank": "unknown"}, [[1, -1], [-1, 0], [-1, -1]], []),
-        ({"blank": 0}, [[1, 0], [-1, 0], [0, 0]], []),
-        ({"blank": 0, "uncertain": 1}, [[1, 0], [1, 0], [0, 0]], []),
-        ({"blank": 1, "uncertain": 0}, [[1, 1], [0, 0], [1, 1]], []),
+        ({"blank": "unknown", "uncertain": "unknown"}, [[1, -1], [-1, 0], [-1, -1]]),
+        ({"blank": 0, "uncertain": "unknown"}, [[1, 0], [-1, 0], [0, 0]]),
+        ({"blank": 0, "uncertain": 1}, [[1, 0], [1, 0], [0, 0]]),
+        ({"blank": 1, "uncertain": 0}, [[1, 1], [0, 0], [1, 1]]),
     ],
 )
-def test_blank_and_uncertain_cells(read, flags, labels, warned):
-    source = read(table("file,a,b", "1.0,", "-1.0,0.0", ",NaN"), **flags)
-    assert source.train.labels.tolist() == labels
-    assert re.findall("--blank 0", "".join(source.warnings)) == warned
+def test_blank_and_uncertain_cells(read, flags, labels):
+    content = table("file,a,b", "1.0,", "-1.0,0.0", ",NaN")
+    with pytest.raises(InputError, match=r"(?s)in a, b\..*--blank 0.* in a\..*--uncertain 0"):
+        read(content)
+    assert read(content, **flags).train.labels.tolist() == labels
+
+
+def test_a_tick_is_a_one(read):
+    source = read(table("file,a,b", "x,1", ",0", "X,0"), blank=0)
+    assert source.train.labels.tolist() == [[1, 1], [0, 0], [1, 0]]
 
 
 @pytest.mark.parametrize(
@@ -274,7 +318,8 @@ def test_blank_and_uncertain_cells(read, flags, labels, warned):
         (["yes", "no"], ["no", "yes"], [1, 0]),
         (["1.0", "1", "0"], ["0", "1"], [1, 1, 0]),
         (["401.1", "250.00", "250.0"], ["250.0", "250.00", "401.1"], [2, 1, 0]),
-        (["grey\xa0cat", "grey  cat", "dog"], ["grey cat", "dog"], [0, 0, 1]),
+        (["grey\xa0cat", "grey cat", "dog"], ["grey cat", "dog"], [0, 0, 1]),
+        (["1.0", "0.0"], ["0.0", "1.0"], [1, 0]),
         (
             ["\"['a, b', ' c']\"", "[]", "['c']", ""],
             ["a, b", "c"],
@@ -293,19 +338,26 @@ def test_a_note_in_an_unnamed_column(read):
 
 
 @pytest.mark.parametrize(
-    ("header", "cell", "flags", "warned"),
+    ("header", "cell", "flags", "message"),
     [
-        ("dx,a,b", lambda n: f"{'xyz'[n % 3]},{n % 2},0", {}, "not the classes in dx"),
-        ("label,a", lambda n: f"x,{n % 2 if n != 3 else '?'}", {}, "a is not used.*row 5 has"),
+        ("kind,a,b", lambda n: f"{'xyz'[n % 3]},{n % 2},0", {}, 'columns "kind" or .* "a,b"'),
+        ("weight,site", lambda n: f"{n + 0.5},{'xy'[n % 2]}", {}, "--label_columns"),
+        ("grade,a,b", lambda n: f"{n % 5},{n % 2},0", {}, "--label_columns"),
+        ("label,a", lambda n: f"x,{n % 2 if n != 3 else '?'}", {}, "--label_columns"),
+        ("a,b", lambda n: f"{n % 2},{n % 2 if n != 3 else '?'}", {}, "row 5: b is '.'"),
+        ("label,diagnosis", lambda n: "x,y", {}, "--label_columns"),
         ("months", lambda n: 7 * n % 190, {"label_columns": "months"}, "like measurements"),
-        ("age", lambda n: n % 12, {"label_columns": "age"}, "like measurements"),
-        ("label", lambda n: n % 12, {}, None),
-        ("label", lambda n: ("250.0", "250.00")[n % 2], {}, "separate classes: 250.0, 250.00"),
+        ("age", lambda n: 30 + n % 12, {"label_columns": "age"}, "like measurements"),
+        ("target", lambda n: 0.1 + n % 6, {}, "like measurements"),
     ],
 )
-def test_a_doubtful_reading_is_warned_of(read, header, cell, flags, warned):
-    warnings = read(table(f"file,{header}", *map(cell, range(40))), **flags).warnings
-    assert [bool(re.search(warned, text)) for text in warnings] == ([True] if warned else [])
+def test_a_doubtful_reading_stops(read, header, cell, flags, message):
+    with pytest.raises(InputError, match=message):
+        read(table(f"file,{header}", *map(cell, range(40))), **flags)
+
+
+def test_many_numbered_classes_are_no_measurements(read):
+    assert len(read(table("file,label", *(n % 12 * 3 for n in range(40)))).classes) == 12
 
 
 @pytest.mark.parametrize(
@@ -318,14 +370,18 @@ def test_a_doubtful_reading_is_warned_of(read, header, cell, flags, warned):
 )
 def test_rows_that_name_one_file_are_one_image(read, header, rows, classes, labels):
     lines = map("{},{}".format, ["file", "0.png", "1.png", "scans/0.png"], [header, *rows])
-    source = read("\n".join(lines))
+    content, differ = "\n".join(lines), rows[0] != rows[2]
+    if differ:
+        with pytest.raises(InputError, match=r"rows 2, 4.*--merge_rows"):
+            read(content)
+    source = read(content, merge_rows=differ, blank="unknown" if "," in header else None)
     assert (source.classes, source.train.labels.tolist()) == (classes, labels)
 
 
 def test_an_image_with_rows_in_two_splits_is_held_out(read):
     source = read("file,label,split\n0.png,a,train\n1.png,b,train\n0.png,a,test\n")
     assert (source.train.labels.tolist(), source.test.labels.tolist()) == ([1], [0])
-    assert "rows in two splits" in source.warnings[0]
+    assert "1 images have rows in two splits, and are held out" in source.notes
 
 
 def write_patients(root, count):
@@ -348,12 +404,10 @@ def test_finding_namesakes_takes_work_in_proportion_to_the_rows(tmp_path, monkey
 def test_patients_in_the_paths(tmp_path):
     rows = [f"{path},{'ab'[n % 2]}" for n, path in enumerate(write_patients(tmp_path, 6))]
     (tmp_path / "t.csv").write_text("\n".join(["Path,label", *rows]))
-    (warning,) = open_source(DataConfig(data=tmp_path / "t.csv"))[1].warnings
-    pattern = re.search('--group_pattern "(.*)"', warning)[1]
-    _, data = load_data(DataConfig(data=tmp_path / "t.csv", group_pattern=pattern, valid_size=7))
+    _, data = load_data(DataConfig(data=tmp_path / "t.csv", valid_size=7))
     assert len(data.valid) == 8 and len({n // 4 for n in numbers(data.valid)}) == 2
     with pytest.raises(InputError, match="matches nothing in files/p1000"):
-        open_source(DataConfig(data=tmp_path / "t.csv", group_pattern="patient"))
+        load_data(DataConfig(data=tmp_path / "t.csv", group_pattern="patient"))
 
 
 def test_a_row_may_name_a_studys_folder(tmp_path):
@@ -363,23 +417,17 @@ def test_a_row_may_name_a_studys_folder(tmp_path):
     source = read_table(tmp_path / "t.csv", DataConfig())
     assert source.train.paths == [str(tmp_path / path) for path in paths]
     assert source.train.labels[:, 0].tolist() == [0, 0, 1, 1] * 3
-    assert len(set(source.groups.values())) == 6 and "subject_id" in source.warnings[0]
+    assert len(set(source.groups.values())) == 3
+    by_study = read_table(tmp_path / "t.csv", DataConfig(group_column="none")).groups
+    assert len(set(by_study.values())) == 6
     before = load_data(DataConfig(data=tmp_path / "t.csv"))[1].fingerprint
     moved = tmp_path.rename(tmp_path.with_name(tmp_path.name + "-moved"))
     assert load_data(DataConfig(data=moved / "t.csv"))[1].fingerprint == before
 
 
-def test_a_patient_with_one_study_of_several_images_does_not_repeat(tmp_path):
-    write_patients(tmp_path, 3)
-    rows = [f"{1000 + n},{5000 + 2 * n},{n % 2},1" for n in range(3)]
-    (tmp_path / "t.csv").write_text("\n".join(["subject_id,study_id,Mass,Edema", *rows]))
-    source = read_table(tmp_path / "t.csv", DataConfig(image_column="study_id"))
-    assert len(source.train) == 6 and not source.warnings
-
-
 def test_a_group_by_its_spelling(read):
-    source = read(table("file,label,p", "a,100", "a,1.00E+02", "a,N/A"), group_column="p")
-    assert list(source.groups.values()) == ["100", "100", "n/a"] and "N/A" in source.warnings[0]
+    source = read(table("file,label,p", "a,100", "a,1.00E+02", "a,0100", "a,N/A"), group_column="p")
+    assert list(source.groups.values()) == ["100"] * 3
 
 
 def test_skip_missing_counts_what_it_leaves_out(tmp_path):
@@ -399,8 +447,9 @@ def test_skip_missing_counts_what_it_leaves_out(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("split", ["test", "valid"])
 @pytest.mark.parametrize("kind", ["table", "list", "folder"])
-def test_test_data_is_matched_by_name_and_never_trained_on(root, tmp_path, kind):
+def test_other_data_is_matched_by_name_and_never_trained_on(root, tmp_path, kind, split):
     (root / "own.csv").write_text(table("file,label", *"ababab"))
     other = root / "other.txt"
     other.write_text("4.png\n5.png\n" if kind == "list" else "file,label\n5.png,B\n4.png,A\n")
@@ -409,12 +458,27 @@ def test_test_data_is_matched_by_name_and_never_trained_on(root, tmp_path, kind)
         for name, value in {"A": 4, "B": 5}.items():
             (other / name).mkdir()
             Image.new("L", (4, 4), value).save(other / name / "x.png")
-    _, data = load_data(DataConfig(data=root / "own.csv", test_data=other))
-    assert (data.test.images[:, 0, 0, 0].tolist(), data.test.labels.tolist()) == ([4, 5], [0, 1])
-    if kind == "folder":  # copies
-        assert "in two splits" in data.warnings[0]
-    else:
-        assert numbers(data.train) == {0, 1, 2, 3}
+    _, data = load_data(DataConfig(data=root / "own.csv", **{f"{split}_data": other}))
+    held = data.splits[split]
+    assert (held.images[:, 0, 0, 0].tolist(), held.labels.tolist()) == ([4, 5], [0, 1])
+    assert numbers(data.train) == {0, 1, 2, 3} and any("left out 2" in x for x in data.notes)
+
+
+def test_namesakes_in_two_folders_need_a_root_for_each_table(tmp_path):
+    for value, name in enumerate(("train/0", "train/1", "other/0", "other/1")):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.new("L", (4, 4), value).save(tmp_path / f"{name}.png")
+    (tmp_path / "a.csv").write_text("id,label\n0,a\n1,b")
+    (tmp_path / "b.csv").write_text("id,label\n0,b\n1,a")
+    flags = {"data": tmp_path / "a.csv"}
+    with pytest.raises(InputError, match="--image_root"):
+        load_data(DataConfig(**flags))
+    assert numbers(load_data(DataConfig(**flags, exclude="other"))[1].train) == {0, 1}
+    flags |= {"image_root": tmp_path / "train", "test_data": tmp_path / "b.csv"}
+    with pytest.raises(InputError, match="--test_image_root"):
+        load_data(DataConfig(**flags))
+    _, data = load_data(DataConfig(**flags, test_image_root=tmp_path / "other"))
+    assert (numbers(data.train), numbers(data.test)) == ({0, 1}, {2, 3})
 
 
 def test_a_listed_test_image_in_a_val_folder_counts_once(tmp_path):
@@ -455,54 +519,58 @@ def test_folds_are_stratified_and_cover_each_group_once(root, findings):
 def test_validation_that_lacks_a_class_is_warned_of(root):
     (root / "t.csv").write_text(table("file,label,split", "a,train", "b,train", "a,val"))
     (warning,) = load_data(DataConfig(data=root / "t.csv"))[1].warnings
-    assert "validation has no images of b" in warning
+    assert "validation split lacks images of b" in warning
 
 
-def table_of(header, cells):
-    return "\n".join([header, *(f"scans/{n}.png,{cell}" for n, cell in enumerate(cells))])
-
-
-def test_groups_shared_with_relative_test_data_are_said(tmp_path, monkeypatch):
+def test_groups_shared_with_relative_test_data_stop_the_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("one/a/p1", "one/b/p2", "two/a/p2", "two/b/p3"):
         (tmp_path / name).parent.mkdir(parents=True)
         Image.new("L", (4, 4)).save(f"{name}.png")
-    source = open_source(DataConfig(data="one", test_data="two", group_pattern=r"p\d"))[1]
-    assert source.warnings == ["these groups are in --data and in --test_data: p2"]
+    with pytest.raises(InputError, match="the training and the test split: p2"):
+        load_data(DataConfig(data="one", test_data="two", group_pattern=r"p\d"))
+
+
+@pytest.mark.parametrize("splits", [("train", "test"), ("train", "val"), ("val", "test")])
+def test_a_patient_in_two_of_the_tables_splits_stops_the_run(root, splits):
+    cells = ["a,1,train", "b,2,train", f"a,007,{splits[0]}", f"b,7.0,{splits[1]}"]
+    (root / "t.csv").write_text(table("file,label,patient,split", *cells))
+    with pytest.raises(InputError, match=r"split: 7\. .*--group_column none"):
+        load_data(DataConfig(data=root / "t.csv"))
 
 
 def test_test_data_without_groups_or_with_other_splits_is_said(root):
-    (root / "one.csv").write_text(table_of("file,patient,label", ["1,a", "2,b", "3,a", "4,b"]))
-    (root / "two.csv").write_text(table_of("file,split,label", ["test,a", "val,b", "train,a"]))
-    config = DataConfig(data=root / "one.csv", test_data=root / "two.csv", group_column="patient")
-    groups, splits = open_source(config)[1].warnings
-    assert "has no groups" in groups and "the other 2 are left out" in splits
+    (root / "one.csv").write_text(table("file,patient,label", "1,a", "2,b", "3,a", "4,b"))
+    (root / "two.csv").write_text("file,split,label\n7.png,test,a\n8.png,val,b\n9.png,train,a")
+    data = load_data(DataConfig(data=root / "one.csv", test_data=root / "two.csv"))[1]
+    assert "test images name no patients" in data.warnings[0]
+    assert any("without the 2 of its other splits" in note for note in data.notes)
 
 
-@pytest.mark.parametrize("cells", [("1", "0"), ("yes", "no"), ("2", "0", "1"), ("2|3", "1")])
-def test_sorting_the_classes_leaves_the_split_as_it_was(root, cells):
-    (root / "t.csv").write_text(table_of("file,label", cells * 12))
-    old, new = (load_data(DataConfig(data=root / "t.csv", reading_version=n))[1] for n in (2, 3))
-    assert old.classes != new.classes
-    assert all(old.splits[x].paths == new.splits[x].paths for x in ("train", "valid"))
+def test_all_problems_are_reported_at_once(root):
+    rows = ["1,train,,1", "1,test,,0", "2,train,1,?"]
+    (root / "broken.png").write_text("no image")
+    content = (
+        table("file,patient,split,a,b", *rows) + "\ngone.png,3,train,,0\nbroken.png,4,train,,0"
+    )
+    (root / "t.csv").write_text(content)
+    signs = ["5 problems", "b is '.'", "--blank", "gone.png", "the test split: 1", "broken.png"]
+    with pytest.raises(InputError, match="(?s)" + ".*".join(signs)):
+        load_data(DataConfig(data=root / "t.csv"))
+    (root / "broken.png").unlink()
 
 
 @pytest.mark.parametrize(
     "cells", [["[1, 0]", "[0, 1]"], ["[1, 0, 0]", "[0, 0, 1]"], ["[1. 0. 0.]", "[0. 1. 0.]"]]
 )
 def test_one_hot_cells_are_classes(read, cells):
-    source = read(table_of("file,label", [f'"{cell}"' for cell in cells]))
+    source = read(table("file,label", *(f'"{cell}"' for cell in cells)))
     assert (source.classes, source.train.labels.tolist(), source.warnings) == (cells, [0, 1], [])
-    mixed = read(table_of("file,label", [f'"{x}"' for x in (*cells, cells[0].replace("0", "1"))]))
-    assert len(mixed.classes) == 3 and "a column of its own" in mixed.warnings[0]
 
 
-def test_a_printed_list_among_classes_is_said(read):
-    (warning,) = read(table_of("file,label", ["a", "a", "b", "\"['a', 'b']\""])).warnings
-    assert "write them as a|b" in warning
-
-
-@pytest.mark.parametrize(("uncertain", "merged"), [(None, -1), (0, 0), (1, 1)])
+@pytest.mark.parametrize(("uncertain", "merged"), [("unknown", -1), (0, 0), (1, 1)])
 def test_an_uncertain_row_outranks_only_an_absent_one(read, uncertain, merged):
     content = "file,a,b,c,d\nscans/0.png,0,-1,-1,0\nscans/0.png,-1,0,1,"
-    assert read(content, uncertain=uncertain).train.labels.tolist() == [[merged, merged, 1, 0]]
+    assert read(content, uncertain=uncertain, merge_rows=True).train.labels.tolist() == [
+        [merged, merged, 1, 0]
+    ]

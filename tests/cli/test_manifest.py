@@ -1,0 +1,103 @@
+import csv
+import io
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from densenet_efficient.training import loop
+
+SMALL = ["train", "--block_config", 1, "--growth_rate", 2, "--n_epochs", 1]
+# A header, each image's cells, and the flags that they need.
+TABLES = {
+    "classes": ("label", ["=1+1", "NA", "007", "a;b"], "--blank class --label_separator none"),
+    "findings": ("-x,Größe", ["1,", ",0", "-1,1", ",", "0,"], "--blank unknown"),
+    "one finding": ("mass", ["1", "0", "", ""], "--blank unknown"),
+    "lists": ("labels", ["a|b", "b", "No Finding"], ""),
+}
+
+
+@pytest.fixture(autouse=True)
+def _no_curves(monkeypatch):
+    monkeypatch.setattr(loop.report, "curves_png", lambda *_: b"")
+
+
+def write_study(kind="classes"):
+    header, cells, flags = TABLES[kind]
+    Path("study/images").mkdir(parents=True)
+    for n in range(40):
+        Image.new("L", (4, 4), n).save(f"study/images/{n:03}.png")
+    rows = (f"{n:03},{n // 2},{int(n >= 32)},{cells[n % len(cells)]}" for n in range(40))
+    Path("study/t.csv").write_text("\n".join([f"id,patient,is_test,{header}", *rows]), "utf-8")
+    return ["--data", "study/t.csv", *flags.split()]
+
+
+def read(path):
+    rows = csv.DictReader(io.StringIO(Path(path).read_text("utf-8-sig")))
+    return sorted(rows, key=lambda row: row["file"])
+
+
+@pytest.mark.parametrize("kind", TABLES)
+def test_a_manifest_is_a_table_that_repeats_the_run_with_no_flag(cli, kind):
+    out = cli("train", *write_study(kind), "--dry_run", "--save", "dry").out
+    assert "8 test" in out and {x.name for x in Path("dry").iterdir()} <= {".lock", "manifest.csv"}
+    rows = read("dry/manifest.csv")
+    assert [(row["id"], row["group"]) for row in rows] == [
+        (f"{n:03}", str(n // 2)) for n in range(40)
+    ]
+    shutil.copy("dry/manifest.csv", "copy.csv")
+    cli(*SMALL, "--data", "copy.csv", "--seed", 9, "--save", "dry")
+    assert read("dry/manifest.csv") == rows
+    cli("train", "--resume", "--save", "dry", "--n_epochs", 2)
+
+
+def test_resume_and_evaluate_need_no_table_and_follow_moved_images(cli, run_at):
+    flags = write_study()
+    cli(*SMALL, *flags, "--n_epochs", 2, "--lr", 1e-3, "--schedule", "cosine", "--save", "whole")
+    shutil.copytree("whole", "run")
+    Path("run/checkpoint-previous.pt").replace("run/checkpoint.pt")
+    Path("study/t.csv").write_text("no longer a table")
+    Path("study").rename("moved")
+    assert "no longer in" in cli("evaluate", "run", status=2).err
+    cli("train", "--resume", "--save", "run", "--data", "moved/t.csv")
+    run_at("run").assert_identical(run_at("whole"))
+    Path("moved/t.csv").unlink()
+    cli("evaluate", "run", "--predictions", "p.csv")
+    found = [(row["id"], row["label"]) for row in read("p.csv")]
+    assert found == [(f"{n:03}", ("'=1+1", "NA", "007", "a;b")[n % 4]) for n in range(32, 40)]
+    cli("train", "--resume", "--save", "run", "--n_epochs", 3)
+
+
+def test_an_edited_manifest_is_neither_resumed_nor_lost(cli):
+    cli(*SMALL, *write_study(), "--save", "run")
+    edited = Path("run/manifest.csv").read_bytes().replace(b'"train"', b'"test"', 1)
+    Path("run/manifest.csv").write_bytes(edited)
+    assert "has been edited" in cli("train", "--resume", "--save", "run", status=2).err
+    assert Path("run/manifest.csv").read_bytes() == edited
+    assert "left out 1 of 9" in cli("evaluate", "run").err
+
+
+def test_a_users_own_manifest_is_never_replaced(cli):
+    flags = write_study()[2:]
+    table = Path("study/t.csv").rename("study/manifest.csv")
+    before = table.read_bytes()
+    for more in ("--overwrite", "--dry_run"):
+        assert (
+            "rename it"
+            in cli(*SMALL, "--data", table, *flags, "--save", "study", more, status=2).err
+        )
+    assert table.read_bytes() == before
+
+
+def test_a_resume_cannot_change_how_the_data_was_read(cli):
+    cli(*SMALL, *write_study(), "--save", "run")
+    err = cli("train", "--resume", "--save", "run", "--group_column", "none", status=2).err
+    assert "group_column None, not none" in err
+    assert json.loads(Path("run/model.json").read_text())["classes"] == TABLES["classes"][1]
+
+
+def test_an_empty_data_key_does_not_train_on_cifar(cli):
+    Path("c.yaml").write_text("data:\nn_epochs: 1\n")
+    assert "data is empty" in cli("train", "--config", "c.yaml", status=2).err
