@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import Counter
 from collections.abc import Container
 from dataclasses import replace
 
@@ -29,11 +28,12 @@ def check_masks(source: Source) -> None:
     globs: dict[str, list[str]] = {}
     # A class may be called mask, but hardly one beside a class called images.
     classes = () if {"images", "imgs"} & {x.lower() for x in source.classes} else source.classes
-    above = Counter(map(os.path.dirname, folders))
+    others = [x for x in folders if not _MASK_FOLDER.fullmatch(os.path.basename(x))]
+    beside_images = {*others, *map(os.path.dirname, others)}
     for folder, names in folders.items():
         parent, own = os.path.split(folder)
-        has_neighbours = parent in folders or above[parent] > 1
-        if _MASK_FOLDER.fullmatch(own) and own not in classes and has_neighbours:
+        is_class = own in classes or (source.ids and own.lower().endswith("mask"))
+        if _MASK_FOLDER.fullmatch(own) and parent in beside_images and not is_class:
             globs.setdefault(own, []).append(folder)
         for stem, name in names.items():
             if (word := _MASK_NAME.search(stem)) and _MASK_NAME.sub("", stem) in names:

@@ -124,9 +124,10 @@ def _check_subfolders(
     sharing = {top for name in shared for top in inner[name]}
     if len(shared) > 1 and 2 * len(sharing) > len(tops) and not set(tops) <= set(layout.known):
         below_flag, above_flag = (
-            '--label_pattern "(?:^|/)({})/"'.format("|".join(map(re.escape, names[:12])))
-            + " (add the rest)" * (len(names) > 12)
-            for names in (shared, tops)
+            '--label_pattern "(?:^|/)({})/"'.format("|".join(map(re.escape, names)))
+            if len(names) <= 12
+            else f'--label_pattern "([^/]+){"/[^/]+" * levels_up}$"'
+            for names, levels_up in ((shared, 1), (tops, 2))
         )
         source.problems.append(
             f"the folders {some(tops)} hold the same subfolders ({some(shared)}), so either may be "

@@ -120,6 +120,10 @@ class Labels:
                 advice = f'If it is one, add --label_separator "{separator}"; {_AS_WRITTEN}'
                 self.sheet.fault(column, listed, f", which looks like a list of labels. {advice}")
                 return "none"
+        keys = set(map(class_key, cells))
+        for cell in [x for x in cells if class_key(x) != class_key(x.strip(".,:*'\"")) in keys][:1]:
+            advice = f"Correct it; {_AS_WRITTEN}"
+            self.sheet.fault(column, cell, f", which is another class but for a mark. {advice}")
         # Classes have several images each. Numbered ones are few, or their column is called so.
         numbered = column.mostly(_NUMBER.fullmatch)
         counted = LABEL_NAMES.search(column.key) and not column.key.startswith("target")

@@ -11,6 +11,7 @@ import torch
 
 from .._text import as_cell, from_cell
 from ..errors import reading
+from .columns import is_finding
 from .config import DataConfig
 from .examples import SPLITS, UNKNOWN, Examples, Source
 from .sheet import Column, Sheet
@@ -76,7 +77,8 @@ def as_table(sheet: Sheet, config: DataConfig) -> tuple[DataConfig, list[str]]:
         sheet.columns[at] = Column(from_cell(column.name), [plain[x] for x in column.cells])
     sheet.index_columns()
     sheet.used.update(sheet.columns[2:5])
-    labels = sheet.columns[len(_HEADER) :]
+    first, *rest = sheet.columns[len(_HEADER) :]  # the user may have added notes
+    labels = [first] if first.name == "label" else [first, *filter(is_finding, rest)]
     keys: dict[str, Any] = {
         "image_column": "file",
         "split_column": "split",

@@ -47,7 +47,10 @@ def test_a_manifest_is_a_table_that_repeats_the_run_with_no_flag(cli, kind):
     assert [(row["id"], row["group"]) for row in rows] == [
         (f"{n:03}", str(n // 2)) for n in range(40)
     ]
-    shutil.copy("dry/manifest.csv", "copy.csv")
+    header, *lines = Path("dry/manifest.csv").read_text("utf-8-sig").splitlines()
+    Path("copy.csv").write_text(
+        "\n".join([f"{header},note", *(f"{x},seen" for x in lines)]), "utf-8"
+    )
     cli(*SMALL, "--data", "copy.csv", "--seed", 9, "--save", "dry")
     assert read("dry/manifest.csv") == rows
     cli("train", "--resume", "--save", "dry", "--n_epochs", 2)

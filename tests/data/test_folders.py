@@ -159,6 +159,14 @@ def test_shared_subfolders_stop_with_a_pattern_that_reads_them(tmp_path, pattern
     assert sorted(names(data, data.train)) == ["ill"] * 3 + ["well"] * 3
 
 
+def test_the_patterns_for_many_folders_go_by_depth(tmp_path):
+    write(tmp_path, *(f"train/a{m}/b{n}/x.png" for m in range(13) for n in range(14)))
+    with pytest.raises(InputError) as caught:
+        load(tmp_path)
+    patterns = re.findall('--label_pattern "(.*?)"', str(caught.value))
+    assert [len(load(tmp_path, label_pattern=x)[1].classes) for x in patterns] == [14, 13]
+
+
 def test_a_pattern_finds_the_class_in_a_files_name(tmp_path):
     write(tmp_path, "train/cat.1.png", "train/dog.1.png", "test/1.png")
     with pytest.raises(InputError, match=r"matches nothing in test/1\.png.*--exclude"):
@@ -188,6 +196,8 @@ def test_a_class_may_be_called_mask_or_person1(tmp_path):
     write(tmp_path, "mask/mask_1.png", "no_mask/1.png", "person1/1.png", "person2/1.png")
     _, data = load(tmp_path)
     assert len(data.train) == 4 and not data.groups
+    (tmp_path / "t.csv").write_text("file,label\nmask/mask_1.png,1\nperson1/1.png,0")
+    assert len(load(tmp_path / "t.csv")[1].train) == 2
 
 
 @pytest.mark.parametrize(
