@@ -11,6 +11,7 @@ from .. import _torch
 from ..exact.context import FunctionContext, needs_plain_backward, no_autocast
 from ..exact.layout import empty_in_format
 from ..exact.rebuild import plain_backward, plain_norm
+from ..exact.wanted import wanted_gradients
 from ..kernels import accelerator
 from ..kernels.interface import Filter, in_memory, sum_dtype
 from ..kernels.selection import triton_is_default
@@ -85,7 +86,7 @@ class _Block(torch.autograd.Function):
     @staticmethod
     def backward(ctx: FunctionContext, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         anchor, *kept = ctx.saved_tensors
-        tensors, saved, needed = kept[: ctx.count], kept[ctx.count :], ctx.needs_input_grad[2:]
+        tensors, saved, needed = kept[: ctx.count], kept[ctx.count :], wanted_gradients(ctx)[2:]
         peers = ctx.spec.peers
         if not ctx.spec.copies_weights:
             saving.check_unchanged([tensors[place] for place in ctx.compared], ctx.checksums)
@@ -98,11 +99,13 @@ class _Block(torch.autograd.Function):
             tensors = saving.replaced(tensors, joined)
             plain = functools.partial(_plain_block, ctx.spec, x)
             return None, None, *plain_backward(plain, [anchor, *tensors], needed, grad)
-        size, wanted = list(anchor.shape), list(needed[1:])
+        spec, size, wanted = ctx.spec, list(anchor.shape), needed[1:]
+        if spec.stem is not None:
+            spec = spec._replace(stem=spec.stem._replace(input_grad=needed[0]))
         if torch.compiler.is_compiling():
-            grads = iter(_backward_operator(to_text(ctx.spec), size, grad, tensors, saved, wanted))
+            grads = iter(_backward_operator(to_text(spec), size, grad, tensors, saved, wanted))
         else:
-            grads = iter(_backward(ctx.spec, size, grad, tensors, saved, wanted))
+            grads = iter(_backward(spec, size, grad, tensors, saved, wanted))
         if peers is not None and peers.idle:
             grads = map(torch.zeros_like, grads)
         incoming = next(grads)

@@ -79,7 +79,7 @@ class Stem(NamedTuple):
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
-    input_grad: bool  # whether backward must give the input's gradient, which images seldom need
+    input_grad: bool = False  # whether backward must give it, which images seldom need
 
     @property
     def arguments(self) -> tuple[list[int], list[int], list[int], bool, list[int], int]:

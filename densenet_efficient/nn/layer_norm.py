@@ -19,6 +19,7 @@ from ..exact.context import (
     operators_observed,
 )
 from ..exact.rebuild import plain_backward
+from ..exact.wanted import wanted_gradients
 from ..kernels.interface import dense, sum_dtype
 from ..kernels.layer_norm import Second
 from ..kernels.selection import layer_backend, layer_kernels
@@ -168,7 +169,7 @@ class _LayerNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: FunctionContext, grad: Tensor) -> tuple[Tensor | None, ...]:
-        spec, needed = ctx.spec, ctx.needs_input_grad[1:]
+        spec, needed = ctx.spec, wanted_gradients(ctx)[1:]
         x, weight, bias, mean, scale = ctx.saved_tensors
         grad = grad.movedim(1, -1) if spec.channels_first else grad
         with torch.no_grad():
@@ -199,7 +200,7 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: FunctionContext, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        spec, needed = ctx.spec, ctx.needs_input_grad[2:]
+        spec, needed = ctx.spec, wanted_gradients(ctx)[2:]
         grad, x, weight = ctx.saved_tensors
         width, real = math.prod(spec.shape), sum_dtype(x.dtype)
         u, v, s = incoming

@@ -17,6 +17,7 @@ from ..exact.context import (
     operators_observed,
 )
 from ..exact.rebuild import plain_backward
+from ..exact.wanted import wanted_gradients
 from ..kernels.interface import dense
 from ..kernels.lstm import Recurrence, Trace, advance, split_affine
 from ..kernels.selection import BACKENDS, layer_backend, layer_kernels
@@ -225,7 +226,7 @@ class _Layer(torch.autograd.Function):
     def backward(ctx: FunctionContext, *grads: Tensor) -> tuple[Tensor | None, ...]:
         plain = any(map(needs_plain_backward, grads)) or operators_observed()
         kernel = None if plain else _backward
-        return None, None, None, *_gradients(ctx, grads, ctx.needs_input_grad[3:], kernel)
+        return None, None, None, *_gradients(ctx, grads, wanted_gradients(ctx)[3:], kernel)
 
 
 # To the compiler the layer is one operator each way, so the graph does not grow with the sequence.

@@ -1,0 +1,32 @@
+"""Which gradients the backward pass under way will use."""
+
+import torch
+
+from .. import _torch
+from .context import FunctionContext
+
+_will_execute = _torch._probe("torch._C", "_will_engine_execute_node")
+_FIRST = 8  # if a pass uses this many inputs' gradients in a row, it is taken to use them all
+
+
+def wanted_gradients(ctx: FunctionContext) -> list[bool]:
+    """`ctx.needs_input_grad`, without gradients that this pass would discard.
+
+    `autograd.grad(loss, x)` and `backward(inputs=...)` ask for only some. torch's own operators
+    skip the rest, but a Function is told only which of its inputs require gradients.
+    """
+    needed = list(ctx.needs_input_grad)
+    if torch.compiler.is_compiling():
+        return needed
+    nodes = [node for node, _ in ctx.next_functions if node is not None]
+    if all(map(_is_used, nodes[:_FIRST])) and len(nodes) > _FIRST:
+        return needed
+    used = map(_is_used, nodes)
+    return [need and next(used) for need in needed]
+
+
+def _is_used(node: object) -> bool:
+    try:
+        return _will_execute(node)
+    except RuntimeError:  # which is slow, and comes for each leaf that `autograd.grad` asks for
+        return True
