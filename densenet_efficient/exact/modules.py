@@ -13,7 +13,7 @@ from ..kernels.activations import KINDS
 CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 # The libraries whose modules are known, and all the methods that calling one of those runs.
 # `interop/library.py` adds to both.
-LIBRARIES = ["torch.nn.", "densenet_efficient."]
+LIBRARIES = ["torch.nn.", "densenet_efficient.", "peft.tuners.lora.layer"]
 METHODS = ["forward", "__call__", "_check_size", *_torch.MODULE_METHODS]
 
 _verdicts: dict[type, tuple[list[object], bool]] = {}
@@ -63,8 +63,12 @@ def _runs_a_patch(kind: type[nn.Module]) -> bool:
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether it has a hook, or a method replaced on it or on its class."""
+    return _torch.has_own_hooks(module) or has_replaced_code(module)
+
+
+def has_replaced_code(module: nn.Module) -> bool:
     own = module.__dict__
-    if _torch.has_own_hooks(module) or _runs_a_patch(type(module)):
+    if _runs_a_patch(type(module)):
         return True
     if torch.compiler.is_compiling():
         return any(name in own for name in METHODS)

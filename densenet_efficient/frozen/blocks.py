@@ -13,6 +13,7 @@ from ..kernels.native.frozen import Stage, pack
 from ..recompute.snapshot import Snapshot
 from ..routes.choose import RoutedBlock
 from ..routes.plan import Routed
+from ..routes.read import Reader
 from ..routes.records import Layers
 from ..routes.sketch import sketch
 from ..routes.unknown import UnknownBlock
@@ -27,8 +28,13 @@ def read_block(block: RoutedBlock | UnknownBlock) -> Reading | str:
     if not block._only_routes() or patched_function([block]):
         return "it has a hook, or code that it runs has been replaced"
     if isinstance(block, RoutedBlock):
-        return _read(block, lambda takes: takes.reader().layers(block))
+        return _read(block, lambda takes: _read_known(block, takes.reader()))
     return _read_copy(block, block._forward_plain)
+
+
+def _read_known(block: RoutedBlock, reader: Reader) -> Layers | str:
+    layers = reader.layers(block)
+    return layers if isinstance(layers, str) else reader.with_computed_weights(layers)
 
 
 def read_layers(layers: Sequence[nn.Module]) -> Reading | str:

@@ -21,7 +21,7 @@ from ..kernels.selection import triton_is_default
 from . import sync_norm
 from .forcing import forced_route, restore_forced_choices
 from .layerwise import layers_that_run_plain, run_layerwise, what_runs_again
-from .plan import Plan, Routed, fused_plan, recipes_plan, run_plan
+from .plan import Plan, Routed, fused_plan, recipes_plan, run_plan, warn_of_feature_extraction
 from .read import Reader
 from .subclasses import bare, for_subclass
 
@@ -74,7 +74,7 @@ class RoutedBlock(Routed):
             pooling = reader.pooling(following, layers.channels)
             if group is not None and pooling and pooling.step.norm.eps != layers.steps[0].norm.eps:
                 pooling = None
-            return fused_plan(x, layers, pooling, self.recompute_bottleneck)
+            return fused_plan(x, layers, pooling, self.recompute_bottleneck, reader)
         recompute, lost = self.recompute_bottleneck, layers_that_run_plain(self)
         if forced == "recipes" or (lost is not None and forced is None):
             plan = recipes_plan(self, layers, "pieces" if recompute else "narrow")
@@ -86,6 +86,9 @@ class RoutedBlock(Routed):
 
 
 def call_block(block: Routed, x: Tensor) -> Tensor:
+    if not isinstance(x, Tensor) and forced_route.value is None and block._wants_saving():
+        leaf = "DenseBlock" if block._dense_base is None else None
+        warn_of_feature_extraction(x, block._dense_label, leaf)
     with restore_forced_choices(block):
         return run_block(block, x, (), why_plain(x, [block]))[0]
 

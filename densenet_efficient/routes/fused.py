@@ -15,6 +15,7 @@ from ..exact.context import autocast_dtype
 from ..exact.layout import empty_in_format, is_channels_last
 from ..exact.running import move_towards, unbiased
 from ..kernels.interface import Stem, sum_dtype
+from .computed import read_conv
 from .records import Conv, Layers, Order, Pooling, Step
 
 
@@ -86,10 +87,13 @@ def _pointwise(conv: nn.Module, x: Tensor) -> Tensor:
     dtype = autocast_dtype(x) or x.dtype
     if not (x.is_cpu and x.dim() == 5 and dtype.itemsize == 2):
         return conv(x)
-    assert isinstance(conv, nn.Conv3d)
-    weight = torch.block_diag(*conv.weight.flatten(1).chunk(conv.groups))
-    out = F.linear(x.movedim(1, -1), weight, conv.bias).movedim(-1, 1)
-    return out if _answers_channels_last(x, conv.weight) else out.contiguous()
+    found = read_conv(conv, (nn.Conv3d,))
+    assert not isinstance(found, str)
+    weight, bias = found.weights()
+    matrix = torch.block_diag(*weight.flatten(1).chunk(found.stock.groups))
+    bias = bias if bias is None else bias.to(dtype)
+    out = F.linear(x.movedim(1, -1), matrix, bias).movedim(-1, 1)
+    return out if _answers_channels_last(x, weight) else out.contiguous()
 
 
 def _places(order: Order, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -16,9 +16,10 @@ from ..exact.context import Fallback
 from ..exact.modules import has_hooks
 from ..kernels.selection import choose_backend
 from ..recompute.recorder import Keep, with_recipes
-from .fallback import Label, Warned, warn_of, warn_of_higher_orders
+from .fallback import Label, Warned, warn_of, warn_of_higher_orders, warn_once
 from .forcing import forced_route
 from .fused import run_fused
+from .read import Reader
 from .records import Layers, Pooling
 
 _ONE_GRAPH = Fallback(
@@ -94,6 +95,14 @@ def label_blocks(model: nn.Module) -> Warned:
     return warned
 
 
+def warn_of_feature_extraction(x: object, label: Label, leaf: str | None = None) -> None:
+    """Warn if torchvision's tracer, which timm uses too, is about to trace through a block."""
+    if isinstance(x, torch.fx.Proxy) and hasattr(x.tracer, "leaf_modules"):
+        leaf = leaf or f'type(model.get_submodule("{label[0]}"))'
+        cure = f'Pass tracer_kwargs={{"leaf_modules": [{leaf}]}}'
+        warn_once(label[1].key, label[0], "create_feature_extractor traces through it", cure)
+
+
 def run_plan(
     plan: Plan, block: Routed, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> Tensor:
@@ -113,13 +122,21 @@ def run_plan(
     return out
 
 
-def fused_plan(x: Tensor, layers: Layers, pooling: Pooling | None, recompute: bool) -> Plan:
+def fused_plan(
+    x: Tensor,
+    layers: Layers,
+    pooling: Pooling | None,
+    recompute: bool,
+    reader: Reader | None = None,
+) -> Plan:
+    """`reader` is the one that read `layers`, if their weights may have to be computed."""
     steps = layers.steps if pooling is None else [*layers.steps, pooling.step]
     backend, why = choose_backend(x.device, x.dtype, {step.activation.kind for step in steps})
     paired = "" if pooling is None else ", run as one with its transition"
 
     def run(x: Tensor, peers: Peers | None = None) -> Tensor:
-        return run_fused(x, layers, pooling, backend, recompute, peers=peers)
+        ready = layers if reader is None else reader.with_computed_weights(layers)
+        return run_fused(x, ready, pooling, backend, recompute, peers=peers)
 
     neighbours = 0 if pooling is None else pooling.modules
     return Plan("fused", backend, f"stock layers{paired}; {why}", run, neighbours)

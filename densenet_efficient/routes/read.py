@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from .. import _torch
 from ..block.peers import ProcessGroup
 from ..exact.context import ORDINARY_TENSORS, autocast_dtype
-from ..exact.layout import conv_geometry, is_channels_last, per_axis
-from ..exact.modules import is_stock
+from ..exact.layout import is_channels_last, per_axis
+from ..exact.modules import is_stock, qualified_name
 from ..kernels.interface import Window, same_padding, takes_filter
+from .computed import Convolution, read_conv
 from .records import BatchNorm, Conv, Layers, Pooling, Step, Unit
 from .registry import read_chain, read_layer, read_norm_act
 
@@ -27,6 +28,10 @@ MAX_POOLS = {3: (nn.MaxPool1d,), 4: (nn.MaxPool2d,), 5: (nn.MaxPool3d,)}
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
 
+def _class_of(module: nn.Module) -> str:
+    return qualified_name(type(module))
+
+
 class Reader:
     """Reads modules for what the operator needs to run them on `x`. A string says why it cannot."""
 
@@ -35,6 +40,7 @@ class Reader:
         self.dimensions, self.dtype, self.device = x.dim(), x.dtype, x.device
         self.ones = (1,) * (x.dim() - 2)
         self.one_value = math.prod([*x.shape[:1], *x.shape[2:]]) == 1
+        self.computed: dict[int, Convolution] = {}  # by the index of a step that has a stand-in
         self.refusal = None  # why nothing can be fused on this input
         if x.dim() not in CONVS:
             self.refusal = f"the input has {x.dim()} dimensions"
@@ -46,19 +52,37 @@ class Reader:
         if self.refusal:
             return self.refusal
         layers: dict[str, list[Step]] = {}
-        norms = []
+        norms: list[int] = []
         for name, layer in _torch.children(block).items():
             units = read_layer(layer)
             if units is None:
-                return f"{name} has a hook or is not a stock layer"
+                return f"{name}, a {_class_of(layer)}, has a hook or is not a stock layer"
             layers[name] = []
             for unit in units:
-                step = self._step(unit)
+                step = self._step(unit, len(norms))
                 if isinstance(step, str):
                     return f"in {name}, {step}"
                 layers[name].append(step)
                 norms.append(id(unit.norm))
         return "layers share a norm" if len(set(norms)) < len(norms) else self.checked(layers)
+
+    def with_computed_weights(self, layers: Layers) -> Layers:
+        """What `layers` read, with real weights for its stand-ins. It may have side effects."""
+        steps = list(layers.steps)
+        for index, conv in self.computed.items():
+            steps[index] = steps[index]._replace(conv=self.computed_conv(conv))
+        return layers._replace(steps=steps)
+
+    def computed_conv(self, conv: Convolution) -> Conv:
+        weight, bias = conv.weights()
+        record = conv.record()._replace(weight=weight, bias=bias)
+        why = self.weights_misfit(record, conv.weight.shape[1])
+        if why or weight.shape != conv.weight.shape:
+            raise RuntimeError(
+                f"the weight that {conv.stock} has computed is not like its parameters: "
+                f'{why or "it has another size"}. Add `with use_route("recipes"):`'
+            )
+        return record
 
     def checked(self, layers: Mapping[str, list[Step]]) -> Layers | str:
         """Check that the kernels can take each named layer's tensors and settings."""
@@ -104,7 +128,8 @@ class Reader:
                 break
         else:
             return None
-        conv: Any = parts[start] if type(parts[start]) in CONVS[self.dimensions] else None
+        found = read_conv(parts[start], CONVS[self.dimensions])
+        conv = None if isinstance(found, str) else found.stock
         count = start + 1 + (conv is not None)
         if len(parts) < count or (chain is not None and len(chain) > count):
             return None
@@ -112,12 +137,11 @@ class Reader:
         if window is None or self._norm_misfit(head[0], channels or self.x.shape[1]):
             return None
         if conv is not None and not (
-            is_stock(conv, CONVS[self.dimensions])
-            and (conv.kernel_size, conv.stride) == (self.ones, self.ones)
-            and not any(conv.padding)
+            (conv.kernel_size, conv.stride) == (self.ones, self.ones) and not any(conv.padding)
         ):
             return None
-        return Pooling(Step(*head), window, conv, count if chain is None else 1)
+        module = None if conv is None else parts[start]
+        return Pooling(Step(*head), window, module, count if chain is None else 1)
 
     def _window(self, pool: Any, maximum: bool) -> Window | None:
         axes = len(self.ones)
@@ -133,21 +157,24 @@ class Reader:
             usual = getattr(pool, "divisor_override", None) is None
         return window if usual and not pool.ceil_mode and window.fits(self.x.shape[2:]) else None
 
-    def _step(self, unit: Unit) -> Step | str:
+    def _step(self, unit: Unit, index: int) -> Step | str:
         parts = read_norm_act(unit.norm, unit.act, self.dimensions, self.group)
         if parts is None:
             kind = "batch norm" if self.group is None else "SyncBatchNorm in training"
-            return f"a norm or activation has a hook or is not a stock {kind} or activation"
-        conv: Any = unit.conv
-        if not is_stock(conv, CONVS[self.dimensions]) or conv.padding_mode != "zeros":
-            return "a convolution has a hook or is not stock with zero padding"
-        weight, bias = (_torch.tensor_attribute(conv, name) for name in ("weight", "bias"))
-        assert weight is not None
-        stride, padding, dilation = conv_geometry(conv)
-        record = Conv(weight, bias, stride, padding, dilation, conv.groups)
+            held = [unit.norm, *unit.norm.children()] if unit.act is None else [unit.norm, unit.act]
+            names = " or ".join(f"a {_class_of(module)}" for module in held)
+            return f"{names} has a hook or is not a stock {kind} or activation"
+        conv = read_conv(unit.conv, CONVS[self.dimensions])
+        if isinstance(conv, str):
+            return conv
+        if conv.stock.padding_mode != "zeros":
+            return f"a {_class_of(unit.conv)} does not pad with zeros"
+        if conv.compute is not None:
+            self.computed[index] = conv
+        record = conv.record()
         dropout: Any = unit.dropout
         if isinstance(dropout, nn.Module) and not is_stock(dropout, DROPOUTS):
-            return "a dropout has a hook or is not stock"
+            return f"a {_class_of(dropout)} has a hook or is not a stock dropout"
         if dropout is None or not (dropout.training and dropout.p > 0):
             return Step(*parts, record)
         return Step(*parts, record, dropout, dropout.p)

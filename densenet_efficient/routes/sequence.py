@@ -8,7 +8,7 @@ from .. import _torch
 from ..exact.modules import is_patched
 from .choose import run_block, why_plain
 from .forcing import forced_route, restore_forced_choices
-from .plan import Plan, Routed, fused_plan
+from .plan import Plan, Routed, fused_plan, warn_of_feature_extraction
 from .read import Reader
 from .records import Layers
 from .stem import stem_plan
@@ -17,10 +17,12 @@ from .subclasses import bare, for_subclass
 
 def run_sequence(sequence: nn.Sequential, x: Tensor) -> Tensor:
     """Run modules in turn, fusing neighbours where no hook could see what passes between them."""
+    runs = getattr(sequence, "_dense_runs", None)
+    if runs is not None:
+        warn_of_feature_extraction(x, runs.label)
     if is_patched(nn.Sequential):
         return nn.Sequential.forward(sequence, x)
     with restore_forced_choices(sequence):
-        runs = getattr(sequence, "_dense_runs", None)
         rest = list(sequence) if runs is None else runs.grouped(sequence, x)
         while rest:
             child, used = rest[0], 1

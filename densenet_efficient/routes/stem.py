@@ -7,16 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _torch
 from ..exact.context import autocast_dtype
-from ..exact.layout import conv_geometry
-from ..exact.modules import is_stock
 from ..kernels import accelerator
 from ..kernels.interface import Stem
+from .computed import read_conv
 from .fused import run_fused
 from .plan import Plan, fused_plan
 from .read import CONVS, Reader
-from .records import Conv, Layers
+from .records import Layers
 
 # Weights for each output channel. Past this the convolution is too dear to run twice.
 MOST_TAPS = 4096
@@ -24,24 +22,21 @@ MOST_TAPS = 4096
 
 def stem_plan(modules: Sequence[nn.Module], x: Tensor) -> Plan | None:
     """A fused plan for the first modules, or None if they are not a stem that can be fused."""
-    module: Any = modules[0]
-    if not is_stock(module, CONVS.get(x.dim(), ())) or not _worth_recomputing(modules, x):
+    found = read_conv(modules[0], CONVS.get(x.dim(), ()))
+    if isinstance(found, str) or not _worth_recomputing(modules, x):
         return None
-    weight, bias = (_torch.tensor_attribute(module, name) for name in ("weight", "bias"))
-    assert weight is not None
-    stride, padding, dilation = axes = conv_geometry(module)
-    conv = Conv(weight, bias, stride, padding, dilation, module.groups)
+    weight, _, stride, padding, dilation, _ = conv = found.record()
+    axes: list[Any] = [stride, padding, dilation]
     if not (
-        (module.padding_mode, conv.groups, weight.dim()) == ("zeros", 1, x.dim())
+        (found.stock.padding_mode, conv.groups, weight.dim()) == ("zeros", 1, x.dim())
         and all(isinstance(axis, tuple) and len(axis) == x.dim() - 2 for axis in axes)
         and min(stride + dilation + tuple(weight.shape)) >= 1
-        and min(padding) >= 0
+        and min(axes[1]) >= 0
         and x.shape[1] < weight.shape[0]
         and math.prod(weight.shape[1:]) <= MOST_TAPS
     ):
         return None
-    input_grad = x.requires_grad and torch.is_grad_enabled()
-    stem = Stem(tuple(weight.shape), stride, padding, dilation, input_grad)
+    stem = Stem(tuple(weight.shape), *axes)
     size = stem.output(x.shape)
     if any(n < 1 for n in size):
         return None
@@ -55,9 +50,10 @@ def stem_plan(modules: Sequence[nn.Module], x: Tensor) -> Plan | None:
     plan = fused_plan(convolved, layers, pooling, False)
 
     def run(x: Tensor) -> Tensor:
+        own = conv if found.compute is None else reader.computed_conv(found)
         # Backward convolves again. An input that the plain network would not read then is copied.
-        x = x.to(convolved.dtype, copy=torch.is_grad_enabled() and not conv.weight.requires_grad)
-        return run_fused(x, layers, pooling, plan.backend, stem=(stem, conv))
+        x = x.to(convolved.dtype, copy=torch.is_grad_enabled() and not own.weight.requires_grad)
+        return run_fused(x, layers, pooling, plan.backend, stem=(stem, own))
 
     return plan._replace(run=run, neighbours=plan.neighbours + 1)
 

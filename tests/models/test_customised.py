@@ -56,7 +56,7 @@ def test_hooks_fire_once_and_see_the_same(path, kind, recompute):
 
 HOOKED = {
     "hooked": lambda layer: layer.norm1.register_forward_hook(lambda *_: None),
-    "pruned": lambda layer: prune.l1_unstructured(layer.conv1, "weight", 0.5),
+    "pruned norm": lambda layer: prune.l1_unstructured(layer.norm1, "weight", 0.5),
 }
 
 
@@ -83,7 +83,7 @@ def test_forced_recipes_give_the_plain_networks_bits(recompute):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error::densenet_efficient.MemoryFallbackWarning")
 def test_hooked_layers_keep_the_saving_when_compiled():
-    ours, theirs = (replace(model, *OTHERS["pruned"]) for model in twins())
+    ours, theirs = (replace(model, *OTHERS["pruned norm"]) for model in twins())
     torch.compiler.reset()
     ours.compile(backend="aot_eager")
     x = images()
@@ -126,13 +126,18 @@ LINEAR = {
     ),
     "five wide": ("conv2", lambda conv: like(conv, kernel_size=5, padding=2)),
     "parametrized": ("conv1", parametrizations.weight_norm),
+    "parametrized by the user": (
+        "conv1",
+        lambda conv: parametrize.register_parametrization(conv, "weight", nn.Tanh()),
+    ),
 }
 OTHERS = {
     "pruned": ("conv1", lambda conv: prune.l1_unstructured(conv, "weight", 0.5)),
+    "pruned norm": ("norm1", lambda norm: prune.l1_unstructured(norm, "weight", 0.5)),
     "flat filter": ("conv2", lambda conv: like(conv, kernel_size=(3, 1), padding=(1, 0))),
 }
 FUSED = {"flat filter", "second activation", "frozen norm", "dilated", "biased", "sync norm"}
-ROUTES = {**dict.fromkeys(FUSED, "fused"), "pruned": "recipes"}
+ROUTES = {**dict.fromkeys([*FUSED, "pruned", "parametrized"], "fused"), "pruned norm": "recipes"}
 
 
 def replace(model, name, make):

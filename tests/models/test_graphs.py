@@ -2,14 +2,18 @@
 
 import contextlib
 import copy
+import warnings
 
 import pytest
 import torch
+from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torchvision.models.feature_extraction import create_feature_extractor
 
-from densenet_efficient import DenseNet, measure_memory
-from tests.support import images, needs_jit, plainly, same, small, step, twins
+from densenet_efficient import DenseBlock, DenseNet, MemoryFallbackWarning, convert, measure_memory
+from densenet_efficient.routes.plan import label_blocks
+from tests.interop import networks
+from tests.support import images, needs_jit, plainly, routes, same, small, step, twins
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|torch.jit)")
 
@@ -119,6 +123,7 @@ def test_make_fx():
     same(make_fx(model)(images())(x), model(x))
 
 
+@pytest.mark.filterwarnings("ignore::densenet_efficient.MemoryFallbackWarning")
 def test_feature_extractor():
     nodes = [
         "features.pool0",
@@ -130,6 +135,41 @@ def test_feature_extractor():
     ]
     x = images()
     same(*(create_feature_extractor(model, nodes)(x) for model in twins()))
+
+
+def converted(kind):
+    return convert(networks.build(kind), example_inputs=(images(),))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: small(growth_rate=8, block_config=(10, 10)),
+        lambda: convert(twins(small_inputs=True, growth_rate=8, block_config=(10, 10))[1]),
+        lambda: converted("lists"),
+        lambda: converted("flat"),
+    ],
+    ids=["ours", "torchvision", "a copy", "layers in a row"],
+)
+def test_a_feature_extractor_warns_and_its_advice_keeps_the_saving(make):
+    model, x = nn.Sequential(make()).eval(), images()
+    label_blocks(model)
+    with pytest.warns(MemoryFallbackWarning, match="leaf_modules") as caught, torch.no_grad():
+        traced = create_feature_extractor(model, ["0"])
+    advice = str(caught[0].message).partition("tracer_kwargs=")[2]
+    options = eval(advice, {"DenseBlock": DenseBlock, "model": model})
+    label_blocks(model)  # so that it would warn again
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", MemoryFallbackWarning)
+        kept = create_feature_extractor(model, ["0"], tracer_kwargs=options)
+    same(kept(x), traced(x))
+    assert set(routes(kept, x)) == {"fused"}
+    if "DenseBlock" in advice:
+        own, ours = (
+            measure_memory(lambda f=f: f().sum().backward())
+            for f in (lambda: model(x), lambda: kept(x)["0"])
+        )
+        assert ours < 1.5 * own
 
 
 @pytest.mark.parametrize("dynamo", [True, False])
