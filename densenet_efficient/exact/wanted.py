@@ -2,10 +2,9 @@
 
 import torch
 
-from .. import _torch
+from ..kernels import internals
 from .context import FunctionContext
 
-_will_execute = _torch._probe("torch._C", "_will_engine_execute_node")
 _FIRST = 8  # if a pass uses this many inputs' gradients in a row, it is taken to use them all
 
 
@@ -27,6 +26,6 @@ def wanted_gradients(ctx: FunctionContext) -> list[bool]:
 
 def _is_used(node: object) -> bool:
     try:
-        return _will_execute(node)
+        return internals.will_execute(node)
     except RuntimeError:  # which is slow, and comes for each leaf that `autograd.grad` asks for
         return True

@@ -1,6 +1,7 @@
 """Reads dense blocks in eval mode as the stages that compute the same for every input size."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,20 +17,22 @@ from ..routes.plan import Routed
 from ..routes.read import Reader
 from ..routes.records import Layers
 from ..routes.sketch import sketch
-from ..routes.unknown import UnknownBlock
 from .fingerprint import Fingerprint
 from .stages import Reading, Signature, input_of, pointwise
 
 _SIZES = {Tensor.shape.__get__, Tensor.size, Tensor.numel, Tensor.__len__}  # type: ignore[attr-defined]
 
 
-def read_block(block: RoutedBlock | UnknownBlock) -> Reading | str:
-    """A string says why it cannot be packed."""
+def read_block(modules: Sequence[Any]) -> Reading | str:
+    """One block. A string says why it cannot be packed. Pickled models name this function."""
+    (block,) = modules
     if not block._only_routes() or patched_function([block]):
         return "it has a hook, or code that it runs has been replaced"
     if isinstance(block, RoutedBlock):
-        return _read(block, lambda takes: _read_known(block, takes.reader()))
-    return _read_copy(block, block._forward_plain)
+        reading = _read(block, lambda takes: _read_known(block, takes.reader()))
+    else:
+        reading = _read_copy(block, block._forward_plain)
+    return reading if isinstance(reading, str) else reading._replace(blocks=(block,))
 
 
 def _read_known(block: RoutedBlock, reader: Reader) -> Layers | str:
@@ -37,11 +40,13 @@ def _read_known(block: RoutedBlock, reader: Reader) -> Layers | str:
     return layers if isinstance(layers, str) else reader.with_computed_weights(layers)
 
 
-def read_layers(layers: Sequence[nn.Module]) -> Reading | str:
-    """Dense layers that lie in a row in a Sequential, with no block around them."""
-    row = nn.Sequential(*layers)
-    reading = _read_copy(row, row.forward)
-    return reading if isinstance(reading, str) else reading._replace(modules=len(layers))
+def read_layers(name: str, layers: Sequence[nn.Module]) -> Reading | str:
+    """Dense layers in a Sequential, with no block around them. Pickled models name this too."""
+    row, named = nn.Sequential(*layers), Routed()
+    if isinstance(reading := _read_copy(row, row.forward), str):
+        return reading
+    named._dense_label = name, named._dense_label[1]
+    return reading._replace(modules=len(layers), blocks=(named,))
 
 
 def _read_copy(block: nn.Module, forward: Callable[[Tensor], object]) -> Reading | str:

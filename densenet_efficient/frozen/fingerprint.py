@@ -1,49 +1,127 @@
-"""Tells whether modules have been changed since their weights were packed."""
+"""Tells whether modules have been changed since their weights were packed.
 
+This runs on every call, over hundreds of modules and tensors, so the loops are left to C.
+"""
+
+import functools
 import operator
 from collections.abc import Iterable
 from itertools import chain
-from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from .. import _torch
+from ..exact.context import ORDINARY_TENSORS
+from ..kernels import internals
+
+# Saving and loading run these, but a call does not.
+_UNCALLED = ("state_dict", "_with_kwargs", "_always_called")
 
 
-class Fingerprint:
-    """The attributes, hooks, children and tensors that modules have now.
-
-    A write through `.data` leaves no trace, so it is not seen.
-    """
+class Attributes:
+    """The classes, attributes, hooks and children that modules have now, and which tensors."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self.modules = list(modules)
-        attributes = [value for module in self.modules for value in vars(module).values()]
-        self.dicts = [value for value in attributes if isinstance(value, dict)]
-        self.lists = [value for value in attributes if isinstance(value, list)]
-        self.values = self._values()
-        self.tensors = [value for value in self.values if isinstance(value, Tensor)]
-        self.versions: list[int] | None = self._versions()
+        self.classes = list(map(type, self.modules))
+        held = [
+            value
+            for module in self.modules
+            for name, value in (("", vars(module)), *vars(module).items())
+            if isinstance(value, (dict, list)) and not _is_uncalled(name)
+        ]
+        self.empty = [container for container in held if not container]
+        self.dicts = [container for container in held if container and isinstance(container, dict)]
+        self.lists = [container for container in held if container and isinstance(container, list)]
+        self.versions = list(map(internals.dict_version, self.dicts))
+        self.entries, self.items = self._entries(), list(chain.from_iterable(self.lists))
+        self.tensors = [x for x in (*self.entries, *self.items) if isinstance(x, Tensor)]
+
+    def have_changed(self) -> bool:
+        if any(self.empty) or self.classes != list(map(type, self.modules)):
+            return True
+        versions = list(map(internals.dict_version, self.dicts))
+        if versions != self.versions or not _versions_count_attributes():
+            if not _are_same(self._entries(), self.entries):
+                return True
+            self.versions = versions  # what was changed has been changed back
+        return not _are_same(list(chain.from_iterable(self.lists)), self.items)
+
+    def _entries(self) -> list[object]:
+        return list(chain.from_iterable(chain(self.dicts, map(dict.values, self.dicts))))
+
+
+@functools.cache
+def _versions_count_attributes() -> bool:
+    """Python keeps an instance's attributes in its own way, which has changed between releases."""
+    module = nn.Identity()
+    before = internals.dict_version(vars(module))
+    module.training = False
+    return internals.dict_version(vars(module)) != before
+
+
+def _is_uncalled(name: str) -> bool:
+    return name.startswith("_") and "hooks" in name and any(part in name for part in _UNCALLED)
+
+
+def _are_same(first: list[object], second: list[object]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+class Values:
+    """The values that tensors have now. Version counters would miss `.data` and fused optimizers.
+
+    Each tensor gets a copy-on-write clone, which takes no memory. Anything that may write to the
+    tensor first moves it to another address, and only then are the two compared.
+    """
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self.tensors = list(filter(_is_dense, tensors))
+        self.copies = [
+            x.detach().clone() if (c := _on_write(x)) is None else c for x in self.tensors
+        ]
+        self.places = _places(self.copies)
+
+    def have_changed(self) -> bool:
+        if (places := _places(self.tensors)) == self.places:
+            return False
+        for index, (now, before) in enumerate(zip(zip(*places), zip(*self.places))):
+            if now != before:
+                x, copy = self.tensors[index], self.copies[index]
+                if (x.dtype, x.device) != (copy.dtype, copy.device) or not torch.equal(x, copy):
+                    return True
+                if (again := _on_write(x)) is not None:
+                    self.copies[index] = again
+                    for column, value in zip(self.places, now):
+                        column[index] = value
+        return False
+
+
+def _places(tensors: list[Tensor]) -> list[list[object]]:
+    """Where their values lie."""
+    return [list(map(read, tensors)) for read in (internals.address, Tensor.stride, Tensor.numel)]
+
+
+class Fingerprint:
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self.attributes = Attributes(modules)
+        self.values = Values(self.attributes.tensors)
 
     def has_changed(self) -> bool:
-        values = self._values()
-        is_same = len(values) == len(self.values) and all(map(operator.is_, values, self.values))
-        return not is_same or self.versions != self._versions()
+        return self.attributes.have_changed() or self.values.have_changed()
 
-    def _values(self) -> list[object]:
-        # This runs on every call, over a thousand modules, so the loops are left to C.
-        dicts = chain(map(vars, self.modules), filter(None, self.dicts))
-        return list(chain.from_iterable(chain(map(dict.values, dicts), self.lists)))
 
-    def _versions(self) -> list[int]:
-        return [_torch.version(x) for x in self.tensors if not x.is_inference()]
+def _is_dense(x: Tensor) -> bool:
+    """Nothing else is ever packed."""
+    return type(x) in ORDINARY_TENSORS and x.is_cpu and x.layout == torch.strided and x.numel() > 0
 
-    # A deep copy's tensors count their versions anew.
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"versions": [] if self.versions == self._versions() else None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if self.versions is not None:
-            self.versions = self._versions()
+def _on_write(x: Tensor) -> Tensor | None:
+    """None for memory that NumPy, a file or another process shares, which is compared each time."""
+    storage = x.untyped_storage()
+    if x.is_neg() or storage.is_shared() or not storage.resizable():
+        return None
+    try:
+        return internals.lazy_clone(x.detach())
+    except RuntimeError:  # its memory is not from torch's own allocator
+        return None

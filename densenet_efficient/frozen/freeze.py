@@ -1,9 +1,11 @@
-"""Copies a model, and replaces what the kernels can run with packed programs."""
+"""Copies a model, and gives what the kernels can run a packed program."""
 
 import copy
+import functools
 import inspect
 import warnings
 from contextlib import suppress
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -12,14 +14,15 @@ from .. import _torch
 from .._text import some
 from ..exact.modules import is_stock
 from ..interop.convert import convert
-from ..kernels.native.frozen import Program
 from ..kernels.selection import choose_backend
 from ..models.blocks import Features
 from ..routes.choose import RoutedBlock
 from ..routes.unknown import UnknownBlock
 from .blocks import read_block, read_layers
-from .modules import Frozen, PackedBlock, PackedRun, PackedSequential, refuse_loading
-from .stages import Reading, read_neighbours
+from .modules import PackedRun, PackedSequential, stay_in_eval_mode
+from .rows import longest_row, read_row
+
+M = TypeVar("M", bound=nn.Module)
 
 _NO_BLOCK = (
     "it has no dense block of a known class. For a copy of the stock block, first call "
@@ -27,19 +30,25 @@ _NO_BLOCK = (
 )
 
 
-def freeze(model: nn.Module) -> nn.Module:
+def freeze(model: M) -> M:
     """A copy of `model` for inference alone, as fast as the CPU's kernels can make it.
 
     It computes what `model.eval()` does now, for any batch and image size and from any number of
     threads. Dense blocks in float32 or float64 on the CPU, with the stem and transitions beside
-    them, get folded and packed weights; the rest stays ordinary modules. `model` is not changed,
-    and later changes to it are not seen. The copy raises on `train()` and on a backward pass.
-    It warns, with the reason, if it packs nothing.
+    them, get folded and packed weights; the rest stays ordinary modules. It warns, with the
+    reason, if it packs nothing.
+
+    Returns:
+        A model with the class, modules and state dict of `model`, which is not changed. Its
+        parameters require no gradients, and it stays in eval mode under `train()`. It packs its
+        weights again when they change, and runs its ordinary modules for any call that the packed
+        ones cannot make, such as one that needs gradients.
+
+    Example:
+        >>> probe = nn.Sequential(freeze(densenet121(num_classes=0)), nn.Linear(1024, 10)).train()
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"freeze takes an nn.Module, not {type(model).__name__}")
-    if isinstance(model, Frozen):
-        return copy.deepcopy(model)
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise ValueError("the model has lazy modules; call it once before freezing it")
     # A weight that a hook computes, as pruning's does, cannot be copied with its history.
@@ -49,11 +58,12 @@ def freeze(model: nn.Module) -> nn.Module:
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         own = copy.deepcopy(model, memo).requires_grad_(False)
         own.eval()
+        vars(own)["train"] = functools.partial(stay_in_eval_mode, own)
         uncopied = _with_uncopied_forward(own, model)
         if (why := _why_no_kernels(own)) is None:
             with suppress(ValueError):  # it has no dense block
                 convert(own)
-            own = packer.visit(own, "module")
+            packer.visit(own, "")
             why = None if packer.has_packed else next(iter(packer.refusals), _NO_BLOCK)
     if why is not None:
         warnings.warn(f"freeze packed nothing, so it is no faster than eval(): {why}", stacklevel=2)
@@ -64,13 +74,7 @@ def freeze(model: nn.Module) -> nn.Module:
             "Freeze first, and then replace forward",
             stacklevel=2,
         )
-    for module in own.modules():
-        if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
-            module.register_load_state_dict_pre_hook(refuse_loading)
-    frozen = Frozen(own)
-    for run in packer.runs:
-        run.seal()
-    return frozen
+    return own
 
 
 def _with_uncopied_forward(own: nn.Module, original: nn.Module) -> list[str]:
@@ -92,83 +96,61 @@ def _why_no_kernels(model: nn.Module) -> str | None:
 
 class _Packer:
     def __init__(self) -> None:
-        self.done: dict[nn.Module, nn.Module] = {}
-        self.blocks: dict[nn.Module, Reading] = {}
-        self.runs: list[PackedRun] = []
+        self.done: set[nn.Module] = set()
         self.refusals: list[str] = []
         self.has_packed = False
 
-    def visit(self, module: nn.Module, name: str) -> nn.Module:
-        """What stands for `module`. One that is used in two places is packed once."""
+    def visit(self, module: nn.Module, name: str) -> None:
+        """A module that is used in two places is packed once."""
         if module in self.done:
-            return self.done[module]
-        self.has_packed |= isinstance(module, Frozen)
-        is_block = isinstance(module, (RoutedBlock, UnknownBlock))
-        if is_block and (reading := self._noted(read_block(module), name)):  # type: ignore[arg-type]
-            return self.done.setdefault(module, self._in_place_of(module, reading))
-        for key, child in list(_torch.children(module).items()):
-            if child is not None and (packed := self.visit(child, f"{name}.{key}")) is not child:
-                setattr(module, key, packed)
-        if is_stock(module, (Features,)) and (runs := self._runs(module, name)):
+            return
+        self.done.add(module)
+        if isinstance(module, (RoutedBlock, UnknownBlock)):
+            vars(module)["_dense_packed"] = run = PackedRun([module], read_block)
+            if self._packs(run, name):
+                return
+        for key, child in _torch.children(module).items():
+            if child is not None:
+                self.visit(child, f"{name}.{key}" if name else key)
+        if is_stock(module, (Features, PackedSequential)) and (rows := self._rows(module, name)):
             module.__class__ = PackedSequential
-            vars(module).pop("_dense_runs", None)
-            vars(module)["runs"] = runs
-            self.runs += runs
-        return self.done.setdefault(module, module)
+            vars(module)["_dense_rows"] = rows
 
-    def _noted(self, reading: Reading | str, name: str) -> Reading | None:
+    def _packs(self, run: PackedRun, name: str) -> bool:
         """Keeps what the warning says if nothing is packed."""
-        if isinstance(reading, str):
-            where = f"the block {name.partition('.')[2]}" if "." in name else "the model"
+        if isinstance(reading := run.reading(), str):
+            where = f"the block {name}" if name else "the model"
             self.refusals.append(f"{where} cannot be packed, as {reading}")
-            return None
+            return False
         self.has_packed = True
-        return reading
+        return True
 
-    def _in_place_of(self, block: nn.Module, reading: Reading) -> nn.Module:
-        if isinstance(block, UnknownBlock):
-            self.runs.append(PackedRun(_program([reading]), reading.order, [block], [block]))
-            vars(block)["forward"] = self.runs[-1].block_forward
-        else:
-            block = PackedBlock(_program([reading]))
-        self.blocks[block] = reading._replace(block=block)
-        return block
-
-    def _runs(self, sequence: nn.Module, name: str) -> list[PackedRun]:
+    def _rows(self, sequence: nn.Module, name: str) -> list[PackedRun]:
         """The longest rows of children that hold a packed block and can run as one program."""
         children = list(_torch.children(sequence).values())
-        blocks = {i: self.blocks[child] for i, child in enumerate(children) if child in self.blocks}
-        blocks |= self._rows_of_layers(sequence, name)
-        runs, start = [], 0
+        layers = self._rows_of_layers(sequence, name)
+        blocks = [run for child in children if (run := vars(child).get("_dense_packed"))]
+        read = functools.partial(read_row, [*blocks, *layers])
+        rows, start = [], 0
         while start < len(children):
-            stop, row = start, list[Reading]()
-            while stop < len(children) and not (row and row[-1].order):
-                given = row[-1].gives if row else None
-                reading = blocks.get(stop) or read_neighbours(children[stop:], given)
-                if reading is None or given not in (None, reading.takes):
-                    break
-                row.append(reading)
-                stop += reading.modules
-            if held := [reading.block for reading in row if reading.block is not None]:
-                runs.append(PackedRun(_program(row), row[-1].order, held, children[start:stop]))
-            start = max(stop, start + 1)
-        return runs
+            reading = longest_row([*blocks, *layers], children[start:])
+            count = 1 if reading is None else reading.modules
+            if reading is not None and reading.blocks:
+                rows.append(PackedRun(children[start : start + count], read))
+                rows[-1].reading()
+            start += count
+        return rows + layers
 
-    def _rows_of_layers(self, sequence: nn.Module, name: str) -> dict[int, Reading]:
-        """Those that `convert` found with no block around them, by where they start."""
-        children, rows = _torch.children(sequence), {}
+    def _rows_of_layers(self, sequence: nn.Module, name: str) -> list[PackedRun]:
+        """Those that `convert` found with no block around them."""
+        children, rows = _torch.children(sequence), []
         for span in sequence._dense_runs.spans if "_dense_runs" in vars(sequence) else ():  # type: ignore[union-attr]
             keys = [key for key in children if key in span]  # a slice has only some
             if not keys:
                 continue
             start, label = list(children).index(keys[0]), f"{name}.{keys[0]} to {keys[-1]}"
             layers = list(children.values())[start : start + len(keys)]
-            if reading := self._noted(read_layers(layers), label):
-                block = PackedBlock(_program([reading]))
-                block._dense_label = label, block._dense_label[1]
-                rows[start] = reading._replace(block=block)
+            row = PackedRun(layers, functools.partial(read_layers, label.lstrip(".")))
+            if self._packs(row, label.lstrip(".")):
+                rows.append(row)
         return rows
-
-
-def _program(row: list[Reading]) -> Program:
-    return Program([stage for reading in row for stage in reading.stages], row[0].takes.dtype)

@@ -38,7 +38,7 @@ class Reading(NamedTuple):
     takes: Signature
     gives: Signature
     order: Order | None = None  # in which a block returns what its stages give
-    block: Routed | None = None  # what `explain` reports
+    blocks: tuple[Routed, ...] = ()  # what `explain` reports
 
 
 def read_neighbours(modules: Sequence[nn.Module], given: Signature | None) -> Reading | None:

@@ -5,7 +5,7 @@ fused       `Reader` reads the block as stock layers; `fused_plan` then picks th
 layerwise   any other block whose layers' classes are known, if they can be run twice
 recipes     the rest: several layers have hooks, or `convert` found the block (see `unknown`)
 
-With SyncBatchNorm, all processes first agree on one of these.
+A frozen block first tries its packed weights. With SyncBatchNorm, all processes agree on a route.
 """
 
 from collections.abc import Sequence
@@ -118,6 +118,8 @@ def run_block(
     block: Routed, x: Tensor, following: Sequence[nn.Module], plain: Fallback | None
 ) -> tuple[Tensor, int]:
     """The output, and how many of the `following` modules have run as one with the block."""
+    if block._dense_packed is not None and (out := block._dense_packed(x)) is not None:
+        return out, 0
     if isinstance(block, RoutedBlock) and (groups := sync_norm.groups_in(block, x)):
         return _run_synchronised(block, x, following, plain, groups)
     plan = block._plain_plan(plain) or block._plan(x, following)

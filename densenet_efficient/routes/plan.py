@@ -55,8 +55,10 @@ class Routed(nn.Module):
     A `choose.RoutedBlock` has layers of known classes, and an `unknown.UnknownBlock` does not.
     """
 
-    __jit_ignored_attributes__ = ("_dense_label",)
+    __jit_ignored_attributes__ = ("_dense_label", "_dense_packed")
     _dense_label: Label = ("a dense block", Warned())
+    # Set by `freeze`: gives the output, or None if the modules must run.
+    _dense_packed: ClassVar[Any] = None
     # The class that it had before it was converted, and our forward as nobody has patched it.
     _dense_base: ClassVar[Any] = None
     _dense_forward: ClassVar[object] = None

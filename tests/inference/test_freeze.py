@@ -1,6 +1,5 @@
 import contextlib
 import copy
-import pickle
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -138,51 +137,6 @@ def test_it_owns_its_weights():
         same(again(x), expected)
 
 
-def test_it_refuses_to_train():
-    frozen, x = freeze(small()), images()
-    assert not frozen.eval().training and not frozen(x).requires_grad
-    for module in (frozen, nn.Sequential(frozen)):
-        with pytest.raises(RuntimeError, match="inference only"):
-            module.train()
-    with pytest.raises(RuntimeError, match="does not require grad"):
-        frozen(x).sum().backward()
-    with pytest.raises(RuntimeError, match="inference only"):
-        (frozen(x.requires_grad_()).sum() + x.sum()).backward()
-
-
-@needs_native
-def test_its_parts_refuse_a_backward_pass_too():
-    with pytest.raises(RuntimeError, match="inference only"):
-        freeze(small()).forward_features(images().requires_grad_()).sum().backward()
-
-
-def test_it_refuses_to_be_saved():
-    for save in (pickle.dumps, nn.Module.state_dict):
-        with pytest.raises(RuntimeError, match="save the original"):
-            save(freeze(small()))
-
-
-@needs_native
-def test_a_part_refuses_to_train_or_to_be_saved_without_its_blocks():
-    with pytest.raises(RuntimeError, match="save the original"):
-        freeze(small()).module.state_dict()
-    with pytest.raises(RuntimeError, match="inference only"):
-        freeze(small()).features.train()
-
-
-@pytest.mark.parametrize("strict", [True, False])
-@pytest.mark.parametrize(
-    "part", ["", "features", "features.denseblock1", "features.transition1.conv", "classifier"]
-)
-def test_it_refuses_other_weights(part, strict):
-    model, x, state = small(), images(), small().get_submodule(part).state_dict()
-    for frozen in (freeze(model), copy.deepcopy(freeze(model))):
-        for target in (frozen, frozen.module.get_submodule(part)):
-            with pytest.raises(RuntimeError, match="load or save the original"):
-                target.load_state_dict(state, strict=strict)
-        same(frozen(x), plain(model, x))
-
-
 def test_a_model_that_holds_one_loads_its_other_weights():
     pair, other = nn.ModuleDict({"teacher": freeze(small()), "student": small()}), small()
     pair.load_state_dict(other.state_dict(prefix="student."), strict=False)
@@ -196,10 +150,8 @@ def test_bad_input_is_named():
         frozen(images(size=(1, 4, 8, 8)))
     with pytest.raises(ValueError, match="too small"):
         frozen(images(size=(1, 3, 3, 8)))
-    with pytest.raises(RuntimeError, match=r"frozen for torch\.float64.*float32"):
+    with pytest.raises(RuntimeError, match="type"):
         frozen(images().float())
-    with pytest.raises(RuntimeError, match="use the original"):
-        torch.vmap(frozen)(images()[None])
     with pytest.raises(TypeError, match=r"nn\.Module"):
         freeze({})
     assert frozen(images(size=(0, 3, 8, 8))).shape == (0, 5)
@@ -264,7 +216,7 @@ def test_a_change_to_the_copy_is_never_ignored(edit):
     for net in (frozen, model):
         EDITS[edit](net.features)
     same(frozen(x), model(x))
-    same(copy.deepcopy(frozen)(x), model.eval()(x))
+    same(copy.deepcopy(frozen)(x), model(x))
 
 
 @needs_native
@@ -305,7 +257,7 @@ def with_group_norm(block):
 
 
 def pruned(block):
-    prune.l1_unstructured(block.denselayer1.conv1, "weight", 0.5)
+    prune.l1_unstructured(block.denselayer1.norm1, "weight", 0.5)
 
 
 @needs_native
@@ -386,8 +338,8 @@ def test_a_copy_runs_with_its_neighbours_and_keeps_its_attributes():
     with mock.patch.object(abi, "call", wraps=real) as call:
         frozen(x)
     call.assert_called_once()
-    same(frozen.module[1](input=model[0](x)), model[:2](x))
-    for owner in (frozen.module, model):
+    same(frozen[1](input=model[0](x)), model[:2](x))
+    for owner in (frozen, model):
         owner[1][2].squeeze.register_forward_hook(lambda _, x, out: seen.append(out))
     same(frozen(x), model(x))
     same(*seen)
@@ -397,7 +349,7 @@ def test_a_copy_runs_with_its_neighbours_and_keeps_its_attributes():
 def test_a_copy_follows_a_setting_that_changes_later():
     model, x = converted(networks.nested()).eval(), images()
     frozen = freeze(model)
-    for net in (frozen.module, model):
+    for net in (frozen, model):
         net[1][1].act = F.elu
     same(frozen(x), model(x))
 
@@ -484,6 +436,10 @@ def test_what_is_no_copy_is_named():
         same(frozen(x := images()), plain(model, x))
     model = converted(networks.Lists())
     model.drop.train = lambda mode: None
+    with packing_nothing("training mode"):
+        freeze(model)
+    del model.drop
+    model.drop = F.dropout
     with packing_nothing("dropout in eval mode|random numbers"):
         freeze(model)
 

@@ -162,7 +162,7 @@ def test_a_copy_with_a_hook_or_another_block_inside():
     same(freeze(model)(x), plain(model, x))
 
 
-def test_a_dispatch_mode_sees_a_copy_and_is_told_of_a_packed_block():
+def test_a_dispatch_mode_sees_every_operator():
     def operations(model):
         with torch.no_grad(), FlopCounterMode(display=False) as counter:
             model(images())
@@ -170,9 +170,7 @@ def test_a_dispatch_mode_sees_a_copy_and_is_told_of_a_packed_block():
 
     model = converted(networks.nested()).eval()
     assert operations(freeze(model)) == operations(model) > 0
-    frozen = freeze(small())
-    with pytest.warns(UserWarning, match="cannot see inside"):
-        operations(frozen)
+    assert operations(freeze(small())) == operations(small().eval()) > 0
 
 
 def test_what_it_cannot_read_at_all():
@@ -191,7 +189,7 @@ def test_a_block_that_is_used_twice_is_packed_once():
     back = nn.Conv2d(block(images(size=(2, width, 4, 4))).shape[1], width, 1)
     model = scramble(nn.ModuleList([block, back, nn.Sequential(block)])).double()
     frozen = freeze(model)
-    assert frozen.module[0] is frozen.module[2][0]
+    assert frozen[0] is frozen[2][0]
     x = images(size=(2, width, 5, 6))
     same(freeze(nn.Sequential(*model))(x), plain(nn.Sequential(*model), x))
 

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from ..._torch import constant_when_compiled
+from .. import internals
 from ..interface import three_axes
 
 BUILD_VARIABLE = "DENSENET_EFFICIENT_ISA"
@@ -134,7 +135,7 @@ def _words(fields: Sequence[Any], out: list[int]) -> list[int]:
         kind = type(field)
         if kind is int:
             out.append(field)
-        elif kind is Tensor and (address := field.data_ptr()):
+        elif kind is Tensor and (address := internals.address(field)):
             out.append(address)
         elif isinstance(field, tuple):
             _words(field, out)
@@ -144,7 +145,7 @@ def _words(fields: Sequence[Any], out: list[int]) -> list[int]:
             out += struct.unpack("q", struct.pack("d", field))
         elif not isinstance(field, Tensor):
             out.append(field)
-        elif (address := field.data_ptr()) or field.numel() == 0:
+        elif (address := internals.address(field)) or field.numel() == 0:
             out.append(address)
         else:
             raise RuntimeError(f"a tensor of size {tuple(field.shape)} has had its storage freed")
