@@ -3,6 +3,7 @@
 They are timm's own models with their blocks converted, so all that timm does with a DenseNet works.
 """
 
+from timm.layers import register_notrace_module
 from timm.models import (
     build_model_with_cfg,
     densenet,
@@ -15,6 +16,7 @@ from torch import nn
 
 from . import _arguments as arguments
 from .interop.convert import convert
+from .interop.library import timm_block
 from .models.presets import IMAGENET
 
 _NAMES = ("densenet121", "densenet161", "densenet169", "densenet201")
@@ -45,7 +47,7 @@ def _network(output_stride: int = 32, **kwargs: object) -> nn.Module:
             layer.conv2.dilation = layer.conv2.padding = (dilation, dilation)
     for stage in model.feature_info:
         stage["reduction"] = min(stage["reduction"], output_stride)
-    return model
+    return convert(model)  # before `feature_cls="fx"` traces it
 
 
 def _register(name: str) -> None:
@@ -63,5 +65,6 @@ def _register(name: str) -> None:
     globals()[entry.__name__] = register_model(entry)
 
 
+register_notrace_module(timm_block("DenseBlock"))  # tracing through it would lose the saving
 for _name in _NAMES:
     _register(_name)

@@ -3,7 +3,8 @@
 plain       `why_plain` objects to the input or to what torch is doing; or efficient=False
 fused       `Reader` reads the block as stock layers; `fused_plan` then picks the backend
 layerwise   any other block whose layers' classes are known, if they can be run twice
-recipes     the rest: several layers have hooks, or `convert` found the block (see `unknown`)
+recipes     the rest: several layers have hooks, or `convert` found the block (see `unknown`);
+            if the hooks are all on ReLUs, `watched` writes the recipes more quickly
 
 A frozen block first tries its packed weights. With SyncBatchNorm, all processes agree on a route.
 """
@@ -21,7 +22,15 @@ from ..kernels.selection import triton_is_default
 from . import sync_norm
 from .forcing import forced_route, restore_forced_choices
 from .layerwise import layers_that_run_plain, run_layerwise, what_runs_again
-from .plan import Plan, Routed, fused_plan, recipes_plan, run_plan, warn_of_feature_extraction
+from .plan import (
+    Plan,
+    Routed,
+    fused_plan,
+    recipes_plan,
+    run_plan,
+    warn_of_feature_extraction,
+    watched_plan,
+)
 from .read import Reader
 from .subclasses import bare, for_subclass
 
@@ -76,6 +85,9 @@ class RoutedBlock(Routed):
                 pooling = None
             return fused_plan(x, layers, pooling, self.recompute_bottleneck, reader)
         recompute, lost = self.recompute_bottleneck, layers_that_run_plain(self)
+        may_watch = lost is not None and forced is None and not recompute
+        if may_watch and (watched := watched_plan(self, x, layers)):
+            return watched
         if forced == "recipes" or (lost is not None and forced is None):
             plan = recipes_plan(self, layers, "pieces" if recompute else "narrow")
             if plan.route == "recipes" or forced:

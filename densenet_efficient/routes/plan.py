@@ -21,6 +21,7 @@ from .forcing import forced_route
 from .fused import run_fused
 from .read import Reader
 from .records import Layers, Pooling
+from .watched import run_watched, watched_layers
 
 _ONE_GRAPH = Fallback(
     "it cannot be fused, and torch.compile may not break the graph to run it apart",
@@ -150,12 +151,25 @@ def recipes_plan(block: Routed, reason: str, keep: Keep) -> Plan:
         return Plan("recipes", "torch", reason, block._forward_plain)
     if torch.compiler.is_compiling() and _torch.needs_one_graph():
         return Plan.plain(block._forward_plain, _ONE_GRAPH)
-    return Plan("recipes", "torch", reason, functools.partial(_run_with_recipes, block, keep))
+    run = functools.partial(_run_with_recipes, block, keep, block._forward_plain)
+    return Plan("recipes", "torch", reason, run)
+
+
+def watched_plan(block: Routed, x: Tensor, reason: str) -> Plan | None:
+    """For a block whose only hooks are on its ReLUs."""
+    if (layers := watched_layers(block, x)) is None:
+        return None
+    if not torch.is_grad_enabled():
+        return Plan("recipes", "torch", reason, block._forward_plain)
+    rest = functools.partial(_run_with_recipes, block, "narrow")
+    return Plan("recipes", "torch", reason, lambda x: run_watched(layers, x, rest))
 
 
 @_torch.never_compiled
-def _run_with_recipes(block: Routed, keep: Keep, /, *args: Any, **kwargs: Any) -> Tensor:
-    out, culprit = with_recipes(lambda: block._forward_plain(*args, **kwargs), keep)
+def _run_with_recipes(
+    block: Routed, keep: Keep, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any
+) -> Tensor:
+    out, culprit = with_recipes(lambda: forward(*args, **kwargs), keep)
     if culprit is not None and forced_route.value is None and block._wants_saving():
         name = next((name for name, module in block.named_modules() if module is culprit), "")
         maker = f"{name} ({type(culprit).__name__})" if name else "its own forward"

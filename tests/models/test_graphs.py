@@ -13,7 +13,7 @@ from torchvision.models.feature_extraction import create_feature_extractor
 from densenet_efficient import DenseBlock, DenseNet, MemoryFallbackWarning, convert, measure_memory
 from densenet_efficient.routes.plan import label_blocks
 from tests.interop import networks
-from tests.support import images, needs_jit, plainly, routes, same, small, step, twins
+from tests.support import images, library, needs_jit, plainly, routes, same, small, step, twins
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|torch.jit)")
 
@@ -170,6 +170,18 @@ def test_a_feature_extractor_warns_and_its_advice_keeps_the_saving(make):
             for f in (lambda: model(x), lambda: kept(x)["0"])
         )
         assert ours < 1.5 * own
+
+
+def test_timms_tracer_keeps_the_blocks():
+    timm, _ = library("timm"), library("densenet_efficient.timm")
+    options = {"features_only": True, "feature_cls": "fx", "block_config": (2, 2, 2, 2)}
+    ours, theirs = (
+        timm.create_model(name, **options).double()
+        for name in ("efficient_densenet121", "densenet121")
+    )
+    theirs.load_state_dict(ours.state_dict())
+    same(ours(x := images(size=(2, 3, 64, 64))), theirs(x))
+    assert routes(ours, x) == ["fused"] * 4
 
 
 @pytest.mark.parametrize("dynamo", [True, False])
