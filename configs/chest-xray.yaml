@@ -8,7 +8,7 @@ augmentation: gentle
 flip: false  # the heart is on one side
 optimizer: adamw
 schedule: cosine
-warmup_epochs: 1
+warmup_epochs: 0.5
 n_epochs: 10
 batch_size: 32
 accumulation_steps: auto

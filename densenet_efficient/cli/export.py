@@ -33,8 +33,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"--output {args.output} must end in .onnx or .pt2, or come with --format")
     trained = TrainedModel(args.run, torch.device("cpu"), efficient=False)
     output = args.output or trained.folder.path / f"model.{kind}"
-    overwrite = args.overwrite or not args.output  # that name is the run's own
-    check_output("--output", output, is_export, overwrite, files_of_run(trained.folder))
+    check_output("--output", output, is_export, args.overwrite, files_of_run(trained.folder))
     spec = trained.spec
     write_atomically(output, _FORMATS[kind](trained.model, spec))
     window = " (each image's lowest value to its highest)" if spec.window else ""

@@ -11,34 +11,45 @@ from .._text import bullets, some
 from .examples import SPLITS, Source
 from .images import ImageReader
 from .picture import FAINT
-from .survey import Facts, cautions, survey, with_facts
+from .survey import Facts, Limits, cautions, survey, with_facts
 
 _SAMPLE = 1000
+_DEPTHS = (8, 10, 12, 14, 16)
 _MASK = r"masks?|seg|segs|segmentations?|gt|ground[-_ ]?truths?|annotations?|labels"
-_MASK_NAME = re.compile(rf"^({_MASK})[-_. ]|[-_. ]({_MASK}|label)([-_ ]?\d+)?$", re.IGNORECASE)
+_MASK_WORD = re.compile(rf"([-_. ]?)(?<![a-z])({_MASK}|label)(?![a-z])", re.IGNORECASE)
 _MASK_FOLDER = re.compile(rf"(.*[-_ ])?({_MASK})", re.IGNORECASE)
 _WORDS = {"train": "training", "valid": "validation", "test": "test"}
 
 
 def check_masks(source: Source) -> None:
     """A mask is named after an image, or lies in a folder of masks beside images."""
-    folders: dict[str, dict[str, str]] = {}
-    for folder, name in map(os.path.split, source.paths()):
-        folders.setdefault(folder, {})[name.rpartition(".")[0] or name] = name
     globs: dict[str, list[str]] = {}
+    files = [os.path.split(path) for path in source.paths()]
+    folders = dict.fromkeys(folder for folder, _ in files)
+    if suspects := [file for file in files if _MASK_WORD.search(file[1])]:
+        labels = {x: y for own in source.splits.values() for x, y in zip(own.paths, own.labels)}
+
+        def twins(folder: str, name: str) -> set[object]:
+            """Keys that a mask shares with its image: the start of the name, or its numbers."""
+            stem, label = name.rpartition(".")[0], str(labels[os.path.join(folder, name)].tolist())
+            word = _MASK_WORD.search(stem)
+            rest = (stem[: word.start()] or stem[word.end() + 1 :]) if word else stem
+            return {(folder, label, x) for x in (rest, tuple(re.findall(r"\d+", stem))) if x}
+
+        images = {key for file in files if not _MASK_WORD.search(file[1]) for key in twins(*file)}
+        for folder, name in suspects:
+            if twins(folder, name) & images and (word := _MASK_WORD.search(name)):
+                glob = f"*{word[0]}*" if word.start() else name[: word.end() + 1] + "*"
+                globs.setdefault(glob, []).append(os.path.join(folder, name))
     # A class may be called mask, but hardly one beside a class called images.
     classes = () if {"images", "imgs"} & {x.lower() for x in source.classes} else source.classes
     others = [x for x in folders if not _MASK_FOLDER.fullmatch(os.path.basename(x))]
     beside_images = {*others, *map(os.path.dirname, others)}
-    for folder, names in folders.items():
+    for folder in folders:
         parent, own = os.path.split(folder)
         is_class = own in classes or (source.ids and own.lower().endswith("mask"))
         if _MASK_FOLDER.fullmatch(own) and parent in beside_images and not is_class:
             globs.setdefault(own, []).append(folder)
-        for stem, name in names.items():
-            if (word := _MASK_NAME.search(stem)) and _MASK_NAME.sub("", stem) in names:
-                glob = f"{word[0]}*" if word[1] else f"*{word[0][0]}{word[2]}*"
-                globs.setdefault(glob, []).append(os.path.join(folder, name))
     if globs:
         source.problems.append(
             f"these look like the images' masks: {some([x for xs in globs.values() for x in xs])}. "
@@ -80,13 +91,9 @@ def read_images(
 
 
 def check_pixels(
-    source: Source,
-    facts: dict[str, Facts],
-    reader: ImageReader,
-    min_contrast: float,
-    may_skip: bool,
+    source: Source, facts: dict[str, Facts], reader: ImageReader, limits: Limits, may_skip: bool
 ) -> None:
-    faults = {path: fault for path, x in facts.items() if (fault := x.fault(reader, min_contrast))}
+    faults = {path: fault for path, x in facts.items() if (fault := x.fault(reader, limits))}
     lines = [f"{path}: {fault}" for path, fault in faults.items()]
     _drop(
         source, facts.keys() - faults.keys(), lines, "would not reach the network whole", may_skip
@@ -129,7 +136,13 @@ def automatic_window(source: Source, facts: dict[str, Facts], reader: ImageReade
         for path, x in facts.items()
         if x.levels and 0 < x.contrast(reader) < FAINT and x.levels.usual[1] < FAINT * high
     ]
-    bits = sorted({x.bits for x in facts.values() if x.bits})
+    # Where no header tells, a depth shows as values that fill it, with none for a bit above.
+    tops = [int(x.usual[1]) for x in levels if x.usual[1] > 0]
+    lengths = {top.bit_length() for top in tops}
+    filled = {n for top in tops if top >= 0.9 * 2 ** (n := top.bit_length()) and n in _DEPTHS}
+    bits = sorted(
+        {x.bits for x in facts.values() if x.bits} or {n for n in filled if n + 1 not in lengths}
+    )
     if dark or bits[1:]:
         sign = (
             f"are nearly black: {some(dark)}" if dark else f"store {some([*map(str, bits)])} bits"

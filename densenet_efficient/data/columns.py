@@ -11,10 +11,10 @@ from .layouts import MORE_SPLIT_NAMES
 from .sheet import IMAGE_NAMES, LABEL_NAMES, Column, Sheet, name_key, plain_integer, plain_number
 
 # Columns' names, as `name_key` spells them.
-_ID = r"(u?id|identifier|number|num|no\.?|nr|#)"
-_PEOPLE = "patient|subject|participant|person|donor|mrn"
+_ID = r"\W?((uu?)?id[a-z]*|index|number|num|no\.?|nr|#|hash|ref)"
+_PEOPLE = "(patient|subject|participant|person|donor|mrn|medicalrecord)s?"
 PATIENT_NAMES = re.compile(
-    rf"({_PEOPLE})(name|code|key)?|[a-z]*({_PEOPLE}|medicalrecord){_ID}|(pat|pt?|subj?){_ID}"
+    rf"(id|anon[a-z]*)?{_PEOPLE}(name|code|key)?|[a-z]*{_PEOPLE}{_ID}|(pat|pt?|subj?)(id|no|num)"
 )
 _PART_NAMES = re.compile(  # they belong to one patient
     rf"(lesion|case|study|exam|series|accession|slide|specimen|animal|group)(instance)?({_ID})?"
@@ -23,7 +23,9 @@ _ABOUT = re.compile(  # they describe an image, and are labels only if a flag sa
     r"id|index|(patient)?(sex|gender|age)|(is)?(fe)?male|k?fold|notes?|comments?|date"
     r"|followup#?|width|height|frontal/lateral|ap/pa|view(position)?"
 )
-_SPLIT_FLAG = re.compile(rf"(is|in)?({'|'.join(MORE_SPLIT_NAMES)})(set)?")
+_SPLITS = "|".join(MORE_SPLIT_NAMES)
+_SPLIT_FLAG = re.compile(rf"(is|in|used?for|for)?({_SPLITS})(set|split|flag|image|data|sample)?")
+_SPLIT_WORD = re.compile(rf"({_SPLITS})(set|[a-z]?\d*)")  # as in test_a or val2017
 
 # Of an image's rows the highest counts: 1 outranks uncertain, then 0, then blank.
 UNCERTAIN, BLANK = 0.5, UNKNOWN
@@ -57,7 +59,9 @@ def is_finding(column: Column, strictly: bool = False) -> bool:
 
 
 def is_missing(cell: str) -> bool:
-    return state(cell) == BLANK or (cell.startswith("#") and cell.isupper())  # as #REF! is
+    return (
+        state(cell) == BLANK or cell == "?" or (cell.startswith("#") and cell.isupper())
+    )  # as #REF! is
 
 
 def is_fraction(cell: str) -> bool:
@@ -75,19 +79,20 @@ def names_groups(column: Column) -> bool:
     return bool(part[3]) or (len(column.counts) > 4 and column.mostly(re.compile(r"\d").search))
 
 
+def may_be_labels(column: Column) -> bool:
+    describes = _ABOUT.fullmatch(column.key) or IMAGE_NAMES.fullmatch(column.key)
+    is_filled = any(column.counts) or LABEL_NAMES.fullmatch(column.key)
+    return bool(is_filled) and not (describes or names_groups(column))
+
+
 def label_columns(sheet: Sheet) -> list[Column]:
-    """The unused columns that hold the labels. If that is unclear, the likeliest, and a problem."""
+    """The unused columns that hold the labels. If that is unclear, none, and a problem."""
     rest = sheet.unused()
-    possible = [
-        column
-        for column in rest
-        if (any(column.counts) or LABEL_NAMES.fullmatch(column.key))
-        and not (_ABOUT.fullmatch(column.key) or IMAGE_NAMES.fullmatch(column.key))
-        and not names_groups(column)
-    ]
+    possible = [*filter(may_be_labels, rest)]
     named = [column for column in possible if LABEL_NAMES.fullmatch(column.key)]
     findings = [x for x in possible if x not in named and (is_finding(x) or _has_odd_cell(x))]
-    classes = named or [x for x in possible if x not in findings and _repeats(x)]
+    rivals = (x for x in possible if x not in findings and (_repeats(x) or _is_soft(x)))
+    classes = named or list(rivals)
     choices = [[column] for column in classes] + [findings] * bool(findings)
     # One column with no telling name is the label only where there is no other.
     if len(choices) != 1 or not (named or findings[1:] or len(possible) == 1):
@@ -109,12 +114,17 @@ def _has_odd_cell(column: Column) -> bool:
     return odd < min(3, len(column.cells) / 2) and bool({0, 1} & set(own.values()))
 
 
+def _is_soft(column: Column) -> bool:
+    return column.mostly(re.compile(r"0([.,]\d+)?|1([.,]0+)?").fullmatch)
+
+
 def _repeats(column: Column) -> bool:
     """Whether its values repeat as classes do, unlike measurements or names."""
     parts = {cell: re.split("[|;]", cell) for cell in column.counts if cell}
     names = {name for own in parts.values() for name in own}
     total = sum(column.counts[cell] * len(own) for cell, own in parts.items())
-    return 2 < 2 * len(names) <= total and not any(map(is_fraction, names))
+    varies = len(column.counts) > 1
+    return varies and 2 * len(names) <= total and not any(map(is_fraction, names))
 
 
 def worded_split_columns(sheet: Sheet) -> list[Column]:
@@ -122,7 +132,7 @@ def worded_split_columns(sheet: Sheet) -> list[Column]:
         column
         for column in sheet.unused()
         if not LABEL_NAMES.fullmatch(column.key)  # "train" may be a class
-        and column.mostly(lambda cell: len(cell) < 20 and name_key(cell) in MORE_SPLIT_NAMES)
+        and column.mostly(lambda cell: len(cell) < 20 and _split_named(cell))
     ]
 
 
@@ -142,17 +152,19 @@ def splits_of_rows(sheet: Sheet, name: str | None) -> list[str]:
     ranks = [0] * len(sheet.numbers)
     for column in columns:
         marked = _marked_split(column)
-        for cell in column.counts:
-            if not (marked or name_key(cell) in MORE_SPLIT_NAMES):
-                sheet.fault(column, cell, "; it must be train, val or test")
-                break
-        splits = {cell: MORE_SPLIT_NAMES.get(name_key(cell), "train") for cell in column.counts}
+        odd = (cell for cell in column.counts if not (marked or _split_named(cell)))
+        sheet.fault(column, odd, "; it must be train, val or test")
+        splits = {cell: _split_named(cell) or "train" for cell in column.counts}
         if marked:  # what is not marked for training is for testing, unless a column says more
             other = "test" if marked == "train" and not columns[1:] else "train"
             splits = {cell: marked if x == 1 else other for cell, x in states(column).items()}
         ranks = [max(old, SPLITS.index(splits[x])) for old, x in zip(ranks, column.cells)]
         sheet.notes.append(f"splits from column {column.name}")
     return [SPLITS[rank] for rank in ranks]
+
+
+def _split_named(cell: str) -> str | None:
+    return MORE_SPLIT_NAMES[found[1]] if (found := _SPLIT_WORD.fullmatch(name_key(cell))) else None
 
 
 def _marked_split(column: Column) -> str | None:

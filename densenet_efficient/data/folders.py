@@ -122,6 +122,8 @@ def _check_subfolders(
     """In fold_0/ill and fold_1/ill, or patient1/0 and patient2/0, either level may be the class."""
     shared = sorted(name for name, having in inner.items() if len(having) > 1)
     sharing = {top for name in shared for top in inner[name]}
+    if len(inner) == 2:  # one of two classes may be rare
+        shared = sorted(inner)
     if len(shared) > 1 and 2 * len(sharing) > len(tops) and not set(tops) <= set(layout.known):
         below_flag, above_flag = (
             '--label_pattern "(?:^|/)({})/"'.format("|".join(map(re.escape, names)))

@@ -10,14 +10,17 @@ from .examples import Source, class_key
 from .listing import below
 from .sheet import Column, Sheet, plain_integer, plain_number
 
-_NUMBER = r"[-_ ]?(?:id|no)?(?:[-_ ][a-z]{0,3})?\d+"
-_PATIENT_IN_PATH = re.compile(
-    rf"(?<![a-z])(?:(?:patient|subject|participant|person|subj?|pat|pt|mrn){_NUMBER}"
-    r"|(?:patient|subject)s/\d+(?=/)|p\d{4,}(?=[/_]))",
-    re.IGNORECASE,
+_PEOPLE, _SHORT = "patient|subject|participant|person|mrn", "subj?|pat|pt"
+_PARTS = "lesion|case|slide|specimen"
+_NUMBER = r"(?:[-_ ]?(?:id|no))?(?:[-_ =(]{1,2}[a-z]{0,3})?\d+"
+# The surest sign first. With each is the number of different names that it takes to believe it.
+_PATIENT_SIGNS = (
+    (rf"(?<![a-z])(?:{_PEOPLE}){_NUMBER}", 1),
+    (rf"(?<![^/])(?:{_PEOPLE})(?:s/|[-_ ])[^/]+(?=/)", 5),
+    (rf"(?<![a-z])(?:(?:{_SHORT}){_NUMBER}|p\d{{4,}}(?=[/_]))", 1),
 )
-_PART_IN_PATH = re.compile(rf"(?<![a-z])(?:lesion|case|slide|specimen){_NUMBER}", re.IGNORECASE)
-_SAID = ", each kept in one split (--group_column none turns that off)"
+_PART_SIGN = (rf"(?<![a-z])(?:{_PARTS}){_NUMBER}", 1)
+_NUMBERED = re.compile(rf"(?:(?:{_PEOPLE}|{_SHORT}|{_PARTS}|p)(?:\W?_?(?:id|no))?[\W_]*)?0*(\d+)")
 
 
 def match(pattern: str, text: str) -> str | None:
@@ -27,29 +30,27 @@ def match(pattern: str, text: str) -> str | None:
 
 
 def group_key(name: str) -> str:
-    """A spreadsheet drops the zeros of 007, and a second table may spell P-7 as p7."""
+    """Patient 007 of a path is patient 7 of a table."""
     name = class_key(plain_integer(plain_number(name)))
-    return re.sub(r"^([a-z]*)[-_ ]?0*(\d+)$", r"\1\2", name) if name[:1] != "-" else name
+    return found[1] if (found := _NUMBERED.fullmatch(name)) else name
 
 
 def group_table(
     source: Source, sheet: Sheet, rows: dict[str, int], config: DataConfig, lenient: bool
 ) -> None:
     """`rows` has each image's row. A patient, wherever named, goes before a lesion or a study."""
-    if config.group_column:
-        if config.group_column != "none":
-            _by_column(
-                source, sheet, sheet.column(config.group_column, "--group_column"), rows, config
-            )
+    if name := config.group_column:
+        if name != "none":
+            _by_column(source, sheet, sheet.column(name, "--group_column"), rows, config)
         return
+    labels = config.label_columns or ()
     named = [
-        x for x in sheet.columns if names_groups(x) and x.name not in (config.label_columns or ())
+        column for column in sheet.columns if names_groups(column) and column.name not in labels
     ]
     people = [column for column in named if PATIENT_NAMES.fullmatch(column.key)]
-    if config.group_pattern or not people:
-        found = group_by_path(source, sheet.folder, config, lenient, parts=not named)
-        if found or not named:
-            return
+    by_path = config.group_pattern or not people
+    if (by_path and group_by_path(source, sheet.folder, config, lenient, bool(named))) or not named:
+        return
     # The most complete column, and of those the one with the widest groups.
     column = min(people or named, key=lambda x: (x.counts[""], len(x.counts)))
     _by_column(source, sheet, sheet.use(column), rows, config)
@@ -59,48 +60,65 @@ def _by_column(
     source: Source, sheet: Sheet, column: Column, rows: dict[str, int], config: DataConfig
 ) -> None:
     names = {cell: cell for cell in column.counts if not is_missing(cell)}
-    for cell in [cell for cell in column.counts if cell not in names][:1]:
-        if not config.group_column:
-            advice = f'--group_column "{column.name}" takes each such image as a group of its own'
-            sheet.fault(column, cell, f", so it may be in two splits. Fill it in; {advice}")
-    if config.group_column and (pattern := config.group_pattern):
+    if not config.group_column:
+        advice = f'--group_column "{column.name}" takes each such image as a group of its own'
+        unnamed = (cell for cell in column.counts if cell not in names)
+        sheet.fault(column, unnamed, f", so it may be in two splits. Fill it in; {advice}")
+    elif pattern := config.group_pattern:
         names = {cell: match(pattern, cell) or "" for cell in names}
-        for cell in [cell for cell in names if not names[cell]][:1]:
-            sheet.fault(column, cell, f", in which --group_pattern {pattern} matches nothing")
+        unnamed = (cell for cell in names if not names[cell])
+        sheet.fault(column, unnamed, f", in which --group_pattern {pattern} matches nothing")
     keys = {cell: group_key(name) for cell, name in names.items()}
     found = {path: keys[cell] for path, row in rows.items() if (cell := column.cells[row]) in keys}
     _set(source, found, f"column {column.name}")
 
 
 def group_by_path(
-    source: Source, root: Path, config: DataConfig, lenient: bool, parts: bool = True
+    source: Source, root: Path, config: DataConfig, lenient: bool, has_column: bool = False
 ) -> bool:
-    """Whether the paths name groups. If `lenient`, the config's pattern may be for other data."""
+    """Whether the paths name groups. If `lenient`, the config's pattern may be for other data.
+
+    With `has_column`, a column names lesions or the like, and only a patient in every path wins.
+    """
     if config.group_column == "none":
         return False
     texts = {path: below(path, root) for path in source.paths()}
     if pattern := config.group_pattern:
         found = {path: group_key(x) for path, text in texts.items() if (x := match(pattern, text))}
-        if (found or not lenient) and (rest := [texts[x] for x in texts if x not in found]):
-            source.problems.append(f"--group_pattern {pattern} matches nothing in {some(rest)}")
         if found or not lenient:
-            return _set(source, found, "the paths")
-    for words in (_PATIENT_IN_PATH, _PART_IN_PATH)[: 1 + parts]:
-        found = {
-            path: group_key(named[-1])
-            for path, text in texts.items()
-            if (named := words.findall(text))
-        }
-        # Where people are to be told apart, person1 is a class.
-        if found and not set(found.values()) <= set(map(group_key, source.classes)):
-            return _set(source, found, "the paths")
-    return False
+            if rest := [texts[x] for x in texts if x not in found]:
+                source.problems.append(f"--group_pattern {pattern} matches nothing in {some(rest)}")
+            return _set(source, found, f"--group_pattern {pattern}")
+    choices = [
+        found
+        for sign, fewest in (*_PATIENT_SIGNS, *[_PART_SIGN] * (not has_column))
+        if len(set((found := _find(sign, texts, source.classes)).values())) >= fewest
+        and (len(found) == len(texts) or not has_column)
+    ]
+    # A folder that holds all the data may have such a name too.
+    several = (found for found in choices if len(set(found.values())) > 1)
+    return _set(source, next(several, choices[0] if choices else {}), "the paths")
+
+
+def _find(sign: str, texts: dict[str, str], classes: list[str]) -> dict[str, str]:
+    """A class such as person1 is no patient, and nor is person_1.png in the class person."""
+    search, names = re.compile(sign, re.IGNORECASE).search, set(map(class_key, classes))
+    found = {}
+    for path, text in texts.items():
+        if (named := search(text)) and (name := class_key(named[0])) not in names:
+            is_stem = text[named.end() :].startswith(".")
+            if not (is_stem and name.rstrip("0123456789-_ (") in names):
+                found[path] = group_key(name)
+    return found
 
 
 def _set(source: Source, groups: dict[str, str], origin: str) -> bool:
     if groups:
-        names, rest = list(dict.fromkeys(groups.values())), len(source.paths()) - len(groups)
-        note = f"{len(names):,} groups from {origin}, such as {names[0]}{_SAID}"
-        source.notes.append(note + f"; {rest:,} images name none" * (rest > 0))
+        count, rest = len(set(groups.values())), len(source.paths()) - len(groups)
+        path, name = next(iter(groups.items()))
+        source.notes.append(
+            f"{count:,} groups from {origin}, such as {name} for {path}. Each stays in one split, "
+            "unless you add --group_column none" + f". {rest:,} images name none" * (rest > 0)
+        )
         source.groups |= groups
     return bool(groups)

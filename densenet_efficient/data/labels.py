@@ -38,16 +38,18 @@ class Labels:
         self.names, self.values = list[str](), torch.zeros(len(sheet.numbers)).long()
         if not columns:
             return
-        column, meanings = columns[0], {config.blank, config.uncertain} - {None}
+        column, meanings = columns[0], {config.blank, config.uncertain}
         # Alone, a column with a third number may as well hold classes.
         odd = (cell for cell, value in states(column).items() if value is None)
         alone = is_finding(column) and not any(plain_integer(x).isdecimal() for x in odd)
-        is_named = LABEL_NAMES.fullmatch(column.key) and not meanings
-        if columns[1:] or (alone and not is_named and "class" not in meanings):
+        is_named = LABEL_NAMES.fullmatch(column.key) and column.name not in self.known
+        if columns[1:] or (
+            alone and (meanings & {"0", "1"} or not (is_named or "class" in meanings))
+        ):
             self.names, self.values = [column.name for column in columns], self._findings(columns)
             return
-        for cell in [cell for cell in column.counts if printable(cell) != cell][:1]:
-            sheet.fault(column, cell, ", with a control character")
+        controls = (cell for cell in column.counts if printable(cell) != cell)
+        sheet.fault(column, controls, ", with a control character")
         separator = config.label_separator or self._separator(column)
         self.lists = separator != "none"
         self.names, values = self._lists(column, separator) if self.lists else self._classes(column)
@@ -80,9 +82,9 @@ class Labels:
         sheet, values = self.sheet, []
         for column in columns:
             own = states(column)
-            for cell in [cell for cell in own if own[cell] is None][:1]:
-                advice = "If that column is no finding, name those that are with --label_columns"
-                sheet.fault(column, cell, f"; a finding must be 1, 0, -1 or blank. {advice}")
+            advice = "If that column is no finding, name those that are with --label_columns"
+            odd = (cell for cell in own if own[cell] is None)
+            sheet.fault(column, odd, f"; a finding must be 1, 0, -1 or blank. {advice}")
             values.append([BLANK if own[cell] is None else own[cell] for cell in column.cells])
         labels = torch.tensor(values, dtype=torch.half).T.contiguous()
         zeros = (labels == 0).sum(0)
@@ -106,9 +108,9 @@ class Labels:
         """Only | and a program's brackets are sure signs of lists. Other signs are problems."""
         cells = [cell for cell in column.counts if cell not in self.known and not is_missing(cell)]
         if cells and all(map(_VECTOR.fullmatch, cells)) and not all(map(_NUMBER.fullmatch, cells)):
-            for cell in [x for x in cells if x.count("1") != 1][:1]:  # one-hot vectors are classes
-                advice = f"Give each finding a column of its own; {_AS_WRITTEN}"
-                self.sheet.fault(column, cell, f", a multi-hot vector. {advice}")
+            advice = f"Give each finding a column of its own; {_AS_WRITTEN}"
+            several = (x for x in cells if x.count("1") != 1)  # one-hot vectors are classes
+            self.sheet.fault(column, several, f", a multi-hot vector. {advice}")
             return "none"
         if cells and column.mostly(_BRACKETS.fullmatch):
             return "printed"
@@ -118,12 +120,12 @@ class Labels:
         for separator in (";", ",", "/", "+", "space"):
             if listed := _like_a_list(distinct, separator, self.known):
                 advice = f'If it is one, add --label_separator "{separator}"; {_AS_WRITTEN}'
-                self.sheet.fault(column, listed, f", which looks like a list of labels. {advice}")
+                self.sheet.fault(column, [listed], f", which looks like a list of labels. {advice}")
                 return "none"
         keys = set(map(class_key, cells))
-        for cell in [x for x in cells if class_key(x) != class_key(x.strip(".,:*'\"")) in keys][:1]:
-            advice = f"Correct it; {_AS_WRITTEN}"
-            self.sheet.fault(column, cell, f", which is another class but for a mark. {advice}")
+        marked = (x for x in cells if class_key(x) != class_key(x.strip(".,:*'\"")) in keys)
+        advice = f"Correct it; {_AS_WRITTEN}"
+        self.sheet.fault(column, marked, f", which is another class but for a mark. {advice}")
         # Classes have several images each. Numbered ones are few, or their column is called so.
         numbered = column.mostly(_NUMBER.fullmatch)
         counted = LABEL_NAMES.search(column.key) and not column.key.startswith("target")
@@ -148,8 +150,7 @@ class Labels:
         if meaning != "unknown" and not (cell and meaning == "class"):
             advice = f"--{flag} unknown leaves such rows out"
             advice += f", and --{flag} class makes it a class" if cell else ""
-            whole = next(x for x in column.counts if x == cell or (cell and cell in x))
-            whole = cell if cell in column.counts else whole
+            whole = [cell] if cell in column.counts else (x for x in column.counts if cell in x)
             self.sheet.fault(column, whole, f", which may mean that the label is unknown. {advice}")
         return meaning != "class" or not cell
 
@@ -168,10 +169,16 @@ class Labels:
         ]
         odd = {x for x in {x for xs in lists for x in xs} if self._is_unknown(column, x)}
         names, rows = self._number([[x for x in xs if x not in odd] for xs in lists])
+        # Blank means no finding, unless the table has another way to say so, as [] or None is.
+        blanks = {x for x in column.counts if not x or (separator == "printed" and is_missing(x))}
+        says_none = any(not own and x not in blanks for x, own in zip(column.counts, lists))
+        meaning = self.config.blank or ("unknown" if separator == "printed" else None)
+        if says_none and not meaning:
+            advice = "--blank 0 means no finding, and --blank unknown that none is known"
+            self.sheet.fault(column, blanks, f", where other rows say that there is none. {advice}")
         labels = torch.zeros(len(lists), len(names), dtype=torch.int8)
         for label, row, own, cell in zip(labels.numpy(), rows, lists, column.counts):
-            # In printed lists no finding is written [], so a blank is something else.
-            if odd.intersection(own) or (separator == "printed" and is_missing(cell)):
+            if odd.intersection(own) or (cell in blanks and meaning == "unknown"):
                 label[:] = UNKNOWN
             label[row] = 1
         self.sheet.notes.append(f"findings from the lists in {column.name}: {some(names, 30)}")

@@ -16,8 +16,12 @@ _WITHOUT_EXTENSION = re.compile(rf"(.+)(?:{'|'.join(map(re.escape, EXTENSIONS))}
 _WITHOUT_LETTER = re.compile(r"[a-z](\d+)")  # MIMIC keeps study 50414267 in s50414267
 
 
-def finders(root: Path, lister: Lister) -> tuple[Find, Find]:
-    """One for files and one for folders. They list `root` only if a cell is not a path from it."""
+def finders(root: Path, lister: Lister, moved: bool) -> tuple[Find, Find]:
+    """One for files and one for folders. They list `root` only if a cell is not a path from it.
+
+    If the images have `moved`, the cells may have another name for `root`.
+    """
+    name = () if moved else _parts(root.name)
     files = cache(lambda: lister.images_in(root))
 
     def folders() -> Iterable[str]:
@@ -28,13 +32,14 @@ def finders(root: Path, lister: Lister) -> tuple[Find, Find]:
         return found
 
     return (
-        _finder(root, os.path.isfile, files, _WITHOUT_EXTENSION),
-        _finder(root, os.path.isdir, folders, _WITHOUT_LETTER),
+        _finder(root, name, os.path.isfile, files, _WITHOUT_EXTENSION),
+        _finder(root, name, os.path.isdir, folders, _WITHOUT_LETTER),
     )
 
 
 def _finder(
     root: Path,
+    root_name: Parts,
     exists: Callable[[str], bool],
     below: Callable[[], Iterable[str]],
     short: re.Pattern[str],
@@ -42,8 +47,8 @@ def _finder(
     @cache
     def listed() -> tuple[dict[str, Parts], int]:
         """The root's own name stands in for the folder of what lies directly in it."""
-        start, name = len(str(root)), _parts(root.name)
-        paths = {path: x if (x := _parts(path[start:]))[1:] else name + x for path in below()}
+        start = len(str(root))
+        paths = {path: x if (x := _parts(path[start:]))[1:] else root_name + x for path in below()}
         return paths, max(map(len, paths.values()), default=1)
 
     @cache

@@ -3,13 +3,14 @@
 import csv
 import hashlib
 import io
-from collections.abc import Sequence
+import re
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from .._text import as_cell, from_cell
+from .._text import as_cell, decode, from_cell
 from ..errors import reading
 from .columns import is_finding
 from .config import DataConfig
@@ -19,8 +20,12 @@ from .sheet import Column, Sheet
 _HEADER = ["file", "split", "group", "id", "digest"]  # and then `label`, or the findings
 
 
-def is_header(names: Sequence[str]) -> bool:
-    return list(names[: len(_HEADER)]) == _HEADER and len(names) > len(_HEADER)
+def is_manifest(path: Path) -> bool:
+    """By its header, with whatever separator and quotes a spreadsheet has saved it."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return re.findall(r"\w+", decode(file.read(256)))[: len(_HEADER)] == _HEADER
 
 
 def fingerprint(source: Source) -> str:
@@ -71,21 +76,31 @@ def from_bytes(content: bytes, classes: list[str], multi_label: bool, origin: ob
 
 
 def as_table(sheet: Sheet, config: DataConfig) -> tuple[DataConfig, list[str]]:
-    """The keys that read a manifest under --data without guessing, and its class names."""
+    """The keys that read a manifest under --data without guessing, and its class names.
+
+    `config` may be the run's own, whose columns were those of another table.
+    """
     for at, column in enumerate(sheet.columns):
         plain = {cell: from_cell(cell) for cell in column.counts}
         sheet.columns[at] = Column(from_cell(column.name), [plain[x] for x in column.cells])
     sheet.index_columns()
     sheet.used.update(sheet.columns[2:5])
-    first, *rest = sheet.columns[len(_HEADER) :]  # the user may have added notes
-    labels = [first] if first.name == "label" else [first, *filter(is_finding, rest)]
+    first, *rest = sheet.columns[len(_HEADER) :] or [sheet.column("label", "--data")]
+    # The user may have added notes.
+    names = [
+        x.name for x in (first, *rest) if x is first or (is_finding(x) and first.name != "label")
+    ]
+    are_classes = names == ["label"] and "" not in first.counts
     keys: dict[str, Any] = {
         "image_column": "file",
         "split_column": "split",
-        "label_separator": "none",
+        "group_column": "group",
     }
-    keys["group_column"] = None if config.group_pattern else "group"
-    keys["label_columns"] = [column.name for column in labels]
-    keys["blank"] = None if keys["label_columns"] == ["label"] else "unknown"
-    given = {name: value for name in keys if (value := getattr(config, name))}
-    return replace(config, **keys | given), [*filter(None, labels[0].counts)]
+    keys |= {key: x for key in keys if (x := getattr(config, key)) == "none" or sheet.present(x)}
+    keys["label_columns"] = [*filter(sheet.present, config.label_columns or ())] or names
+    keys |= {"label_separator": "none", "blank": None if are_classes else "unknown"}
+    if any(sheet.columns[2].counts):
+        keys["group_pattern"] = None
+    elif config.group_pattern and not config.group_column:
+        keys["group_column"] = None
+    return replace(config, **keys, uncertain=None), [*first.counts] if are_classes else names

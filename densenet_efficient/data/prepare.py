@@ -14,7 +14,6 @@ from .augment import SMALL_IMAGE
 from .config import DataConfig
 from .examples import Examples, Source
 from .images import ImageReader, to_grey
-from .picture import BLANK, FAINT
 from .seen import Seen
 from .sources import open_source
 from .splitting import hold_out
@@ -32,7 +31,7 @@ class Data(Source):
     fingerprint: str
     reader: ImageReader
     decoding_cost: int  # of the largest image file, in bytes
-    min_contrast: float  # a deep image with less is blank to a model that was trained on these
+    limits: survey.Limits
     inherited: Seen = field(default_factory=Seen)  # what the initial weights were trained on
 
     def to(self, device: torch.device) -> "Data":
@@ -62,7 +61,7 @@ def load_data(config: C, seen: Seen | None = None) -> tuple[C, Data]:
         reader = audit.automatic_window(source, facts, reader)
     if window := reader.fixed_window:
         source.notes.append("deep images: {:g} is black and {:g} is white".format(*window))
-    audit.check_pixels(source, facts, reader, BLANK, config.skip_missing)
+    audit.check_pixels(source, facts, reader, survey.Limits(), config.skip_missing)
 
     inherited = (seen or Seen()).resolved(source)
     seen = Seen() if config.include_trained else inherited
@@ -141,7 +140,7 @@ def _data(source: Source, reader: ImageReader, facts: dict[str, survey.Facts]) -
         fingerprint=manifest.fingerprint(source),
         reader=reader,
         decoding_cost=max((x.cost for x in facts.values()), default=0),
-        min_contrast=min([FAINT, *(x.contrast(reader) / 2 for x in facts.values())]),
+        limits=survey.Limits.of_training(facts.values(), reader),
     )
 
 

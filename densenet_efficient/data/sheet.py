@@ -7,7 +7,7 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import Decimal
 from functools import cache
 from pathlib import Path
@@ -76,7 +76,7 @@ class Sheet(Report):
         super().__init__()
         self.path, self.folder = path, Path(os.path.abspath(root or path.parent))
         self.lister = Lister(self.folder, exclude)
-        self._files, self._folders = map(_by_cell, finders(self.folder, self.lister))
+        self._files, self._folders = map(_by_cell, finders(self.folder, self.lister, bool(root)))
         rows = read_rows(path)
         start = self._header_index(rows)
         self.header_row, header = rows[start] if start >= 0 else (0, ("file",))
@@ -103,10 +103,11 @@ class Sheet(Report):
         for column in self.columns:
             self.by_key.setdefault(column.key, []).append(column)
 
-    def fault(self, column: Column, cell: str, problem: str) -> None:
-        """Record a problem with the first such cell."""
-        row = self.numbers[column.cells.index(cell)]
-        self.problems.append(f"{self.path}, row {row}: {column.name} is {cell[:80]!r}{problem}")
+    def fault(self, column: Column, cells: Iterable[str], problem: str) -> None:
+        """Record a problem with the first of these cells, if there is any."""
+        if (cell := next(iter(cells), None)) is not None:
+            row = self.numbers[column.cells.index(cell)]
+            self.problems.append(f"{self.path}, row {row}: {column.name} is {cell[:80]!r}{problem}")
 
     def column(self, name: str, flag: str) -> Column:
         if not (found := self.by_key.get(name_key(name))):

@@ -21,6 +21,7 @@ from .folders import NoImagesError, read_folders
 from .generated import generate
 from .labels import is_no_finding
 from .listing import ONLY_2D, VOLUME_EXTENSIONS, visible_entries
+from .manifest import is_manifest
 from .sheet import TABLE_EXTENSIONS, Sheet, plain_integer, plain_number
 from .table import read_table
 
@@ -61,6 +62,8 @@ def open_source(config: C, known: Collection[str] = ()) -> tuple[C, Source]:
 
     `known` has names that are certainly classes: those of a model, or of the training data.
     """
+    if listed := is_manifest(Path(config.data or "")):  # the config may be that of its run
+        config = replace(config, dataset="table", label_pattern=None)
     dataset = _dataset(config, Path(config.data or DEFAULT_FOLDER))
     data = config.data or (None if dataset == "generated" else DEFAULT_FOLDER)
     asked, config = config, located(replace(config, dataset=dataset, data=data))
@@ -71,6 +74,11 @@ def open_source(config: C, known: Collection[str] = ()) -> tuple[C, Source]:
         source = read_folders(path, config, known)
     else:
         source = generate() if dataset == "generated" else _read_public(dataset, path, asked)
+    for key, split in (("valid_size", "valid"), ("valid_data", "valid"), ("test_data", "test")):
+        if listed and getattr(config, key) and split in source.splits:
+            source.notes.append(f"{key} is not used, since the manifest has that split")
+            unset: dict[str, Any] = {key: None}
+            config = replace(config, **unset)
     if config.group_pattern and not (source.paths() or source.problems or known):
         raise InputError("group_pattern needs image files, and this data set has none")
     if config.test_data and source.test_is_valid and not config.valid_data:
@@ -149,10 +157,12 @@ def _dataset(config: DataConfig, path: Path) -> str:
     if config.dataset in ("folder", "table") and not config.data:
         raise InputError(f"dataset is {config.dataset}, so --data must name the {config.dataset}")
     dataset = config.dataset or (_recognise(path, config.download) if config.data else "cifar10")
+    others = [*filter(None, (config.valid_data, config.test_data))]
+    has_table = dataset == "table" or any(map(is_table, others))
     for name in TABLE_KEYS:
-        if getattr(config, name) not in (None, False, "none") and dataset != "table":
+        if getattr(config, name) not in (None, False, "none") and not has_table:
             raise InputError(f"{name} is set, so --data must name a table, such as labels.csv")
-    if config.label_pattern and dataset != "folder":
+    if config.label_pattern and dataset != "folder" and all(map(is_table, others)):
         raise InputError("label_pattern is set, so --data must name a folder of images")
     return dataset
 
@@ -224,7 +234,7 @@ def _add_split(source: Source, split: str, path: str, config: DataConfig) -> Non
     if not source.splits:
         return
     try:
-        other, examples = _read_other(source, for_other_data(config, path, root))
+        other, examples = _read_other(source, split, for_other_data(config, path, root))
     except InputError as error:
         source.problems.append(f"in {flag}: {error}")
         return
@@ -254,7 +264,7 @@ def _add_split(source: Source, split: str, path: str, config: DataConfig) -> Non
     source.ids |= other.ids
 
 
-def _read_other(source: Source, config: DataConfig) -> tuple[Source, Examples | None]:
+def _read_other(source: Source, split: str, config: DataConfig) -> tuple[Source, Examples | None]:
     path = Path(config.data or "")
     if is_table(path) and len((sheet := Sheet(path, config.image_root)).columns) == 1:
         listed = {x for xs in sheet.images(sheet.columns[0], config.skip_missing) for x in xs}
@@ -266,7 +276,9 @@ def _read_other(source: Source, config: DataConfig) -> tuple[Source, Examples | 
     other = open_source(config, source.classes)[1]
     if not other.splits:
         return other, None
-    examples = other.held_out()[1]
+    examples = other.splits.get(split) or other.held_out()[1]
+    if split == "valid" and len(other.splits) > 1 and not (other.valid or other.test_is_valid):
+        other.problems.append(f"{path} has a test split and no validation split; name one folder")
     if other.problems or source.problems:  # the labels cannot be matched, but the patients can
         labels = join(source.splits.values()).labels
         return other, Examples(labels.new_zeros(len(examples), *labels.shape[1:]), examples.paths)

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -20,7 +20,7 @@ from .decoding import open_picture
 from .examples import Examples, Report
 from .images import ImageReader
 from .listing import ONLY_2D
-from .picture import FAINT, Budget, Picture
+from .picture import BLANK, FAINT, Budget, Picture
 
 T = TypeVar("T")
 Range = tuple[float, float]
@@ -32,8 +32,21 @@ class Levels(NamedTuple):
     extremes: Range
     usual: Range  # without the few highest and lowest, which may be hot or dead pixels
     visible: Range  # likewise, of the values inside the reader's window
-    clipped: bool  # most values lie outside that window
+    clipped: float  # the share of the values that lie outside that window
     ends: Sequence[float]  # black and white, as the reader took them
+
+
+class Limits(NamedTuple):
+    """Beyond these, a deep image is blank to a model."""
+
+    min_contrast: float = BLANK
+    max_clipped: float = 1.0
+
+    @classmethod
+    def of_training(cls, images: Collection["Facts"], reader: ImageReader) -> "Limits":
+        """Halfway from the worst of these images to a wholly blank one."""
+        contrast = min([FAINT, *(x.contrast(reader) / 2 for x in images)])
+        return cls(contrast, (1 + max([0, *(x.levels.clipped for x in images if x.levels)])) / 2)
 
 
 class Facts(NamedTuple):
@@ -54,7 +67,7 @@ class Facts(NamedTuple):
             return 1  # it is uniform in its file too
         return float(np.ptp(np.clip(self.levels.visible, black, white))) / (white - black)
 
-    def fault(self, reader: ImageReader, min_contrast: float) -> str | None:
+    def fault(self, reader: ImageReader, limits: Limits) -> str | None:
         """Why the network would not see this image, with the remedy."""
         if self.stack and not reader.first_page:
             return f"it has several pages (--first_page trains on the first), and {ONLY_2D}"
@@ -63,7 +76,8 @@ class Facts(NamedTuple):
                 f"its transparency leaves it blank with --background {reader.background}; train "
                 "with another (white, black or none), or save it without transparency"
             )
-        if self.levels and self.contrast(reader) < min_contrast:
+        is_faint = self.contrast(reader) < limits.min_contrast
+        if self.levels and (is_faint or self.levels.clipped > limits.max_clipped):
             ends = "{:g} is black and {:g} is white".format(
                 *reader.fixed_window or self.levels.ends
             )
@@ -78,7 +92,7 @@ def cautions(facts: dict[str, Facts], reader: ImageReader) -> list[str]:
     kinds: dict[str, Callable[[Facts], object]] = {
         "only the first page is read of": lambda x: x.stack,
         "most pixels lie outside the window, and are clipped, in": lambda x: (
-            x.levels and x.levels.clipped
+            x.levels and x.levels.clipped > 0.5
         ),
         "few grey levels are left to": lambda x: x.contrast(reader) < FAINT,
         "0 to 255 stands for the window in the 8-bit images": lambda x: (
@@ -98,7 +112,11 @@ def typical_size(paths: list[str], side: Callable[[int, int], int]) -> int:
     return statistics.median_low(sides or [32])
 
 
-def digest_of(values: np.ndarray) -> bytes:
+def digest_of(values: np.ndarray, as_stored: bool = False) -> bytes:
+    """Unless `as_stored`, a grey image has one digest whether it has one channel or three."""
+    parts = (values[len(values) // 2], values)  # one row tells of most colour images
+    if values.shape[2] > 1 and not as_stored and all((x == x[..., :1]).all() for x in parts):
+        values = values[..., :1]
     digest = hashlib.sha256(b"%d" % values.shape[1])
     digest.update(np.ascontiguousarray(values).data)
     return digest.digest()
@@ -114,13 +132,13 @@ def survey(
 ) -> tuple[dict[str, Facts], list[str]]:
     """Facts of the files that can be read, and what is wrong with each of the others.
 
-    `keep` includes the network's input. The digests are those of JPEGs as `reader.open` decodes
-    them for `side`: by default at full size, so that runs of any image size can compare them.
+    `keep` includes the network's input. With `side=None`, a JPEG is decoded only at the scale that
+    the network needs. That is quicker, but the digests cannot be compared with another run's.
     """
 
     def facts(path: str, picture: Picture) -> Facts:
         values = picture.load()
-        digest, pixels = digest_of(values), None
+        digest, pixels = digest_of(values, side is None), None
         levels = _levels(values, reader.ends(picture, values), reader) if picture.deep else None
         if keep and picture.scalable and min(values.shape[:2]) >= 8 * reader.size:
             pixels = reader.read(path)  # at the smaller scale at which streaming decodes it
@@ -154,7 +172,7 @@ def _levels(values: np.ndarray, ends: Sequence[float], reader: ImageReader) -> L
         return float(ordered[few]), float(ordered[-1 - few])
 
     if not len(finite := np.sort(values[np.isfinite(values)])):
-        return Levels((0, 0), (0, 0), (0, 0), False, ends)
+        return Levels((0, 0), (0, 0), (0, 0), 0, ends)
     inside = finite
     if window := reader.fixed_window:
         inside = finite[finite.searchsorted(window[0]) : finite.searchsorted(window[1], "right")]
@@ -162,7 +180,7 @@ def _levels(values: np.ndarray, ends: Sequence[float], reader: ImageReader) -> L
     if low == high and len(inside):  # a small object on a uniform background
         low, high = float(inside[0]), float(inside[-1])
     extremes = float(finite[0]), float(finite[-1])
-    return Levels(extremes, usual(finite), (low, high), 2 * len(inside) < len(finite), ends)
+    return Levels(extremes, usual(finite), (low, high), 1 - len(inside) / len(finite), ends)
 
 
 def _each(

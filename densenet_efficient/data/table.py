@@ -18,7 +18,7 @@ from .sheet import Sheet
 def read_table(path: Path, config: DataConfig, known: Collection[str] = ()) -> Source:
     """`known` has names that are certainly classes: those of a model, or of other data."""
     sheet, lenient = Sheet(path, config.image_root, config.exclude or ()), bool(known)
-    if manifest.is_header([column.name for column in sheet.columns]):
+    if is_manifest := manifest.is_manifest(path):
         config, known = manifest.as_table(sheet, config)
     files = sheet.image_column(config.image_column)
     sheet.notes.append(f"images from column {files.name}")
@@ -44,7 +44,7 @@ def read_table(path: Path, config: DataConfig, known: Collection[str] = ()) -> S
     for name in SPLITS:
         if own := examples.where([splits[row] == name for row in first.values()]):
             source.splits[name] = own
-    ids = sheet.by_key["id"][0] if manifest.is_header([x.name for x in sheet.columns]) else files
+    ids = sheet.by_key["id"][0] if is_manifest else files
     source.ids = {path: ids.cells[row] for path, row in first.items() if ids.cells[row]}
     for paths in filter(lambda paths: paths[1:], found):  # the images of a study stay together
         source.groups |= dict.fromkeys(paths, os.path.commonpath(paths))

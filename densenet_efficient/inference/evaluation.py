@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from .._text import warn
+from ..data.audit import check_masks
 from ..data.config import DATASETS, DataConfig
 from ..data.examples import Source
 from ..data.listing import visible_entries
@@ -43,6 +44,7 @@ def evaluate(trained: TrainedModel, given: Settings) -> Evaluation:
     else:
         config, source = open_source(_other_config(run, given), spec.classes)
         source.problems += [f"--data {config.data} has no images"] * (not source.splits)
+        check_masks(source)
         source.check()
         for message in (*(x for x in source.notes if x.startswith("skipped")), *source.warnings):
             warn(message)
@@ -58,6 +60,8 @@ def evaluate(trained: TrainedModel, given: Settings) -> Evaluation:
     # A built-in test split is scored whole, as published figures are.
     if scored.test and not (config.include_trained or (own and config.built_in)):
         seen: Seen = run.seen().resolved(scored)
+        if seen.groups and not source.groups and config.group_column != "none":
+            warn("these images name no patients, so only their pixels are compared with training's")
         seen.leave_out(scored, "test", "the run")
     scored.check()
     for message in scored.notes + scored.warnings:

@@ -68,7 +68,7 @@ class TrainedModel:
         reader = self.spec.reader
         keep = 8 * len(source.paths()) * reader.size**2 * reader.channels <= MAX_RESIDENT_BYTES
         facts = read_unchanged(source, reader, keep, may_skip)
-        check_pixels(source, facts, reader, self.spec.min_contrast, may_skip)
+        check_pixels(source, facts, reader, self.spec.limits, may_skip)
         return max((x.cost for x in facts.values()), default=0)
 
     def score(self, examples: Examples, decoding_cost: int) -> Scores:
@@ -87,7 +87,7 @@ class TrainedModel:
         for start in range(0, len(paths), self.batch_size):
             batch = paths[start : start + self.batch_size]
             facts, broken = survey(batch, reader, keep=True, side=None)
-            faults = {path: x.fault(reader, self.spec.min_contrast) for path, x in facts.items()}
+            faults = {path: x.fault(reader, self.spec.limits) for path, x in facts.items()}
             for message in broken + [f"{path}: {fault}" for path, fault in faults.items() if fault]:
                 warn(message)
             if readable := [path for path in batch if path in facts and not faults[path]]:

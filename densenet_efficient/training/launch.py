@@ -162,7 +162,7 @@ def _spec(config: Config, data: Data) -> ModelSpec:
         data.multi_label,
         reader.fit,
         list(window) if (window := reader.fixed_window) else "image" if reader.window else None,
-        data.min_contrast,
+        *data.limits,
         reader.background,
         reader.first_page,
     )

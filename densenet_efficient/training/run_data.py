@@ -5,12 +5,13 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
-from .._text import warn
+from .._text import some, warn
 from ..data import manifest
 from ..data.config import PATH_KEYS, DataConfig
 from ..data.examples import Source
 from ..data.prepare import Data, load_data, load_listed
 from ..data.seen import Seen
+from ..data.sources import open_source, relabel
 from ..errors import InputError, RunError
 from . import upgrade
 from .checkpoint import Checkpoint
@@ -93,7 +94,10 @@ def resumed_data(checkpoint: Checkpoint, config: Config) -> Data:
                 source = manifest.from_bytes(
                     checkpoint.manifest, spec.classes, spec.multi_label, "it"
                 )
-                data = load_listed(_moved(source, Config(**checkpoint.config), config), spec.reader)
+                source = _moved(source, Config(**checkpoint.config), config)
+                if config.dataset == "table" and config.data != checkpoint.config["data"]:
+                    _check_table(source, config)
+                data = load_listed(source, spec.reader)
             else:
                 data = load_data(config, checkpoint.inherited)[1]
             fingerprint = data.fingerprint
@@ -107,6 +111,17 @@ def resumed_data(checkpoint: Checkpoint, config: Config) -> Data:
             f"this one with --weights.{reason}"
         )
     return replace(data, inherited=checkpoint.inherited)
+
+
+def _check_table(source: Source, config: Config) -> None:
+    """Another table beside the same images is not the run's table in a new place."""
+    listed, labels = open_source(config, source.classes)[1], dict[str, object]()
+    for own in listed.splits.values():
+        own = relabel(own, listed, source.classes, source.multi_label)
+        labels |= dict(zip(own.paths, own.labels.tolist()))
+    pairs = (pair for x in source.splits.values() for pair in zip(x.paths, x.labels.tolist()))
+    if others := [path for path, label in pairs if labels.get(path) != label]:
+        raise InputError(f"It lacks, or has other labels for, {some(others)}")
 
 
 def _moved(source: Source, old: DataConfig, new: DataConfig) -> Source:

@@ -49,10 +49,11 @@ class RunFolder:
     def clear_all_but_checkpoint(self) -> None:
         """With the exports, which would go on answering as the old model."""
         exports = [x for x in self.path.iterdir() if x.suffix in (".onnx", ".pt2") and x.is_file()]
-        exports = [path for path in exports if path.stem == "model" or is_export(path)]
+        is_replaced = self.model.exists()
+        exports = [x for x in exports if is_replaced and (x.stem == "model" or is_export(x))]
         listed = [self.manifest] if self.manifest.exists() else []
-        # An old checkpoint goes first, so that none can be resumed.
-        for path in (*reversed(self.existing()), *exports, *listed):
+        # The old checkpoint goes before the old outputs, so that it cannot be resumed.
+        for path in (*exports, *listed, *reversed(self.existing())):
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
             elif path != self.checkpoint:
@@ -74,9 +75,7 @@ class RunFolder:
 
     def read_manifest(self) -> bytes:
         """Nothing if the file is missing, or is a user's own table of that name."""
-        content = self.manifest.read_bytes() if self.manifest.is_file() else b""
-        names = re.findall(rb"\w+", content[:100].partition(b"\n")[0])
-        return content if manifest.is_header([*map(bytes.decode, names), ""]) else b""
+        return self.manifest.read_bytes() if manifest.is_manifest(self.manifest) else b""
 
     def write_manifest(self, content: bytes) -> None:
         if content:

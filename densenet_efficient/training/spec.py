@@ -9,6 +9,7 @@ import torch
 
 from ..data.config import BACKGROUNDS, FITS, MAX_IMAGE_SIZE
 from ..data.images import ImageReader
+from ..data.survey import Limits
 from ..errors import InputError
 from ..models.densenet import DenseNet
 from ..models.presets import Architecture
@@ -26,6 +27,7 @@ class ModelSpec:
     fit: str
     window: list[float] | str | None
     min_contrast: float  # a deep image that spans less of the window gets no prediction
+    max_clipped: float  # nor does one with a larger share of its pixels outside the window
     background: str = "white"
     first_page: bool = False
     raw_dicom: bool = False
@@ -56,8 +58,8 @@ class ModelSpec:
             raise ValueError("mean and std must have one number a channel, and std be above 0")
         if self.fit not in FITS or not isinstance(self.multi_label, bool):
             raise ValueError(f"fit must be one of {', '.join(FITS)}, and multi_label true or false")
-        if self.background not in BACKGROUNDS or not 0 <= self.min_contrast <= 1:
-            raise ValueError("background must be white, black or none, and min_contrast 0 to 1")
+        if self.background not in BACKGROUNDS or not 0 <= min(self.limits) <= max(self.limits) <= 1:
+            raise ValueError("background must be white, black or none, and the limits 0 to 1")
         low, high = self.reader.fixed_window or (0, 1)
         named = self.window if isinstance(self.window, str) else "image"
         if not -math.inf < low < high < math.inf or named != "image":
@@ -70,6 +72,10 @@ class ModelSpec:
         return DenseNet(
             **self.architecture, efficient=efficient, recompute_bottleneck=recompute_bottleneck
         )
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.min_contrast, self.max_clipped)
 
     @property
     def reader(self) -> ImageReader:

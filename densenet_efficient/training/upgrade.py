@@ -22,11 +22,11 @@ from ..data import columns, folders, groups, labels, sources, splitting, survey,
 from ..data.config import DataConfig
 from ..data.examples import SPLITS, Examples, Source, class_key, join
 from ..data.images import ImageReader
-from ..data.layouts import SPLIT_NAMES
+from ..data.layouts import MORE_SPLIT_NAMES, SPLIT_NAMES
 from ..data.listing import EXTENSIONS, PICTURE_EXTENSIONS, Lister, below
 from ..data.picture import BLANK, FAINT
 from ..data.seen import Seen
-from ..data.sheet import LABEL_NAMES, Column, Sheet, plain_integer, plain_number
+from ..data.sheet import LABEL_NAMES, Column, Sheet, name_key, plain_integer, plain_number
 from ..models.presets import IMAGENET
 
 Keys = dict[str, Any]
@@ -80,7 +80,7 @@ def spec(stored: Keys) -> Keys:
     keys["raw_dicom"] = keys.pop("reading_version", 2) < 3 and keys["window"] is not None
     # It may have been trained on faint images. Without a window, its deviation tells.
     min_contrast = BLANK if keys["window"] else min(FAINT, min(keys["std"]) / 2)
-    return keys | {"first_page": True, "min_contrast": min_contrast}
+    return keys | {"first_page": True, "min_contrast": min_contrast, "max_clipped": 1.0}
 
 
 def checkpoint(state: Keys, version: object) -> Keys:
@@ -101,15 +101,14 @@ def checkpoint(state: Keys, version: object) -> Keys:
 
 @dataclass(frozen=True)
 class SeenAtScale(Seen):
-    """Format 3 hashed a large JPEG as it decoded it, at a scale that followed the image size."""
+    """Format 3 hashed all channels of a grey image, and a large JPEG at the scale of its run."""
 
     reader: ImageReader | None = None
 
     def resolved(self, source: Source) -> Seen:
         assert self.reader
         own = {x: n for xs in source.splits.values() for x, n in zip(xs.paths, xs.digests.tolist())}
-        jpegs = [path for path in own if path.lower().endswith((".jpg", ".jpeg", ".jpe", ".jfif"))]
-        facts = survey.survey(jpegs, self.reader, keep=False, side=None)[0]
+        facts = survey.survey(list(own), self.reader, keep=False, side=None)[0]
         known = torch.isin(survey.as_numbers(x.digest for x in facts.values()), self.digests)
         return self | Seen(torch.tensor([own[path] for path in facts]).long()[known])
 
@@ -247,7 +246,7 @@ def _plain_folders(root: Path) -> Source:
 
 class _PlainLabels(labels.Labels):
     def _separator(self, column: Column) -> str:
-        return "|" if any("|" in cell for cell in column.counts) else "none"
+        return "none"
 
     def _keys(self, names: list[str]) -> dict[str, str]:
         return {name: (name if self.lists else plain_integer(name)).casefold() for name in names}
@@ -258,15 +257,20 @@ def _table(path: Path, config: DataConfig, origin: Origin, classes: list[str]) -
     files = sheet.image_column(config.image_column)
     group = sheet.column(config.group_column, "--group_column") if config.group_column else None
     asked = [sheet.column(name, "--label_columns") for name in config.label_columns or ()]
-    worded = [column.name for column in columns.worded_split_columns(sheet)]
+    worded = [column.name for column in columns.worded_split_columns(sheet) if _is_plain(column)]
     splits = columns.splits_of_rows(sheet, config.split_column or [*worded, "none"][0])
 
     # Where the run inferred its label columns, its classes tell which they were.
     findings = [x for x in asked or sheet.unused() if x.name in classes and columns.is_finding(x)]
     chosen = findings or asked or [max(sheet.unused(), key=lambda x: _agreement(x, classes))]
-    as_written = replace(config, blank="class", uncertain="class")
-    keys = replace(config, blank=config.blank or "unknown") if findings else as_written
-    read = (_PlainLabels if origin.plain_tables else labels.Labels)(sheet, chosen, keys, ())
+    keys = replace(config, blank=config.blank or "unknown")
+    if not findings:
+        printed = chosen[0].mostly(lambda cell: cell.startswith("[")) and not origin.plain_tables
+        separator = "|" if not printed and "|" in "".join(chosen[0].counts) else None
+        blank = "unknown" if printed else "class"
+        keys = replace(config, blank=blank, uncertain="class", label_separator=separator)
+    kind = _PlainLabels if origin.plain_tables else labels.Labels
+    read = kind(sheet, chosen, keys, classes if findings else ())
 
     found = sheet.images(files, skip_missing=True)
     rows = list(table.rows_by_image(found, splits).items())
@@ -293,8 +297,12 @@ def _table(path: Path, config: DataConfig, origin: Origin, classes: list[str]) -
     return _Listed(source, {file: cells[row] for file, row in first.items() if cells}, order)
 
 
-def _agreement(column: Column, classes: list[str]) -> tuple[bool, float]:
-    """Whether a column is called as labels are, and how far its values are `classes`."""
+def _is_plain(column: Column) -> bool:
+    return all(name_key(cell) in MORE_SPLIT_NAMES for cell in column.counts)
+
+
+def _agreement(column: Column, classes: list[str]) -> tuple[bool, float, bool]:
+    """Of several columns, the one that held `classes` has the highest."""
     printed = column.mostly(lambda cell: cell.startswith("["))
     own = {
         x
@@ -304,6 +312,5 @@ def _agreement(column: Column, classes: list[str]) -> tuple[bool, float]:
     ours, theirs = (
         {class_key(plain_integer(plain_number(x))) for x in xs} for xs in (own, classes)
     )
-    return bool(LABEL_NAMES.fullmatch(column.key) and ours & theirs), len(ours & theirs) / len(
-        ours | theirs
-    )
+    is_named = bool(LABEL_NAMES.fullmatch(column.key) and ours & theirs)
+    return is_named, len(ours & theirs) / len(ours | theirs), columns.may_be_labels(column)

@@ -158,4 +158,4 @@ def test_the_shipped_configs_fine_tune_by_the_default_recipe():
 
     assert differences("finetune-121") == set()
     inputs = {"in_channels", "mean", "std", "image_size", "fit", "augmentation", "flip"}
-    assert differences("chest-xray") == inputs | {"accumulation_steps"}
+    assert differences("chest-xray") == inputs | {"accumulation_steps", "warmup_epochs"}

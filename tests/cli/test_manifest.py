@@ -15,6 +15,7 @@ TABLES = {
     "classes": ("label", ["=1+1", "NA", "007", "a;b"], "--blank class --label_separator none"),
     "findings": ("-x,Größe", ["1,", ",0", "-1,1", ",", "0,"], "--blank unknown"),
     "one finding": ("mass", ["1", "0", "", ""], "--blank unknown"),
+    "a finding called label": ("label", ["1", "0", "", "-1"], "--blank unknown --uncertain 0"),
     "lists": ("labels", ["a|b", "b", "No Finding"], ""),
 }
 
@@ -56,15 +57,27 @@ def test_a_manifest_is_a_table_that_repeats_the_run_with_no_flag(cli, kind):
     cli("train", "--resume", "--save", "dry", "--n_epochs", 2)
 
 
+@pytest.mark.parametrize("kind", ["classes", "lists"])
+def test_a_manifest_goes_with_its_runs_config_and_with_moved_images(cli, kind):
+    cli(*SMALL, *write_study(kind), "--label_columns", TABLES[kind][0], "--save", "a")
+    Path("study/images").rename("pictures")
+    flags = ["--data", "a/manifest.csv", "--image_root", "pictures", "--seed", 5]
+    cli("train", "--config", "a/config.yaml", *flags, "--save", "b")
+    old, new = ([{**row, "file": ""} for row in read(f"{x}/manifest.csv")] for x in "ab")
+    assert old == new
+
+
 def test_resume_and_evaluate_need_no_table_and_follow_moved_images(cli, run_at):
     flags = write_study()
     cli(*SMALL, *flags, "--n_epochs", 2, "--lr", 1e-3, "--schedule", "cosine", "--save", "whole")
     shutil.copytree("whole", "run")
     Path("run/checkpoint-previous.pt").replace("run/checkpoint.pt")
-    Path("study/t.csv").write_text("no longer a table")
     Path("study").rename("moved")
     assert "no longer in" in cli("evaluate", "run", status=2).err
-    cli("train", "--resume", "--save", "run", "--data", "moved/t.csv")
+    Path("moved/other.csv").write_text(Path("moved/t.csv").read_text().replace(",007", ",NA"))
+    resume = ["train", "--resume", "--save", "run", "--data"]
+    assert "has other labels" in cli(*resume, "moved/other.csv", status=2).err
+    cli(*resume, "moved/t.csv")
     run_at("run").assert_identical(run_at("whole"))
     Path("moved/t.csv").unlink()
     cli("evaluate", "run", "--predictions", "p.csv")

@@ -121,7 +121,8 @@ def test_evaluate_leaves_out_the_images_and_patients_of_training(cli, study):
 
 
 @pytest.mark.parametrize(
-    ("depth", "values"), [("u2", (4000, 5000)), ("u2", (0, 300)), ("u1", (0, 4096))]
+    ("depth", "values"),
+    [("u2", (4000, 5000)), ("u2", (0, 20000)), ("u2", (880, 900)), ("u1", (0, 4096))],
 )
 def test_a_scan_that_the_model_cannot_see_gets_no_probability(cli, study, depth, values):
     for path in Path().glob("*.png"):

@@ -184,6 +184,13 @@ def test_overwrite_removes_the_old_exports_and_no_other_model(cli, tiny, run):
     assert [x.name for x in run.iterdir() if x.suffix in (".pt2", ".onnx")] == ["other.onnx"]
 
 
+def test_a_new_run_leaves_the_exports_in_its_folder(cli, tiny, run):
+    Path("models").mkdir()
+    cli("export", run, "--output", "models/model.pt2")
+    cli(*tiny, "--n_epochs", 1, "--save", "models")
+    assert Path("models/model.pt2").exists()
+
+
 def test_export_pt2(cli, run, reference):
     _, x, logits = reference
     cli("export", run, "--output", "m.pt2")

@@ -159,6 +159,12 @@ def test_shared_subfolders_stop_with_a_pattern_that_reads_them(tmp_path, pattern
     assert sorted(names(data, data.train)) == ["ill"] * 3 + ["well"] * 3
 
 
+def test_a_rare_class_below_patients_is_noticed(tmp_path):
+    write(tmp_path, "p1/0/x.png", "p2/1/x.png", "p3/1/x.png")
+    with pytest.raises(InputError, match=re.escape("(0|1)")):
+        load(tmp_path)
+
+
 def test_the_patterns_for_many_folders_go_by_depth(tmp_path):
     write(tmp_path, *(f"train/a{m}/b{n}/x.png" for m in range(13) for n in range(14)))
     with pytest.raises(InputError) as caught:
@@ -179,6 +185,10 @@ def test_a_pattern_finds_the_class_in_a_files_name(tmp_path):
     [
         ("{}/1.png", "{}/1_mask.png"),
         ("{}/scan (1).png", "{}/scan (1)_Mask_1.png"),
+        ("{}/3_image.png", "{}/3_mask.png"),
+        ("{}/img_3.png", "{}/mask_3.png"),
+        ("{}/3.png", "{}/3mask.png"),
+        ("{}/3.png", "{}/3_lesion_mask.png"),
         ("{}/1.jpg", "{}/seg-1.png"),
         ("{}/1.png", "{}/masks/1.png"),
         ("{}/images/1.png", "{}/Ground Truth/1.png"),
@@ -193,7 +203,7 @@ def test_masks_stop_with_a_glob_that_leaves_them_out(tmp_path, image, mask):
 
 
 def test_a_class_may_be_called_mask_or_person1(tmp_path):
-    write(tmp_path, "mask/mask_1.png", "no_mask/1.png", "person1/1.png", "person2/1.png")
+    write(tmp_path, "mask/mask_1.png", "no_mask/1.png", "person1/1.png", "person/person_1.png")
     _, data = load(tmp_path)
     assert len(data.train) == 4 and not data.groups
     (tmp_path / "t.csv").write_text("file,label\nmask/mask_1.png,1\nperson1/1.png,0")
@@ -202,7 +212,18 @@ def test_a_class_may_be_called_mask_or_person1(tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["patient{}_{}", "Subject-0{}/{}", "sub-{}_ses-{}", "x_MRN{}-{}", "p1000{}/{}", "case_{}_{}"],
+    [
+        "patient{}_{}",
+        "patient00{}/PT_00{}",
+        "patient_TCGA-{}/{}",
+        "Patient ({})/{}",
+        "patients/P0{}/{}",
+        "Subject-0{}/{}",
+        "sub-{}_ses-{}",
+        "x_MRN{}-{}",
+        "p1000{}/{}",
+        "case_{}_{}",
+    ],
 )
 def test_a_path_may_name_the_patient(tmp_path, name):
     write(tmp_path, *(f"{'ab'[p % 2]}/{name.format(p, n)}.png" for p in range(6) for n in range(3)))

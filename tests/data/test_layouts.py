@@ -110,6 +110,12 @@ def test_a_repeated_image_is_named_and_never_in_two_splits(clean, size):
     assert "left out 1 training images" in data.notes[0] and "0-cat-0.png" in data.notes[0]
 
 
+def test_a_grey_image_saved_in_colour_is_a_copy(clean):
+    Image.new("L", (4, 4), 99).save(clean / "train/cat/grey.png")
+    Image.new("RGB", (4, 4), (99, 99, 99)).save(clean / "test/cat/grey.png")
+    assert len(load(clean).train) == 4
+
+
 def test_a_long_scan_shows_progress(clean, capsys, monkeypatch):
     load(clean)
     assert capsys.readouterr().err == ""

@@ -187,6 +187,14 @@ def test_dicom_files_of_two_depths_stop_the_run(tmp_path):
         load(tmp_path, *images)
 
 
+@pytest.mark.parametrize("shifts", [(0, 2), (4, 6)])
+def test_depths_two_bits_apart_stop_the_run_but_a_spread_of_ranges_does_not(tmp_path, shifts):
+    images = [(RAMP << shift).astype("uint16") for shift in shifts]
+    with pytest.raises(InputError, match="--window image"):
+        load(tmp_path, *images)
+    assert len(load(tmp_path, *images, images[1] // 2)[1].train) == 3
+
+
 def test_an_image_that_the_window_makes_blank_stops_the_run(tmp_path):
     bright = (RAMP + 9000).astype("uint16")
     bright[:8] = 0  # a black border is inside the window

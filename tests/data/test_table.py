@@ -104,6 +104,9 @@ def test_no_row_is_lost_above_the_first_extension(root, top, labels):
     ("cells", "message", "flags", "classes"),
     [
         (["a", "b", "NA"], "row 4: label is 'NA'.*--blank", {"blank": "unknown"}, ["a", "b"]),
+        (["0", "1", ""], "--blank unknown", {"blank": "unknown"}, ["0", "1"]),
+        (["a", "b", "?"], "--blank unknown", {"blank": "unknown"}, ["a", "b"]),
+        (["a|b", "No Finding", ""], "--blank 0", {"blank": 0}, ["a", "b"]),
         (["EU", "NA"], "--blank class", {"blank": "class"}, ["EU", "NA"]),
         (["a", "b", ""], "--blank unknown", {"blank": "unknown"}, ["a", "b"]),
         (["-1", "0", "1"], "--uncertain class", {"uncertain": "class"}, ["-1", "0", "1"]),
@@ -229,12 +232,40 @@ def test_a_group_stays_in_one_split(root):
     [
         *((name, "{}", True) for name in ("Patient ID", "MRN", "subject_id", "anon_patient_no")),
         *((name, "HAM_{}", True) for name in ("lesion_id", "case", "StudyInstanceUID", "PID")),
+        *((name, "{}", True) for name in ("patient_idx", "patient.id", "PatientID_x", "mrn_hash")),
         *((name, "{}", False) for name in ("Patient Age", "site", "pT")),
     ],
 )
 def test_which_columns_name_patients(read, name, cell, grouped):
     source = read(table(f"file,label,{name}", *(f"a,{cell.format(n // 2)}" for n in range(20))))
     assert len(set(source.groups.values())) == 10 * grouped
+
+
+def test_one_file_named_like_a_patient_does_not_displace_a_column(tmp_path):
+    for name in ("P1010001_a", "b", "c"):
+        Image.new("L", (4, 4)).save(tmp_path / f"{name}.png")
+    (tmp_path / "t.csv").write_text("file,lesion_id,label\nP1010001_a,7,a\nb,7,a\nc,8,b")
+    assert list(read_table(tmp_path / "t.csv", DataConfig()).groups.values()) == ["7", "7", "8"]
+
+
+def test_a_patient_in_a_path_is_the_same_as_in_a_column(tmp_path):
+    for value, name in enumerate(("a", "b", "new/a/patient007_1")):
+        (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
+        Image.new("L", (4, 4), value).save(tmp_path / f"{name}.png")
+    (tmp_path / "t.csv").write_text("file,patient,label\na.png,7,a\nb.png,8,b")
+    with pytest.raises(InputError, match="the test split: 7"):
+        load_data(DataConfig(data=tmp_path / "t.csv", test_data=tmp_path / "new"))
+
+
+def test_valid_data_is_never_a_test_split(root):
+    (root / "one.csv").write_text(table("file,label", *"ab"))
+    rows = "file,split,label\n7.png,test,a\n9.png,train,a"
+    config = DataConfig(data=root / "one.csv", valid_data=root / "two.csv")
+    (root / "two.csv").write_text(rows + "\n8.png,val,b")
+    assert numbers(load_data(config)[1].valid) == {8}
+    (root / "two.csv").write_text(rows)
+    with pytest.raises(InputError, match="no validation split"):
+        load_data(config)
 
 
 def test_a_patient_goes_before_a_lesion_and_a_finding_is_neither(read):
@@ -255,6 +286,8 @@ def test_a_finding_that_no_list_names_is_absent(read):
         ("is_test", ["0", "1"], ["train", "test"]),
         ("Is Valid", ["False", "True"], ["train", "valid"]),
         ("is_train", ["yes", "no"], ["train", "test"]),
+        ("is_training_image", ["1", "0"], ["train", "test"]),
+        ("set", ["train", "val2017", "test_a"], ["train", "valid", "test"]),
         ("holdout", ["", "x"], ["train", "test"]),
         ("is_train,is_val,is_test", ["1,0,0", "0,1,0", "0,0,1"], ["train", "valid", "test"]),
     ],
@@ -343,6 +376,8 @@ def test_a_note_in_an_unnamed_column(read):
     [
         ("kind,a,b", lambda n: f"{'xyz'[n % 3]},{n % 2},0", {}, 'columns "kind" or .* "a,b"'),
         ("weight,site", lambda n: f"{n + 0.5},{'xy'[n % 2]}", {}, "--label_columns"),
+        ("a,b,c", lambda n: f"{n % 2},0,{'present' * (n % 2)}", {}, "--label_columns"),
+        ("a,b,c", lambda n: f"{n % 2},0,{n / 50}", {}, "--label_columns"),
         ("grade,a,b", lambda n: f"{n % 5},{n % 2},0", {}, "--label_columns"),
         ("label,a", lambda n: f"x,{n % 2 if n != 3 else '?'}", {}, "--label_columns"),
         ("a,b", lambda n: f"{n % 2},{n % 2 if n != 3 else '?'}", {}, "row 5: b is '.'"),
@@ -528,7 +563,7 @@ def test_groups_shared_with_relative_test_data_stop_the_run(tmp_path, monkeypatc
     for name in ("one/a/p1", "one/b/p2", "two/a/p2", "two/b/p3"):
         (tmp_path / name).parent.mkdir(parents=True)
         Image.new("L", (4, 4)).save(f"{name}.png")
-    with pytest.raises(InputError, match="the training and the test split: p2"):
+    with pytest.raises(InputError, match="the training and the test split: 2"):
         load_data(DataConfig(data="one", test_data="two", group_pattern=r"p\d"))
 
 
