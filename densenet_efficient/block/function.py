@@ -37,15 +37,15 @@ def fused_block(spec: BlockSpec, x: Tensor, steps: Sequence[StepTensors]) -> Seq
         spec = spec._replace(accelerator=True)
     tensors = [tensor for step in steps for tensor in step]
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *tensors)):
-        spec = spec._replace(copies_weights=spec.stem is not None or not _can_compare(x))
+        spec = spec._replace(copies_weights=spec.stem is not None or not _can_compare(spec, x))
         return _Block.apply(spec, x.detach(), _Anchor.apply(x), *tensors)
     return _forward(spec, x, tensors, save=False)
 
 
-def _can_compare(x: Tensor) -> bool:
+def _can_compare(spec: BlockSpec, x: Tensor) -> bool:
     """Whether backward can check weights instead of copying them, which is quadratic in depth."""
-    eager = not torch.compiler.is_compiling()
-    return eager and x.is_cpu and _torch.saved_tensor_hooks() is None
+    on_cpu = x.is_cpu and not spec.accelerator and spec.backend != "triton"
+    return on_cpu and not torch.compiler.is_compiling() and _torch.saved_tensor_hooks() is None
 
 
 class _Anchor(torch.autograd.Function):

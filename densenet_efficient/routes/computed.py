@@ -47,7 +47,8 @@ class Convolution(NamedTuple):
 
 def read_conv(module: Any, kinds: tuple[type, ...]) -> Convolution | str:
     """`module` as a convolution of one of these classes, or what prevents that."""
-    if is_stock(module, kinds):
+    # The compiler of torch 2.11 can count hooks, but not ask whether there are any.
+    if type(module) in kinds and len(vars(module)[_PRE_HOOKS]) == 0 and not has_hooks(module):
         weight: Any = _torch.tensor_attribute(module, "weight")
         return Convolution(module, weight, _torch.tensor_attribute(module, "bias"))
     kind = type(module)

@@ -103,7 +103,7 @@ def test_weights_that_recompute_a_bottleneck_are_checked_or_copied(fused, update
         else:
             out = model(x)
     arguments = model, out, update, lambda name: "conv1" in name
-    if hooks or fused.device != "cpu":
+    if hooks or fused.accelerator or fused.device != "cpu":
         same(*before_and_after(*arguments), 0)
     else:
         with pytest.raises(RuntimeError, match="changed since the forward pass"):
