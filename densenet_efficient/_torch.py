@@ -7,15 +7,19 @@ only the plain route runs, which uses none. The few others serve only one shortc
 import functools
 import importlib
 import inspect
+import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from types import FrameType
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _module
 from torch.nn.utils import parametrize
+from torch.utils.checkpoint import CheckpointFunction
 
 if TYPE_CHECKING:
     from torch._ops import OpOverload as Operator
@@ -76,6 +80,7 @@ transforms_active = _probe("torch._C", "_are_functorch_transforms_active")
 has_storage = _probe("torch._C", "_has_storage")
 TorchDispatchMode: Any = _probe("torch.utils._python_dispatch", "TorchDispatchMode") or object
 dispatch_modes = _probe("torch.utils._python_dispatch", "_get_current_dispatch_mode_stack")
+_pop_dispatch_mode = _probe("torch.utils._python_dispatch", "_pop_mode")
 without_subclasses = _probe("torch._C", "DisableTorchFunctionSubclass")
 without_dispatch_modes = _probe("torch._C", "_DisableTorchDispatch")
 _function_modes = _probe("torch.overrides", "_get_current_function_mode_stack")
@@ -97,6 +102,40 @@ def is_exporting() -> bool:
 
 def forward_ad_active() -> bool:
     return forward_ad._current_level >= 0
+
+
+def context_restorer() -> Callable[[], None]:
+    """A function that closes the contexts that this thread opens from now on.
+
+    An interrupt inside the `__enter__` or `__exit__` of one would otherwise leave it open.
+    """
+    modes, depth, hooks = dispatch_modes(), len(_function_modes()), saved_tensor_hooks()
+    grad_enabled, home = torch.is_grad_enabled(), vars(sys.modules[TorchDispatchMode.__module__])
+    flags = {name: value for name, value in home.items() if name.startswith("_is_in_")}
+
+    def restore() -> None:
+        while len(dispatch_modes()) > len(modes):
+            _pop_dispatch_mode()
+        home.update(flags)
+        with TorchDispatchMode():  # on leaving, it copies those flags to C++
+            pass
+        for mode in reversed(_function_modes()[depth:]):
+            mode.__exit__(None, None, None)
+        while (top := saved_tensor_hooks()) is not None and top != hooks:
+            torch.autograd.graph.saved_tensors_hooks(*top).__exit__()
+        torch.set_grad_enabled(grad_enabled)
+
+    return restore
+
+
+def outside_inference_mode() -> AbstractContextManager[object]:
+    """If an interrupt left torch's context open, it would restore stale state when it is freed."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+
+
+def default_device() -> torch.device | None:
+    """The device of the innermost `with torch.device(...)`."""
+    return next((m.device for m in _function_modes()[::-1] if type(m) is _DeviceContext), None)
 
 
 def function_mode_active() -> bool:
@@ -150,6 +189,11 @@ _probe("torch", "Tensor._version")
 _probe("torch", "Tensor._base")
 _probe("torch", "Tensor._backward_hooks")
 _probe("torch", "ops.aten.add.Tensor._schema")
+_probe("torch", "UntypedStorage._cdata")
+_assert_async = _probe("torch", "_assert_async")
+_use_count = _probe("torch._C", "_storage_Use_Count")
+_lazy_clone = _probe("torch", "_lazy_clone")
+is_sealed = _probe("torch._C", "_is_cow_tensor")
 lerp_all = _probe("torch", "_foreach_lerp_")
 add_to_all = _probe("torch", "_foreach_add_")
 _copy_all = _probe("torch", "_foreach_copy_")
@@ -163,6 +207,33 @@ def version(x: Tensor) -> int:
 def base_of(x: Tensor) -> Tensor:
     """The tensor that `x` is a view of, or `x`."""
     return x if x._base is None else x._base
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Without making the host wait, where the device can. A failure ends a CUDA context."""
+    try:
+        _assert_async(condition, message)
+    except NotImplementedError:
+        _assert_async(condition.cpu(), message)
+
+
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    """How many tensors lie in it, whether Python, autograd or NumPy holds them."""
+    return _use_count(storage._cdata) - 1  # the Python object holds it too
+
+
+def seal(x: Tensor) -> bool:
+    """Have `is_sealed` hold until any code asks for the address of `x` in order to write.
+
+    This marks the storage as copy-on-write. As nothing shares it, the mark comes off with no copy
+    and no change of address. Returns False where the allocator does not allow the mark.
+    """
+    try:
+        with without_dispatch_modes():
+            _lazy_clone(x)
+    except RuntimeError:
+        return False
+    return is_sealed(x)
 
 
 def has_gradient_hooks(x: Tensor) -> bool:
@@ -243,6 +314,22 @@ def running_module() -> nn.Module | None:
     return None if frame is None else frame.f_locals.get("self")
 
 
+set_grad_enabled = _probe("torch._C", "_set_grad_enabled")  # as a function mode sees `no_grad`
+
+
+def reentrant_checkpoint(directly: bool = False) -> FrameType | None:
+    """The frame of such a checkpoint's forward pass, if this thread is inside one.
+
+    Args:
+        directly: from a function mode: only if the checkpoint itself has called `no_grad`.
+    """
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_code is not CheckpointFunction.forward.__code__:
+        skips = not directly or frame.f_globals is vars(torch.autograd.grad_mode)
+        frame = frame.f_back if skips else None
+    return frame
+
+
 def children(module: nn.Module) -> Mapping[str, nn.Module]:
     """By name. Unlike `named_children` it lists a module as often as it was added."""
     return module._modules  # type: ignore[return-value]
@@ -252,6 +339,23 @@ def tensor_attribute(module: nn.Module, name: str) -> Tensor | None:
     if name in module._parameters:
         return module._parameters[name]
     return module._buffers[name] if name in module._buffers else getattr(module, name)
+
+
+def own_tensors(module: nn.Module, kind: Literal["parameters", "buffers"]) -> list[Tensor]:
+    held = module._parameters if kind == "parameters" else module._buffers
+    return [x for x in held.values() if x is not None]
+
+
+def modules_within(roots: Iterable[nn.Module]) -> list[nn.Module]:
+    """As `modules()` of each, in another order, and in a fraction of the time."""
+    seen = dict.fromkeys(roots)
+    found = list(seen)
+    for module in found:
+        for child in module._modules.values():
+            if child is not None and child not in seen:
+                seen[child] = None
+                found.append(child)
+    return found
 
 
 def replace_parameters(module: nn.Module, replace: Callable[[Tensor], nn.Parameter]) -> None:
@@ -264,17 +368,20 @@ def copy_module(
     module: nn.Module,
     copy_buffer: Callable[[Tensor], Tensor],
     copy_child: Callable[[nn.Module], nn.Module],
+    copy_parameter: Callable[[Tensor], Tensor] | None = None,
 ) -> nn.Module:
     """A shallow copy with no hooks. Not `copy.copy`, which parametrized modules refuse."""
     copy = object.__new__(type(module))
-    copy.__dict__.update(module.__dict__)
-    copy.__dict__.update(
-        _parameters=dict(module._parameters),
-        _buffers={k: b if b is None else copy_buffer(b) for k, b in module._buffers.items()},
-        _modules={k: m if m is None else copy_child(m) for k, m in module._modules.items()},
-        _compiled_call_impl=None,
-        **{name: {} for name in HOOKS},
-    )
+    own = copy.__dict__
+    own.update(module.__dict__, _compiled_call_impl=None)
+    for name in HOOKS:
+        own[name] = {}
+    parts = ("_parameters", copy_parameter), ("_buffers", copy_buffer), ("_modules", copy_child)
+    for name, copy_one in parts:
+        held = own[name] = dict(own[name].items())
+        if held and copy_one is not None:
+            for key, value in held.items():
+                held[key] = None if value is None else copy_one(value)
     return copy
 
 

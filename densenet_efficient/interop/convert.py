@@ -2,11 +2,9 @@
 
 import itertools
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-import torch
 from torch import nn
 
 from .. import _arguments as arguments
@@ -15,10 +13,11 @@ from ..errors import MemoryFallbackWarning, is_out_of_memory
 from ..exact.modules import qualified_name
 from ..models.blocks import Features
 from ..recompute.snapshot import Snapshot
+from ..routes.checkpointed import Lean
 from ..routes.choose import RoutedBlock
-from ..routes.fallback import warn_once
-from ..routes.forcing import use_route
-from ..routes.plan import Routed, label_blocks
+from ..routes.fallback import warn_once, withheld
+from ..routes.forcing import forced_route, use_route
+from ..routes.plan import Routed, label_blocks, meter
 from ..routes.runs import Runs
 from ..routes.unknown import Options, UnknownBlock, efficient_class
 from .discover import Block, discover, is_known
@@ -28,6 +27,7 @@ from .trial import Example, Outcome, difference, trial
 M = TypeVar("M", bound=nn.Module)
 Blocks = Sequence[Block]
 _WORTHWHILE = 0.97  # of the memory that was needed before
+_WORTH_RECIPES = 2 / 3  # of the memory on the checkpoint route
 
 
 def convert(
@@ -48,15 +48,50 @@ def convert(
         raise TypeError(f"convert takes an nn.Module, not {type(model).__name__}")
     if recompute_bottleneck is not None:
         recompute_bottleneck = arguments.flag("recompute_bottleneck", recompute_bottleneck)
-    blocks = [_known_block(module) for module in model.modules() if is_known(module)]
     example = None if example_inputs is None else Example.of(example_inputs)
     if example is not None:
         if name := _torch.missing_name():
             raise RuntimeError(f"example_inputs needs {name}, which this torch lacks")
         if any(map(nn.parameter.is_lazy, model.parameters())):
             raise ValueError("the model has lazy modules; call it once before converting it")
-        with torch.inference_mode(False):
-            blocks += discover(model, lambda: example.run(model))
+    # An interrupt can come in the middle of any inner clean-up, but it has passed by this one.
+    undo = _undoer(model, runs=example is not None)
+    close = _torch.context_restorer() if example is not None else lambda: None
+    try:
+        with (
+            _torch.outside_inference_mode(),
+            forced_route.set(forced_route.value),
+            meter.set(meter.value),
+            withheld.set(withheld.value),
+        ):
+            _convert(model, example, recompute_bottleneck)
+    except BaseException:
+        close()
+        undo()
+        raise
+    return model
+
+
+def _undoer(model: nn.Module, runs: bool) -> Callable[[], None]:
+    """A function that puts back the classes and attributes, and all that running it may change."""
+    parameters = list(model.parameters()) if runs else []
+    before, grads = Snapshot([model], parameters, buffers=runs), [x.grad for x in parameters]
+    classes = [(module, type(module)) for module in model.modules()]
+
+    def undo() -> None:
+        for module, kind in classes:
+            object.__setattr__(module, "__class__", kind)
+        before.restore()
+        for x, grad in zip(parameters, grads):
+            x.grad = grad
+
+    return undo
+
+
+def _convert(model: nn.Module, example: Example | None, recompute_bottleneck: bool | None) -> None:
+    blocks = [_known_block(module) for module in model.modules() if is_known(module)]
+    if example is not None:
+        blocks += discover(model, lambda: example.run(model))
     if not blocks:
         missing = (
             "no dense block of torchvision, timm or MONAI. For blocks of any other class, "
@@ -77,9 +112,8 @@ def convert(
                 f"{name or type(module).__name__} needs memory quadratic in its depth if the "
                 "forward that is set on it calls the unconverted one. Convert before wrapping it",
                 MemoryFallbackWarning,
-                stacklevel=2,
+                stacklevel=3,
             )
-    return model
 
 
 def _known_block(module: nn.Module) -> Block:
@@ -140,9 +174,8 @@ class _Conversion:
 
     def apply_the_best(self, blocks: Blocks) -> None:
         after = self._checked(blocks)
-        for leaner in _leaner(blocks) if self.recompute else ():
-            if (outcome := self._checked(leaner)).peak < _WORTHWHILE * after.peak:
-                blocks, after = leaner, outcome
+        if self.recompute:
+            blocks, after = self._leanest(blocks, after)
         with use_route("plain"):
             before = self._attempt(blocks).kept
 
@@ -168,15 +201,32 @@ class _Conversion:
                 f"convert left {names} as it was, because its dense blocks would need no less "
                 "memory on example_inputs. Try a larger example, or torch.utils.checkpoint"
             )
-            warnings.warn(message, MemoryFallbackWarning, stacklevel=3)
+            warnings.warn(message, MemoryFallbackWarning, stacklevel=4)
+
+    def _leanest(self, blocks: Blocks, outcome: Outcome) -> tuple[Blocks, Outcome]:
+        best = blocks, outcome
+        for leaner in _keeping_only_inputs(blocks, "inputs"):
+            if (outcome := self._checked(leaner)).peak < _WORTHWHILE * best[1].peak:
+                best = leaner, outcome
+        # The checkpoint route is quicker, so it may need somewhat more memory.
+        least = best[1].peak
+        most = max(
+            least / _WORTHWHILE, min(least / _WORTH_RECIPES, (least + self.expected.peak) / 2)
+        )
+        # A forward that cannot be run twice, as one with hidden state, keeps its recipes.
+        for quicker in _keeping_only_inputs(blocks, "checkpoint"):
+            found = self._compared(quicker, None)
+            if not isinstance(found, str) and found.peak <= most:
+                best, most = (quicker, found), _WORTHWHILE * found.peak
+        return best
 
     def _attempt(self, blocks: Blocks) -> Outcome:
-        with ExitStack() as undo:
-            undo.enter_context(Snapshot([self.model], buffers=False))
-            for module in self.model.modules():
-                undo.callback(object.__setattr__, module, "__class__", type(module))
+        undo = _undoer(self.model, runs=False)
+        try:
             _apply(self.model, blocks, self.recompute)
             return trial(self.model, self.example)
+        finally:
+            undo()
 
     def _compared(self, blocks: Blocks, nudged: Outcome | None) -> Outcome | str:
         """The outcome with these blocks converted, or how it differs from the original's."""
@@ -212,13 +262,12 @@ def _names(model: nn.Module, modules: set[nn.Module]) -> str:
     return ", ".join(n or type(m).__name__ for n, m in model.named_modules() if m in modules)
 
 
-def _leaner(blocks: Blocks) -> Iterator[Blocks]:
-    """Slower conversions, in which each block, and then each group, keeps only its inputs."""
+def _keeping_only_inputs(blocks: Blocks, lean: Lean) -> Iterator[Blocks]:
+    """Conversions in which each block, and then each group of blocks, keeps only its inputs."""
     if any(block.unfusable for block in blocks):
-        yield [block._replace(lean="inputs") for block in blocks]
+        yield [block._replace(lean=lean) for block in blocks]
     if any(block.group is not None for block in blocks):
         grouped = (
-            b._replace(module=b.module if b.group is None else b.group, lean="inputs")
-            for b in blocks
+            b._replace(module=b.module if b.group is None else b.group, lean=lean) for b in blocks
         )
         yield list({(block.module, block.span): block for block in grouped}.values())

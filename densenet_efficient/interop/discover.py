@@ -17,11 +17,11 @@ from ..exact.context import Args, Kwargs, OwnMode, autocast_dtype, needs_plain
 from ..exact.modules import has_hooks_within, qualified_name
 from ..models.blocks import Features
 from ..recompute.operators import Kind, describe
-from ..recompute.recorder import Keep
 from ..recompute.snapshot import Snapshot
+from ..routes.checkpointed import Lean
 from ..routes.forcing import use_route
 from ..routes.plan import Routed
-from ..routes.sketch import sketch
+from ..routes.sketch import REENTRANT, sketch
 from ..routes.subclasses import bare
 from .library import ADAPTERS
 
@@ -58,7 +58,7 @@ class Block(NamedTuple):
     module: nn.Module
     unfusable: str | None = None  # why it is not a copy of the stock block
     span: tuple[str, ...] | None = None
-    lean: Keep = "pieces"  # what its recipes keep with `recompute_bottleneck`
+    lean: Lean = "pieces"  # what it keeps with `recompute_bottleneck`
     group: nn.Module | None = None  # a module that holds it and others like it, as several do
 
 
@@ -133,8 +133,11 @@ def _why_not_stock(module: nn.Module, call: _Call) -> str | None:
     if has_hooks_within(module.children()):
         return _HOOKED
     autocast = torch.autocast(x.device.type, call.autocast, enabled=call.autocast is not None)
-    with Snapshot([module], list(module.parameters())), torch.enable_grad(), autocast:
-        layers = sketch(module.forward, x)
+    x = x.detach().requires_grad_()
+    for checkpoints in ("non-reentrant", "any"):
+        with Snapshot([module], list(module.parameters())), torch.enable_grad(), autocast:
+            if (layers := sketch(module.forward, x, checkpoints=checkpoints)) != REENTRANT:
+                break
     return layers if isinstance(layers, str) else None
 
 
@@ -193,6 +196,8 @@ class _Watcher(OwnMode):
         self.numbers = itertools.count()
         self.made_by: WeakKeyDictionary[UntypedStorage, _Call] = WeakKeyDictionary()
         self.makers: dict[int, _Call | None] = {}  # of each piece
+        # How many concatenations had been made when a cheap operator first read each tensor.
+        self.first_read: WeakKeyDictionary[UntypedStorage, int] = WeakKeyDictionary()
 
     def enter(self, module: nn.Module, args: tuple[object, ...], kwargs: object) -> None:
         call = _Call(module, self.call)
@@ -221,6 +226,8 @@ class _Watcher(OwnMode):
         elif _torch.schema(func).name == "aten::_to_copy" and results:  # as by autocast
             self._set(results[0], self._value(given[0]))
         else:
+            if results and self._is_read_again(given[0], kind, results[0]):
+                self._set(results[0], self._value(given[0]))
             for x in given:
                 for cat in self._cats_in(x):
                     cat.read = True
@@ -231,6 +238,12 @@ class _Watcher(OwnMode):
         for x in results:
             self.made_by.setdefault(x.untyped_storage(), self.call)
         return out
+
+    def _is_read_again(self, x: Tensor, kind: Kind, out: Tensor) -> bool:
+        """Whether `out` is a feature that is scaled or dropped out anew for each concatenation."""
+        if kind not in (Kind.NORM, Kind.OTHER) or x.shape != out.shape or self._cats_in(x):
+            return False
+        return self.first_read.setdefault(x.untyped_storage(), len(self.cats)) < len(self.cats)
 
     def _cats_in(self, x: Tensor) -> list[_Cat]:
         return [v for v in self.values.get(x.untyped_storage(), {}).values() if isinstance(v, _Cat)]

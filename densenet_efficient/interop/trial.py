@@ -65,7 +65,6 @@ def trial(model: nn.Module, example: Example, nudged: bool = False) -> Outcome:
         return x.requires_grad_(example.differentiable and x.dim() > 2)
 
     with (
-        torch.inference_mode(False),
         torch.enable_grad(),
         Snapshot([model], list(model.parameters())),
         withheld.set(said),

@@ -3,6 +3,7 @@
 import functools
 import math
 import warnings
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from ..errors import MemoryFallbackWarning
 from ..exact import context
 from ..exact.context import FunctionContext
 from ..exact.layout import is_channels_last, per_axis
-from ..exact.modules import CONVS, has_hooks_within, is_stock, runs_only_known_code
+from ..exact.modules import CONVS, has_hooks_within, is_stock
 from ..exact.rebuild import plain_backward, plain_norm
 from ..exact.running import move_towards, unbiased
 from ..kernels import batch_norm
@@ -23,7 +24,9 @@ from ..kernels.interface import Norm, Pending, sum_dtype
 from .concat_checks import check_arguments
 from .replay import Modules, replayed
 from .storage import SharedStorage
-from .versions import unchecked_versions
+from .versions import check_checksums, checksum, unchecked_versions
+
+_MANY_RESULTS = 3
 
 
 def concat_bn_relu(
@@ -43,16 +46,39 @@ def concat_bn_relu(
     """`relu(F.batch_norm(cat(inputs, 1), ...))`, keeping only the inputs for backward.
 
     Args:
-        storage: where the result is written; by default a new one. A result is valid until the
-            next call on its storage.
-        consumer: the module that reads the result. The call then returns that module's output and
-            nothing saves the storage, so many calls can share it.
+        inputs: tensors of 2 to 5 dimensions that differ only in their number of channels.
+        running_mean: as for `torch.nn.functional.batch_norm`, and so are `running_var`, `weight`,
+            `bias`, `training`, `momentum` and `eps`.
+        storage: where the result is written; by default a new one. The next call on it overwrites
+            the result, unless that is still in use.
+        consumer: the module that reads the result. Nothing then saves the result, so many calls
+            can share a storage.
         reuse_grad: build the input gradients in the incoming gradient's own memory. Set it only
             if nothing else reads that gradient, as the other branch of a sum does.
+
+    Returns:
+        The result or, given a `consumer`, its output.
     """
-    inputs = check_arguments(
-        inputs, running_mean, running_var, weight, bias, training, momentum, eps, storage, consumer
-    )
+    vectors = running_mean, running_var, weight, bias
+    arguments = inputs, *vectors, training, momentum, eps, storage, consumer
+    return run_concat_bn_relu(check_arguments(*arguments), *arguments[1:], reuse_grad)
+
+
+def run_concat_bn_relu(
+    inputs: Sequence[Tensor],
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    storage: SharedStorage | None,
+    consumer: nn.Module | None,
+    reuse_grad: bool = False,
+    checksums: bool = True,
+) -> Tensor:
+    """`checksums=False` is for inputs that no other code can reach."""
 
     def plain(modules: Modules, _: bool, xs: Sequence[Tensor]) -> Tensor:
         x = torch.cat(list(xs), 1)
@@ -62,7 +88,7 @@ def concat_bn_relu(
     consumers = [] if consumer is None else [consumer]
     given = [x for x in (*inputs, weight, bias, running_mean, running_var) if x is not None]
     fallback = next(filter(None, map(context.needs_plain, given)), None)
-    # A hook on the consumer may keep what it sees, so it must not see shared storage.
+    # A hook must fire once, and the consumer runs twice or not as a module at all.
     if fallback is None and consumers and has_hooks_within(consumers):
         fallback = context.Fallback("its consumer has a hook", "Remove the hook")
     if fallback is not None:
@@ -74,8 +100,6 @@ def concat_bn_relu(
         return replayed(plain, consumers, inputs)  # the compiler plans the memory itself
 
     storage = storage or SharedStorage()
-    if any(storage._holds(x) for x in inputs):
-        raise ValueError("an input lies in `storage`, which this call overwrites; clone it first")
     dtype = sum_dtype(_result_type(inputs))
     with torch.no_grad():
         if training:
@@ -88,26 +112,33 @@ def concat_bn_relu(
         else:
             assert running_mean is not None and running_var is not None
             mean, var = running_mean.to(dtype, copy=True), running_var.to(dtype, copy=True)
-    affine = [x if x is None else x.to(dtype).contiguous() for x in (weight, bias)]
+    # An optimizer may change these before backward, so it rebuilds the result from copies.
+    affine = [x if x is None else x.to(dtype, copy=True).contiguous() for x in (weight, bias)]
+    # torch's own backward reads the weight itself, and raises if its version has moved.
+    vectors = mean, var, *affine, weight
+    options = _Options(training, eps, reuse_grad and consumer is None, None, checksums)
 
     if consumer is None:
-        options = _Options(training, eps, reuse_grad, None)
-        return _ConcatBnRelu.apply(options, storage, mean, var, *affine, None, None, *inputs)
+        out = _ConcatBnRelu.apply(options, storage, *vectors, None, None, *inputs)
+        if out.requires_grad and storage._results_in_use() == _MANY_RESULTS:
+            _warn(
+                "concat_bn_relu saves little memory, because its earlier results are still in use, "
+                "as they are if a later operator saves them. Pass that module as its consumer"
+            )
+        return out
     if conv := _absorbed(consumer, inputs):
-        options = _Options(training, eps, False, conv[0])
-        return _ConcatBnRelu.apply(options, storage, mean, var, *affine, *conv[1:], *inputs)
+        options = options._replace(conv=conv[0])
+        return _ConcatBnRelu.apply(options, storage, *vectors, *conv[1:], *inputs)
 
-    # Emptied by the first run, so that the graph does not keep the storage. Other people's code
-    # may keep its input behind autograd's back, so it gets memory that nothing overwrites.
-    unused = [storage if runs_only_known_code(consumers) else SharedStorage()]
+    unused = [storage]  # emptied by the first run, so that the graph does not keep the storage
 
     def body(modules: Modules, again: bool, xs: Sequence[Tensor]) -> Tensor:
-        own = SharedStorage() if again else unused.pop()
-        options = _Options(training, eps, False, None)
-        out = modules[0](_ConcatBnRelu.apply(options, own, mean, var, *affine, None, None, *xs))
-        return out.clone() if isinstance(out, Tensor) and own._holds(out) else out
+        own, settings = SharedStorage() if again else unused.pop(), options
+        if again:
+            settings = options._replace(checksums=False)
+        return modules[0](_ConcatBnRelu.apply(settings, own, *vectors, None, None, *xs))
 
-    return replayed(body, consumers, inputs, watch=affine)
+    return replayed(body, consumers, inputs)
 
 
 @_torch.constant_when_compiled
@@ -120,6 +151,7 @@ class _Options(NamedTuple):
     eps: float
     reuse_grad: bool
     conv: context.Args | None  # torch.convolution's arguments after the bias
+    checksums: bool
 
 
 def _absorbed(
@@ -141,7 +173,7 @@ def _absorbed(
     axes = weight.dim() - 2
     geometry = (per_axis(value, axes) for value in (conv.stride, conv.padding, conv.dilation))
     arguments = *geometry, False, (0,) * axes, conv.groups
-    return arguments, weight.to(dtype), bias if bias is None else bias.to(dtype)
+    return arguments, weight.to(dtype), bias if bias is None else bias.to(dtype, copy=True)
 
 
 def _result_type(inputs: Sequence[Tensor]) -> torch.dtype:
@@ -161,11 +193,15 @@ class _ConcatBnRelu(torch.autograd.Function):
     def forward(
         ctx: FunctionContext, options: _Options, storage: SharedStorage, *tensors: Any
     ) -> Tensor:
-        mean, var, weight, bias, conv_weight, conv_bias, *inputs = tensors
+        mean, var, weight, bias, _, conv_weight, conv_bias, *inputs = tensors
         ctx.options, ctx.versions = options, unchecked_versions(inputs)
         ctx.save_for_backward(*tensors)
+        joined, ctx.checksum = _concatenate(inputs, storage), None
+        if options.checksums and any(ctx.needs_input_grad):
+            ctx.checksum = checksum(joined)
+            ctx.storages = [weakref.ref(x.untyped_storage()) for x in inputs]
         norm = Norm(mean, var, weight, bias, options.eps, options.training)
-        out = batch_norm.activate(_concatenate(inputs, storage), norm, in_place=True)
+        out = batch_norm.activate(joined, norm, in_place=True)
         if options.conv is None:
             return out
         with context.no_autocast(out):
@@ -173,27 +209,36 @@ class _ConcatBnRelu(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: FunctionContext, grad: Tensor) -> tuple[Tensor | None, ...]:
-        options, tensors, needed = ctx.options, ctx.saved_tensors, ctx.needs_input_grad[2:]
+        options, tensors, needed = ctx.options, ctx.saved_tensors, list(ctx.needs_input_grad[2:])
+        needed[4] = False  # the weight gets its gradient through its copy
         for version in ctx.versions:
             version.check()
+        mean, var, weight, bias, present_weight, conv_weight, conv_bias, *inputs = tensors
+        # The recomputation has memory of its own: the storage may hold a result still in use.
+        with torch.no_grad():
+            x = _concatenate(inputs, SharedStorage())
+            # Under saved-tensor hooks the inputs may be copies, and may have been compressed.
+            if ctx.checksum is not None and all(
+                one.untyped_storage() is first() for one, first in zip(inputs, ctx.storages)
+            ):
+                check_checksums(ctx.checksum, checksum(x), x.shape)
         if context.needs_plain_backward(grad):
             plain = functools.partial(_plain, options)
             return None, None, *plain_backward(plain, tensors, needed, grad)
 
-        # The recomputation has memory of its own: the storage may hold a result still in use.
-        mean, var, weight, bias, conv_weight, conv_bias, *inputs = tensors
         norm = Norm(mean, var, weight, bias, options.eps, options.training)
-        x = torch.cat(inputs, 1)
         activation = batch_norm.activate(x, norm)
         conv_grads = [None, None]
         if options.conv is not None:
             bias_size = None if conv_bias is None else conv_bias.shape
             grad, *conv_grads = torch.ops.aten.convolution_backward(
-                grad, activation, conv_weight, bias_size, *options.conv, [True, *needed[4:6]]
+                grad, activation, conv_weight, bias_size, *options.conv, [True, *needed[5:7]]
             )
 
         # An expanded gradient, such as a sum's, or a symbolic zero has no room to be reused.
         reuse = options.reuse_grad and not (_overlaps_itself(grad) or _torch.is_symbolic_zero(grad))
+        if present_weight is not None:
+            norm = norm._replace(weight=present_weight.to(mean.dtype).contiguous())
         backward = batch_norm.NormBackward(norm)
         buffer = backward.mask(grad, x, activation, out=grad if reuse else activation)
         sums = buffer.to(mean.dtype).mul_(batch_norm.per_channel(backward.scale, x))
@@ -202,7 +247,7 @@ class _ConcatBnRelu(torch.autograd.Function):
         buffer.copy_(batch_norm.finish(pending) if options.training else sums)
 
         pieces = buffer.split([piece.shape[1] for piece in inputs], 1)
-        grads = (None, None, *norm_grads, *conv_grads, *pieces)
+        grads = (None, None, *norm_grads, None, *conv_grads, *pieces)
         return None, None, *(g if need else None for g, need in zip(grads, needed))
 
 
@@ -216,7 +261,7 @@ def _overlaps_itself(x: Tensor) -> bool:
 
 
 def _plain(options: _Options, *tensors: Any) -> Tensor:
-    mean, var, weight, bias, conv_weight, conv_bias, *inputs = tensors
+    mean, var, weight, bias, _, conv_weight, conv_bias, *inputs = tensors
     if options.training:
         mean = var = None
     out = plain_norm(torch.cat(inputs, 1), weight, bias, mean, var, options.eps).relu()

@@ -2,15 +2,15 @@
 
 import enum
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _torch
-from ..exact.context import Args, Kwargs, writes
-from .snapshot import random_state_of
+from ..exact.context import Args, writes
+from .draws import is_random
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_addmm_activation", "_trilinear"}
 _FILLS = {"copy_", "fill_", "zero_", "bernoulli_", "uniform_", "normal_"}
@@ -44,7 +44,6 @@ def describe(func: _torch.Operator) -> Operator:
     space, _, name = schema.name.partition("::")
     written = [place for place, _ in writes(func)]
     in_place = written == [0] and str(schema.arguments[0].type) == "Tensor"
-    random = torch.Tag.nondeterministic_seeded in func.tags
     has_out = any(argument.is_out for argument in schema.arguments)
     if func.is_view or name in ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"):
         kind = Kind.VIEW
@@ -63,39 +62,7 @@ def describe(func: _torch.Operator) -> Operator:
     else:
         kind = Kind.OTHER
     counts, axis = name.startswith(("_foreach", "_fused")), 1 if "convolution" in name else -1
-    return Operator(kind, bool(written), in_place, name in _FILLS, random, counts, axis)
-
-
-def with_the_same_draws(
-    func: _torch.Operator, kwargs: Kwargs, device: torch.device
-) -> tuple[Any, Callable[..., Any]]:
-    """Two functions in place of a random operator: one to call now, and one that repeats it."""
-    own = kwargs.get("generator")
-    read, write = random_state_of(device) if own is None else (own.get_state, own.set_state)
-    state = read()
-
-    if device.type == "cpu" and "generator" in (a.name for a in _torch.schema(func).arguments):
-        # With a generator of its own, no other thread's draws can come between the two.
-        def draw(args: Args, kwargs: Kwargs) -> tuple[object, Tensor]:
-            generator = torch.Generator().set_state(state)
-            return func(*args, **{**kwargs, "generator": generator}), generator.get_state()
-
-        def first(*args: object, **kwargs: object) -> object:
-            result, after = draw(args, kwargs)
-            write(after)
-            return result
-
-        return first, lambda *args, **kwargs: draw(args, kwargs)[0]
-
-    def again(*args: object, **kwargs: object) -> object:
-        now = read()
-        write(state)
-        try:
-            return func(*args, **kwargs)
-        finally:
-            write(now)
-
-    return func, again
+    return Operator(kind, bool(written), in_place, name in _FILLS, is_random(func), counts, axis)
 
 
 def without_measuring(func: object, args: Args, results: Sequence[Tensor]) -> Args | None:

@@ -10,57 +10,9 @@ from torch import Tensor
 
 from .. import _torch
 from ..exact.context import Kwargs
-from .versions import Version
+from .sources import Source
 
-# For the first product after a concatenation, the second and so on: the widths that it has had,
-# each with the number of elements that it first came with.
-Widths = dict[int, dict[int, int]]
 Results = Sequence[Tensor]
-
-
-class Source:
-    """A tensor that recipes start from, with the values that it had when they read it."""
-
-    def __init__(self, x: Tensor) -> None:
-        self.values = x.detach()
-        self.original: Tensor | None = x  # until the values are out of everyone else's reach
-        self.version = _torch.version(x)
-        self.widths: Widths | None = None  # of the chain that it is a piece of
-        self._guard: Version | None = None
-        self._packed: tuple[Callable[..., Tensor], object] | None = None
-        self._unpacked_in = -1
-
-    def copy(self, made_earlier: Tensor | None = None) -> None:
-        """Keep a private copy before a write, which the plain network's `cat` would survive.
-
-        After a write that was not seen it is too late, and backward raises.
-        """
-        if self.original is not None and _torch.version(self.original) == self.version:
-            self.values = self.values.clone() if made_earlier is None else made_earlier
-            self.original = None
-
-    def release(self) -> weakref.ref[Tensor] | None:
-        """Let go of the original. If it lives on, someone can write to it unseen."""
-        original, self.original = self.original, None
-        if original is None:
-            return None
-        self._guard = Version(original, self.version)
-        return weakref.ref(_torch.base_of(original))
-
-    def settle(self, reachable: bool, outer: _torch.Hooks | None) -> None:
-        """After forward: copy the values if others can write them, and apply outer hooks."""
-        if reachable and self._guard is not None and self._guard.holds():
-            self.values, self._guard = self.values.clone(), None
-        if outer is not None:
-            self._packed, self.values = (outer[1], outer[0](self.values)), torch.empty(0)
-
-    def read(self) -> Tensor:
-        if self._guard is not None:
-            self._guard.check()
-        # A checkpoint lets each tensor be unpacked only once in a backward pass.
-        if self._packed is not None and not self._unpacked_in == _torch.graph_task() >= 0:
-            self.values, self._unpacked_in = self._packed[0](self._packed[1]), _torch.graph_task()
-        return self.values
 
 
 class Layout(NamedTuple):
@@ -97,7 +49,8 @@ class Recipe:
         # The recorder numbers its recipes, and the layers that they belong to, in order.
         self.number = self.layer = 0
         self.saved = False  # by a node of the graph
-        self.is_piece = False
+        self.stays = False  # once rebuilt, until backward has passed the place where it was made
+        self.stays_if_saved = False
         self.kept: list[tuple[Tensor, int]] | None = None  # rebuilt results, with their versions
 
     @property
@@ -200,6 +153,11 @@ class Builder:
     def __init__(self) -> None:
         self._keeping: list[weakref.ref[Recipe]] = []
 
+    def forget(self) -> None:
+        for reference in self._keeping:
+            if (recipe := reference()) is not None:
+                recipe.kept = None
+
     def build(self, view: View, recipes_before: int) -> Tensor:
         """Rebuild `view`, which was saved when the recorder had written that many recipes."""
         keeping, self._keeping = self._keeping, []
@@ -227,7 +185,9 @@ class Builder:
                     given[target] = [x.clone() for x in given[target]]
             built[recipe] = recipe.run(given)
             del given
-            if recipe.is_piece or (recipe.saved and recipe.layer >= view.recipe.layer):
+            if recipe.stays or (
+                recipe.saved and (recipe.stays_if_saved or recipe.layer >= view.recipe.layer)
+            ):
                 recipe.kept = [(x, _torch.version(x)) for x in built[recipe]]
                 self._keeping.append(weakref.ref(recipe))
             for earlier in recipe.earlier:

@@ -12,23 +12,32 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
-from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 
 from .. import _torch
 from .._trees import tensors_in
-from ..exact.context import Args, Kwargs, OwnMode, is_capturing, no_autocast, written_by
-from .operators import Kind, Operator, describe, with_the_same_draws, without_measuring
-from .recipes import Builder, Layout, Piece, Recipe, Source, View, Widths, pieces_of
-from .versions import Version, changed_in_place
+from ..exact.context import Args, Kwargs, OwnMode, is_capturing, written_by
+from . import draws
+from .growth import Growth
+from .operators import Kind, Operator, describe, without_measuring
+from .recipes import Layout, Piece, Recipe, View, pieces_of
+from .shadows import Shadows
+from .sources import Ledger, Source, saved_with_its_version, storage_of
 
 T = TypeVar("T")
 # What is kept for backward beside a block's inputs. Each takes less memory and more time.
 Keep = Literal["narrow", "pieces", "inputs"]
 
-_SMALL = 8  # a tensor this many times smaller than another is not worth a recipe
+# For the first product after a concatenation, the second and so on: the widths that it has had,
+# each with the number of elements that it first came with.
+_Widths = dict[int, dict[int, int]]
+
+# A tensor is not worth a recipe if it is this many times smaller than its operand or, where it
+# grows with depth, than its concatenation.
+_SMALL, _TINY = 8, 64
 # The most operators that backward runs again in a row: after a concatenation, and elsewhere.
 _LONGEST, _LONGEST_ELSEWHERE = 96, 16
 
@@ -46,7 +55,7 @@ class _Layer:
     """What follows one concatenation."""
 
     elements: int  # of the concatenation
-    widths: Widths  # shared by the layers of a chain
+    widths: _Widths  # shared by the layers of a chain
     products: int = 0  # so far
 
     def grows(self, width: int, elements: int) -> bool:
@@ -69,6 +78,7 @@ class _Facts(NamedTuple):
     expands: bool = False  # whether it is larger than its operands, as a widening cast is
     kind: Kind = Kind.OTHER
     holds: bool = False  # whether it alone keeps an operand of about its own size alive
+    recurs: bool = False  # whether it is a cheap function of a feature that many layers read
 
     @property
     def is_new(self) -> bool:
@@ -79,68 +89,71 @@ class _Facts(NamedTuple):
 class _Recorder(OwnMode):
     def __init__(self, keep: Keep) -> None:
         super().__init__()
-        self.keep, self.outer, self.paused = keep, _torch.saved_tensor_hooks(), False
-        self.builder, self.count, self.layers = Builder(), 0, 0
-        # A recipe, which of its results, and the version unless something has written unseen.
-        self.recipes: WeakKeyDictionary[UntypedStorage, tuple[Recipe, int, int]]
-        self.recipes = WeakKeyDictionary()
+        self.keep, self.paused, self.count = keep, False, 0
+        self.ledger, self.shadows, self.growth = Ledger(), Shadows(), Growth()
         self.facts: WeakKeyDictionary[Recipe, _Facts] = WeakKeyDictionary()
-        self.sources: WeakKeyDictionary[UntypedStorage, WeakValueDictionary[object, Source]]
-        self.sources = WeakKeyDictionary()
-        self.saved: WeakSet[Recipe] = WeakSet()
-        # Shared by a storage's saved views. It gets the storage itself once that is written.
-        self.written: WeakKeyDictionary[UntypedStorage, list[UntypedStorage]] = WeakKeyDictionary()
-        # Detached since the last operator, perhaps for NumPy, with copies of their sources.
-        self.detached: list[tuple[Tensor, dict[Source, Tensor]]] = []
+        self.widths: WeakKeyDictionary[Source, _Widths] = WeakKeyDictionary()  # of its chain
+        # The first layer in which a cheap operator read each tensor.
+        self.first_read: WeakKeyDictionary[UntypedStorage, int] = WeakKeyDictionary()
         # Held until the next concatenation, which shows whether they were a layer's last product.
         self.recent: list[Tensor] = []
-        # What the plain network saves too, and at which version. It refuses a write to those.
-        self.guarded: WeakKeyDictionary[UntypedStorage, int] = WeakKeyDictionary()
-        # What grows with a concatenation and has no recipe, with the module that made it.
-        self.lost: WeakKeyDictionary[UntypedStorage, nn.Module] = WeakKeyDictionary()
-        self.kept: dict[type, dict[torch.Size, nn.Module]] = {}
+
+    @property
+    def layers(self) -> int:
+        return len(self.growth.joined)
 
     def run(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
         operator = describe(func)
-        if func is _DETACH:
-            self._note_detached(args[0])
+        if func is _DETACH and storage_of(args[0]) is not None:
+            self.ledger.note_detached(args[0], args[0] in self.shadows)
         if operator.kind is Kind.VIEW or (self.paused and not operator.writes):
             return func(*args, **kwargs)
-        self._drop_exposed()
-        if operator.random and args and isinstance(args[-1], torch.Generator):
-            args, kwargs = args[:-1], {**kwargs, "generator": args[-1]}
+        self._before_write(self.ledger.newly_exposed())
+        if operator.random:
+            args, kwargs = draws.with_named_generator(args, kwargs)
         operands = _operands((*args, *kwargs.values()))
-        views = {id(x): view for x in operands if (view := self._view(x)) is not None}
+        storages = [storage_of(x) for x in operands]
+        dense = [x for x, storage in zip(operands, storages) if storage is not None]
+        views = {id(x): view for x in dense if (view := self.shadows.view(x)) is not None}
+        sealed = [x for x in dense if id(x) in views and _torch.is_sealed(x)]
         if operator.in_place and not operator.overwrites and self._filled_unseen(args[0], views):
             del views[id(args[0])]
         if operator.writes:
             self._before_write(written := written_by(func, args, kwargs))
             if operator.counts_its_writes:
                 torch.autograd.graph.increment_version(written)
-        # Inside an autograd Function, where gradients are off, kernels may write unseen.
-        repeatable = (torch.is_grad_enabled() or func is _SYNC_NORM) and not self.paused
+
+        repeatable = len(dense) == len(operands) and not self.paused
         repeatable &= operator.kind is not Kind.UNREPEATABLE
-        first: Callable[..., Any] = func
-        again = first
+        if not (torch.is_grad_enabled() or func is _SYNC_NORM):
+            # Inside an autograd Function kernels may write unseen, which only a seal shows.
+            repeatable &= bool(sealed) and operator.kind is not Kind.CAT
+        again: Callable[..., Any] = func
         if operator.random and repeatable:
-            device = operands[0].device if operands else kwargs.get("device") or torch.device("cpu")
+            device = draws.device_of(args, kwargs)
             repeatable = device.type != "meta" and not is_capturing(device)
-            if repeatable and (views or not operands or self.keep != "narrow"):
-                first, again = with_the_same_draws(func, kwargs, device)
-            else:
-                repeatable = False
-        result = first(*args, **kwargs)
+        if operator.random and repeatable:
+            result, again = draws.draw(func, args, kwargs)
+        else:
+            result = func(*args, **kwargs)
 
         results = result if isinstance(result, (tuple, list)) else [result]
-        if not results or _storage(out := results[0]) is None or out.numel() < 2:
-            return result
-        if repeatable and all(_storage(x) is not None for x in operands):
-            if operator.kind is Kind.CAT:
-                self._note_cat(args, kwargs, views, out)
-                return result
-            if self._note(again, operator, args, kwargs, operands, views, results):
-                return result
-        self._note_lost(operands, views, out)
+        made = [x for x in results if storage_of(x) is not None]
+        from_weights = bool(dense) and all(map(self.ledger.is_weight, dense))
+        # What is made of weights alone is kept, as an optimizer may change them before backward.
+        if repeatable and made and made[0] is results[0] and not from_weights:
+            if operator.kind is Kind.CAT and made[0].numel() > 1:
+                self._note_cat(args, kwargs, views, made[0])
+            elif made[0].numel() > 1:
+                self._note(again, operator, args, kwargs, operands, views, results)
+        joins = operator.kind is Kind.CAT and not from_weights
+        grows = joins or not operands or self.growth.descends(storages)
+        for x in made:
+            self.ledger.note_made(x, from_weights)
+            if grows:
+                self.growth.note(x, x in self.shadows and operator.kind is not Kind.FACTORY)
+        if operator.kind is not Kind.UNREPEATABLE:
+            self.shadows.seal_again(sealed)
         return result
 
     def _filled_unseen(self, x: Tensor, views: dict[int, View]) -> bool:
@@ -158,20 +171,23 @@ class _Recorder(OwnMode):
         operands: list[Tensor],
         views: dict[int, View],
         results: Sequence[Any],
-    ) -> bool:
-        """Write a recipe if the rule asks for one. Returns False if that is not possible."""
+    ) -> None:
+        """Write a recipe if the rule asks for one, and if that is possible."""
         out, kind, lean = results[0], operator.kind, self.keep != "narrow"
+        cheap = not (kind is Kind.PRODUCT or operator.in_place)
+        features = [x for x in operands if cheap and self._recurs(x, views.get(id(x)), out)]
         target = views.get(id(args[0])) if operator.in_place else None
         views = {k: v for k, v in views.items() if v is target or not self.facts[v.recipe].is_new}
         facts = [self.facts[view.recipe] for view in views.values()]
         layer = next((fact.layer for fact in facts if fact.layer is not None), None)
-        others = [x for x in operands if id(x) not in views]
+        recurs = kind is not Kind.PRODUCT and (bool(features) or any(f.recurs for f in facts))
+        others = [x for x in operands if id(x) not in views and all(x is not f for f in features)]
         largest = max((x.numel() for x in operands if id(x) in views or lean), default=0)
         expands = not operator.in_place and out.nbytes > sum(x.nbytes for x in operands)
         large = (x for x in others if x.numel() * _SMALL > out.numel())
-        holds = kind is not Kind.PRODUCT and not all(map(self._is_kept, large))
+        holds = kind is not Kind.PRODUCT and not all(map(self.ledger.is_kept, large))
         if operator.in_place and target is None:
-            return False
+            return
         if kind is Kind.PRODUCT:
             # A product of rebuilt tensors alone, as in attention, is rebuilt with them.
             unweighted = sum(fact.layer is not None for fact in facts) > 1
@@ -179,19 +195,20 @@ class _Recorder(OwnMode):
             if layer and not (unweighted or layer.grows(width, out.numel())):
                 layer = None
             if layer is None and not lean:
-                return True
+                return
         elif not operator.in_place and out.numel() * _SMALL < largest:
-            return True
+            if not (recurs or (layer and out.numel() * _TINY >= layer.elements)):
+                return
         elif layer is None and not lean:
             # A norm saves its input anyway, so its result can be rebuilt from that.
-            starts = expands or (kind is Kind.NORM and self.outer is None)
-            if not starts and (holds or not views):
-                return False
+            starts = expands or (kind is Kind.NORM and self.ledger.outer is None)
+            if not starts and (holds or not (views or recurs)):
+                return
         depth = 1 + max((fact.depth for fact in facts), default=0)
         if not lean and depth > (_LONGEST if layer else _LONGEST_ELSEWHERE):
-            return False
+            return
         if any(x.dim() and x.device != out.device for x in operands):
-            return False
+            return
 
         if target is not None:
             wanted, layouts = {0: out}, {0: target.recipe.layouts[target.result]}
@@ -200,12 +217,12 @@ class _Recorder(OwnMode):
             wanted = {
                 index: x
                 for index, x in enumerate(results[:1] if kind is Kind.NORM else results)
-                if x is out or (_storage(x) is not None and x.numel() * _SMALL >= out.numel())
+                if x is out or (storage_of(x) is not None and x.numel() * _SMALL >= out.numel())
                 if x.untyped_storage() not in given and not x.storage_offset()
             }
             layouts = {index: Layout.of(x) for index, x in wanted.items()}
         if 0 not in wanted:
-            return False
+            return
         args = without_measuring(func, args, results) or args
         parts = [self._part(arg, views, out) for arg in args]
         keywords = {name: self._part(arg, views, out) for name, arg in kwargs.items()}
@@ -213,12 +230,30 @@ class _Recorder(OwnMode):
         costly = kind is Kind.PRODUCT or any(fact.costly for fact in facts)
         expands &= kind is Kind.OTHER
         holds = holds and not expands and kind is Kind.OTHER
-        self._add(recipe, _Facts(layer, depth, costly, expands, kind, holds), wanted)
+        self._add(recipe, _Facts(layer, depth, costly, expands, kind, holds, recurs), wanted)
         if kind is Kind.PRODUCT and not lean:
             self.recent.append(out)
+        elif kind is Kind.PRODUCT and self.keep == "inputs":
+            recipe.stays_if_saved = True
         elif expands and self.keep != "inputs" and (costly or layer is None):
             self.recent += (x for x in operands if id(x) in views)
-        return kind is not Kind.FACTORY
+
+    def _recurs(self, x: Tensor, view: View | None, out: Tensor) -> bool:
+        """Whether `x` is a feature that an earlier layer has read too. If so, it is now kept."""
+        if x.dim() < 2 or x.numel() * _SMALL < out.numel() or self.ledger.is_weight(x):
+            return False
+        if view is not None and (self.facts[view.recipe].layer or self.facts[view.recipe].is_new):
+            return False
+        if self.first_read.setdefault(x.untyped_storage(), self.layers) == self.layers:
+            return False
+        if view is not None and not view.recipe.is_read:
+            if self.keep == "inputs":
+                view.recipe.stays = True
+                self.facts[view.recipe] = _Facts(None, 1)
+            else:
+                self.recent.append(x)
+                self._keep_recent([view.recipe])
+        return True
 
     def _part(self, arg: object, views: dict[int, View], out: Tensor) -> object:
         if isinstance(arg, (list, tuple)):
@@ -252,28 +287,27 @@ class _Recorder(OwnMode):
         if within:
             costly = any(fact.costly for fact in earlier)
             return self._add(recipe, _Facts(earlier[0].layer, depth, costly), {0: out})
-        known = [source.widths for source in recipe.sources]
+        known = [self.widths.get(source) for source in recipe.sources]
         known += [fact.layer.widths for fact in earlier if fact.layer]
-        widths: Widths = next((one for one in known if one is not None), {})
+        widths: _Widths = next((one for one in known if one is not None), {})
         for source in recipe.sources:
-            source.widths = widths
-        self.layers += 1
+            self.widths[source] = widths
+        self.growth.note_cat(out, axis)
         self.recent = []
         return self._add(recipe, _Facts(_Layer(out.numel(), widths), depth), {0: out})
 
     def _as_piece(self, x: Tensor, view: View | None, fact: _Facts | None) -> Source | View:
         """A piece is kept, unless it is a cheap function of a concatenation or of less than it."""
         if view is not None and fact is not None and not (fact.is_new or view.recipe.is_read):
-            if fact.layer and not (fact.costly or fact.holds) and fact.depth < _LONGEST // 3:
+            cheap = not (fact.costly or fact.holds) and fact.depth < _LONGEST // 3
+            if cheap and (fact.layer or fact.recurs):
                 return view
             if self.keep == "inputs":
                 for recipe in view.recipe.earlier if fact.expands else [view.recipe]:
-                    recipe.is_piece = True
+                    recipe.stays = True
                 return view
             if fact.expands and self._keep_recent(view.recipe.earlier):
                 return view
-            if fact.layer and not fact.holds and 2 * x.numel() > fact.layer.elements:
-                self._blame(x)
             self.recent.append(x)
             self._keep_recent([view.recipe])
         source = self._source(x)
@@ -284,7 +318,7 @@ class _Recorder(OwnMode):
     def _keep_recent(self, recipes: Iterable[Recipe]) -> bool:
         """Keep these results, and that of the last product before them, which is then not run
         again. Returns whether all of these were still at hand."""
-        views = ((self._view(x), x) for x in self.recent)
+        views = ((self.shadows.view(x), x) for x in self.recent)
         at_hand = {view.recipe: x for view, x in views if view is not None and view.is_whole()}
         complete = all(recipe in at_hand or recipe.is_read for recipe in recipes)
         pending, seen = list(recipes), set()
@@ -304,137 +338,48 @@ class _Recorder(OwnMode):
         self.count += 1
         recipe.number, recipe.layer, self.facts[recipe] = self.count, self.layers, facts
         for index, x in results.items():
-            # torch counts a write once the operator has returned.
-            version = _torch.version(x) + 1 if recipe.in_place else 0
-            self.recipes[x.untyped_storage()] = recipe, index, version
-
-    def _view(self, x: Tensor) -> View | None:
-        known = self.recipes.get(x.untyped_storage()) if _torch.has_storage(x) else None
-        if known is None or _storage(x) is None:
-            return None
-        recipe, index, version = known
-        if (x.dtype, _torch.version(x)) != (recipe.layouts[index].dtype, version):
-            return None
-        return View(recipe, index, x.shape, x.stride(), int(x.storage_offset()))
+            self.shadows.add(x, recipe, index)
 
     def _source(self, x: Tensor) -> Source:
-        self._note_kept(x)
-        readers = self.sources.setdefault(x.untyped_storage(), WeakValueDictionary())
-        key = x.shape, x.stride(), x.storage_offset(), x.dtype, _torch.version(x)
-        source = readers.get(key)
-        exposed = _is_exposed(x) and not _is_weight(x)
-        if source is None or (exposed and not torch.equal(source.values, x)):
-            source = readers[key] = Source(x)
-            if exposed:
-                source.copy()
+        self.growth.note_source(source := self.ledger.source(x))
         return source
 
-    def _is_kept(self, x: Tensor) -> bool:
-        return _is_weight(x) or self.guarded.get(x.untyped_storage()) == _torch.version(x)
-
-    def _before_write(self, written: list[Tensor]) -> None:
+    def _before_write(self, written: Iterable[Tensor]) -> None:
         for x in written:
             if x.layout == torch.strided and _torch.has_storage(x):
-                known = self.recipes.pop(storage := x.untyped_storage(), None)
-                # Where the version does not move, as under `.data`, backward reads the new values.
-                if (shared := self.written.pop(storage, None)) is not None:
-                    shared.append(storage)
-                if known and self.facts[known[0]].layer and (shared or _is_exposed(x)):
-                    self._blame(x)
-                for source in list(self.sources.pop(storage, {}).values()):
-                    source.copy()
-
-    def _note_detached(self, x: Tensor) -> None:
-        """`numpy()` detaches first. Only afterwards does the storage show that it was called."""
-        storage = _storage(x)
-        if storage is not None and x.is_cpu and storage.resizable():
-            sources = [s for s in self.sources.get(storage, {}).values() if s.original is not None]
-            if sources or storage in self.recipes:
-                self.detached.append((x.detach(), {s: s.values.clone() for s in sources}))
-
-    def _drop_exposed(self) -> None:
-        """NumPy writes unseen, so what it can reach counts as written."""
-        detached, self.detached = self.detached, []
-        for x, copies in detached:
-            if _is_exposed(x):
-                for source, values in copies.items():
-                    source.copy(values)
-                self._before_write([x])
-
-    # What autograd saves.
+                self.shadows.drop(x)
+                self.ledger.before_write(x)
 
     def pack(self, x: Tensor) -> Callable[[], Tensor]:
-        """Save `x` or its recipe. Under such hooks torch checks no version, so this does."""
+        """Save `x` or its recipe."""
         with _torch.without_subclasses():
-            self._drop_exposed()
-            view = self._view(x)
-            if view is not None and not self.facts[view.recipe].is_new:
-                view.recipe.saved = True
-                self.saved.add(view.recipe)
-                self.guarded[x.untyped_storage()] = _torch.version(x)
-                written = self.written.setdefault(x.untyped_storage(), [])
-                with _torch.without_dispatch_modes():  # for speed
-                    version = Version(x)
-                return functools.partial(_rebuild, self.builder, view, self.count, version, written)
-            self._note_kept(x)
-            if self.outer is not None:
-                paused, self.paused = self.paused, True
-                try:
-                    return functools.partial(self.outer[1], self.outer[0](x))
-                finally:
-                    self.paused = paused
-            if (storage := _storage(x)) is not None:
-                self.guarded[storage] = _torch.version(x)
-            # An output that held itself would never be freed.
-            return functools.partial(_checked, x if x.is_leaf else x.detach(), _torch.version(x))
+            with _torch.without_dispatch_modes():
+                self._before_write(self.ledger.newly_exposed())
+                view = None if storage_of(x) is None else self.shadows.view(x)
+                if view is not None and not self.facts[view.recipe].is_new:
+                    self.ledger.note_saved(x)
+                    return self.shadows.save(x, view, self.count)
+                if (outer := self.ledger.outer) is None and storage_of(x) is not None:
+                    return self.ledger.save(x)
+            if outer is None:
+                return saved_with_its_version(x)
+            if storage_of(x) is not None:
+                self.ledger.note_saved(x)
+            paused, self.paused = self.paused, True
+            try:
+                return functools.partial(outer[1], outer[0](x))
+            finally:
+                self.paused = paused
 
     def finish(self, out: object) -> nn.Module | None:
-        """Writes are unseen from now on, so copy what the caller or a hook can still reach."""
         with _torch.without_subclasses(), torch.no_grad():
-            self._drop_exposed()
+            self._before_write(self.ledger.newly_exposed())
             if self.keep == "narrow":
-                self._keep_recent([v.recipe for x in tensors_in(out) if (v := self._view(x))])
+                views = (self.shadows.view(x) for x in tensors_in(out) if storage_of(x) is not None)
+                self._keep_recent([view.recipe for view in views if view is not None])
             self.recent = []
-            self.recipes.clear()
-            sources = self._needed_sources()
-            originals = [source.release() for source in sources]
-            for source, original in zip(sources, originals):
-                tensor = None if original is None else original()
-                if tensor is None or not _is_weight(tensor):
-                    guarded = self.guarded.get(source.values.untyped_storage()) == source.version
-                    source.settle(tensor is not None and not guarded, self.outer)
-        return next(
-            (next(iter(kept.values())) for kept in self.kept.values() if len(kept) > 2), None
-        )
-
-    def _needed_sources(self) -> list[Source]:
-        """The sources of the saved recipes, in a fixed order that an outer checkpoint relies on."""
-        needed, pending = set(), list(self.saved)
-        while pending:
-            if (recipe := pending.pop()) not in needed:
-                needed.add(recipe)
-                pending += recipe.earlier
-        in_order = sorted(needed, key=lambda recipe: recipe.number)
-        return list({source: None for recipe in in_order for source in recipe.sources})
-
-    # What cannot be rebuilt.
-
-    def _note_lost(self, operands: list[Tensor], views: dict[int, View], out: Tensor) -> None:
-        for x in operands if views or self.lost else ():
-            if (storage := _storage(x)) is not None and out.numel() * 2 >= x.numel():
-                if storage in self.lost:
-                    self.lost[out.untyped_storage()] = self.lost[storage]
-                elif id(x) in views and self.facts[views[id(x)].recipe].layer is not None:
-                    self._blame(out)
-
-    def _blame(self, x: Tensor) -> None:
-        self.lost[x.untyped_storage()] = _torch.running_module() or nn.Module()
-
-    def _note_kept(self, x: Tensor) -> None:
-        if self.lost and (storage := _storage(x)) is not None and storage in self.lost:
-            self.kept.setdefault(type(self.lost[storage]), {}).setdefault(
-                x.shape, self.lost[storage]
-            )
+            self.ledger.settle(self.shadows.close())
+        return self.growth.culprit()
 
 
 _CAT, _DETACH = torch.ops.aten.cat.default, torch.ops.aten.detach.default
@@ -444,45 +389,3 @@ _SYNC_NORM = torch.ops.aten.batch_norm_elemt.default  # the last step of SyncBat
 def _operands(args: Args) -> list[Tensor]:
     flat = (x for arg in args for x in (arg if isinstance(arg, (list, tuple)) else (arg,)))
     return [x for x in flat if isinstance(x, Tensor)]
-
-
-def _storage(x: object) -> UntypedStorage | None:
-    """None for anything but a dense tensor whose values are at its address."""
-    if not isinstance(x, Tensor) or type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        return None
-    if x.layout != torch.strided or x.is_nested or x.is_quantized or x.is_neg() or x.is_conj():
-        return None
-    return None if x.is_inference() or _torch.is_symbolic_zero(x) else x.untyped_storage()
-
-
-def _is_exposed(x: Tensor) -> bool:
-    """Whether its memory is shared with something other than torch, such as a NumPy array."""
-    return x.is_cpu and not x.untyped_storage().resizable()
-
-
-def _is_weight(x: Tensor) -> bool:
-    """A weight is never copied. Its version is checked, as when torch saves it."""
-    return isinstance(_torch.base_of(x), nn.Parameter)
-
-
-@_torch.never_compiled
-def _rebuild(
-    builder: Builder,
-    view: View,
-    recipes_before: int,
-    version: Version,
-    written: list[UntypedStorage],
-) -> Tensor:
-    version.check()
-    if written:
-        x = torch.empty(0, dtype=view.recipe.layouts[view.result].dtype, device=view.recipe.device)
-        return x.set_(written[0], view.offset, view.size, view.strides)
-    with _torch.without_subclasses(), torch.no_grad(), no_autocast(view.recipe.device):
-        return builder.build(view, recipes_before)
-
-
-def _checked(x: Tensor, version: int) -> Tensor:
-    with _torch.without_subclasses():
-        if (now := _torch.version(x)) != version:
-            raise changed_in_place(tuple(x.shape), version, now)
-    return x

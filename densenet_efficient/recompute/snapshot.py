@@ -4,7 +4,7 @@ import operator
 import pickle
 import random
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,27 +13,80 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from .. import _torch
+from .draws import Accessors, random_state_of
 
 Modules = Sequence[Callable[..., Tensor]]  # a stateless function may take a module's place
-Accessors = tuple[Callable[[], Any], Callable[..., object]]
+
+HOST_GENERATORS: list[Accessors] = [
+    (random.getstate, random.setstate),
+    (np.random.get_state, np.random.set_state),
+]
+_CONTAINERS = (dict, list, set, deque)
+_EVERY_MODULES = set(vars(nn.Module()))  # attributes
+_GENERATORS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
 
 
-def stand_ins(modules: Modules) -> Modules:
-    """Copies that share the parameters and own their buffers, with sharing among them kept."""
-    buffers: dict[int, Tensor] = {}
-    copies: dict[int, nn.Module] = {}
+def stand_ins(modules: Modules, parameter: Callable[[Tensor], Tensor] | None = None) -> Modules:
+    """Copies that own their buffers, with sharing among them kept.
 
-    def copy_buffer(buffer: Tensor) -> Tensor:
-        if id(buffer) not in buffers:
-            buffers[id(buffer)] = buffer.clone()
-        return buffers[id(buffer)]
+    They share the parameters, unless `parameter` gives a tensor in the place of each.
+    """
+    copier = _Copier(parameter)
+    return [copier.module(m) if isinstance(m, nn.Module) else m for m in modules]
 
-    def copy(module: nn.Module) -> nn.Module:
-        if id(module) not in copies:
-            copies[id(module)] = _torch.copy_module(module, copy_buffer, copy)
-        return copies[id(module)]
 
-    return [copy(module) if isinstance(module, nn.Module) else module for module in modules]
+class _Copier:
+    def __init__(self, parameter: Callable[[Tensor], Tensor] | None) -> None:
+        self.parameter = parameter
+        self.copies: dict[int, Any] = {}
+
+    def buffer(self, x: Tensor) -> Tensor:
+        if id(x) not in self.copies:
+            self.copies[id(x)] = x.clone()
+        return self.copies[id(x)]
+
+    def module(self, module: nn.Module) -> nn.Module:
+        if id(module) not in self.copies:
+            copy = _torch.copy_module(module, self.buffer, self.module, self.parameter)
+            if not type(module).__module__.startswith("torch."):  # its forward may append to these
+                own = vars(module).keys() - _EVERY_MODULES
+                held = ((name, vars(module)[name]) for name in own)
+                vars(copy).update({k: v.copy() for k, v in held if type(v) in _CONTAINERS})
+            self.copies[id(module)] = copy
+        return self.copies[id(module)]
+
+
+class RandomState:
+    """The state that some generators have now."""
+
+    def __init__(self, generators: Iterable[Accessors]) -> None:
+        self._states = [(read, write, read()) for read, write in generators]
+
+    def __bool__(self) -> bool:
+        return bool(self._states)
+
+    def __bytes__(self) -> bytes:
+        return b"".join(_comparable(state) for *_, state in self._states)
+
+    def now(self) -> "RandomState":
+        return RandomState((read, write) for read, write, _ in self._states)
+
+    def forget_unmoved(self) -> None:
+        self._states = [one for one in self._states if _comparable(one[0]()) != _comparable(one[2])]
+
+    def restore(self) -> None:
+        for _, write, state in self._states:
+            write(state)
+
+
+def _comparable(state: object) -> bytes:
+    return pickle.dumps(state.tolist() if isinstance(state, Tensor) else state)
+
+
+def torch_generators(tensors: Iterable[Tensor]) -> list[Accessors]:
+    """The default generators of the CPU and of these tensors' devices."""
+    devices = {x.device for x in tensors if not (x.is_cpu or x.is_meta)}
+    return [random_state_of(device) for device in (torch.device("cpu"), *devices)]
 
 
 class Snapshot:
@@ -41,8 +94,9 @@ class Snapshot:
 
     Args:
         others: more tensors whose values, and whose devices' random state, are to be kept.
-        buffers: False keeps attributes alone. Another thread may be drawing random numbers.
+        buffers: False keeps attributes alone.
         attributes: False keeps the rest alone. Another thread may be calling the modules.
+        shared_generators: False leaves out the global ones, which another thread may be using.
     """
 
     def __init__(
@@ -51,38 +105,35 @@ class Snapshot:
         others: Sequence[Tensor] = (),
         buffers: bool = True,
         attributes: bool = True,
+        shared_generators: bool = True,
     ) -> None:
-        modules = [module for root in roots for module in root.modules()]
-        owned = [x for root in roots for x in root.buffers()] if buffers else []
+        modules = _torch.modules_within(roots)
+        owned = [x for m in modules for x in _torch.own_tensors(m, "buffers")] if buffers else []
         self._values = [(x, x.detach().clone()) for x in (*owned, *others) if _has_values(x)]
         # A module keeps its parameters, buffers and children in dictionaries too.
         # A lazy one's first call is for good: it makes the parameters and changes the class.
         settled = (m for m in modules if attributes and not isinstance(m, LazyModuleMixin))
         held = (value for m in settled for value in (vars(m), *vars(m).values()))
-        self._containers = [(c, c.copy()) for c in held if isinstance(c, (dict, list, set, deque))]
-        parameters = (x for root in roots for x in root.parameters())
-        devices = {x.device for x in (*parameters, *others)}
-        accessors: list[Accessors] = [(torch.get_rng_state, torch.set_rng_state)]
-        accessors += [random_state_of(d) for d in devices if d.type not in ("cpu", "meta")]
-        self._torch = [(read, read()) for read, _ in accessors]
-        accessors += _random_accessors(modules)
-        self._random = [(write, read()) for read, write in accessors] if buffers else []
+        self._containers = [(c, c.copy()) for c in held if isinstance(c, _CONTAINERS)]
+        generators = _own_generators(modules) if buffers else []
+        if buffers and shared_generators:
+            parameters = (x for m in modules for x in _torch.own_tensors(m, "parameters"))
+            generators += torch_generators((*parameters, *others)) + HOST_GENERATORS
+        self._random = RandomState(generators)
 
-    def torch_drew(self) -> bool:
-        """Whether torch has drawn a random number since the snapshot was taken."""
-        return not all(torch.equal(read(), state) for read, state in self._torch)
+    def __bool__(self) -> bool:
+        return bool(self._values or self._containers or self._random)
 
     def random_state(self) -> bytes:
         """What it holds of every generator, in a form that can be compared."""
-        return pickle.dumps([s.numpy() if isinstance(s, Tensor) else s for _, s in self._random])
+        return bytes(self._random)
 
     def restore(self) -> None:
         for container, before in self._containers:
             _refill(container, before)
         for x, values in self._values:
             _put_back(x, values)
-        for write, state in self._random:
-            write(state)
+        self._random.restore()
 
     def __enter__(self) -> None:
         pass
@@ -112,23 +163,19 @@ def _put_back(x: Tensor, before: Tensor) -> None:
     if x.layout != torch.strided or x.shape != before.shape:
         x.data = before
         return
+    if x.is_contiguous() and not x.is_inference():  # the usual case, in a third of the time
+        x.data.copy_(before)
+        return
     held = tuple(slice(None) if stride else slice(1) for stride in x.stride())
     with torch.inference_mode(x.is_inference()):
         x.data[held].copy_(before[held])
 
 
-def _random_accessors(modules: Sequence[nn.Module]) -> list[Accessors]:
-    attributes = (value for module in modules for value in vars(module).values())
-    own = filter(None, map(_generator_accessors, attributes))
-    return [(random.getstate, random.setstate), (np.random.get_state, np.random.set_state), *own]
-
-
-def random_state_of(device: torch.device) -> Accessors:
-    """The functions that read and write the state of a device's default generator."""
-    if device.type == "cpu":
-        return torch.get_rng_state, torch.set_rng_state
-    kind = torch.get_device_module(device)
-    return lambda: kind.get_rng_state(device), lambda state: kind.set_rng_state(state, device)
+def _own_generators(modules: Sequence[nn.Module]) -> list[Accessors]:
+    attributes = [value for module in modules for value in vars(module).values()]
+    if not any(issubclass(kind, _GENERATORS) for kind in set(map(type, attributes))):
+        return []
+    return list(filter(None, map(_generator_accessors, attributes)))
 
 
 def _generator_accessors(value: object) -> Accessors | None:

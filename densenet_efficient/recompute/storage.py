@@ -2,19 +2,24 @@
 
 import math
 from collections.abc import Sequence
+from weakref import WeakSet
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
+
+from .. import _torch
 
 
 class SharedStorage:
     """One buffer that grows to the largest result written to it, on whichever device that is.
 
-    It holds one result at a time, so a thread needs its own. A copy or a pickle of it is empty.
+    A result that is still in use at the next call keeps its memory, and the storage takes a new
+    buffer. Each thread needs its own storage. A copy or a pickle of one is empty.
     """
 
     def __init__(self) -> None:
         self._buffer: Tensor | None = None
+        self._given_up: WeakSet[UntypedStorage] = WeakSet()  # to results that are still in use
 
     @property
     def nbytes(self) -> int:
@@ -28,16 +33,17 @@ class SharedStorage:
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), ()
 
-    def _holds(self, x: Tensor) -> bool:
-        return self._buffer is not None and x.untyped_storage().data_ptr() == self.data_ptr()
+    def _results_in_use(self) -> int:
+        return len(self._given_up)
 
     def _take(
         self, size: Sequence[int], channels_last: bool, dtype: torch.dtype, device: torch.device
     ) -> Tensor:
-        """A view to write the next result to. All views share one version counter."""
+        """A view to write the next result to."""
         count, buffer = math.prod(size), self._buffer
-        if buffer is not None:
-            torch.autograd.graph.increment_version(buffer)
+        if buffer is not None and _torch.tensors_on(buffer.untyped_storage()) > 1:
+            self._given_up.add(buffer.untyped_storage())
+            buffer = None
         if (
             buffer is None
             or buffer.numel() < count

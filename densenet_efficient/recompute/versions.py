@@ -1,11 +1,16 @@
-"""Notices in-place writes to saved tensors, which torch does not under saved-tensor hooks."""
+"""Notices writes to what backward will read: by its version, and by a checksum of its values."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from .. import _torch
+from ..exact.context import is_capturing
+
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_PARTS = 16
+Checksum = list[int] | Tensor  # on an accelerator it stays there, so that the host need not wait
 
 
 class Version:
@@ -38,3 +43,47 @@ def unchecked_versions(tensors: Iterable[Tensor]) -> list[Version]:
     if torch.compiler.is_compiling() or _torch.saved_tensor_hooks() is None:
         return []
     return [Version(x) for x in tensors if not x.is_inference()]
+
+
+def checksum(x: Tensor) -> Checksum:
+    """The bits of the sums of a few parts of `x`. Each part is summed in a fixed order."""
+    if x.is_meta or not x.numel():
+        return []
+    with _torch.without_dispatch_modes():
+        x = torch.view_as_real(x.detach()) if x.is_complex() else x.detach()
+        x, count, word = x if is_dense(x) else x.clone(), x.numel(), _WORDS[x.element_size()]
+        # Half precision would round a change away, and a GPU's order depends on the address.
+        x = x if x.is_cpu and x.element_size() >= 4 else x.view(word)
+        # The parts overlap a little. Each has an odd length, or flipped sign bits would cancel.
+        step = count // _PARTS
+        step -= step > 0 and (count - step) % 2 == 0
+        parts = x.as_strided((_PARTS, count - (_PARTS - 1) * step), (step, 1))
+        sums = parts.sum(1, dtype=x.dtype).view(word)
+        return sums.tolist() if x.is_cpu else sums
+
+
+def check_checksums(
+    first: Checksum, now: Checksum, size: Sequence[int], wait: bool = False
+) -> None:
+    """Raise for a write that moved no version counter.
+
+    Args:
+        wait: whether the host may wait for an accelerator. Otherwise the device asserts.
+    """
+    same = first == now
+    if same is True:
+        return
+    message = (
+        "one of the variables needed for gradient computation has been modified through .data, "
+        "NumPy or a pointer, or by a fused optimizer: an untracked inplace write to a tensor of "
+        f"size {tuple(size)}. Wait until backward is done"
+    )
+    if isinstance(same, Tensor) and (not wait or is_capturing(same.device)):
+        _torch.assert_on_device(same.all(), message[:254])  # the most that CUDA takes
+    elif not (isinstance(same, Tensor) and same.all()):
+        raise RuntimeError(message)
+
+
+def is_dense(x: Tensor) -> bool:
+    """Whether its elements fill a stretch of memory, in one of the usual formats."""
+    return x.is_contiguous() or (x.dim() > 2 and x.movedim(1, -1).is_contiguous())

@@ -10,7 +10,8 @@ from ..exact.context import Fallback
 from ..exact.layout import has_either_format
 from ..exact.modules import has_hooks_within
 from ..kernels.activations import RELU
-from ..recompute.concat import concat_bn_relu
+from ..recompute.concat import run_concat_bn_relu
+from ..recompute.concat_checks import check_arguments
 from ..recompute.prefix import Prefix
 from ..recompute.replay import Modules, replayed, updates_a_weight
 from ..recompute.storage import SharedStorage
@@ -136,7 +137,8 @@ def _read_features(unit: Unit, features: list[Tensor], storage: SharedStorage) -
     untracked = norm.training and not norm.tracks
     mean, var = (None, None) if untracked else (norm.running_mean, norm.running_var)
     arguments = mean, var, norm.weight, norm.bias, norm.uses_batch, momentum, norm.eps
-    out = concat_bn_relu(features, *arguments, storage=storage, consumer=unit.conv)
+    features = check_arguments(features, *arguments, storage, unit.conv)
+    out = run_concat_bn_relu(features, *arguments, storage, unit.conv, checksums=False)
     if norm.counter is not None:
         norm.counter.add_(1)
     return out

@@ -8,7 +8,7 @@ import functools
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +20,7 @@ from .._trees import tensors_in
 from ..exact.context import ORDINARY_TENSORS, Args, Kwargs, OwnMode, autocast_dtype, written_by
 from ..exact.layout import is_channels_last, per_axis
 from ..kernels.activations import KINDS, Activation, activation
+from ..recompute.draws import is_random
 from .read import Reader
 from .records import BatchNorm, Conv, Layers, Order, Step
 
@@ -63,12 +64,20 @@ class _Blank(Tensor):
             return blank.sketch.call(func, args, kwargs or {})
 
 
-def sketch(forward: Callable[[Tensor], object], x: Tensor, traced: bool = False) -> Layers | str:
+def sketch(
+    forward: Callable[[Tensor], object],
+    x: Tensor,
+    traced: bool = False,
+    on_draw: Callable[[], object] = lambda: None,
+    checkpoints: Literal["none", "non-reentrant", "any"] = "non-reentrant",
+) -> Layers | str:
     """The stock layers that `forward(x)` amounts to, or why it does not. It has side effects.
 
     Args:
         traced: for torch.compile to trace, so that it guards on all that `forward` reads. That
             leaves out `_Guard`, so the caller must also have read the block outside the graph.
+        on_draw: called before each random operator that `forward` really runs.
+        checkpoints: the calls of `torch.utils.checkpoint` to read through. "any" is slower.
     """
     reader = Reader(x)
     if reader.refusal:
@@ -77,10 +86,18 @@ def sketch(forward: Callable[[Tensor], object], x: Tensor, traced: bool = False)
         drawn = _Sketch(x, None)
         order = drawn.draw(forward)
     else:
-        drawn = _Sketch(x, guard := _Guard())
-        with guard:
+        drawn = _Sketch(x, guard := _Guard(on_draw))
+        with guard, _ThroughCheckpoints() if checkpoints == "any" else nullcontext():
             order = drawn.draw(forward)
         drawn.failure = guard.finish(drawn.failure, drawn.element)
+        if guard.checkpoint and checkpoints == "none":
+            return "torch.compile cannot read through its checkpoint; switch that off to fuse it"
+        if guard.checkpoint == "reentrant" and checkpoints != "any":
+            return REENTRANT
+        if guard.checkpoint and drawn.failure:
+            return f"{drawn.failure}, with its checkpoint on; switching that off may fuse it"
+        if guard.drew and drawn.dropouts:
+            return drawn.failure or "it draws random numbers between those of its dropout"
     if drawn.failure:
         return drawn.failure
     steps = [step for layer in drawn.layers.values() for step in layer]
@@ -107,11 +124,40 @@ class _CatsOfLists(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _Guard(OwnMode):
-    """Stops a forward that touches a layer's tensors after the layer, which really runs later."""
+class _ThroughCheckpoints(TorchFunctionMode):
+    """Keeps gradients on inside a reentrant checkpoint, whose layers do get their gradients.
+
+    The fused operator then stands in for the checkpoint too, as it keeps less.
+    """
 
     def __init__(self) -> None:
         super().__init__()
+        self.grad_enabled = torch.is_grad_enabled()
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
+        frame = (
+            _torch.reentrant_checkpoint(directly=True) if func is _torch.set_grad_enabled else None
+        )
+        if frame is not None:
+            inputs = tensors_in(frame.f_locals["args"])
+            return func(self.grad_enabled and any(x.requires_grad for x in inputs))
+        return func(*args, **(kwargs or {}))
+
+
+class _Guard(OwnMode):
+    """Stops a forward that touches a layer's tensors after the layer, which really runs later."""
+
+    def __init__(self, on_draw: Callable[[], object]) -> None:
+        super().__init__()
+        self.on_draw, self.drew = on_draw, False
+        self.hooks = _torch.saved_tensor_hooks()
+        self.checkpoint: str | None = None  # the kind that the forward has called
         # The weights that layers have read, and the statistics that they are yet to move.
         self.read: list[tuple[Tensor, Tensor]] = []
         self.storages: dict[torch.UntypedStorage, bool] = {}
@@ -126,7 +172,16 @@ class _Guard(OwnMode):
             if any(moved) or not self.storages.keys().isdisjoint(written):
                 self.failure = _TOUCHES
                 raise _NotStock
+        if is_random(func):
+            self.on_draw()
+            self.drew = True
         return func(*args, **kwargs)
+
+    def note_checkpoint(self, without_grad: bool) -> None:
+        if without_grad and _torch.reentrant_checkpoint() is not None:
+            self.checkpoint = "reentrant"
+        elif self.checkpoint is None and _torch.saved_tensor_hooks() != self.hooks:
+            self.checkpoint = "non-reentrant"
 
     def note(self, x: Tensor, moves: bool) -> None:
         if moves and id(x) in self.moved:
@@ -152,7 +207,7 @@ class _Sketch:
     def __init__(self, x: Tensor, guard: _Guard | None) -> None:
         self.x, self.guard = x, guard
         # An inference tensor would have no version.
-        with nullcontext() if guard is None else torch.inference_mode(False):
+        with nullcontext() if guard is None else _torch.outside_inference_mode():
             self.element = x.new_zeros(())
         self.modes = torch.is_grad_enabled(), autocast_dtype(x)
         self.widths = [x.shape[1]]
@@ -195,6 +250,8 @@ class _Sketch:
             return self.modes[0] and (self.x.requires_grad or args[0].value != _Value((0,)))
         self._require(func in _CALLS, f"it calls {name}, which a stock layer does not")
         modes = torch.is_grad_enabled(), autocast_dtype(self.x)
+        if self.guard is not None:
+            self.guard.note_checkpoint(modes[0] != self.modes[0])
         self._require(modes == self.modes, "it switches gradients or autocast on or off")
         try:
             return _CALLS[func](self, *args, **kwargs)
@@ -332,6 +389,7 @@ class _Sketch:
             raise _NotStock
 
 
+REENTRANT = "it calls a reentrant checkpoint"
 _TOUCHES = "it changes a weight, or reads a statistic, after a layer has used it"
 _TWICE = "it runs a norm twice, or one whose result no layer reads"
 _ORDER = "its layers are not one or two of batch norm, activation, convolution and dropout"

@@ -3,9 +3,10 @@ otherwise run unchanged with recipes saved in place of their concatenations."""
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Sequence
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -14,19 +15,20 @@ from .. import _torch
 from ..exact.context import autocast_dtype, transformed
 from ..exact.layout import empty_in_format, is_channels_last
 from ..exact.modules import has_hooks_within
-from ..recompute.recorder import Keep
-from ..recompute.snapshot import Snapshot
+from ..recompute.snapshot import HOST_GENERATORS, RandomState, Snapshot, torch_generators
+from .checkpointed import Lean, can_run_again, run_twice
 from .choose import FORCED, call_block, why_plain_operators
 from .forcing import forced_route, restore_forced_choices
-from .plan import Plan, Routed, fused_plan, recipes_plan, run_plan
+from .plan import Plan, Routed, choices, fused_plan, recipes_plan, run_plan
 from .read import Reader
 from .records import Layers
-from .sketch import sketch
+from .sketch import REENTRANT, sketch
 from .subclasses import bare, for_subclass
 
 _classes: dict[type, type["UnknownBlock"]] = {}
 _failures: WeakKeyDictionary[nn.Module, dict[object, str]] = WeakKeyDictionary()
 _MOST_FAILURES = 32
+_reentrant: WeakSet[nn.Module] = WeakSet()  # blocks that call such a checkpoint
 
 
 class Options(NamedTuple):
@@ -34,7 +36,7 @@ class Options(NamedTuple):
 
     unfusable: str | None  # why it was not a copy of the stock block when it was converted
     recompute_bottleneck: bool = False
-    lean: Keep = "pieces"  # what recipes then keep
+    lean: Lean = "pieces"
 
 
 class UnknownBlock(Routed):
@@ -54,25 +56,36 @@ class UnknownBlock(Routed):
             return self._recipes_plan(reason)
         if torch.compiler.is_compiling():
             return self._compiled_plan(x, following)
-        # A failed attempt is undone by rewinding random state, so it is not made on every call.
+        # A failed attempt has to be undone, so it is not made on every call.
         failures = _failures.get(self._identity(), {})
-        if failures and (known := failures.get(_circumstances(self, x))) is not None:
-            return self._recipes_plan(known)
+        for training in _ways_to_train(x) if failures else ():
+            if (known := failures.get((_circumstances(self, x), training))) is not None:
+                return self._recipes_plan(known)
         if len(failures) >= _MOST_FAILURES:
-            return self._recipes_plan("it has too often not been made of stock layers")
-        before = Snapshot([self])
-        plan = self._fused_plan(x, following, before)
+            return self._recipes_plan(
+                f"fusing it failed for {_MOST_FAILURES} configurations, so it is no longer tried"
+            )
+        attempt, training = _Attempt([self], x), _ways_to_train(x)[0]
+        with torch.set_grad_enabled(training[0]):
+            plan = self._fused_plan(x, following, attempt)
         if not isinstance(plan, str):
             return plan
-        before.restore()
-        _failures.setdefault(self._identity(), {})[_circumstances(self, x)] = plan
+        attempt.undo()
+        _failures.setdefault(self._identity(), {})[_circumstances(self, x), training] = plan
         return self._recipes_plan(plan)
 
     def _fused_plan(
-        self, x: Tensor, following: Sequence[nn.Module], before: Snapshot
+        self, x: Tensor, following: Sequence[nn.Module], attempt: "_Attempt"
     ) -> Plan | str:
         values = bare(x)
-        layers = _read(self._forward_plain, values, before)
+        # `explain` runs without gradients, but is to give the route of a training step.
+        like = values if choices.value is None else values.detach().clone().requires_grad_()
+        read = functools.partial(sketch, self._forward_plain, like, on_draw=attempt.before_a_draw)
+        layers = REENTRANT if self._identity() in _reentrant else read()
+        if layers == REENTRANT:
+            attempt.undo()
+            _reentrant.add(self._identity())
+            layers = read(checkpoints="any")
         if isinstance(layers, str):
             return layers
         plan = self._plan_of(layers, values, following)
@@ -108,10 +121,16 @@ class UnknownBlock(Routed):
         return fused_plan(x, layers, pooling, self._dense_options.recompute_bottleneck)
 
     def _recipes_plan(self, reason: str) -> Plan:
-        options = self._dense_options
-        return recipes_plan(
-            self, reason, options.lean if options.recompute_bottleneck else "narrow"
-        )
+        _, recompute, lean = self._dense_options
+        if not recompute:
+            return recipes_plan(self, reason, "narrow")
+        if lean != "checkpoint":
+            return recipes_plan(self, reason, lean)
+        plan = recipes_plan(self, reason, "inputs")
+        if plan.route != "recipes" or forced_route.value is not None or not can_run_again(self):
+            return plan
+        run = functools.partial(run_twice, self, plan.run) if torch.is_grad_enabled() else plan.run
+        return plan._replace(route="checkpoint", run=run)
 
     def __prepare_scriptable__(self) -> nn.Module:
         raise RuntimeError(
@@ -123,11 +142,29 @@ class UnknownBlock(Routed):
         return new_block, (self._dense_base,), self.__getstate__()
 
 
-def _read(forward: Callable[[Tensor], object], x: Tensor, before: Snapshot) -> Layers | str:
-    layers = sketch(forward, x)
-    if not isinstance(layers, str) and any(s.dropout for s in layers.steps) and before.torch_drew():
-        return "it draws random numbers between those of its dropout"
-    return layers
+class _Attempt:
+    """What reading a block may change. Draws are undone only where they are known to be its own."""
+
+    def __init__(
+        self, modules: Sequence[nn.Module], x: Tensor, others: Sequence[Tensor] = ()
+    ) -> None:
+        self._modules, self._x = Snapshot(modules, others, shared_generators=False), x
+        self._host = RandomState(HOST_GENERATORS if threading.active_count() == 1 else ())
+        self._drawn = RandomState(())
+
+    def before_a_draw(self) -> None:
+        self._drawn = self._drawn or RandomState(torch_generators([self._x]))
+
+    def undo(self) -> None:
+        for state in (self._modules, self._host, self._drawn):
+            state.restore()
+
+
+def _ways_to_train(x: Tensor) -> list[tuple[bool, bool]]:
+    """Whether gradients are on, and whether `x` needs one. `explain` cannot know the second."""
+    if choices.value is not None:
+        return [(True, True), (True, False)]
+    return [(torch.is_grad_enabled(), x.requires_grad)]
 
 
 @_torch.constant_when_compiled
@@ -139,8 +176,9 @@ def _why_not_stock(like: tuple[Any, ...], *ids: int) -> str | None:
     modules = [ctypes.cast(address, ctypes.py_object).value for address in ids]
     first, x = modules[0], empty_in_format(*like[:4]).requires_grad_(like[4])
     forward = first._forward_plain if isinstance(first, UnknownBlock) else nn.Sequential(*modules)
-    with (before := Snapshot(modules, [p for module in modules for p in module.parameters()])):
-        layers = _read(forward, x, before)
+    attempt = _Attempt(modules, x, [p for module in modules for p in module.parameters()])
+    layers = sketch(forward, x, on_draw=attempt.before_a_draw, checkpoints="none")
+    attempt.undo()
     return layers if isinstance(layers, str) else None
 
 
@@ -149,8 +187,8 @@ def _circumstances(block: nn.Module, x: Tensor) -> object:
     modules = list(block.modules())
     values = (value for module in modules for value in vars(module).values())
     settings = (v if isinstance(v, (int, float, str)) else id(v) * callable(v) for v in values)
-    given = type(x), x.dtype, x.requires_grad, is_channels_last(x), autocast_dtype(x)
-    return *given, torch.is_grad_enabled(), *map(type, modules), *settings
+    given = type(x), x.dtype, is_channels_last(x), autocast_dtype(x)
+    return *given, *map(type, modules), *settings
 
 
 def _call(block: UnknownBlock, args: tuple[object, ...], kwargs: dict[str, object]) -> object:

@@ -4,14 +4,19 @@ import collections
 import copy
 import itertools
 import random
+import sys
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from densenet_efficient import MemoryFallbackWarning, convert
+from densenet_efficient import MemoryFallbackWarning, _torch, convert
+from densenet_efficient.routes.fallback import withheld
+from densenet_efficient.routes.forcing import forced_route
+from densenet_efficient.routes.plan import meter
 from tests.interop.networks import (
     Grows,
     Residual,
@@ -20,6 +25,8 @@ from tests.interop.networks import (
 )
 from tests.interop.support import SIZE, Reversed, every_network, pair
 from tests.support import images, routes, same, step
+
+FILES = ("convert.py", "trial.py", "snapshot.py", "_setting.py", "contextlib.py", "_dispatch.py")
 
 
 @every_network
@@ -38,6 +45,61 @@ def test_converting_leaves_no_trace(name):
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
 
 
+@pytest.mark.parametrize("name", ["nested", "post-norm"])
+def test_an_interrupt_anywhere_leaves_no_trace(name):
+    def everything():
+        held = [(type(m), list(vars(m)), len(m._forward_hooks)) for m in model.modules()]
+        threads = torch.is_grad_enabled(), _torch.saved_tensor_hooks(), _torch.dispatch_modes()
+        settings = forced_route.value, withheld.value, meter.value, _torch.function_mode_active()
+        tensors = [(id(p), p.grad) for p in model.parameters()], torch.get_rng_state().tolist()
+        return held, threads, settings, tensors, [b.tolist() for b in model.buffers()]
+
+    def interrupt_at(place):
+        """Counts the lines that set something up or put it back, and raises at one of them."""
+
+        def trace(frame, event, _):
+            if not frame.f_code.co_filename.endswith(FILES) or frame.f_code is convert.__code__:
+                return None
+            lines.append((frame.f_code, frame.f_lineno))
+            if len(lines) == place:
+                raise KeyboardInterrupt
+            return trace
+
+        lines, before, target = [], sys.gettrace(), model if place else copy.deepcopy(model)
+        sys.settrace(trace)
+        try:
+            convert(target, example_inputs=(x,))
+        finally:
+            sys.settrace(before)
+        return lines
+
+    model, x = build(name), images(size=(2, 3, 4, 4))
+    interrupt_at(None)
+    lines, before = interrupt_at(None), everything()
+    firsts = {line: place for place, line in reversed(list(enumerate(lines, 1)))}
+    places = sorted({*firsts.values(), *{line: i for i, line in enumerate(lines, 1)}.values()})
+    interrupted = 0
+    for place in places[:: len(places) // 30]:
+        try:
+            interrupt_at(place)
+        except KeyboardInterrupt:
+            assert everything() == before, lines[place - 1]
+            interrupted += 1
+        else:  # Python drops an exception in a finalizer
+            model = build(name)
+            before = everything()
+    assert interrupted > 20
+
+
+def test_a_warning_that_is_an_error_changes_nothing():
+    model = Residual()
+    model.forward = model.forward
+    with warnings.catch_warnings(), pytest.raises(MemoryFallbackWarning):
+        warnings.simplefilter("error", MemoryFallbackWarning)
+        convert(model, example_inputs=(torch.randn(SIZE),))
+    assert type(model) is Residual
+
+
 def test_an_example_of_zeros():
     assert routes(convert(nested(8), example_inputs=torch.zeros(SIZE)), torch.zeros(SIZE)) == [
         "fused"
@@ -47,7 +109,9 @@ def test_an_example_of_zeros():
 class Opaque(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
-        return x * 2
+        out = torch.empty_like(x)
+        np.multiply(np.from_dlpack(x.detach()), 2, out=np.from_dlpack(out))
+        return out
 
     @staticmethod
     def backward(ctx, grad):

@@ -6,9 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils.parametrizations import spectral_norm
+from torch.nn.utils.parametrizations import spectral_norm, weight_norm
+from torch.utils.checkpoint import checkpoint
 
-from densenet_efficient import convert, use_route
+from densenet_efficient import convert, explain, use_route
 from tests.interop.networks import (
     Grow,
     build,
@@ -16,7 +17,7 @@ from tests.interop.networks import (
 )
 from tests.interop.support import SIZE, Reversed, clips, pair
 from tests.models.test_variants import frozen_norm
-from tests.support import routes, same, step
+from tests.support import routes, same, state, step
 
 
 def test_python_values_are_read_on_every_call():
@@ -161,3 +162,83 @@ def test_a_failed_attempt_to_fuse_is_not_repeated():
     for _ in range(3):
         ours(x)
     assert len(calls) == 4
+
+
+class Checkpointed(Grow):
+    """As in gpleiss's efficient_densenet_pytorch."""
+
+    reentrant, inside = True, contextlib.nullcontext
+
+    def narrow(self, x):
+        with self.inside():
+            x = self.a(x)
+        return self.squeeze(x.relu())
+
+    def forward(self, x):
+        new = checkpoint(self.narrow, x, use_reentrant=self.reentrant)
+        return torch.cat([x, F.dropout(self.spread(self.b(new).relu()), 0.2, self.training)], 1)
+
+
+def checkpointing(**settings):
+    model = nested()
+    for layer in model[1]:
+        layer.__class__, layer.b.momentum = Checkpointed, 0.1
+        layer.a.track_running_stats = False  # the checkpoint would move them twice
+        vars(layer).update(settings)
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_copy_that_checkpoints_itself_is_fused(reentrant):
+    original = checkpointing(reentrant=reentrant)
+    weight_norm(original[1][1].squeeze if reentrant else original[1][1].spread)
+    ours, theirs, x = pair(original)
+    same(step(ours, x, lambda: use_route("fused")), step(theirs, x))
+    assert routes(ours, x) == ["fused"]
+
+
+def test_a_checkpoint_that_prevents_fusing_is_named():
+    *models, x = pair(checkpointing(reentrant=False))
+    for model in models:
+        weight_norm(model[1][1].squeeze)  # its backward would run the checkpoint again
+    same(*(step(model, x) for model in models))
+    assert "with its checkpoint on" in explain(models[0], x)[0].reason
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("change", ["no_grad inside", "frozen stem"])
+def test_what_a_reentrant_checkpoint_gives_no_gradient_gets_none(change):
+    *models, x = pair(checkpointing())
+    for model in models:
+        if change == "frozen stem":
+            model[0].requires_grad_(False)
+        else:
+            model[1][1].inside = torch.no_grad
+        torch.manual_seed(0)
+        model(x).square().sum().backward()
+    same(*map(state, models))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_compiled_copy_that_checkpoints_itself(reentrant):
+    ours, theirs, x = pair(checkpointing(reentrant=reentrant))
+    torch.compiler.reset()
+    ours.compile(backend="aot_eager")
+    same(step(ours, x), step(theirs, x))
+
+
+def test_explain_gives_the_route_of_a_training_step():
+    class Switched(Grow):
+        odd = False
+
+        def forward(self, x):
+            return (hooks if self.odd else Grow.forward)(self, x)
+
+    original = nested()
+    original[1][1].__class__ = Switched
+    ours, _, x = pair(original)
+    ours[1][1].odd = True
+    assert routes(ours, x) == ["recipes"]

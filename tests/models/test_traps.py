@@ -22,7 +22,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from densenet_efficient import DenseBlock, convert, use_backend
 from densenet_efficient.exact.context import may_use_tf32
 from densenet_efficient.kernels.selection import BACKENDS
-from densenet_efficient.recompute import concat, replay
+from densenet_efficient.recompute import agreement, concat
 from tests.support import (
     images,
     library,
@@ -82,13 +82,14 @@ def test_layerwise_layers_share_one_storage(monkeypatch):
     results, original = [], concat._concatenate
 
     def spy(inputs, storage):
-        results.append(original(inputs, storage))  # kept, so that no address can come round again
-        return results[-1]
+        out = original(inputs, storage)
+        results.append(storage._buffer)  # kept, so that no address can come round again
+        return out
 
     monkeypatch.setattr(concat, "_concatenate", spy)
     model = block()
     model.denselayer1.conv2.register_forward_hook(lambda *_: None)
-    step(model, images())
+    model(images())
     assert len(results) >= 3 and len({result.data_ptr() for result in results}) == 1
 
 
@@ -473,7 +474,7 @@ def test_tf32_is_allowed_for_only_where_it_is_on():
 
 
 def test_rounding_as_in_tf32_passes_the_replay_check(monkeypatch):
-    monkeypatch.setattr(replay, "may_use_tf32", lambda _: True)
+    monkeypatch.setattr(agreement, "may_use_tf32", lambda _: True)
     source = torch.Generator().manual_seed(0)
 
     class Rounds(nn.Module):

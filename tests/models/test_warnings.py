@@ -48,6 +48,11 @@ def in_one_graph(change):
     return run
 
 
+def unfusable_spectral_norm(conv):
+    conv.padding_mode = "circular"
+    return parametrizations.spectral_norm(conv)
+
+
 LOSSES = {
     "function mode": under(torch.overrides.BaseTorchFunctionMode),
     "TorchDispatchMode": under(lambda: FlopCounterMode(display=False)),
@@ -56,7 +61,7 @@ LOSSES = {
     "a hook": in_one_graph(lambda conv: conv.register_forward_hook(lambda *_: None)),
     "torch.func": lambda model, x: torch.func.grad(lambda x: model.eval()(x).sum())(x),
     "itself differentiated": penalty,
-    "spectral_norm": in_one_graph(parametrizations.spectral_norm),
+    "spectral_norm": in_one_graph(unfusable_spectral_norm),
 }
 
 

@@ -2,11 +2,13 @@ import copy
 import pickle
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
+from torch.utils.checkpoint import checkpoint
 
 from densenet_efficient import MemoryFallbackWarning, SharedStorage, concat_bn_relu, measure_memory
 from tests.support import relative_error, same, scramble, state
@@ -59,7 +61,13 @@ def hooked():
     return conv
 
 
+class Squashes(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
 CONSUMERS = {
+    "own code": lambda: Squashes(7, 3, 1),
     "conv": lambda: nn.Conv2d(7, 3, 1, bias=False),
     "odd conv": lambda: nn.Conv2d(7, 14, 3, stride=2, padding=2, dilation=2, groups=7),
     "reflecting conv": lambda: nn.Conv2d(7, 3, 3, padding="same", padding_mode="reflect"),
@@ -109,9 +117,11 @@ def test_gradcheck(kind, training):
 def test_results_lie_in_the_storage(device):
     storage, inputs, own = SharedStorage(), pieces(device), vectors(device)
     first = concat_bn_relu(inputs, *own, storage=storage)
+    address, size = first.data_ptr(), first.nbytes
+    del first
     smaller = concat_bn_relu(inputs[:1], None, None, training=True, storage=storage)
-    assert first.data_ptr() == smaller.data_ptr() == storage.data_ptr() != 0
-    assert storage.nbytes == first.nbytes
+    assert address == smaller.data_ptr() == storage.data_ptr() != 0
+    assert storage.nbytes == size
 
 
 @pytest.mark.parametrize("kind", [None, "conv", "with a norm and dropout"])
@@ -135,6 +145,7 @@ def test_forward_allocates_no_feature_map(dtype, layout, training):
     storage, own = SharedStorage(), vectors(dtype=torch.float32)
     out = concat_bn_relu(inputs, *own, training, storage=storage)
     assert out.is_contiguous(memory_format=layout)
+    del out
     peak = measure_memory(lambda: concat_bn_relu(inputs, *own, training, storage=storage))
     assert peak < inputs[0].nbytes / 8
 
@@ -190,13 +201,53 @@ def test_an_expanded_gradient_is_not_reused():
     same(torch.autograd.grad(ours, inputs), torch.autograd.grad(theirs, inputs))
 
 
+@pytest.mark.parametrize("holder", [lambda x: x, lambda x: x[1:], lambda x: x.detach().numpy()])
 @pytest.mark.parametrize("grows", [False, True])
-def test_a_stale_result_is_caught(grows):
-    storage, inputs = SharedStorage(), pieces()
-    loss = concat_bn_relu(inputs, *vectors(), storage=storage).square().sum()
-    concat_bn_relu(pieces(batch=3 + grows), *vectors(), storage=storage)
-    with pytest.raises(RuntimeError, match=r"modified (by an )?inplace"):
-        loss.backward()
+def test_a_result_that_is_still_in_use_is_not_overwritten(holder, grows):
+    storage, inputs, own = SharedStorage(), pieces(), vectors()
+    held = holder(concat_bn_relu(inputs, *own, storage=storage))
+    concat_bn_relu(pieces(batch=3 + grows), *own, storage=storage)
+    same(held, holder(stock(inputs, *own)))
+
+
+def saved_on_cpu(function, *args):
+    with torch.autograd.graph.save_on_cpu():
+        return function(*args)
+
+
+WRAPPERS = {
+    "nothing": lambda function, *args: function(*args),
+    "checkpoint": lambda function, *args: checkpoint(function, *args, use_reentrant=False),
+    "reentrant": lambda function, *args: checkpoint(function, *args, use_reentrant=True),
+    "save_on_cpu": saved_on_cpu,
+}
+
+
+@pytest.mark.parametrize("around", ["block", "convolution"])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_bare_results_that_are_saved_are_exact_and_warn(wrapper, around):
+    convs = nn.ModuleList(nn.Conv2d(4 + 2 * i, 2, 3, padding=1) for i in range(5)).double()
+    x, storage = torch.randn(2, 4, 6, 6).double().requires_grad_(), SharedStorage()
+    outer, inner = (
+        WRAPPERS[wrapper if around == one else "nothing"] for one in ("block", "convolution")
+    )
+
+    def gradients(function):
+        def block(x):
+            maps = [x]
+            for conv in convs:
+                maps.append(
+                    inner(conv, function(maps, None, None, None, None, True, storage=storage))
+                )
+            return torch.cat(maps, 1)
+
+        convs.zero_grad()
+        outer(block, x).square().sum().backward()
+        return state(convs)
+
+    for _ in range(2):
+        with pytest.warns(MemoryFallbackWarning, match="as its consumer"):
+            same(gradients(concat_bn_relu), gradients(stock))
 
 
 def test_backward_leaves_the_latest_result_valid():
@@ -272,11 +323,34 @@ def test_bad_arguments_change_nothing(change, message):
     assert not mean.any()
 
 
-def test_an_input_inside_the_storage_is_refused():
-    storage = SharedStorage()
-    out = concat_bn_relu(pieces(), *vectors(), storage=storage)
-    with pytest.raises(ValueError, match="lies in `storage`"):
-        concat_bn_relu([out], *vectors(), storage=storage)
+def test_a_result_may_be_the_next_input():
+    storage, inputs, own = SharedStorage(), pieces(), vectors()
+
+    def gradients(function):
+        out = function([function(inputs, *own, storage=storage)], *own, storage=storage)
+        return torch.autograd.grad(out.square().sum(), inputs)
+
+    same(gradients(concat_bn_relu), gradients(stock))
+
+
+@pytest.mark.parametrize("edit", [np.negative, np.flipud, lambda a: a - a.min()])
+@pytest.mark.parametrize("kind", [None, "conv", "reflecting conv"])
+def test_an_input_that_is_edited_in_numpy_is_caught(kind, edit):
+    inputs, consumer = pieces(batch=4), kind and CONSUMERS[kind]().double()
+    out = concat_bn_relu(inputs, *vectors(), True, consumer=consumer)
+    array = inputs[1].detach().numpy()
+    array[:] = edit(array).copy()
+    with pytest.raises(RuntimeError, match="NumPy"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("kind", [None, "conv", "reflecting conv", "own code"])
+def test_hooks_may_compress_what_is_saved(kind):
+    inputs, own, consumer = pieces(), vectors(), kind and CONSUMERS[kind]().double()
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.float(), lambda x: x.double()):
+        out = concat_bn_relu(inputs, *own, True, consumer=consumer)
+    results = out, stock(inputs, *own, True, consumer=consumer)
+    same(*(torch.autograd.grad(y.square().sum(), inputs) for y in results), 1e-5)
 
 
 def test_a_consumer_may_keep_its_input_behind_autograds_back():

@@ -1,9 +1,11 @@
 """Drawn programs of concatenations, norms, activations, views and writes, against plain torch."""
 
 import contextlib
+import ctypes
 import itertools
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -61,6 +63,18 @@ def through_numpy(x):
     return x
 
 
+class Swish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x.sigmoid()
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        return grad * x.sigmoid() * (1 + x * (1 - x.sigmoid()))
+
+
 STEPS = {
     "cat": lambda p, x, y: torch.cat([x, y], 1),
     "cat again": lambda p, x, y: torch.cat([y, x], -3),
@@ -106,6 +120,10 @@ STEPS = {
     "data": lambda p, x, y: (x.data.mul_(0.5), x)[1],
     "part of data": lambda p, x, y: (x.data[:, :1].zero_(), x)[1],
     "numpy": lambda p, x, y: through_numpy(x),
+    "data without grad": lambda p, x, y: (unseen(x.data), x)[1],
+    "function": lambda p, x, y: Swish.apply(x),
+    "each": lambda p, x, y: torch.cat([F.dropout(x, 0.3), y * 2, p.values[0].sin()], 1),
+    "window": lambda p, x, y: F.avg_pool2d(x, 4).expand(-1, -1, 4, 4) * 1,
     "foreach_": lambda p, x, y: (torch._foreach_mul_([x], 0.5), x)[1],
     "out=": lambda p, x, y: (torch.mul(y[:, :1].detach().clone(), 2, out=x.detach()[:, :1]), x)[1],
 }
@@ -151,7 +169,7 @@ def test_drawn_programs(inside, after, keep):
 
 
 @pytest.mark.parametrize("keep", ["narrow", "pieces", "inputs"])
-@pytest.mark.parametrize("step", ["data", "part of data", "numpy", "poisson"])
+@pytest.mark.parametrize("step", ["data", "part of data", "data without grad", "numpy", "poisson"])
 def test_a_write_that_moves_no_version_or_a_draw_at_each_place(step, keep):
     layer = [(name, 0, 3) for name in ("cat", "batch norm", "relu", "conv")]
     for place, back in itertools.product(range(1, 9), range(5)):
@@ -213,21 +231,99 @@ def test_outer_hooks_see_the_pieces_and_no_concatenation():
     assert {x.shape[1] for x in seen if x.shape[2:] == (4, 4)} == {2}
 
 
+ALIASES = {
+    "detach": torch.Tensor.detach,
+    "data": lambda x: x.data,
+    "numpy": lambda x: x.detach().numpy(),
+    "dlpack": lambda x: np.from_dlpack(x.detach()),
+}
+
+
 @pytest.mark.parametrize("around", [contextlib.nullcontext, torch.autograd.graph.save_on_cpu])
-def test_a_write_through_an_alias_after_the_end_is_refused(around):
+@pytest.mark.parametrize("keep", ["narrow", "pieces"])
+@pytest.mark.parametrize("alias", ALIASES)
+def test_a_piece_that_is_edited_after_the_end(alias, keep, around):
+    def gradients(scope):
+        def forward():
+            piece = F.conv2d(x, weight[:, :2])
+            seen.append(ALIASES[alias](piece))
+            return F.conv2d(torch.cat([piece, x], 1), weight)
+
+        with around():
+            loss = scope(forward).square().sum()
+        seen.pop()[:] *= 3
+        return torch.autograd.grad(loss, weight)
+
+    (x, weight), seen = inputs(), []
+    same(gradients(lambda f: with_recipes(f, keep)[0]), gradients(lambda f: f()), 0)
+
+
+@pytest.mark.parametrize("alias", ["data", "numpy", "dlpack"])
+def test_a_piece_that_its_relu_has_saved_may_be_scaled(alias):
+    def gradients(scope):
+        def forward():
+            seen.append(F.conv2d(x, weight[:, :2]).relu())
+            return F.conv2d(torch.cat([seen[0], x], 1), weight)
+
+        loss = scope(forward).square().sum()
+        ALIASES[alias](seen.pop())[:] *= 255
+        return torch.autograd.grad(loss, weight)
+
+    (x, weight), seen = inputs(), []
+    same(gradients(lambda f: with_recipes(f)[0]), gradients(lambda f: f()), 0)
+
+
+@pytest.mark.parametrize("alias", ALIASES)
+def test_an_edit_of_an_input_that_torch_saves_too_is_refused(alias):
     x, weight = inputs()
-    kept = []
-
-    def forward():
-        piece = x * 2
-        kept.append(piece.detach())
-        return F.conv2d(torch.cat([piece, x], 1), weight)
-
-    with around():
-        out, _ = with_recipes(forward)
-    kept[0].zero_()
+    out, _ = with_recipes(lambda: dense_step(x, weight)[0])
+    ALIASES[alias](x)[:] *= 3
     with pytest.raises(RuntimeError, match="inplace"):
         out.sum().backward()
+
+
+def through_a_pointer(x):
+    values = (ctypes.c_double * x.numel()).from_address(x.data_ptr())
+    return np.ctypeslib.as_array(values)
+
+
+@pytest.mark.parametrize("keep", ["narrow", "pieces", "inputs"])
+@pytest.mark.parametrize("taken_early", [False, True])
+@pytest.mark.parametrize("alias", [through_a_pointer, ALIASES["dlpack"]])
+def test_a_pointer_that_writes_to_what_would_be_rebuilt(alias, taken_early, keep):
+    def forward():
+        joined = torch.cat([x, x.sin()], 1)
+        early = alias(joined) if taken_early else None
+        joined.mul_(2)
+        (alias(joined) if early is None else early).flat[5] = 7
+        return F.conv2d(joined, weight).square().sum()
+
+    x, weight = inputs()
+    losses = with_recipes(forward, keep)[0], forward()
+    same(*(torch.autograd.grad(loss, weight) for loss in losses), 0)
+
+
+def test_a_pointer_that_only_reads_costs_no_memory():
+    def forward():
+        joined = torch.cat([x, x.sin()], 1)
+        made.append(weakref.ref(joined.untyped_storage()))
+        return F.conv2d(joined, weight) * through_a_pointer(joined).sum()
+
+    (x, weight), made = inputs(), []
+    out, _ = with_recipes(forward)
+    assert made[0]() is None
+    same(*(torch.autograd.grad(y.square().sum(), weight) for y in (out, forward())), 0)
+
+
+def test_a_pointer_that_writes_to_a_piece_is_refused():
+    def forward():
+        out = F.conv2d(torch.cat([piece := x * 2, x], 1), weight)
+        through_a_pointer(piece)[5] = 7
+        return out
+
+    x, weight = inputs()
+    with pytest.raises(RuntimeError, match="pointer"):
+        with_recipes(forward)[0].sum().backward()
 
 
 def test_a_write_that_only_a_function_declares():

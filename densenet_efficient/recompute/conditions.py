@@ -1,0 +1,111 @@
+"""All that a run of some modules depends on beside its inputs, kept so that it can be repeated."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch
+from ..exact.context import autocast_dtype
+from ..exact.modules import CONVS, runs_only_known_code
+from .draws import Draws, random_state_of
+from .snapshot import HOST_GENERATORS, Modules, RandomState, Snapshot, stand_ins
+from .sources import storage_of
+
+_CASTERS = (*CONVS, nn.Linear)
+# Modules during whose last run nothing drew on the CPU, with the mode that they were in. Watching
+# for draws costs time for every operator, and matters only if another thread draws in between.
+_quiet: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+
+
+class Conditions:
+    """The modules' state, autocast and every generator, as they are before the first run."""
+
+    def __init__(self, modules: Modules, inputs: Sequence[Tensor]) -> None:
+        self._roots = [module for module in modules if isinstance(module, nn.Module)]
+        self._before = stand_ins(modules)
+        self._parameters: dict[int, Tensor] = {}
+        self._modules = _torch.modules_within(self._roots)
+        # A converted block has a forward of ours, around someone else's.
+        known = not any("_dense_options" in vars(module) for module in self._modules)
+        self.runs_only_known_code = known = known and runs_only_known_code(self._roots)
+        # Other people's code may have generators of its own, or reach the real modules' buffers
+        # through a closure. So those are rewound too.
+        self._real = None if known else self._snapshot()
+
+        devices = {x.device for x in inputs if not (x.is_cpu or x.is_meta)}
+        self._on_devices = RandomState(map(random_state_of, devices))
+        self._on_host = RandomState(() if known else HOST_GENERATORS)
+        self._before_stray_draws = RandomState(())
+        self._draws: list[Tensor] = []
+
+        kinds = {"cpu", *(device.type for device in devices)}
+        self._autocast = [
+            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+            for kind in kinds
+            if torch.amp.is_autocast_available(kind)
+        ]
+        self.precision = autocast_dtype(inputs[0])
+        self._default_device = _torch.default_device()
+
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(self._roots, attributes=False, shared_generators=False)
+
+    @contextmanager
+    def first_run(self) -> Iterator[None]:
+        start, root = torch.get_rng_state(), self._roots[0] if self._roots else None
+        quiet = root is None or _quiet.get(root) == root.training
+        with nullcontext() if quiet else (draws := Draws()):
+            yield
+        moved = not torch.equal(start, torch.get_rng_state())
+        self._draws = [start] * moved if quiet else draws.states
+        if root is not None and moved:
+            _quiet.pop(root, None)
+        elif root is not None:
+            _quiet[root] = root.training
+        self._on_devices.forget_unmoved()
+        self._on_host.forget_unmoved()
+        # Whether it may have been another thread that moved Python's or NumPy's generator.
+        self.may_have_drawn_elsewhere = bool(self._on_host) and threading.active_count() > 1
+
+    def keep_parameters(self, saved_weights: Sequence[Tensor], saved: Sequence[Tensor]) -> None:
+        """Copy those that an optimizer may change before backward, since torch does not save them.
+
+        Vectors are copied in any case, and a weight that autocast has cast is copied in that dtype.
+        """
+        shared = {storage_of(x) for x in saved_weights}
+        casts = {x.numel() for x in saved if x.dtype == self.precision}
+        for module in self._modules:
+            for x in _torch.own_tensors(module, "parameters"):
+                if id(x) not in self._parameters and (x.dim() < 2 or storage_of(x) not in shared):
+                    cast = type(module) in _CASTERS and x.dim() > 1 and x.numel() in casts
+                    copy = x.detach().to(self.precision if cast else x.dtype, copy=True)
+                    self._parameters[id(x)] = copy.requires_grad_(x.requires_grad)
+
+    def second_run(self, contexts: ExitStack, rewind: bool) -> Modules:
+        """Enter them, and return the modules to call. `rewind` adds Python's and NumPy's."""
+        if self._real:  # it is empty without buffers or generators
+            contexts.enter_context(self._snapshot())
+            self._real.restore()
+        for state in (self._on_devices, self._on_host) if rewind else (self._on_devices,):
+            contexts.callback(state.now().restore)
+            state.restore()
+        if not rewind:
+            self._before_stray_draws = self._on_host.now()
+        if self._draws:
+            contexts.enter_context(Draws(self._draws))
+        if self._default_device is not None:
+            contexts.enter_context(self._default_device)
+        for kind, dtype, enabled in self._autocast:
+            if enabled or torch.is_autocast_enabled(kind):
+                contexts.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
+        contexts.enter_context(torch.enable_grad())
+        return stand_ins(self._before, lambda x: self._parameters.get(id(x), x))
+
+    def undo_stray_draws(self) -> None:
+        """After a second run without `rewind` has shown that the modules themselves draw."""
+        self._before_stray_draws.restore()
+        self._before_stray_draws = RandomState(())

@@ -1,0 +1,217 @@
+"""The tensors that backward rebuilds from, kept safe from writes that the plain network survives.
+
+A write that a dispatch mode sees is preceded by a copy, and what others can still reach when
+forward ends is copied then. A tensor that torch itself saves is not copied. Backward raises if that
+has changed, or if a pointer has written to any source before its copy.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from .. import _torch
+from .versions import Checksum, Version, changed_in_place, check_checksums, checksum
+
+
+class Source:
+    """A tensor that backward starts from, with the values that it had when forward read it.
+
+    Args:
+        checksums: False if nothing can write to it without moving its version.
+    """
+
+    def __init__(self, x: Tensor, checksums: bool = True) -> None:
+        self.values = x.detach()
+        self.original: Tensor | None = x  # until the values are out of everyone else's reach
+        self.version, self._size = _torch.version(x), tuple(x.shape)
+        self._guard: Version | None = None
+        self._first = checksum(x) if checksums else None
+        self._last: Checksum | None = None  # taken when the values went out of reach
+        self._storage = weakref.ref(x.untyped_storage())
+        self._packed: tuple[Callable[..., Tensor], object] | None = None
+        self._read_in = -1
+
+    def copy(self, made_earlier: Tensor | None = None) -> None:
+        """Keep a private copy before a write. After one it is too late, and backward raises."""
+        if self.original is not None and _torch.version(self.original) == self.version:
+            self.original = None
+            self._replace(self.values.clone() if made_earlier is None else made_earlier)
+
+    def release(self) -> None:
+        """Forward has ended. Let go of the original, but keep an eye on its version."""
+        if self.original is not None:
+            self._guard, self.original = Version(self.original, self.version), None
+
+    def settle(self, copy: bool, outer: _torch.Hooks | None) -> None:
+        """After `release`: copy the values if asked to, and apply outer saved-tensor hooks."""
+        if copy and self._guard is not None and self._guard.holds():
+            self._guard = None
+            self._replace(self.values.clone())
+        if outer is not None:
+            if self._first is not None and self._last is None:
+                self._last = checksum(self.values)
+            self._packed, self.values = (outer[1], outer[0](self.values)), torch.empty(0)
+
+    def read(self) -> Tensor:
+        if self._guard is not None:
+            self._guard.check()
+        # A checkpoint lets each tensor be unpacked only once in a backward pass.
+        if not self._read_in == _torch.graph_task() >= 0:
+            if self._packed is not None:
+                self.values = self._packed[0](self._packed[1])
+            self._check()
+            self._read_in = _torch.graph_task()
+        return self.values
+
+    def _replace(self, values: Tensor) -> None:
+        self.values = values
+        self._last = None if self._first is None else checksum(values)
+
+    def _check(self) -> None:
+        if self._first is not None and self._last is not None:
+            check_checksums(self._first, self._last, self._size)
+        # A copy is out of reach, and a hook may have compressed it.
+        if self._first is not None and self.values.untyped_storage() is self._storage():
+            # Between two backward passes an optimizer step is likely, and worth a proper error.
+            check_checksums(self._first, checksum(self.values), self._size, self._read_in >= 0)
+
+
+@dataclass(slots=True)
+class _Entry:
+    """What is known of one storage."""
+
+    is_own: bool = False  # whether forward made it from more than weights
+    is_weight: bool = False  # whether forward made it from weights alone, as autocast does
+    saved_at: int | None = None  # the version at which the plain network saves it
+    saved_as: list[weakref.ref[Tensor]] = field(default_factory=list)
+    sources: dict[object, weakref.ref[Source]] = field(default_factory=dict)
+
+    def living_sources(self) -> list[Source]:
+        return [source for one in self.sources.values() if (source := one()) is not None]
+
+
+class Ledger:
+    """The sources of one forward pass, and the tensors that autograd has saved in it."""
+
+    def __init__(self) -> None:
+        self.outer = _torch.saved_tensor_hooks()
+        self._entries: WeakKeyDictionary[UntypedStorage, _Entry] = WeakKeyDictionary()
+        # Detached since the last operator, perhaps for NumPy, with copies of their sources.
+        self._detached: list[tuple[Tensor, dict[Source, Tensor]]] = []
+
+    def _entry(self, x: Tensor) -> _Entry:
+        entry = self._entries.get(storage := x.untyped_storage())
+        if entry is None:
+            entry = self._entries[storage] = _Entry()
+        return entry
+
+    def note_made(self, x: Tensor, from_weights: bool) -> None:
+        if (storage := x.untyped_storage()) not in self._entries:
+            self._entries[storage] = _Entry(not from_weights, from_weights)
+
+    def is_weight(self, x: Tensor) -> bool:
+        return is_parameter(x) or self._entry(x).is_weight
+
+    def is_kept(self, x: Tensor) -> bool:
+        """Whether it is in memory for backward even if no recipe reads it."""
+        return self.is_weight(x) or self._entry(x).saved_at == _torch.version(x)
+
+    def source(self, x: Tensor) -> Source:
+        known = self._entry(x).sources
+        key = x.shape, x.stride(), x.storage_offset(), x.dtype, _torch.version(x)
+        source = known[key]() if key in known else None
+        exposed = is_exposed(x) and not is_parameter(x)
+        if source is None or (exposed and not torch.equal(source.values, x)):
+            known[key] = weakref.ref(source := Source(x, checksums=not exposed))
+            if exposed:
+                source.copy()
+        return source
+
+    def note_saved(self, x: Tensor) -> None:
+        self._entry(x).saved_at = _torch.version(x)
+
+    def save(self, x: Tensor) -> Callable[[], Tensor]:
+        """Save `x` itself, as torch would."""
+        entry = self._entry(x)
+        entry.saved_at, kept = _torch.version(x), saved_with_its_version(x)
+        entry.saved_as.append(weakref.ref(kept.args[0]))
+        return kept
+
+    def before_write(self, x: Tensor) -> None:
+        entry = self._entry(x)
+        for source in entry.living_sources():
+            source.copy()
+        entry.sources.clear()
+
+    def note_detached(self, x: Tensor, has_recipe: bool) -> None:
+        """`numpy()` detaches first. Only afterwards does the storage show that it was called."""
+        if x.is_cpu and not is_exposed(x):
+            sources = [s for s in self._entry(x).living_sources() if s.original is not None]
+            if sources or has_recipe:
+                self._detached.append((x.detach(), {s: s.values.clone() for s in sources}))
+
+    def newly_exposed(self) -> list[Tensor]:
+        """What NumPy has been given since the last call. Its sources are now copies."""
+        if not self._detached:
+            return []
+        exposed, self._detached = [one for one in self._detached if is_exposed(one[0])], []
+        for _, copies in exposed:
+            for source, values in copies.items():
+                source.copy(values)
+        return [x for x, _ in exposed]
+
+    def settle(self, sources: Sequence[Source]) -> None:
+        """Writes are unseen from now on, so copy what the caller or a hook can still reach."""
+        for source in sources:
+            source.release()
+        # All are judged first, as copying one changes who holds its storage.
+        for source, copy in [(source, self._needs_a_copy(source)) for source in sources]:
+            source.settle(copy, self.outer)
+
+    def _needs_a_copy(self, source: Source) -> bool:
+        entry, storage = self._entry(source.values), source.values.untyped_storage()
+        # An input or a weight that torch saves is always within reach, and too large to copy.
+        if entry.saved_at == source.version and (not entry.is_own or self.outer is not None):
+            return False
+        ours = sum(one() is not None for one in entry.saved_as)
+        ours += sum(one.values.untyped_storage() is storage for one in entry.living_sources())
+        return storage.nbytes() > 0 and _torch.tensors_on(storage) > ours  # FSDP frees weights
+
+
+def saved_with_its_version(x: Tensor) -> functools.partial[Tensor]:
+    """A function that returns `x`, unless it has been written. Under hooks torch does not check."""
+    # An output that held itself would never be freed.
+    return functools.partial(_checked, x if is_parameter(x) else x.detach(), _torch.version(x))
+
+
+def _checked(x: Tensor, version: int) -> Tensor:
+    with _torch.without_subclasses():
+        if (now := _torch.version(x)) != version:
+            raise changed_in_place(tuple(x.shape), version, now)
+    return x
+
+
+def storage_of(x: object) -> UntypedStorage | None:
+    """None for anything but a dense tensor whose values are at its address."""
+    if not isinstance(x, Tensor) or type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return None
+    if x.layout != torch.strided or x.is_nested or x.is_quantized or x.is_neg() or x.is_conj():
+        return None
+    if x.is_inference() or _torch.is_symbolic_zero(x) or not _torch.has_storage(x):
+        return None
+    return x.untyped_storage()
+
+
+def is_exposed(x: Tensor) -> bool:
+    """Whether its memory is shared with something other than torch, such as a NumPy array."""
+    return x.is_cpu and not x.untyped_storage().resizable()
+
+
+def is_parameter(x: Tensor) -> bool:
+    base = _torch.base_of(x)  # Parameter's own isinstance check is slow
+    return type(base) is not Tensor and isinstance(base, nn.Parameter)

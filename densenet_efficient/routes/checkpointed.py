@@ -1,0 +1,52 @@
+"""The checkpoint route: a block keeps only its inputs, and its forward runs again in backward.
+
+Recipes that keep only the inputs do the same arithmetic, but cost some Python for each operator.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._trees import map_tensors, tensors_in
+from ..exact.context import ORDINARY_TENSORS
+from ..exact.modules import has_hooks
+from ..recompute.recorder import Keep
+from ..recompute.replay import replayed
+from ..recompute.snapshot import Modules
+from ..recompute.sources import storage_of
+from .plan import Routed
+
+# What a block that is not fused keeps with `recompute_bottleneck`: as recipes do, or this route.
+Lean = Keep | Literal["checkpoint"]
+
+
+def can_run_again(block: Routed) -> bool:
+    """A hook must fire once, and an inner block must not choose another route the second time."""
+    inner = _torch.modules_within([block])[1:]
+    observed = _torch.has_global_hooks() or any(map(has_hooks, inner))
+    return not (observed or any(isinstance(module, Routed) for module in inner))
+
+
+@_torch.never_compiled
+def run_twice(block: Routed, otherwise: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Any:
+    """Call the block, or `otherwise` if its arguments cannot be kept for a second call."""
+    inputs: list[Tensor] = []
+    # The template must not keep the tensors, which saved-tensor hooks may move elsewhere.
+    template = map_tensors(lambda x: inputs.append(x) or _BLANK, (args, kwargs))  # type: ignore[func-returns-value]
+    ordinary = all(type(x) in ORDINARY_TENSORS and storage_of(x) is not None for x in inputs)
+    if not (inputs and ordinary and all(x is _BLANK for x in tensors_in(template))):
+        return otherwise(*args, **kwargs)
+    given = [(args, kwargs)]  # for the first run, which may append to a list among them
+
+    def body(modules: Modules, again: bool, xs: Sequence[Tensor]) -> object:
+        rest = iter(xs)
+        args, kwargs = map_tensors(lambda _: next(rest), template) if again else given.pop()
+        return modules[0]._forward_plain(*args, **kwargs)  # type: ignore[attr-defined]
+
+    return replayed(body, [block], inputs, whole=True)
+
+
+_BLANK = torch.empty(0, device="cpu")
