@@ -4,7 +4,7 @@ import functools
 import math
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ from ..exact.modules import CONVS, has_hooks_within, is_stock
 from ..exact.rebuild import plain_backward, plain_norm
 from ..exact.running import move_towards, unbiased
 from ..kernels import batch_norm
-from ..kernels.interface import Norm, Pending, sum_dtype
+from ..kernels.interface import Norm, Pending, Statistics, sum_dtype
 from .concat_checks import check_arguments
 from .replay import Modules, replayed
 from .storage import SharedStorage
@@ -77,8 +77,14 @@ def run_concat_bn_relu(
     consumer: nn.Module | None,
     reuse_grad: bool = False,
     checksums: bool = True,
+    measure: Callable[[], Statistics] | None = None,
 ) -> Tensor:
-    """`checksums=False` is for inputs that no other code can reach."""
+    """`concat_bn_relu`, once its arguments have been checked.
+
+    Args:
+        checksums: False for inputs that no other code can reach.
+        measure: gives the batch statistics, if the caller has a quicker way to them.
+    """
 
     def plain(modules: Modules, _: bool, xs: Sequence[Tensor]) -> Tensor:
         x = torch.cat(list(xs), 1)
@@ -103,7 +109,11 @@ def run_concat_bn_relu(
     dtype = sum_dtype(_result_type(inputs))
     with torch.no_grad():
         if training:
-            mean, var = batch_norm.statistics(_concatenate(inputs, storage), spoil=True)
+            mean, var = (
+                measure()
+                if measure
+                else batch_norm.statistics(_concatenate(inputs, storage), spoil=True)
+            )
             if running_mean is not None and running_var is not None:
                 count = inputs[0].shape[0] * math.prod(inputs[0].shape[2:])
                 move_towards(

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from ..exact.context import FunctionContext
 from ..exact.layout import empty_in_format, is_channels_last
+from ..kernels import batch_norm
+from ..kernels.interface import Statistics, sum_dtype
 
 
 class Prefix:
@@ -16,6 +18,19 @@ class Prefix:
     def __init__(self, first: Tensor, appends: int) -> None:
         self.value, self._appends = first.clone(), appends
         self._buffer: Tensor | None = None
+        self._moments, self._measured = first.new_empty(2, 0), 0
+
+    def statistics(self) -> Statistics:
+        """The batch statistics of `value`. Each channel is measured once, for all its readers."""
+        x, moments = self.value.detach(), self._moments
+        width, dtype = x.shape[1], sum_dtype(x.dtype)
+        if width > moments.shape[1] or dtype != moments.dtype:
+            room = width if self._buffer is None else self._buffer.shape[1]
+            self._moments, self._measured = x.new_empty(2, room, dtype=dtype), 0
+        if self._measured < width:
+            new = batch_norm.statistics(x[:, self._measured :])
+            self._moments[:, self._measured : width], self._measured = torch.stack(new), width
+        return Statistics(*self._moments.data[:, :width])  # with a version of its own, as `value`
 
     def append(self, new: Tensor) -> None:
         old = self.value

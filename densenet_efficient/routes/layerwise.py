@@ -28,7 +28,7 @@ def run_layerwise(block: nn.Module, x: Tensor, recompute_bottleneck: bool) -> Te
     if all(readable) and not (torch.compiler.is_compiling() or has_either_format(x)):
         prefix = Prefix(x, len(layers))
         for units in readable:
-            prefix.append(_run_units(units, [prefix.value], storage, recompute_bottleneck))
+            prefix.append(_run_units(units, [prefix.value], storage, recompute_bottleneck, prefix))
         features = [prefix.value]
     else:
         # What is saved must be out of reach of the caller and of hooks, as plain copies are.
@@ -109,7 +109,11 @@ def _norm_before_relu(unit: Unit, x: Tensor) -> BatchNorm | None:
 
 
 def _run_units(
-    units: list[Unit], features: list[Tensor], storage: SharedStorage, recompute: bool
+    units: list[Unit],
+    features: list[Tensor],
+    storage: SharedStorage,
+    recompute: bool,
+    prefix: Prefix | None = None,
 ) -> Tensor:
     first, *rest = units
     tail: list[Dropout | nn.Module | None] = [first.dropout, *(m for unit in rest for m in unit)]
@@ -118,13 +122,15 @@ def _run_units(
         inside, tail = [*first.head(), *tail[:-1]], tail[-1:]
         new = replayed(_in_turn, [m for m in inside if m is not None], features)  # type: ignore[misc]
     else:
-        new = _read_features(first, features, storage)
+        new = _read_features(first, features, storage, prefix)
     for module in tail:
         new = new if module is None else module(new)
     return new
 
 
-def _read_features(unit: Unit, features: list[Tensor], storage: SharedStorage) -> Tensor:
+def _read_features(
+    unit: Unit, features: list[Tensor], storage: SharedStorage, prefix: Prefix | None
+) -> Tensor:
     """Concatenate, normalise, activate and convolve, keeping none of it for backward."""
     norm = _norm_before_relu(unit, features[0])
     # Which format torch gives such a map, and so the masks of a later dropout, is for it to say.
@@ -138,7 +144,10 @@ def _read_features(unit: Unit, features: list[Tensor], storage: SharedStorage) -
     mean, var = (None, None) if untracked else (norm.running_mean, norm.running_var)
     arguments = mean, var, norm.weight, norm.bias, norm.uses_batch, momentum, norm.eps
     features = check_arguments(features, *arguments, storage, unit.conv)
-    out = run_concat_bn_relu(features, *arguments, storage, unit.conv, checksums=False)
+    measure = None if prefix is None else prefix.statistics
+    out = run_concat_bn_relu(
+        features, *arguments, storage, unit.conv, checksums=False, measure=measure
+    )
     if norm.counter is not None:
         norm.counter.add_(1)
     return out
