@@ -2,7 +2,7 @@
 
 import torch
 
-from ..kernels import internals
+from .. import _torch
 from .context import FunctionContext
 
 _FIRST = 8  # if a pass uses this many inputs' gradients in a row, it is taken to use them all
@@ -26,6 +26,6 @@ def wanted_gradients(ctx: FunctionContext) -> list[bool]:
 
 def _is_used(node: object) -> bool:
     try:
-        return internals.will_execute(node)
+        return _torch.will_execute(node)
     except RuntimeError:  # which is slow, and comes for each leaf that `autograd.grad` asks for
         return True

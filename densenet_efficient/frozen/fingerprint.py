@@ -11,8 +11,8 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
+from .. import _torch
 from ..exact.context import ORDINARY_TENSORS
-from ..kernels import internals
 
 # Saving and loading run these, but a call does not.
 _UNCALLED = ("state_dict", "_with_kwargs", "_always_called")
@@ -33,14 +33,14 @@ class Attributes:
         self.empty = [container for container in held if not container]
         self.dicts = [container for container in held if container and isinstance(container, dict)]
         self.lists = [container for container in held if container and isinstance(container, list)]
-        self.versions = list(map(internals.dict_version, self.dicts))
+        self.versions = list(map(_torch.dict_version, self.dicts))
         self.entries, self.items = self._entries(), list(chain.from_iterable(self.lists))
         self.tensors = [x for x in (*self.entries, *self.items) if isinstance(x, Tensor)]
 
     def have_changed(self) -> bool:
         if any(self.empty) or self.classes != list(map(type, self.modules)):
             return True
-        versions = list(map(internals.dict_version, self.dicts))
+        versions = list(map(_torch.dict_version, self.dicts))
         if versions != self.versions or not _versions_count_attributes():
             if not _are_same(self._entries(), self.entries):
                 return True
@@ -55,9 +55,9 @@ class Attributes:
 def _versions_count_attributes() -> bool:
     """Python keeps an instance's attributes in its own way, which has changed between releases."""
     module = nn.Identity()
-    before = internals.dict_version(vars(module))
+    before = _torch.dict_version(vars(module))
     module.training = False
-    return internals.dict_version(vars(module)) != before
+    return _torch.dict_version(vars(module)) != before
 
 
 def _is_uncalled(name: str) -> bool:
@@ -99,7 +99,7 @@ class Values:
 
 def _places(tensors: list[Tensor]) -> list[list[object]]:
     """Where their values lie."""
-    return [list(map(read, tensors)) for read in (internals.address, Tensor.stride, Tensor.numel)]
+    return [list(map(read, tensors)) for read in (_torch.address, Tensor.stride, Tensor.numel)]
 
 
 class Fingerprint:
@@ -122,6 +122,6 @@ def _on_write(x: Tensor) -> Tensor | None:
     if x.is_neg() or storage.is_shared() or not storage.resizable():
         return None
     try:
-        return internals.lazy_clone(x.detach())
+        return _torch.lazy_clone(x.detach())
     except RuntimeError:  # its memory is not from torch's own allocator
         return None

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from densenet_efficient import DenseBlock, convert, use_backend
+from densenet_efficient import DenseBlock, convert, use_backend, use_route
 from densenet_efficient.exact.context import may_use_tf32
 from densenet_efficient.kernels.selection import BACKENDS
 from densenet_efficient.recompute import agreement, concat
@@ -200,7 +200,7 @@ def test_spectral_norm_is_replayed_from_its_earlier_state(recompute):
     for layer in model.values():
         spectral_norm(layer.conv1)
         layer.conv1.parametrizations.weight.original.data.normal_()
-    matches_plain(model, images())
+    matches_plain(model, images(), lambda: use_route("layerwise"))
 
 
 class Doubling(nn.BatchNorm2d):

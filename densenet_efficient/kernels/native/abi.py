@@ -20,8 +20,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import _torch
 from ..._torch import constant_when_compiled
-from .. import internals
 from ..interface import three_axes
 
 BUILD_VARIABLE = "DENSENET_EFFICIENT_ISA"
@@ -135,7 +135,7 @@ def _words(fields: Sequence[Any], out: list[int]) -> list[int]:
         kind = type(field)
         if kind is int:
             out.append(field)
-        elif kind is Tensor and (address := internals.address(field)):
+        elif kind is Tensor and (address := _torch.address(field)):
             out.append(address)
         elif isinstance(field, tuple):
             _words(field, out)
@@ -145,7 +145,7 @@ def _words(fields: Sequence[Any], out: list[int]) -> list[int]:
             out += struct.unpack("q", struct.pack("d", field))
         elif not isinstance(field, Tensor):
             out.append(field)
-        elif (address := internals.address(field)) or field.numel() == 0:
+        elif (address := _torch.address(field)) or field.numel() == 0:
             out.append(address)
         else:
             raise RuntimeError(f"a tensor of size {tuple(field.shape)} has had its storage freed")
