@@ -358,7 +358,7 @@ def modules_within(roots: Iterable[nn.Module]) -> list[nn.Module]:
     return found
 
 
-def replace_parameters(module: nn.Module, replace: Callable[[Tensor], nn.Parameter]) -> None:
+def replace_parameters(module: nn.Module, replace: Callable[[Tensor], Any]) -> None:
     """Its own, with none of the hooks that setting an attribute would fire."""
     for name, parameter in module._parameters.items():
         module._parameters[name] = None if parameter is None else replace(parameter)
@@ -368,20 +368,16 @@ def copy_module(
     module: nn.Module,
     copy_buffer: Callable[[Tensor], Tensor],
     copy_child: Callable[[nn.Module], nn.Module],
-    copy_parameter: Callable[[Tensor], Tensor] | None = None,
 ) -> nn.Module:
     """A shallow copy with no hooks. Not `copy.copy`, which parametrized modules refuse."""
-    copy = object.__new__(type(module))
-    own = copy.__dict__
-    own.update(module.__dict__, _compiled_call_impl=None)
+    copy, own = object.__new__(type(module)), module.__dict__.copy()
+    own["_parameters"], own["_compiled_call_impl"] = dict(own["_parameters"]), None
     for name in HOOKS:
         own[name] = {}
-    parts = ("_parameters", copy_parameter), ("_buffers", copy_buffer), ("_modules", copy_child)
-    for name, copy_one in parts:
-        held = own[name] = dict(own[name].items())
-        if held and copy_one is not None:
-            for key, value in held.items():
-                held[key] = None if value is None else copy_one(value)
+    for name, copy_one in (("_buffers", copy_buffer), ("_modules", copy_child)):
+        held = own[name]
+        own[name] = {k: v if v is None else copy_one(v) for k, v in held.items()} if held else {}
+    object.__setattr__(copy, "__dict__", own)
     return copy
 
 

@@ -1,5 +1,6 @@
 """All that a run of some modules depends on beside its inputs, kept so that it can be repeated."""
 
+import functools
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -13,7 +14,6 @@ from ..exact.context import autocast_dtype
 from ..exact.modules import CONVS, runs_only_known_code
 from .draws import Draws, random_state_of
 from .snapshot import HOST_GENERATORS, Modules, RandomState, Snapshot, stand_ins
-from .sources import storage_of
 
 _CASTERS = (*CONVS, nn.Linear)
 # Modules during whose last run nothing drew on the CPU, with the mode that they were in. Watching
@@ -27,10 +27,8 @@ class Conditions:
     def __init__(self, modules: Modules, inputs: Sequence[Tensor]) -> None:
         self._roots = [module for module in modules if isinstance(module, nn.Module)]
         self._before = stand_ins(modules)
-        self._parameters: dict[int, Tensor] = {}
-        self._modules = _torch.modules_within(self._roots)
         # A converted block has a forward of ours, around someone else's.
-        known = not any("_dense_options" in vars(module) for module in self._modules)
+        known = not any("_dense_options" in vars(m) for m in _torch.modules_within(self._roots))
         self.runs_only_known_code = known = known and runs_only_known_code(self._roots)
         # Other people's code may have generators of its own, or reach the real modules' buffers
         # through a closure. So those are rewound too.
@@ -76,14 +74,19 @@ class Conditions:
 
         Vectors are copied in any case, and a weight that autocast has cast is copied in that dtype.
         """
-        shared = {storage_of(x) for x in saved_weights}
-        casts = {x.numel() for x in saved if x.dtype == self.precision}
-        for module in self._modules:
-            for x in _torch.own_tensors(module, "parameters"):
-                if id(x) not in self._parameters and (x.dim() < 2 or storage_of(x) not in shared):
-                    cast = type(module) in _CASTERS and x.dim() > 1 and x.numel() in casts
-                    copy = x.detach().to(self.precision if cast else x.dtype, copy=True)
-                    self._parameters[id(x)] = copy.requires_grad_(x.requires_grad)
+        kept = {id(base): base for base in map(_torch.base_of, saved_weights) if base.dim() > 1}
+        casts = {x.numel() for x in saved if x.dtype == self.precision} if self.precision else ()
+
+        def keep(x: Tensor, is_cast: bool) -> Tensor:
+            if id(x) not in kept:
+                cast = is_cast and x.dim() > 1 and x.numel() in casts
+                copy = x.detach().to(self.precision if cast else x.dtype, copy=True)
+                kept[id(x)] = copy.requires_grad_(x.requires_grad)
+            return kept[id(x)]
+
+        for module in _torch.modules_within(m for m in self._before if isinstance(m, nn.Module)):
+            is_cast = type(module) in _CASTERS
+            _torch.replace_parameters(module, functools.partial(keep, is_cast=is_cast))
 
     def second_run(self, contexts: ExitStack, rewind: bool) -> Modules:
         """Enter them, and return the modules to call. `rewind` adds Python's and NumPy's."""
@@ -103,7 +106,7 @@ class Conditions:
             if enabled or torch.is_autocast_enabled(kind):
                 contexts.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
         contexts.enter_context(torch.enable_grad())
-        return stand_ins(self._before, lambda x: self._parameters.get(id(x), x))
+        return stand_ins(self._before, of_stand_ins=True)
 
     def undo_stray_draws(self) -> None:
         """After a second run without `rewind` has shown that the modules themselves draw."""

@@ -26,18 +26,28 @@ _EVERY_MODULES = set(vars(nn.Module()))  # attributes
 _GENERATORS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
 
 
-def stand_ins(modules: Modules, parameter: Callable[[Tensor], Tensor] | None = None) -> Modules:
-    """Copies that own their buffers, with sharing among them kept.
+def stand_ins(modules: Modules, of_stand_ins: bool = False) -> Modules:
+    """Copies that share the parameters and own their buffers, with sharing among them kept.
 
-    They share the parameters, unless `parameter` gives a tensor in the place of each.
+    Args:
+        of_stand_ins: whether nobody else holds `modules`. Then the stateless ones are shared.
     """
-    copier = _Copier(parameter)
+    copier = _Copier(of_stand_ins)
     return [copier.module(m) if isinstance(m, nn.Module) else m for m in modules]
 
 
+def _is_stateless(module: nn.Module) -> bool:
+    stock = type(module).__module__.startswith("torch.nn.modules.")
+    return (
+        stock
+        and not _torch.own_tensors(module, "buffers")
+        and all(child is None or _is_stateless(child) for child in _torch.children(module).values())
+    )
+
+
 class _Copier:
-    def __init__(self, parameter: Callable[[Tensor], Tensor] | None) -> None:
-        self.parameter = parameter
+    def __init__(self, shares: bool) -> None:
+        self.shares = shares
         self.copies: dict[int, Any] = {}
 
     def buffer(self, x: Tensor) -> Tensor:
@@ -46,8 +56,10 @@ class _Copier:
         return self.copies[id(x)]
 
     def module(self, module: nn.Module) -> nn.Module:
+        if self.shares and _is_stateless(module):
+            return module
         if id(module) not in self.copies:
-            copy = _torch.copy_module(module, self.buffer, self.module, self.parameter)
+            copy = _torch.copy_module(module, self.buffer, self.module)
             if not type(module).__module__.startswith("torch."):  # its forward may append to these
                 own = vars(module).keys() - _EVERY_MODULES
                 held = ((name, vars(module)[name]) for name in own)
@@ -72,11 +84,21 @@ class RandomState:
         return RandomState((read, write) for read, write, _ in self._states)
 
     def forget_unmoved(self) -> None:
-        self._states = [one for one in self._states if _comparable(one[0]()) != _comparable(one[2])]
+        self._states = [one for one in self._states if not _same(one[0](), one[2])]
 
     def restore(self) -> None:
         for _, write, state in self._states:
             write(state)
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor):
+        return torch.equal(first, second)
+    if isinstance(first, np.ndarray):
+        return first.tobytes() == second.tobytes()
+    if isinstance(first, tuple) and isinstance(first[0], str):  # NumPy's holds an array
+        return all(map(_same, first, second))
+    return _comparable(first) == _comparable(second) if isinstance(first, dict) else first == second
 
 
 def _comparable(state: object) -> bytes:

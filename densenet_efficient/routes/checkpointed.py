@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import _torch
 from .._trees import map_tensors, tensors_in
 from ..exact.context import ORDINARY_TENSORS
-from ..exact.modules import has_hooks
+from ..exact.modules import METHODS, has_hooks
 from ..recompute.recorder import Keep
 from ..recompute.replay import replayed
 from ..recompute.snapshot import Modules
@@ -26,8 +26,11 @@ Lean = Keep | Literal["checkpoint"]
 def can_run_again(block: Routed) -> bool:
     """A hook must fire once, and an inner block must not choose another route the second time."""
     inner = _torch.modules_within([block])[1:]
-    observed = _torch.has_global_hooks() or any(map(has_hooks, inner))
-    return not (observed or any(isinstance(module, Routed) for module in inner))
+    # What is true of a class is asked once for each class, as this runs on every call.
+    kinds = {type(module): module for module in inner}.values()
+    if _torch.has_global_hooks() or any(isinstance(m, Routed) or has_hooks(m) for m in kinds):
+        return False
+    return not any(_torch.has_own_hooks(m) or not vars(m).keys().isdisjoint(METHODS) for m in inner)
 
 
 @_torch.never_compiled
