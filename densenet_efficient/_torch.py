@@ -385,8 +385,14 @@ def copy_module(
 
 will_execute = _probe("torch._C", "_will_engine_execute_node")
 dict_version = _probe("torch._C", "_dynamo.guards.dict_version")
-lazy_clone = _probe("torch", "_lazy_clone")
+lazy_clone = _lazy_clone
+_references = _probe("torch", "Tensor._use_count")
 _storage_address = _probe("torch._C", "_data_address")
+
+
+def is_held_elsewhere(x: Tensor) -> bool:
+    """Whether another tensor, or another library through DLPack, may point into its memory."""
+    return _references(x) > 1 or tensors_on(x.untyped_storage()) > 1
 
 
 def _address(x: Tensor) -> int:

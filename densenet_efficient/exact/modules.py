@@ -47,7 +47,7 @@ def is_patched(kind: type) -> bool:
     return False
 
 
-def _runs_a_patch(kind: type[nn.Module]) -> bool:
+def runs_a_patch(kind: type[nn.Module]) -> bool:
     """`is_patched`, worked out again only when what a call would run has changed."""
     if torch.compiler.is_compiling():
         return not home_of(kind.forward) or is_patched(kind)  # the first gives it a guard
@@ -68,7 +68,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 def has_replaced_code(module: nn.Module) -> bool:
     own = module.__dict__
-    if _runs_a_patch(type(module)):
+    if runs_a_patch(type(module)):
         return True
     if torch.compiler.is_compiling():
         return any(name in own for name in METHODS)

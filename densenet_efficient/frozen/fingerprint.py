@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from ..exact.context import ORDINARY_TENSORS
+from ..exact.modules import patched_function, runs_a_patch
 
 # Saving and loading run these, but a call does not.
 _UNCALLED = ("state_dict", "_with_kwargs", "_always_called")
@@ -81,8 +82,18 @@ class Values:
             x.detach().clone() if (c := _on_write(x)) is None else c for x in self.tensors
         ]
         self.places = _places(self.copies)
+        self.counted = [x for x in self.tensors if not x.is_inference()]
+        self.versions = list(map(_torch.version, self.counted))
 
     def have_changed(self) -> bool:
+        if (versions := list(map(_torch.version, self.counted))) != self.versions:
+            # A write that another thread had begun before the clone was made has moved nothing.
+            written = (
+                x for x, new, old in zip(self.counted, versions, self.versions) if new != old
+            )
+            if not set(map(_torch.address, written)).isdisjoint(self.places[0]):
+                return True
+            self.versions = versions
         if (places := _places(self.tensors)) == self.places:
             return False
         for index, (now, before) in enumerate(zip(zip(*places), zip(*self.places))):
@@ -107,8 +118,16 @@ class Fingerprint:
         self.attributes = Attributes(modules)
         self.values = Values(self.attributes.tensors)
 
+        self.classes = set(self.attributes.classes)
+
     def has_changed(self) -> bool:
         return self.attributes.have_changed() or self.values.have_changed()
+
+    def runs_a_patch(self) -> bool:
+        """Whether a method of their classes, or a function of torch, has been replaced."""
+        return any(map(runs_a_patch, self.classes)) or bool(
+            patched_function(self.attributes.modules)
+        )
 
 
 def _is_dense(x: Tensor) -> bool:
@@ -117,7 +136,9 @@ def _is_dense(x: Tensor) -> bool:
 
 
 def _on_write(x: Tensor) -> Tensor | None:
-    """None for memory that NumPy, a file or another process shares, which is compared each time."""
+    """None for memory that anything else may write to or read, which is compared each time."""
+    if _torch.is_held_elsewhere(x):
+        return None
     storage = x.untyped_storage()
     if x.is_neg() or storage.is_shared() or not storage.resizable():
         return None

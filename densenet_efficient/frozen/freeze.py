@@ -53,11 +53,13 @@ def freeze(model: M) -> M:
         raise ValueError("the model has lazy modules; call it once before freezing it")
     # A weight that a hook computes, as pruning's does, cannot be copied with its history.
     computed = (x for module in model.modules() for x in vars(module).values())
-    memo = {id(x): x.detach().clone() for x in computed if torch.is_tensor(x) and not x.is_leaf}
+    computed = (x for x in computed if not isinstance(x, nn.Parameter))
+    memo = {id(x): x.detach().clone() for x in computed if torch.is_tensor(x) and x.requires_grad}
     packer = _Packer()
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-        own = copy.deepcopy(model, memo).requires_grad_(False)
+        own = copy.deepcopy(model, memo)
         own.eval()
+        own.requires_grad_(False)
         vars(own)["train"] = functools.partial(stay_in_eval_mode, own)
         uncopied = _with_uncopied_forward(own, model)
         if (why := _why_no_kernels(own)) is None:

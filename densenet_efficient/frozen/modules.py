@@ -1,7 +1,9 @@
 """Runs a frozen model's modules as packed programs, whenever that gives what they would."""
 
+import inspect
 import operator
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +21,7 @@ from ..routes.forcing import forced_route
 from ..routes.plan import choices
 from ..routes.sequence import run_sequence
 from ..routes.subclasses import bare
-from .fingerprint import Attributes, Fingerprint
+from .fingerprint import Attributes, Fingerprint, Values
 from .stages import Reading
 
 _lock = threading.RLock()
@@ -78,7 +80,9 @@ class PackedRun:
                 return None
             if isinstance(packed := packed or self._pack(), str):
                 return None
-        reading, program, _ = packed
+        reading, program, fingerprint = packed
+        if fingerprint.runs_a_patch():
+            return None
         if autocast_dtype(values) is not None:
             values = values.to(program.dtype)
         if values.dtype != program.dtype:
@@ -95,21 +99,28 @@ class PackedRun:
     def _tensors(self, packed: object) -> Sequence[Tensor]:
         if isinstance(packed, _Packed):
             return packed.fingerprint.attributes.tensors
-        return [parameter for module in self.modules for parameter in module.parameters()]
+        return Attributes(self._parts()).tensors
+
+    def _parts(self) -> list[nn.Module]:
+        return [part for module in self.modules for part in module.modules()]
 
     def _pack(self) -> _Packed | str:
         if self._refused is not None and not self._refused[1].have_changed():
             return self._refused[0]
-        parts = [part for module in self.modules for part in module.modules()]
+        parts, self._packed = self._parts(), None
         with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            stored = (x for root in self.modules for x in (*root.parameters(), *root.buffers()))
+            before = Values(stored)
             training = "a module in it is in training mode"
             reading = training if any(part.training for part in parts) else abi.missing()
             if isinstance(reading := reading or self.read(self.modules), str):  # type: ignore[assignment]
                 self._refused = reading, Attributes(parts)
                 return reading
             program = Program(reading.stages, reading.takes.dtype)
-            self._packed, self._refused = _Packed(reading, program, Fingerprint(parts)), None
-        return self._packed
+            packed, self._refused = _Packed(reading, program, Fingerprint(parts)), None
+            if not before.have_changed():  # another thread may be loading weights
+                self._packed = packed
+        return packed
 
 
 class PackedSequential(Features):
@@ -152,4 +163,17 @@ class PackedSequential(Features):
 
 def stay_in_eval_mode(model: nn.Module, mode: bool = True) -> nn.Module:
     """A frozen model's `train`, which a model that holds it calls. Pickled models name this."""
-    return model if mode else type(model).train(model, False)
+    refills = mode and _is_being_recalibrated(model)
+    if refills or any(module.training for module in ([model] if mode else model.modules())):
+        type(model).train(model, refills)
+    return model
+
+
+def _is_being_recalibrated(model: nn.Module) -> bool:
+    """torch's `update_bn` wipes the running statistics, and relies on `train` to refill them."""
+    if not any(
+        frame.f_code.co_name == "update_bn"
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    ):
+        return False
+    return not any(getattr(module, "num_batches_tracked", 0) for module in model.modules())

@@ -130,7 +130,8 @@ def run_block(
     block: Routed, x: Tensor, following: Sequence[nn.Module], plain: Fallback | None
 ) -> tuple[Tensor, int]:
     """The output, and how many of the `following` modules have run as one with the block."""
-    if block._dense_packed is not None and (out := block._dense_packed(x)) is not None:
+    run = block._dense_packed  # a shallow copy of a frozen block has the original's
+    if run is not None and run.modules[0] is block and (out := run(x)) is not None:
         return out, 0
     if isinstance(block, RoutedBlock) and (groups := sync_norm.groups_in(block, x)):
         return _run_synchronised(block, x, following, plain, groups)
