@@ -78,7 +78,7 @@ def test_no_other_module_uses_one():
     """Every private name that the package reads must be one that it defines, or Python's."""
     trees = {p: ast.parse(p.read_bytes()) for p in (ROOT / "densenet_efficient").rglob("*.py")}
     ours = {path.stem for path in trees} | {"_replace", "_make", "_fields", "_asdict"}
-    ours |= {"_actions", "_exit", "_Hash", "_Unpickler", "_probe"}
+    ours |= {"_actions", "_exit", "_Hash", "_Unpickler"}
     used = set()
     for path, tree in trees.items():
         for node in ast.walk(tree) if path.name != "_torch.py" else ():

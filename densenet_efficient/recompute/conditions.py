@@ -85,7 +85,8 @@ class Conditions:
             return kept[id(x)]
 
         for module in _torch.modules_within(m for m in self._before if isinstance(m, nn.Module)):
-            is_cast = type(module) in _CASTERS
+            # Other people's code may read a weight's dtype, as peft's does.
+            is_cast = type(module) in _CASTERS and self.runs_only_known_code
             _torch.replace_parameters(module, functools.partial(keep, is_cast=is_cast))
 
     def second_run(self, contexts: ExitStack, rewind: bool) -> Modules:

@@ -175,7 +175,7 @@ def _run_with_recipes(
         maker = f"{name} ({type(culprit).__name__})" if name else "its own forward"
         lost = Fallback(
             f"what {maker} makes of its concatenations cannot be rebuilt",
-            "Use torch's operators there in place of an autograd Function or an extension, "
+            "Use torch's operators there in place of NumPy or an extension, "
             "or put that layer and its concatenation in torch.utils.checkpoint",
         )
         warn_of(lost, block._dense_label, block, list(tensors_in(out)))

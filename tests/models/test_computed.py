@@ -237,3 +237,17 @@ def test_compiled_in_one_graph(case):
     (ours, theirs), x = changed_twins(FUSED[case], block_config=(2, 1)), images()
     ours.compile(fullgraph=True, backend="aot_eager")
     same(two_steps(ours, x), two_steps(theirs, x))
+
+
+@pytest.mark.parametrize("options", [{"lora_dropout": 0.5}, {"use_dora": True}])
+def test_adapters_that_run_again_survive_autocast_and_a_step(options):
+    model, x = lora(**options)(small().float()), images().float().requires_grad_()
+    optimizer = torch.optim.Adam(
+        [p for p in model.parameters() if p.requires_grad and p.dim() == 4 and p.numel() > len(p)],
+        0.1,
+    )
+    with torch.autocast("cpu"):
+        loss = model(x).float().square().sum()
+    loss.backward(retain_graph=True)
+    optimizer.step()
+    same(torch.autograd.grad(loss, x)[0], x.grad, 0)
