@@ -216,7 +216,9 @@ class _Conversion:
         # A forward that cannot be run twice, as one with hidden state, keeps its recipes.
         for quicker in _keeping_only_inputs(blocks, "checkpoint"):
             found = self._compared(quicker, None)
-            if not isinstance(found, str) and found.peak <= most:
+            if isinstance(found, str) or not found.stirred <= self.expected.stirred:
+                continue
+            if found.peak <= most:
                 best, most = (quicker, found), _WORTHWHILE * found.peak
         return best
 

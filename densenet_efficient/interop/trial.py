@@ -46,6 +46,7 @@ class Outcome(NamedTuple):
     peak: int  # in bytes, beside the weights and their gradients
     kept: dict[nn.Module, tuple[str, int]]  # each block's route, and the bytes left by its forward
     warnings: list[tuple[str, str, str | None]]  # of a lost saving, withheld
+    stirred: set[str]  # what backward changed, as it does if a forward's effects happen again
 
 
 def trial(model: nn.Module, example: Example, nudged: bool = False) -> Outcome:
@@ -83,9 +84,13 @@ def trial(model: nn.Module, example: Example, nudged: bool = False) -> Outcome:
         wanted = [x for x in outputs if x.requires_grad]
         for x in leaves.values():
             x.grad = torch.zeros_like(x)
+        before = _state(model)
         if incoming := [noise(x) for x in wanted]:
             with measured:  # not autograd.grad, which reentrant checkpoints refuse
                 torch.autograd.backward(wanted, incoming)
+        stirred = {
+            name for name, x in _state(model).items() if not torch.equal(x, before.get(name, x))
+        }
         grads = {f"the gradient of {k}": x.grad for k, x in leaves.items() if x.grad is not None}
     if not outputs:
         raise ValueError("the model returns no tensor on example_inputs, so nothing can be checked")
@@ -95,7 +100,13 @@ def trial(model: nn.Module, example: Example, nudged: bool = False) -> Outcome:
         for x in reals
     ]
     precision = max(types, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
-    return Outcome(values, grads, precision, measured.peak, kept if wanted else {}, said)
+    return Outcome(values, grads, precision, measured.peak, kept if wanted else {}, said, stirred)
+
+
+def _state(model: nn.Module) -> dict[str, Tensor]:
+    fixed = ((name, x) for name, x in model.named_parameters() if not x.requires_grad)
+    dense = (pair for pair in (*model.named_buffers(), *fixed) if pair[1].layout == torch.strided)
+    return {"": torch.get_rng_state()} | {name: x.detach().nan_to_num() for name, x in dense}
 
 
 def _stand_in_parameters(model: nn.Module, undo: ExitStack) -> None:

@@ -39,6 +39,7 @@ class Conditions:
         self._on_host = RandomState(() if known else HOST_GENERATORS)
         self._before_stray_draws = RandomState(())
         self._draws: list[Tensor] = []
+        self._needed_grad: list[tuple[Tensor, bool]] = []  # of the weights that are not copied
 
         kinds = {"cpu", *(device.type for device in devices)}
         self._autocast = [
@@ -60,7 +61,7 @@ class Conditions:
             yield
         moved = not torch.equal(start, torch.get_rng_state())
         self._draws = [start] * moved if quiet else draws.states
-        if root is not None and moved:
+        if root is not None and (moved or self._draws):  # `fork_rng` draws and moves nothing
             _quiet.pop(root, None)
         elif root is not None:
             _quiet[root] = root.training
@@ -75,6 +76,7 @@ class Conditions:
         Vectors are copied in any case, and a weight that autocast has cast is copied in that dtype.
         """
         kept = {id(base): base for base in map(_torch.base_of, saved_weights) if base.dim() > 1}
+        self._needed_grad = [(x, x.requires_grad) for x in kept.values()]
         casts = {x.numel() for x in saved if x.dtype == self.precision} if self.precision else ()
 
         def keep(x: Tensor, is_cast: bool) -> Tensor:
@@ -84,10 +86,13 @@ class Conditions:
                 kept[id(x)] = copy.requires_grad_(x.requires_grad)
             return kept[id(x)]
 
-        for module in _torch.modules_within(m for m in self._before if isinstance(m, nn.Module)):
+        for module in self._copies():
             # Other people's code may read a weight's dtype, as peft's does.
             is_cast = type(module) in _CASTERS and self.runs_only_known_code
             _torch.replace_parameters(module, functools.partial(keep, is_cast=is_cast))
+
+    def _copies(self) -> list[nn.Module]:
+        return _torch.modules_within(m for m in self._before if isinstance(m, nn.Module))
 
     def second_run(self, contexts: ExitStack, rewind: bool) -> Modules:
         """Enter them, and return the modules to call. `rewind` adds Python's and NumPy's."""
@@ -107,6 +112,11 @@ class Conditions:
             if enabled or torch.is_autocast_enabled(kind):
                 contexts.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
         contexts.enter_context(torch.enable_grad())
+        # A GAN freezes and thaws its discriminator, and what an operator saves depends on that.
+        toggled = [(x, needed) for x, needed in self._needed_grad if x.requires_grad != needed]
+        aliases = {id(x): x.detach().requires_grad_(needed) for x, needed in toggled}
+        for module in self._copies() if aliases else ():
+            _torch.replace_parameters(module, lambda x: aliases.get(id(x), x))
         return stand_ins(self._before, of_stand_ins=True)
 
     def undo_stray_draws(self) -> None:

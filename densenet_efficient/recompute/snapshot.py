@@ -36,6 +36,23 @@ def stand_ins(modules: Modules, of_stand_ins: bool = False) -> Modules:
     return [copier.module(m) if isinstance(m, nn.Module) else m for m in modules]
 
 
+def own_attributes(module: nn.Module) -> dict[str, object]:
+    """Those that someone else's class has added to what every module has."""
+    if type(module).__module__.startswith("torch."):
+        return {}
+    names = vars(module).keys() - _EVERY_MODULES
+    return {name: vars(module)[name] for name in names if not name.startswith("_dense_")}
+
+
+def _copied(value: Any) -> Any:
+    """Containers are copied at every depth, and what they hold is shared."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    if type(value) is list:
+        return [_copied(item) for item in value]
+    return value.copy() if isinstance(value, _CONTAINERS) else value
+
+
 def _is_stateless(module: nn.Module) -> bool:
     stock = type(module).__module__.startswith("torch.nn.modules.")
     return (
@@ -60,10 +77,8 @@ class _Copier:
             return module
         if id(module) not in self.copies:
             copy = _torch.copy_module(module, self.buffer, self.module)
-            if not type(module).__module__.startswith("torch."):  # its forward may append to these
-                own = vars(module).keys() - _EVERY_MODULES
-                held = ((name, vars(module)[name]) for name in own)
-                vars(copy).update({k: v.copy() for k, v in held if type(v) in _CONTAINERS})
+            # Its forward may append to these.
+            vars(copy).update({k: _copied(v) for k, v in own_attributes(module).items()})
             self.copies[id(module)] = copy
         return self.copies[id(module)]
 
@@ -131,6 +146,9 @@ class Snapshot:
     ) -> None:
         modules = _torch.modules_within(roots)
         owned = [x for m in modules for x in _torch.own_tensors(m, "buffers")] if buffers else []
+        if buffers and attributes:  # a counter or an average that was never registered
+            extras = (x for m in modules for x in own_attributes(m).values())
+            owned += [x for x in extras if type(x) is Tensor and not x.requires_grad]
         self._values = [(x, x.detach().clone()) for x in (*owned, *others) if _has_values(x)]
         # A module keeps its parameters, buffers and children in dictionaries too.
         # A lazy one's first call is for good: it makes the parameters and changes the class.

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import pickle
+import types
 
 import pytest
 import torch
@@ -155,3 +156,81 @@ def test_a_forward_that_cannot_run_twice_keeps_its_recipes():
     ours = convert(copy.deepcopy(model), example_inputs=(x,), recompute_bottleneck=True)
     assert routes(ours, x) == ["recipes"]
     same(step(ours, x), step(model, x), 0)
+
+
+class Stateful(Residual):
+    """`effect` runs in each layer, on the attribute `held`."""
+
+    def __init__(self, held, effect):
+        super().__init__(8, 4)
+        self.held, self.effect = held, effect
+
+    def read(self, joined):
+        return self.effect(self.held, joined)
+
+
+def lean(block):
+    model, x = (
+        nn.Sequential(block, nn.Upsample(scale_factor=8), nn.Tanh()).double(),
+        images(size=(2, 8, 16, 16)),
+    )
+    return convert(copy.deepcopy(model), example_inputs=(x,), recompute_bottleneck=True), model, x
+
+
+def tracked(norms, x):
+    norms[0](x[:, :8])
+    return x
+
+
+@pytest.mark.parametrize(
+    ("held", "effect", "read"),
+    [
+        (torch.zeros(()), lambda n, x: (n.add_(1), x)[1], float),
+        (types.SimpleNamespace(n=0), lambda c, x: (setattr(c, "n", c.n + 1), x)[1], lambda c: c.n),
+        ([[]], lambda log, x: (log[0].append(1), x)[1], lambda log: len(log[0])),
+        ([nn.BatchNorm2d(8).double()], tracked, lambda norms: int(norms[0].num_batches_tracked)),
+    ],
+    ids=["tensor", "object", "nested list", "unregistered module"],
+)
+def test_state_outside_the_buffers_moves_once(held, effect, read):
+    *models, x = lean(Stateful(held, effect))
+    moves = []
+    for model in models:
+        before = read(model[0].held)
+        step(model, x)
+        moves.append(read(model[0].held) - before)
+    assert moves == [4, 4]
+
+
+def test_convert_puts_an_unregistered_tensor_back():
+    assert lean(Stateful(torch.zeros(()), lambda n, x: (n.add_(1), x)[1]))[0][0].held == 0
+
+
+def test_a_block_that_seeds_or_forks_the_generator_leaves_it_as_plain_torch_does():
+    def seeded(_, x):
+        torch.manual_seed(x.shape[1])
+        return torch.dropout(x, 0.2, True)
+
+    def forked(_, x):
+        with torch.random.fork_rng(devices=[]):
+            return torch.dropout(x, 0.2, True)
+
+    for effect in (seeded, forked):
+        (*models, x), results = lean(Stateful(None, effect)), []
+        for model in models:
+            torch.manual_seed(0)
+            for _ in range(2):
+                loss = loss_of(model(x)) + torch.rand(())
+                loss.backward()
+            results.append((state(model), torch.get_rng_state()))
+        same(*results)
+
+
+def test_weights_may_be_thawed_before_backward():
+    block = Stateful(nn.Linear(16, 16), lambda linear, x: linear(x))
+    (*models, x), grads = pair(block, images(size=(2, 8, 16, 16))), []
+    for model in models:
+        loss = loss_of(model.requires_grad_(False)(given := x.clone().requires_grad_()))
+        model.requires_grad_(True)
+        grads.append(torch.autograd.grad(loss, given))
+    same(*grads)
