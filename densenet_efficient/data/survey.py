@@ -171,11 +171,15 @@ def _levels(values: np.ndarray, ends: Sequence[float], reader: ImageReader) -> L
         few = min(len(ordered) // 32, max(8, len(ordered) // 1000))
         return float(ordered[few]), float(ordered[-1 - few])
 
-    if not len(finite := np.sort(values[np.isfinite(values)])):
+    def between(ordered: np.ndarray, low: float, high: float) -> np.ndarray:
+        # With Python's floats, NumPy would first convert the whole image to float64.
+        start = ordered.searchsorted(np.float32(low))
+        return ordered[start : ordered.searchsorted(np.float32(high), "right")]
+
+    largest = float(np.finfo(np.float32).max)
+    if not len(finite := between(np.sort(values, axis=None), -largest, largest)):
         return Levels((0, 0), (0, 0), (0, 0), 0, ends)
-    inside = finite
-    if window := reader.fixed_window:
-        inside = finite[finite.searchsorted(window[0]) : finite.searchsorted(window[1], "right")]
+    inside = between(finite, *reader.fixed_window or (-largest, largest))
     low, high = usual(inside) if len(inside) else (0, 0)
     if low == high and len(inside):  # a small object on a uniform background
         low, high = float(inside[0]), float(inside[-1])

@@ -19,7 +19,15 @@ from ..recompute.snapshot import HOST_GENERATORS, RandomState, Snapshot, torch_g
 from .checkpointed import Lean, can_run_again, run_twice
 from .choose import FORCED, call_block, why_plain_operators
 from .forcing import forced_route, restore_forced_choices
-from .plan import Plan, Routed, choices, fused_plan, recipes_plan, run_plan
+from .plan import (
+    Plan,
+    Routed,
+    choices,
+    fused_plan,
+    recipes_plan,
+    run_plan,
+    warn_of_feature_extraction,
+)
 from .read import Reader
 from .records import Layers
 from .sketch import REENTRANT, sketch
@@ -196,7 +204,8 @@ def _call(block: UnknownBlock, args: tuple[object, ...], kwargs: dict[str, objec
         x = args[0]
         if not isinstance(x, Tensor) or x.is_floating_point():
             return call_block(block, x)  # type: ignore[arg-type]
-    if any(isinstance(value, torch.fx.Proxy) for value in (*args, *kwargs.values())):
+    if proxies := [x for x in (*args, *kwargs.values()) if isinstance(x, torch.fx.Proxy)]:
+        warn_of_feature_extraction(proxies[0], block._dense_label)
         return block._forward_plain(*args, **kwargs)
     with restore_forced_choices(block):
         plain = transformed() or why_plain_operators()

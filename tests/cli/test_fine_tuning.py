@@ -8,8 +8,9 @@ import pytest
 import torch
 import yaml
 from PIL import Image
+from torchvision.models import DenseNet121_Weights
 
-from densenet_efficient import DenseNet
+from densenet_efficient import DenseNet, densenet121
 from densenet_efficient.training import loop
 from densenet_efficient.training.config import Config, overlay
 from densenet_efficient.training.config_file import find_config, read_config
@@ -61,6 +62,16 @@ def test_the_imagenet_stem_brings_imagenets_inputs_and_flags_override_them(cli, 
     assert IMAGENET.items() <= spec("a").items()
     cli(*recipe, "--image_size", 32, "--in_channels", 1, "--save", "b")
     assert (spec("b")["image_size"], spec("b")["mean"]) == (32, [0.449])
+
+
+def test_default_is_torchvisions_densenet_121(cli, images, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(Path.cwd()))
+    monkeypatch.setattr(torch.hub, "download_url_to_file", lambda *_: pytest.fail("it downloads"))
+    cached = Path(torch.hub.get_dir(), "checkpoints", Path(DenseNet121_Weights.DEFAULT.url).name)
+    cached.parent.mkdir(parents=True)
+    torch.save(densenet121().state_dict(), cached)
+    out = cli("train", "--data", images, "--weights", "DEFAULT", "--dry_run").out
+    assert "224x224" in out and "inputs as ImageNet has them" in out
 
 
 def test_a_hub_name_brings_its_config(cli, images, monkeypatch):

@@ -12,8 +12,10 @@ import torch
 import torchvision
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torchvision.models.feature_extraction import create_feature_extractor
 
 from densenet_efficient import MemoryFallbackWarning, convert, explain, use_route
+from tests.interop import networks
 from tests.interop.networks import (
     NETWORKS,
     Conditioned,
@@ -167,3 +169,17 @@ def test_distributed_data_parallel(tmp_path, pytestconfig):
     finally:
         for worker in workers:
             worker.kill()
+
+
+def test_a_feature_extractor_warns_of_a_block_with_several_arguments():
+    class Host(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block = networks.Conditioned(8, 4, 8)
+
+        def forward(self, x):
+            return self.block(x, 2.0)["image"].tanh()
+
+    model = convert(Host(), example_inputs=(torch.randn(2, 8, 16, 16),))
+    with pytest.warns(MemoryFallbackWarning, match="leaf_modules"):
+        create_feature_extractor(model, ["tanh"])
