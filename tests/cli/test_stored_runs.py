@@ -31,6 +31,11 @@ def unpack(name, kind):
                 Path("run", path.name).write_bytes(archive.extractfile(member).read())
 
 
+def point_at_data():
+    config = Path("run/config.yaml")
+    config.write_text(re.sub(r"data: /.*/data", "data: data", config.read_text()))
+
+
 def write_study(kind):
     """Full of what format 3 reads differently: order, spellings, lists, repeats, 8-bit DICOM."""
     Path("study").mkdir()
@@ -84,8 +89,7 @@ def expected(request):
     """Of a run of format 3, in `run`, whose data has since moved to `data`."""
     unpack("runs-of-5ea1a3d.tar.xz", request.param)
     flags = stored_data.KINDS[request.param]().split()
-    config = Path("run/config.yaml")
-    config.write_text(config.read_text().replace(f"/tmp/study/{request.param}/", ""))
+    point_at_data()
     found = json.loads(Path("run/expected.json").read_text())
     return found | {"kind": request.param, "flags": flags}
 
@@ -134,8 +138,7 @@ def test_an_old_run_knows_its_images_once_its_data_is_gone(cli):
 def test_an_old_run_is_not_scored_on_the_patients_that_it_leaked(cli):
     unpack("runs-of-5ea1a3d.tar.xz", "folders")
     stored_data.folders()
-    config = Path("run/config.yaml")
-    config.write_text(config.read_text().replace("/tmp/study/folders/", ""))
+    point_at_data()
     assert "on them (1) or on their patients (7)" in cli("evaluate", "run", status=2).err
 
 
