@@ -192,7 +192,7 @@ _probe("torch", "ops.aten.add.Tensor._schema")
 _probe("torch", "UntypedStorage._cdata")
 _assert_async = _probe("torch", "_assert_async")
 _use_count = _probe("torch._C", "_storage_Use_Count")
-_lazy_clone = _probe("torch", "_lazy_clone")
+lazy_clone = _probe("torch", "_lazy_clone")
 is_sealed = _probe("torch._C", "_is_cow_tensor")
 lerp_all = _probe("torch", "_foreach_lerp_")
 add_to_all = _probe("torch", "_foreach_add_")
@@ -230,7 +230,7 @@ def seal(x: Tensor) -> bool:
     """
     try:
         with without_dispatch_modes():
-            _lazy_clone(x)
+            lazy_clone(x)
     except RuntimeError:
         return False
     return is_sealed(x)
@@ -385,7 +385,6 @@ def copy_module(
 
 will_execute = _probe("torch._C", "_will_engine_execute_node")
 dict_version = _probe("torch._C", "_dynamo.guards.dict_version")
-lazy_clone = _lazy_clone
 _references = _probe("torch", "Tensor._use_count")
 _storage_address = _probe("torch._C", "_data_address")
 

@@ -133,15 +133,15 @@ def _forward(spec: BlockSpec, x: Tensor, tensors: Tensors, save: bool) -> list[T
     """`BlockPass.forward`'s results and, if `save`, the copies of the parameters."""
     if torch.compiler.is_compiling():  # which would optimise away copies made outside the operator
         return _forward_operator(to_text(spec), x, list(tensors), save)
-    return _with_copies(spec, x, tensors, save, lambda block: block.forward(x, save))
+    return _with_copies(spec, x, tensors, save)
 
 
-def _with_copies(
-    spec: BlockSpec, x: Tensor, tensors: Tensors, save: bool, work: Work
-) -> list[Tensor]:
+def _with_copies(spec: BlockSpec, x: Tensor, tensors: Tensors, save: bool) -> list[Tensor]:
     tensors = _in_memory(tensors)
     copies = saving.copies(spec, x.dtype, tensors) if save else {}
-    return [*_run(spec, x.shape, x, saving.replaced(tensors, copies), work), *copies.values()]
+    tensors = saving.replaced(tensors, copies)
+    results = _run(spec, x.shape, x, tensors, lambda block: block.forward(x, save))
+    return [*results, *copies.values()]
 
 
 def _backward(
@@ -191,7 +191,7 @@ def _run(
 
 @torch.library.custom_op("densenet_efficient::block", mutates_args=())
 def _forward_operator(spec: str, x: Tensor, tensors: Tensors, save: bool) -> list[Tensor]:
-    return _with_copies(from_text(spec), x, tensors, save, lambda block: block.forward(x, save))
+    return _with_copies(from_text(spec), x, tensors, save)
 
 
 @_forward_operator.register_fake

@@ -27,11 +27,11 @@ def check_masks(source: Source) -> None:
     files = [os.path.split(path) for path in source.paths()]
     folders = dict.fromkeys(folder for folder, _ in files)
     if suspects := [file for file in files if _MASK_WORD.search(file[1])]:
-        labels = {x: y for own in source.splits.values() for x, y in zip(own.paths, own.labels)}
+        labels = dict(source.labelled_files())
 
         def twins(folder: str, name: str) -> set[object]:
             """Keys that a mask shares with its image: the start of the name, or its numbers."""
-            stem, label = name.rpartition(".")[0], str(labels[os.path.join(folder, name)].tolist())
+            stem, label = name.rpartition(".")[0], str(labels[os.path.join(folder, name)])
             word = _MASK_WORD.search(stem)
             rest = (stem[: word.start()] or stem[word.end() + 1 :]) if word else stem
             return {(folder, label, x) for x in (rest, tuple(re.findall(r"\d+", stem))) if x}
@@ -161,7 +161,8 @@ def leave_out_copies(source: Source) -> None:
         for other in filter(source.splits.__contains__, SPLITS[at + 1 :]):
             if own := source.splits.get(name):
                 copies = torch.isin(own.digests, source.splits[other].digests)
-                if count := source.keep(name, ~copies) if copies.any() else 0:
+                if copies.any():
+                    count = source.keep(name, ~copies)
                     source.notes.append(
                         f"left out {count:,} {_WORDS[name]} images that are identical to "
                         f"{_WORDS[other]} images: {some(own.where(copies).paths)}"

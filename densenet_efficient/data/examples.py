@@ -95,6 +95,14 @@ class Source(Report):
     def paths(self) -> list[str]:
         return [path for split in self.splits.values() for path in split.paths]
 
+    def labelled_files(self) -> list[tuple[str, object]]:
+        return [pair for x in self.splits.values() for pair in zip(x.paths, x.labels.tolist())]
+
+    def digests_by_path(self) -> dict[str, int]:
+        return {
+            path: n for x in self.splits.values() for path, n in zip(x.paths, x.digests.tolist())
+        }
+
     def keep(self, split: str, mask: Tensor | list[bool]) -> int:
         """Drop a split's other images, and return how many they were."""
         before, kept = len(self.splits[split]), self.splits[split].where(mask)
@@ -103,9 +111,10 @@ class Source(Report):
             del self.splits[split]
         return before - len(kept)
 
-    def keep_files(self, keep: Callable[[str], bool]) -> int:
-        files = {name: split.paths for name, split in self.splits.items() if split.paths}
-        return sum(self.keep(name, [*map(keep, paths)]) for name, paths in files.items())
+    def keep_files(self, keep: Callable[[str], bool]) -> None:
+        for name, split in list(self.splits.items()):
+            if split.paths:
+                self.keep(name, [*map(keep, split.paths)])
 
     def held_out(self) -> tuple[str, Examples]:
         """What to score a model on, and its name."""

@@ -107,13 +107,9 @@ def read_unchanged(
     source: Source, reader: ImageReader, keep: bool, may_skip: bool = False
 ) -> dict[str, survey.Facts]:
     """`audit.read_images`, where a file must still have the digest that is on record."""
-    before = {
-        x: n for own in source.splits.values() for x, n in zip(own.paths, own.digests.tolist())
-    }
+    before = source.digests_by_path()
     facts = audit.read_images(source, reader, keep, may_skip)
-    now = (
-        (x, n) for own in source.splits.values() for x, n in zip(own.paths, own.digests.tolist())
-    )
+    now = source.digests_by_path().items()
     if changed := [path for path, digest in now if before.get(path, digest) != digest]:
         source.problems.append(f"these images have changed since the run began: {some(changed)}")
     return facts

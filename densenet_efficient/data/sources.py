@@ -244,8 +244,7 @@ def _add_split(source: Source, split: str, path: str, config: DataConfig) -> Non
     if not examples:
         return
     labels = dict(zip(examples.paths, examples.labels.tolist()))
-    pairs = (pair for x in source.splits.values() for pair in zip(x.paths, x.labels.tolist()))
-    clashes = [file for file, label in pairs if labels.get(file, label) != label]
+    clashes = [file for file, label in source.labelled_files() if labels.get(file, label) != label]
     if clashes and not (source.multi_label or source.problems):
         source.problems.append(
             f"--data and {flag} give different classes to {some(clashes)}. Correct that, or if "

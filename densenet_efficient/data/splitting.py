@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from .config import DataConfig
-from .examples import Source, join
+from .examples import Examples, Source, join
 from .seeds import generator
 from .seen import Seen
 
@@ -19,11 +19,9 @@ def hold_out(source: Source, config: DataConfig, seen: Seen) -> int | None:
     train, wanted = source.train, config.valid_size
     if config.folds and config.fold is not None:
         source.notes.append(f"validating on fold {config.fold} of 0 to {config.folds - 1}")
+        train = pool_for_folds(source)
         if source.valid:
-            train = join([train, source.valid])
             source.notes.append("the folds are cut from the training and the validation split")
-        if train.paths:  # by path, so that runs with other image sizes get the same folds
-            train = train.take(torch.from_numpy(np.argsort(train.paths, kind="stable")))
     elif wanted is None:
         wanted = 0 if source.valid else min(5000, len(train) // 10)
     if not (wanted or config.folds):
@@ -52,6 +50,14 @@ def hold_out(source: Source, config: DataConfig, seen: Seen) -> int | None:
     source.splits["train"] = train.take(torch.cat([rest, valid[moved]]))
     source.splits["valid"] = train.take(valid[~moved])
     return wanted
+
+
+def pool_for_folds(source: Source) -> Examples:
+    """Training and validation, by path, so that runs with other image sizes get the same folds."""
+    pool = join([source.train, source.valid]) if source.valid else source.train
+    return (
+        pool.take(torch.from_numpy(np.argsort(pool.paths, kind="stable"))) if pool.paths else pool
+    )
 
 
 def _components(groups: Sequence[str], digests: np.ndarray) -> np.ndarray:

@@ -119,8 +119,7 @@ def _check_table(source: Source, config: Config) -> None:
     for own in listed.splits.values():
         own = relabel(own, listed, source.classes, source.multi_label)
         labels |= dict(zip(own.paths, own.labels.tolist()))
-    pairs = (pair for x in source.splits.values() for pair in zip(x.paths, x.labels.tolist()))
-    if others := [path for path, label in pairs if labels.get(path) != label]:
+    if others := [path for path, label in source.labelled_files() if labels.get(path) != label]:
         raise InputError(f"It lacks, or has other labels for, {some(others)}")
 
 

@@ -49,7 +49,7 @@ def origin_of(config: Mapping[str, Any]) -> Origin | None:
 
 
 def config_of_run(config: Keys) -> Keys:
-    kept = {key: value for key, value in config.items() if key not in RETIRED_KEYS}
+    kept = _without_retired(config)
     return {"fit": "crop", "augmentation": "standard", **kept} if origin_of(config) else kept
 
 
@@ -59,6 +59,10 @@ def config_for_new_run(config: Keys, path: Path) -> Keys:
             f"{path} asks for the reading of an earlier release, which a new run does not get. For "
             "the old run's images and splits, evaluate it, and pass its manifest.csv to --data"
         )
+    return _without_retired(config)
+
+
+def _without_retired(config: Keys) -> Keys:
     return {key: value for key, value in config.items() if key not in RETIRED_KEYS}
 
 
@@ -107,7 +111,7 @@ class SeenAtScale(Seen):
 
     def resolved(self, source: Source) -> Seen:
         assert self.reader
-        own = {x: n for xs in source.splits.values() for x, n in zip(xs.paths, xs.digests.tolist())}
+        own = source.digests_by_path()
         facts = survey.survey(list(own), self.reader, keep=False, side=None)[0]
         known = torch.isin(survey.as_numbers(x.digest for x in facts.values()), self.digests)
         return self | Seen(torch.tensor([own[path] for path in facts]).long()[known])
@@ -170,13 +174,9 @@ def _in_order(values: Tensor, order: list[int]) -> Tensor:
 
 
 def _hold_out(source: Source, named: dict[str, str], config: DataConfig) -> None:
-    train = source.train
-    if config.folds:
-        train = join([train, source.valid]) if source.valid else train
-        if train.paths:
-            train = train.take(torch.from_numpy(np.argsort(train.paths, kind="stable")))
-    elif not config.valid_size:
+    if not (config.folds or config.valid_size):
         return
+    train = splitting.pool_for_folds(source) if config.folds else source.train
     names = [named[path] for path in train.paths] if named else range(len(train))
     members = np.unique(names, return_inverse=True)[1]
     if config.folds:
