@@ -62,11 +62,11 @@ class AcceleratorPass(BlockPass):
         features = self.maps.matrix(buffer)
         self._append_input(in_memory(x), buffer)
         saved, added = [buffer], []
-        for first, last in self.layers:
+        for index, (first, last) in enumerate(self.layers):
             start, stop = last.writes
             new = self._read(first, features[:, :start])
             if spec.bottleneck:
-                if save and not spec.recompute_bottleneck:
+                if save and index >= spec.recomputed:
                     saved.append(self.maps.view(new))
                 new = self._normalise(new, self._norm(last))
                 new = self._convolve(last, last.spec.activation.apply_(new))
@@ -115,7 +115,7 @@ class AcceleratorPass(BlockPass):
         if self.folded:
             table = self._checked(saved[-2], (3, sum(self.folded.values())), self.dtype)
             self.bounds = self._by_step(table)
-            if spec.recompute_bottleneck:
+            if spec.recomputed:
                 self._fold_filters()
         self.features = self.maps.matrix(buffer)
         # The output's own gradient: no norm has read those values.
@@ -130,10 +130,10 @@ class AcceleratorPass(BlockPass):
         for first, last in reversed(self.layers):
             outgoing = self._finished(*last.writes, direct)
             if spec.bottleneck:
-                if spec.recompute_bottleneck:
-                    values = self._read(first, self.features[:, : first.reads[1]])
-                else:
+                if bottlenecks:
                     values = self.maps.matrix(bottlenecks.pop())
+                else:
+                    values = self._read(first, self.features[:, : first.reads[1]])
                 outgoing = self._bottleneck_backward(last, outgoing, values)
                 del values
             self._read_backward(first, outgoing)

@@ -71,12 +71,12 @@ class BlockPass:
         if self.measures:
             self._measure(features[:, : self.inputs], self.statistics.channels(0, self.inputs))
         saved = [features]
-        keep = save and not spec.recompute_bottleneck
         with self._deferring():
-            for first, last in self.layers:
+            for index, (first, last) in enumerate(self.layers):
                 start, stop = last.writes
                 source = features[:, :start]
                 if spec.bottleneck:
+                    keep = save and index >= spec.recomputed
                     source = self._bottleneck(first, source, last.spec.batch, keep)
                     if keep:
                         saved.append(source)
@@ -101,10 +101,10 @@ class BlockPass:
         def layer_backward(first: BoundStep, last: BoundStep) -> None:
             outgoing, earlier = total.channels(*last.writes), total.channels(*first.reads)
             if spec.bottleneck:
-                if spec.recompute_bottleneck:
-                    values = self._bottleneck(first, earlier.values, measure=False, keep=False)
-                else:
+                if bottlenecks:
                     values = bottlenecks.pop()
+                else:
+                    values = self._bottleneck(first, earlier.values, measure=False, keep=False)
                 dtype = backend.sole_reader_type(last.conv().weight)
                 dtype = self.sum_dtype if first.has_epilogue else dtype
                 inner = pending(self._spare("sums", values.shape[1], dtype), values, *first.writes)
@@ -232,7 +232,7 @@ class BlockPass:
         return self._export(self.backend, self._as_saved(saved)[1][:, : self.inputs])
 
     def _saved_widths(self) -> list[int]:
-        kept = self.layers if self.spec.bottleneck and not self.spec.recompute_bottleneck else []
+        kept = self.layers[self.spec.recomputed :] if self.spec.bottleneck else []
         return [self.channels, *(first.spec.weight_size[0] for first, _ in kept)]
 
     def _as_saved(self, saved: Sequence[Tensor]) -> list[Tensor]:

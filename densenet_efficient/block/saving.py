@@ -24,8 +24,7 @@ def recomputing(spec: BlockSpec) -> range:
     """The places, among the tensors, of the weights with which backward convolves again."""
     if spec.stem is not None:
         return range(_WEIGHT, _FIELDS, _FIELDS)
-    lean = spec.bottleneck and spec.recompute_bottleneck
-    return range(_WEIGHT, len(spec.steps) // 2 * 2 * _FIELDS if lean else 0, 2 * _FIELDS)
+    return range(_WEIGHT, spec.recomputed * 2 * _FIELDS, 2 * _FIELDS)
 
 
 def to_copy(spec: BlockSpec, dtype: torch.dtype, tensors: Tensors) -> tuple[list[int], list[int]]:

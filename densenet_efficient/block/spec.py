@@ -57,6 +57,13 @@ class BlockSpec(NamedTuple):
     peers: Peers | None = None  # the processes that share every norm's statistics
     stem: Stem | None = None  # comes before a step that pools, and has that step's `conv_weight`
     copies_weights: bool = False  # those with which backward convolves again; see `saving.py`
+    kept: int = 0  # the last layers that keep their bottleneck despite `recompute_bottleneck`
+
+    @property
+    def recomputed(self) -> int:
+        """The number of layers, from the first, whose bottleneck backward computes again."""
+        lean = self.bottleneck and self.recompute_bottleneck
+        return len(self.steps) // 2 - self.kept if lean else 0
 
 
 class Place(NamedTuple):

@@ -123,6 +123,7 @@ def _known_block(module: nn.Module) -> Block:
 
 
 def _apply(model: nn.Module, blocks: Blocks, recompute: bool | None) -> None:
+    classifier = _is_classifier(model)
     for block, unfusable, span, lean, _ in blocks:
         if recompute is not None:
             for module in block.modules():
@@ -142,9 +143,8 @@ def _apply(model: nn.Module, blocks: Blocks, recompute: bool | None) -> None:
             block._dense_options = Options(block._dense_options.unfusable, recompute, lean)
         if isinstance(block, RoutedBlock):
             block.efficient = True
-            block.recompute_bottleneck = (
-                block.recompute_bottleneck if recompute is None else recompute
-            )
+            if recompute is not None:
+                block.recompute_bottleneck = "auto" if recompute and classifier else recompute
             for layer in block.children():
                 # The library's own checkpointing would fire hooks and move statistics twice.
                 for switch in {"memory_efficient", "grad_checkpointing"} & vars(layer).keys():
@@ -153,6 +153,16 @@ def _apply(model: nn.Module, blocks: Blocks, recompute: bool | None) -> None:
         if type(module) is nn.Sequential and any(map(_may_fuse, module)):
             module.__class__ = Features
     label_blocks(model)
+
+
+def _is_classifier(model: nn.Module) -> bool:
+    """Whether one Sequential has all its convolutions. A decoder could move the peak of memory."""
+
+    def filters(module: nn.Module) -> int:
+        return sum(x.dim() > 2 for x in module.parameters() if not nn.parameter.is_lazy(x))
+
+    chains = (m for m in model.modules() if isinstance(m, nn.Sequential) and any(map(is_known, m)))
+    return filters(next(chains, nn.Sequential())) == filters(model)
 
 
 def _may_fuse(module: nn.Module) -> bool:

@@ -29,7 +29,9 @@ class DenseNet(nn.Module):
             input four times.
         efficient: False runs ordinary modules and `torch.cat`. The numbers are the same.
         bottleneck: False makes each layer a single 3x3 convolution.
-        recompute_bottleneck: keep no bottleneck for backward, trading time for memory.
+        recompute_bottleneck: compute bottlenecks again in backward wherever that lowers the peak
+            of memory. It sets each block's attribute of this name to "auto"; set that to True or
+            False to decide for one block.
         drop_after: "layer" for dropout after each dense layer, or "conv" for the paper's, after
             every convolution but the stem's.
         spatial_dims: 1 for signals, 2 for images, 3 for volumes.
@@ -87,7 +89,7 @@ class DenseNet(nn.Module):
             children["relu0"] = make_act(act_layer)
             children["pool0"] = of_rank("MaxPool", spatial_dims)(3, next(pools), padding=1)
         for number, depth in enumerate(depths, 1):
-            children[f"denseblock{number}"] = DenseBlock(
+            children[f"denseblock{number}"] = block = DenseBlock(
                 depth,
                 channels,
                 bn_size,
@@ -102,6 +104,8 @@ class DenseNet(nn.Module):
                 act_layer=act_layer,
                 dilation=dilation,
             )
+            if block.recompute_bottleneck:
+                block.recompute_bottleneck = "auto"
             channels += depth * int(growth_rate)
             if number < len(depths):
                 kept = int(channels * compression)

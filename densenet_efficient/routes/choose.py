@@ -10,6 +10,7 @@ A frozen block first tries its packed weights. With SyncBatchNorm, all processes
 """
 
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -50,7 +51,8 @@ class RoutedBlock(Routed):
     """A block whose children are dense layers, run on the best route that is exact for them."""
 
     efficient = True
-    recompute_bottleneck = False
+    # "auto" is True, except that `headroom.py` may find room to keep some bottlenecks.
+    recompute_bottleneck: bool | Literal["auto"] = False
 
     def forward(self, init_features: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
@@ -78,13 +80,14 @@ class RoutedBlock(Routed):
             plan = for_subclass(self._plan(values, following, group), self, following, x)
             return plan or Plan.plain(self._forward_plain, _SUBCLASS)
         reader, forced = Reader(x, group), forced_route.value
+        recompute = bool(self.recompute_bottleneck)
         layers = FORCED if forced in ("layerwise", "recipes") else reader.layers(self)
         if not isinstance(layers, str):
             pooling = reader.pooling(following, layers.channels)
             if group is not None and pooling and pooling.step.norm.eps != layers.steps[0].norm.eps:
                 pooling = None
-            return fused_plan(x, layers, pooling, self.recompute_bottleneck, reader)
-        recompute, lost = self.recompute_bottleneck, layers_that_run_plain(self)
+            return fused_plan(x, layers, pooling, recompute, reader)
+        lost = layers_that_run_plain(self)
         may_watch = lost is not None and forced is None and not recompute
         if may_watch and (watched := watched_plan(self, x, layers)):
             return watched
@@ -127,16 +130,20 @@ def why_plain_operators() -> Fallback | None:
 
 
 def run_block(
-    block: Routed, x: Tensor, following: Sequence[nn.Module], plain: Fallback | None
+    block: Routed, x: Tensor, following: Sequence[nn.Module], plain: Fallback | None, kept: int = 0
 ) -> tuple[Tensor, int]:
-    """The output, and how many of the `following` modules have run as one with the block."""
+    """The output, and how many of the `following` modules have run as one with the block.
+
+    If it is fused, its last `kept` layers keep their bottleneck in any case.
+    """
     run = block._dense_packed  # a shallow copy of a frozen block has the original's
     if run is not None and run.modules[0] is block and (out := run(x)) is not None:
         return out, 0
     if isinstance(block, RoutedBlock) and (groups := sync_norm.groups_in(block, x)):
         return _run_synchronised(block, x, following, plain, groups)
     plan = block._plain_plan(plain) or block._plan(x, following)
-    return run_plan(plan, block, (x,), {}), plan.neighbours
+    options: dict[str, object] = {"kept": kept} if kept and plan.route == "fused" else {}
+    return run_plan(plan, block, (x,), options), plan.neighbours
 
 
 @_torch.never_compiled  # the compiler cannot wait for a vote
@@ -160,7 +167,7 @@ def _run_synchronised(
     fuses = plan.route == "fused"
     # The layer-wise route runs norms again in backward. Recipes exchange what plain modules do.
     layerwise = given is x and plan.route in ("fused", "layerwise")
-    replays = layerwise and what_runs_again(block, block.recompute_bottleneck)
+    replays = layerwise and what_runs_again(block, bool(block.recompute_bottleneck))
     otherwise = replays, forced_route.value == "fused"
     peers, paired, alike = sync_norm.vote(group, x, fuses, plan.neighbours, otherwise)
     if peers is not None:

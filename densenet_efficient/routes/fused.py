@@ -27,6 +27,7 @@ def run_fused(
     recompute: bool = False,
     stem: tuple[Stem, Conv] | None = None,
     peers: Peers | None = None,
+    kept: int = 0,
 ) -> Tensor:
     steps = (
         layers.steps
@@ -58,7 +59,7 @@ def run_fused(
 
     window = None if pooling is None else pooling.window
     spec = BlockSpec(tuple(specs), layers.bottleneck, window, recompute, backend, channels_last)
-    spec, size = spec._replace(peers=peers), list(x.shape)
+    spec, size = spec._replace(peers=peers, kept=kept), list(x.shape)
     if stem is not None:
         channels_last = _answers_channels_last(x, stem[1].weight)
         spec, size = spec._replace(stem=stem[0], channels_last=channels_last), stem[0].output(size)

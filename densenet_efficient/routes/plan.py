@@ -137,9 +137,9 @@ def fused_plan(
     backend, why = choose_backend(x.device, x.dtype, {step.activation.kind for step in steps})
     paired = "" if pooling is None else ", run as one with its transition"
 
-    def run(x: Tensor, peers: Peers | None = None) -> Tensor:
+    def run(x: Tensor, peers: Peers | None = None, kept: int = 0) -> Tensor:
         ready = layers if reader is None else reader.with_computed_weights(layers)
-        return run_fused(x, ready, pooling, backend, recompute, peers=peers)
+        return run_fused(x, ready, pooling, backend, recompute, peers=peers, kept=kept)
 
     neighbours = 0 if pooling is None else pooling.modules
     return Plan("fused", backend, f"stock layers{paired}; {why}", run, neighbours)

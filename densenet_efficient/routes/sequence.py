@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 from .. import _torch
 from ..exact.modules import is_patched
 from .choose import run_block, why_plain
 from .forcing import forced_route, restore_forced_choices
+from .headroom import kept_bottlenecks
 from .plan import Plan, Routed, fused_plan, warn_of_feature_extraction
 from .read import Reader
 from .records import Layers
@@ -24,12 +26,15 @@ def run_sequence(sequence: nn.Sequential, x: Tensor) -> Tensor:
         return nn.Sequential.forward(sequence, x)
     with restore_forced_choices(sequence):
         rest = list(sequence) if runs is None else runs.grouped(sequence, x)
+        kept: list[int] = []  # for each of the blocks to come
         while rest:
             child, used = rest[0], 1
             if not _may_skip_calls(x, rest[:5]):
                 x = child(x)
             elif isinstance(child, Routed) and child._only_routes():
-                x, neighbours = run_block(child, x, rest[1:5], None)
+                if not kept and _may_keep_some(rest, x):
+                    kept = kept_bottlenecks(rest, x)
+                x, neighbours = run_block(child, x, rest[1:5], None, kept.pop(0) if kept else 0)
                 used += neighbours
             elif (plan := _pooling_plan(rest[:5], x)) is not None:
                 x, used = plan.run(x), plan.neighbours
@@ -37,6 +42,12 @@ def run_sequence(sequence: nn.Sequential, x: Tensor) -> Tensor:
                 x = child(x)
             rest = rest[used:]
     return x
+
+
+def _may_keep_some(modules: Sequence[nn.Module], x: Tensor) -> bool:
+    """The peak can only be in a block that backward reaches."""
+    automatic = any(vars(module).get("recompute_bottleneck") == "auto" for module in modules)
+    return automatic and torch.is_grad_enabled() and x.requires_grad and bare(x) is x
 
 
 def _pooling_plan(modules: Sequence[nn.Module], x: Tensor) -> Plan | None:

@@ -6,7 +6,7 @@ import gc
 import pytest
 import torch
 
-from densenet_efficient import DenseBlock, DenseNet, measure_memory, use_backend, use_route
+from densenet_efficient import DenseBlock, DenseNet, convert, measure_memory, use_backend, use_route
 from densenet_efficient.benchmark.contenders import Contender
 from densenet_efficient.benchmark.workload import Workload
 from densenet_efficient.kernels.accelerator import as_on_accelerator
@@ -107,3 +107,63 @@ def test_the_layerwise_routes_graph_is_linear_in_depth():
         return sum(len(node.next_functions) for node in seen)
 
     assert edges(80) <= 2.05 * edges(40)
+
+
+def blocks_of(model):
+    return [m for m in model.modules() if hasattr(m, "recompute_bottleneck")]
+
+
+def saved_bytes(model, x):
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes), lambda _: 0):
+        model(x)
+    return sum(sizes)
+
+
+@pytest.mark.parametrize("backend", [pytest.param("native", marks=needs_native), "accelerator"])
+@pytest.mark.parametrize(
+    ("blocks", "side", "dtype", "keeps"),
+    [
+        ((3, 6, 12, 8), 32, torch.float32, True),
+        ((6, 6, 6), 19, torch.bfloat16, True),
+        ((1, 2, 40), 12, torch.float32, False),  # the peak is in the last block
+    ],
+)
+def test_bottlenecks_are_kept_only_under_the_peak(backend, blocks, side, dtype, keeps):
+    model = DenseNet(8, blocks, num_init_features=16, recompute_bottleneck=True).to(dtype)
+    x = torch.randn(16, 3, side, side, dtype=dtype)
+
+    def step():
+        model.zero_grad(set_to_none=False)  # new gradients would hide a rise
+        return measure_memory(lambda: model(x).sum().backward()), saved_bytes(model, x)
+
+    on_accelerator = backend == "accelerator"
+    with use_backend("torch" if on_accelerator else backend), as_on_accelerator.set(on_accelerator):
+        model(x).sum().backward()
+        peak, saved = step()
+        grads = [p.grad.clone() for p in model.parameters()]
+        for block in blocks_of(model):
+            block.recompute_bottleneck = True
+        least_peak, least_saved = step()
+    assert peak <= least_peak and (saved > least_saved) == keeps
+    torch.testing.assert_close(grads, [p.grad for p in model.parameters()], rtol=0, atol=0)
+
+
+def test_one_blocks_setting_is_obeyed():
+    model, x = DenseNet(4, (4, 2, 2), recompute_bottleneck=True), torch.randn(4, 3, 16, 16)
+    first, _, last = blocks_of(model)
+    with use_backend("torch"):
+        automatic = saved_bytes(model, x)
+        last.recompute_bottleneck = True
+        lean = saved_bytes(model, x)
+        last.recompute_bottleneck, first.recompute_bottleneck = True, False
+        assert lean < automatic < saved_bytes(model, x) - 3 * 4 * 16 * 16 * 16 * 4
+
+
+def test_a_network_with_a_decoder_recomputes_everywhere():
+    torchvision = pytest.importorskip("torchvision")
+    encoder = torchvision.models.DenseNet(4, (2, 2), 8)
+    decoded = torch.nn.Sequential(encoder.features, torch.nn.Conv2d(16, 2, 1))
+    for model, setting in ((encoder, "auto"), (decoded, True)):
+        convert(model, recompute_bottleneck=True)
+        assert [block.recompute_bottleneck for block in blocks_of(model)] == [setting] * 2

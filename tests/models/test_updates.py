@@ -95,7 +95,9 @@ def test_the_scales_of_norms(fused, update):
 @pytest.mark.parametrize("update", [through_data, fused_adam])
 @pytest.mark.parametrize("hooks", [False, True])
 def test_weights_that_recompute_a_bottleneck_are_checked_or_copied(fused, update, hooks):
-    model, x = small(fused.device, recompute_bottleneck=True), images(fused.device)
+    model, x = small(fused.device), images(fused.device)
+    for block in model.features:
+        block.recompute_bottleneck = True
     with fused():
         if hooks:
             with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):

@@ -1,0 +1,78 @@
+"""Which bottlenecks `recompute_bottleneck="auto"` keeps, because the peak of memory is elsewhere.
+
+Backward frees the last block first, so the peak usually comes in the first block, whose maps are
+the largest. Until then there is room for later blocks' bottlenecks. The room is a lower bound of
+the peak minus an upper bound of what the later blocks need, so using it does not raise the peak.
+"""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from ..kernels import accelerator
+from ..kernels.interface import sum_dtype
+from ..kernels.native.abi import TILE
+from .choose import RoutedBlock
+from .computed import read_conv
+from .read import CONVS, Reader
+
+
+def kept_bottlenecks(modules: Sequence[nn.Module], x: Tensor) -> list[int]:
+    """For each block, the number of its last layers that may keep their bottleneck.
+
+    `modules` must be fusable blocks with a transition between them and one last module, the norm
+    of a classifier. Nothing is known about the memory of anything else, so the list is then empty.
+    """
+    size, on_accelerator = list(x.shape), accelerator.runs_on(x)
+    wide = 1 if on_accelerator else sum_dtype(x.dtype).itemsize // x.dtype.itemsize
+    held = peak = 0  # in elements of x's dtype, as are the rest
+    needs, costs = [], []
+    for index in range(0, len(modules), 2):
+        block, is_last = modules[index], index + 2 >= len(modules)
+        if not (isinstance(block, RoutedBlock) and block.efficient and block._only_routes()):
+            return []
+        reader = Reader(x.new_empty(()).expand(size))
+        layers = reader.layers(block)
+        if isinstance(layers, str) or not layers.bottleneck or index + 1 == len(modules):
+            return []
+        pooling = reader.pooling(modules[index + 1 : index + 2], layers.channels)
+        if pooling is None and not (is_last and len(list(modules[-1].parameters())) <= 2):
+            return []
+        filters = [step.conv.weight for step in layers.steps if step.conv is not None]
+        widths, weights = [w.shape[0] for w in filters], sum(w.numel() for w in filters)
+        masks = sum(width for width, step in zip(widths, layers.steps) if step.dropout is not None)
+        channels, positions = layers.channels, size[0] * math.prod(size[2:])
+        padded = (positions + TILE - 1) // TILE * TILE
+        if pooling is not None and not is_last and pooling.conv is not None:
+            conv = read_conv(pooling.conv, CONVS[x.dim()])
+            assert not isinstance(conv, str)
+            size = [size[0], conv.weight.shape[0], *pooling.window.pooled(size[2:])]
+        output = channels * size[0] * math.prod(size[2:])
+
+        held += padded * channels + positions * masks // x.dtype.itemsize
+        narrowest, widest = min(widths[::2]), max(widths[::2])
+        if not block.recompute_bottleneck:
+            held += padded * sum(widths[::2])
+            narrowest //= 2
+        # Backward adds a bottleneck, and the gradients of that, the features and the output.
+        peak = max(peak, held + output + positions * (wide * channels + 2 * narrowest))
+        held += weights * (on_accelerator or filters[0].dtype != x.dtype)  # copies for backward
+        in_layers = padded * (1 + wide) * widest + weights * 4 // x.dtype.itemsize
+        if on_accelerator:
+            in_layers += padded * (channels * 3 // 2 + 2 * widest) + 2 * weights
+        before_layers = output * (2 if is_last else 1)
+        needs.append(held + output + padded * wide * channels + max(in_layers, before_layers))
+        keepable = widths[::2] if block.recompute_bottleneck == "auto" else []
+        costs.append([padded * width for width in keepable])
+        held += output
+
+    # The last layers read the most channels, so they are the slowest to recompute.
+    kept: list[int] = []
+    room = peak
+    for need, own in zip(reversed(needs), reversed(costs)):
+        room, count = min(room, peak - need), 0
+        while count < len(own) and own[-1 - count] <= room:
+            room, count = room - own[-1 - count], count + 1
+        kept.insert(0, count)
+    return kept
