@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from .._device import can_measure
+from .._device import can_measure, memory_of
 from ..errors import RunError
 from ..kernels.selection import BACKENDS
 from ..kernels.triton.launch import LaunchError
@@ -18,6 +18,8 @@ from .workload import WORKLOADS, Json, Workload
 
 PEERS = ("torchvision", "torchvision-checkpoint")
 ROUNDS = {"accelerator": 15, "cpu": 3, "interpreter": 1}
+# The host bounds a step at the usual batch sizes. Triton is judged at up to this many times those.
+LARGER = 16
 
 
 def unavailable(backend: str, device: torch.device) -> str | None:
@@ -97,23 +99,34 @@ def _costs(backend: str, device: torch.device, scale: str) -> Iterator[Json]:
     for title, workload in _workloads(scale).items():
         for precision in _timed_types(device, scale):
             workload = workload._replace(precision=precision, device=str(device))
-            steps = {row: Contender(f"efficient-{row}", workload) for row in backends}
-            steps |= {row: Contender(row, workload) for row in PEERS}
-            yield {
-                "workload": f"{title}, {'x'.join(map(str, workload.input_size))}",
-                "precision": precision,
-                "seconds": median_seconds(steps, device, ROUNDS[scale]),
-                "tensor_bytes": {
-                    row: measure_memory(step, device) if can_measure(device) else None
-                    for row, step in steps.items()
-                },
-            }
+            usual = _cost(title, workload, [*backends, *PEERS], ROUNDS[scale])
+            yield usual | {"decides": False}
+            if backend == "triton":  # without the peers, which would not fit
+                peak = max(usual["tensor_bytes"][row] for row in backends)
+                times = max(1, min(LARGER, memory_of(device)[0] // (3 * peak)))
+                large = workload._replace(batch_size=times * workload.batch_size)
+                yield _cost(title, large, backends, max(1, ROUNDS[scale] // 3)) | {"decides": True}
+
+
+def _cost(title: str, workload: Workload, rows: list[str], rounds: int) -> Json:
+    device = torch.device(workload.device)
+    steps = {row: Contender(row if row in PEERS else f"efficient-{row}", workload) for row in rows}
+    return {
+        "workload": f"{title}, {'x'.join(map(str, workload.input_size))}",
+        "precision": workload.precision,
+        "seconds": median_seconds(steps, device, rounds),
+        "tensor_bytes": {
+            row: measure_memory(step, device) if can_measure(device) else None
+            for row, step in steps.items()
+        },
+    }
 
 
 def faster_types(triton: Json) -> list[str]:
-    """The precisions in which Triton was exact and beat the torch backend on every workload."""
+    """The precisions in which Triton was exact and beat the torch backend at each large batch."""
     verdicts: dict[str, bool] = {}
     for cost in triton["costs"] if triton["status"] == "agrees" else []:
-        faster = cost["seconds"]["triton"] < cost["seconds"]["torch"]
-        verdicts[cost["precision"]] = verdicts.get(cost["precision"], True) and faster
+        if cost["decides"]:
+            faster = cost["seconds"]["triton"] < cost["seconds"]["torch"]
+            verdicts[cost["precision"]] = verdicts.get(cost["precision"], True) and faster
     return [precision for precision, faster in verdicts.items() if faster]

@@ -79,7 +79,7 @@ def _backend(name: str, result: Json) -> str:
     rows = [
         [
             *(cost["workload"], cost["precision"], row, f"{seconds * 1000:,.1f}"),
-            f"{cost['seconds']['torchvision'] / seconds:.2f}",
+            "-" if cost["decides"] else f"{cost['seconds']['torchvision'] / seconds:.2f}",
             "-" if (peak := cost["tensor_bytes"][row]) is None else f"{peak / MIB:,.0f}",
         ]
         for cost in result["costs"]

@@ -62,6 +62,24 @@ def test_bfloat16_is_timed_on_a_cpu_that_has_it(monkeypatch, amx):
     assert timed == ["float32", "bfloat16"][: 1 + amx]
 
 
+@pytest.mark.parametrize(("free", "batch"), [(2**40, 32), (1500, 10), (1, 2)])
+def test_triton_is_judged_at_a_large_batch_that_fits(monkeypatch, free, batch):
+    def median_seconds(steps, *_):
+        """Triton's launches cost the host more, and its kernels cost the GPU less."""
+        (size,) = {len(step.images) for step in steps.values()}
+        return {row: max(3, size / 2) if row == "triton" else size for row in steps}
+
+    monkeypatch.setattr(check, "median_seconds", median_seconds)
+    monkeypatch.setattr(check, "measure_memory", lambda *_: 100)
+    monkeypatch.setattr(check, "memory_of", lambda _: (free, 2**40))
+    usual, large = check._costs("triton", CPU, "interpreter")
+    assert usual["seconds"]["triton"] > usual["seconds"]["torch"]
+    assert large["workload"].endswith(f", {batch}x3x3x3")
+    assert large["seconds"].keys() == {"triton", "torch"}
+    faster = check.faster_types({"status": "agrees", "costs": [usual, large]})
+    assert faster == ["float32"] * (batch > 2)
+
+
 def test_each_backend_has_a_process_of_its_own(monkeypatch, tmp_path, capsys):
     """The first one dies, as after an illegal access, and the next is still examined."""
     (tmp_path / "sitecustomize.py").write_text(
@@ -94,7 +112,7 @@ def gpu(monkeypatch, cache):
         outcome = agreement.Outcome("ragged", "float32", "output", error, 1e-5)
         costs = [
             {
-                **{"workload": str(number), "precision": precision},
+                **{"workload": str(number), "precision": precision, "decides": number > 0},
                 "seconds": {"triton": seconds, "torch": 1, "torchvision": 1},
                 "tensor_bytes": {"triton": 1, "torch": 1, "torchvision": None},
             }
@@ -112,7 +130,7 @@ def gpu(monkeypatch, cache):
 
 @needs_triton
 def test_triton_becomes_the_default_and_stops_being_it(gpu, capsys):
-    times = {"float32": [0.5, 1.1], "bfloat16": [0.5, 0.9]}
+    times = {"float32": [0.5, 0.5, 1.1], "bfloat16": [1.5, 0.5, 0.9]}  # the first is host-bound
     assert gpu(**times) == 0 and "faster in bfloat16. Add --save" in capsys.readouterr().out
     backend, why = choose_backend(GPU, torch.bfloat16)
     assert backend == "torch" and "unproven" in why and "densenet-efficient check --save" in why
