@@ -12,6 +12,7 @@ from densenet_efficient.kernels.accelerator import as_on_accelerator
 from densenet_efficient.kernels.selection import BACKENDS
 from densenet_efficient.kernels.triton import default as triton_default
 from tests.simulated import device as simulated
+from tests.simulated import graphs
 
 settings.register_profile(
     "seeded",
@@ -112,6 +113,14 @@ def narrow_engine(request):
 @pytest.fixture(params=["cpu", pytest.param(GPU, marks=MARKS[GPU])])
 def device(request):
     return request.param
+
+
+@pytest.fixture(params=[pytest.param(GPU, marks=MARKS[GPU])])
+def gpu(request, monkeypatch):
+    """A real GPU, or the simulated one with graphs of its own."""
+    if request.param == "sim":
+        graphs.install(monkeypatch)
+    return torch.device(request.param)
 
 
 @pytest.fixture

@@ -91,7 +91,7 @@ class Config(DataConfig):
         "float32, or autocast to bfloat16 or float16",
     )
     deterministic: bool = key(False, v.boolean, "have cuDNN repeat exactly, rather than autotune")
-    compile: bool = key(False, v.boolean, "train through torch.compile")
+    compile: bool = key(False, v.boolean, "use torch.compile, or on CUDA replay a CUDA graph")
     tensorboard: bool = key(False, v.boolean, "also write TensorBoard events")
     save: str | None = key(None, v.path, "the run's folder; auto is a new one under ./runs")
 

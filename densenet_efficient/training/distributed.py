@@ -2,7 +2,7 @@
 
 import atexit
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._keys import integer_variable
+from .._torch import copy_all
 from ..errors import InputError, RunError
 
 T = TypeVar("T")
@@ -73,11 +74,20 @@ class Group:
             wrapped.register_comm_hook(self, _average_in_order)
         return wrapped
 
-    def copy_buffers_from_main(self, model: nn.Module) -> None:
-        """Make every process evaluate the running statistics that get saved."""
+    def copy_from_main(self, tensors: Iterable[Tensor]) -> None:
         if self.size > 1:
-            for buffer in model.buffers():
-                dist.broadcast(buffer, src=0)
+            for tensor in tensors:
+                dist.broadcast(tensor, src=0)
+
+    def average_gradients(self, model: nn.Module) -> None:
+        """In one all-reduce, for a model that `wrap` was not given."""
+        if self.size > 1:
+            # Autograd lays a gradient out as its parameter, so the processes' orders agree.
+            found = (parameter.grad for parameter in model.parameters())
+            gradients = [x.as_strided([x.numel()], [1]) for x in found if x is not None]
+            joined = torch.cat(gradients).div_(self.size)
+            dist.all_reduce(joined)
+            copy_all(gradients, joined.split([x.numel() for x in gradients]))
 
 
 def _average_in_order(group: Group, bucket):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202

@@ -15,10 +15,13 @@ from ..models.densenet import DenseNet
 from .checkpoint import Checkpoint
 from .config import Config
 from .distributed import Group
+from .graph import Graphed
 from .objective import Objective
 
 # On these devices one kernel updates all parameters, and takes the loss scale without a wait.
 FUSED_ON = ("cuda",)
+# On these, `compile` replays an efficient network as a graph. The compiler cannot enter its blocks.
+GRAPHED_ON = ("cuda",)
 
 
 class Learner:
@@ -28,8 +31,13 @@ class Learner:
         self.optimizer = _optimizer(config, model, self.device.type in FUSED_ON)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=config.precision == "float16")
         self.head_only: bool | None = None
-        self.parallel: nn.Module
-        self.forward: Callable[[Tensor], Tensor]
+        self.parallel: nn.Module = model
+        self.forward: Callable[[Tensor], Tensor] = model
+        self.graph: Graphed | None = None
+        if config.compile and config.efficient and self.device.type in GRAPHED_ON:
+            # A replay runs none of DDP's hooks, so the learner does DDP's work.
+            self.graph = Graphed(self._passes, model, config.precision)
+            group.copy_from_main(model.state_dict().values())
         self.begin_epoch(0)  # DDP gives every process the first one's weights
         # The network that is scored and saved.
         self.result = copy.deepcopy(model).requires_grad_(False) if config.ema else model
@@ -38,11 +46,16 @@ class Learner:
         if (head_only := epoch < self.config.freeze_epochs) != self.head_only:
             self.head_only = head_only
             self.model.features.requires_grad_(not head_only)
-            # DDP settles which parameters it exchanges when it is made.
-            self.parallel = self.group.wrap(self.model, self.device)
-            self.forward = torch.compile(self.parallel) if self.config.compile else self.parallel
+            if not self.graph:  # DDP settles which parameters it exchanges when it is made
+                self.parallel = wrapped = self.group.wrap(self.model, self.device)
+                self.forward = torch.compile(wrapped) if self.config.compile else wrapped
         self.parallel.train()
         self.model.features.train(not head_only)
+
+    def end_epoch(self) -> None:
+        """Evaluation needs the graph's memory, and the next epoch may train other parameters."""
+        if self.graph:
+            self.graph.release()
 
     def step(
         self,
@@ -60,18 +73,15 @@ class Learner:
         config, group = self.config, self.group
         if config.drop_rate:
             torch.manual_seed(derive_seed(config.seed, "dropout", *position, group.rank))
-        totals = torch.zeros(3, device=self.device)
-        no_sync = getattr(self.parallel, "no_sync", nullcontext)
-        for index, piece in enumerate(pieces):
-            seed = derive_seed(config.seed, "mix", *position, group.rank * len(pieces) + index)
-            images, targets = self.objective.targets(*piece, seed)
-            with no_sync() if index < len(pieces) - 1 else nullcontext():
-                with autocast(self.device, config.precision):
-                    logits = self.forward(images).float()
-                loss, counts = self.objective(logits, targets)
-                # DDP averages over processes. This weighs all labels alike in uneven pieces.
-                self.scaler.scale(loss * (group.size / max(known, 1))).backward()
-            totals += torch.cat([loss.detach()[None], counts])
+        # Gradients are averaged over processes. This weighs all labels alike in uneven pieces.
+        weight = torch.full((), group.size / max(known, 1), device=self.device)
+        inputs = [self.scaler.scale(weight)]
+        for index, piece in enumerate(pieces, group.rank * len(pieces)):
+            seed = derive_seed(config.seed, "mix", *position, index)
+            inputs += self.objective.targets(*piece, seed)
+        totals = (self.graph or self._passes)(inputs)
+        if self.graph:
+            group.average_gradients(self.model)
         if config.clip_grad_norm:
             self.scaler.unscale_(self.optimizer)
             nn.utils.clip_grad_norm_(self.model.parameters(), config.clip_grad_norm)
@@ -82,6 +92,24 @@ class Learner:
         if config.ema:
             # The decay starts low, or the initial weights would linger for thousands of steps.
             _move_average(self.result, self.model, min(config.ema, (1 + updates) / (10 + updates)))
+        return totals
+
+    def _passes(self, inputs: Sequence[Tensor]) -> Tensor:
+        """Forward and backward, given the loss's weight and then each piece's images and targets.
+
+        A graph would keep the first value of any number that is not among these tensors. Autocast
+        begins and ends in here, so that a graph holds the casts and not their cached results.
+        """
+        weight, pieces = inputs[0], list(zip(inputs[1::2], inputs[2::2]))
+        totals = torch.zeros(3, device=self.device)
+        no_sync = getattr(self.parallel, "no_sync", nullcontext)
+        for index, (images, targets) in enumerate(pieces):
+            with no_sync() if index < len(pieces) - 1 else nullcontext():
+                with autocast(self.device, self.config.precision):
+                    logits = self.forward(images).float()
+                loss, counts = self.objective(logits, targets)
+                loss.backward(weight)
+            totals += torch.cat([loss.detach()[None], counts])
         return totals
 
     def state_dict(self) -> dict[str, Any]:

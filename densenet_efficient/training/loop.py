@@ -69,6 +69,7 @@ class Trainer:
             if threading.current_thread() is threading.main_thread():
                 for number in STOP_SIGNALS:
                     stack.callback(signal.signal, number, signal.signal(number, self._stop_soon))
+            stack.callback(self.learner.end_epoch)
             self.group.on_main(lambda: self._begin(checkpoint, stack))
             while self.progress.epoch < config.n_epochs:
                 try:
@@ -218,7 +219,9 @@ class Trainer:
 
     def _finish_epoch(self, rate: float) -> None:
         start, done = time.perf_counter(), self.progress
-        self.group.copy_buffers_from_main(self.learner.result)
+        self.learner.end_epoch()
+        # Every process evaluates the running statistics that get saved.
+        self.group.copy_from_main(self.learner.result.buffers())
         valid, test = self._score(self.data.valid), self._score(self.data.test)
         for name, scores in (("validation", valid), ("test", test)):
             if scores and not math.isfinite(scores.loss):

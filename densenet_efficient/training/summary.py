@@ -28,10 +28,11 @@ def summarise(trainer: Trainer, routes: Explanation, notes: list[str]) -> None:
         hardware = torch.cuda.get_device_name(device)
     # A fused block's reason starts with what it pairs with, which differs from block to block.
     taken = (f"{x.backend} ({x.route} route): {x.reason.split('; ', 1)[-1]}" for x in routes)
+    mode = ", as a CUDA graph" if trainer.learner.graph else ", compiled" if config.compile else ""
     lines = [
         ("model", f"{config.model_name}, {parameters:,} parameters"),
         ("device", f"{device} ({hardware}), {config.precision}, processes: {trainer.group.size}"),
-        ("backend", "; ".join(dict.fromkeys(taken)) + (", compiled" if config.compile else "")),
+        ("backend", "; ".join(dict.fromkeys(taken)) + mode),
         *_data_lines(config, data),
         ("recipe", _recipe(config)),
         ("folder", str(trainer.folder.path)),
