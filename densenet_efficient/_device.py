@@ -1,5 +1,6 @@
 """The device that a command runs on."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -13,12 +14,24 @@ from .errors import InputError
 
 # The devices whose batch norm and convolution kernels are trusted with channels-last tensors.
 # Before torch 2.14, MPS's batch norm backward crashes or is wrong on them
-# (pytorch/pytorch#175189, #181411).
-CHANNELS_LAST_DEVICES = ("cpu", "cuda", "xpu", *["mps"] * (torch.__version__ >= "2.14"))
+# (pytorch/pytorch#175189, #188371).
+BROKEN_NORM_DEVICES = ("mps",) if torch.__version__ < "2.14" else ()
+CHANNELS_LAST_DEVICES = ("cpu", "cuda", "xpu", *([] if BROKEN_NORM_DEVICES else ["mps"]))
 
 
 def takes_channels_last(device: torch.device) -> bool:
     return device.type in CHANNELS_LAST_DEVICES
+
+
+def breaks_channels_last_norms(device: torch.device) -> bool:
+    return device.type in BROKEN_NORM_DEVICES
+
+
+def convolves_channels_last(device: torch.device) -> bool:
+    """On ROCm torch converts a convolution's operands to channels-first, unless this is set."""
+    if device.type == "cuda" and torch.version.hip:
+        return os.environ.get("PYTORCH_MIOPEN_SUGGEST_NHWC") == "1"
+    return takes_channels_last(device)
 
 
 def pick_device(name: str | None, local_rank: int | None = None) -> torch.device:
@@ -47,7 +60,7 @@ def pick_device(name: str | None, local_rank: int | None = None) -> torch.device
 def memory_format(device: torch.device, dims: int = 4) -> torch.memory_format:
     """The layout that the commands give to models and batches of `dims` axes."""
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-    usable = dims in formats and takes_channels_last(device)
+    usable = dims in formats and convolves_channels_last(device)
     return formats[dims] if usable else torch.contiguous_format
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from .._device import autocast, can_measure, memory_format, memory_of
+from ..memory.budget import for_tensors
 from ..memory.estimate import Estimate, smallest_side
 from ..memory.largest import MOST_ELEMENTS, Line, measure_steps
 from .contenders import build
@@ -58,7 +59,9 @@ def fit(step: Estimate, batch_size: int, budget: int) -> Fit:
 
 
 def _most_images(step: Estimate, budget: int, scale: float) -> int:
-    count = int(max(0, _AIM * budget - step.fixed_bytes) // (scale * step.image_bytes))
+    room = _AIM * budget - step.fixed_bytes + step.weight_bytes  # the gradients come and go
+    room = for_tensors(room, step.device, step.variant == "checkpointed") - step.weight_bytes
+    count = int(max(0, room) // (scale * step.image_bytes))
     return count if step.device.type == "cpu" else min(count, MOST_ELEMENTS // step.largest_tensor)
 
 
@@ -70,7 +73,8 @@ def _measure(step: Estimate, budget: int) -> Line:
     example = torch.empty(size, device=step.device, memory_format=layout).zero_()
     room = budget - step.state_copies * step.weight_bytes
     with autocast(step.device, step.precision):
-        return measure_steps(model, example, room, enough=_ENOUGH_BYTES)
+        checkpointed = step.variant == "checkpointed"
+        return measure_steps(model, example, room, enough=_ENOUGH_BYTES, checkpointed=checkpointed)
 
 
 def _deepened(step: Estimate, layers: int) -> Estimate:

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._device import takes_channels_last
 from ..kernels import accelerator, batch_norm, folding
 from ..kernels.activations import RELU
 from ..kernels.interface import Norm, Pending, Statistics, in_memory
@@ -30,7 +29,7 @@ class AcceleratorPass(BlockPass):
         self, spec: BlockSpec, size: Sequence[int], like: Tensor, tensors: Sequence[StepTensors]
     ) -> None:
         super().__init__(spec, size, like, tensors)
-        self.maps = accelerator.Maps(self.batch, self.backend.shape)
+        self.maps = accelerator.Maps(self.batch, self.backend.shape, like)
         self.eps = spec.steps[0].eps
         alike = all(step.batch and 0 < step.eps == self.eps for step in spec.steps)
         self.standardised = alike and bool(self.layers) and not spec.falls_back
@@ -39,6 +38,8 @@ class AcceleratorPass(BlockPass):
         # The steps that `kernels/folding.py` runs, with the number of channels that each reads.
         folds = self.one_kernel and spec.bottleneck and all(map(self._folds, self.readers))
         self.folded = {step: step.reads[1] for step in self.readers if folds}
+        self.scratch: Tensor | None = None
+        self._units: dict[int, tuple[Tensor, Tensor]] = {}
 
     def _folds(self, step: BoundStep) -> bool:
         return (
@@ -62,21 +63,26 @@ class AcceleratorPass(BlockPass):
         features = self.maps.matrix(buffer)
         self._append_input(in_memory(x), buffer)
         saved, added = [buffer], []
+        if self.layers:
+            # Each layer's temporary is a little wider than the last. Allocated one by one, none
+            # would fit the block that the last one freed, and the allocator's waste would add up.
+            self.scratch = buffer.new_empty(self.maps.positions * self.readers[-1].reads[1])
         for index, (first, last) in enumerate(self.layers):
             start, stop = last.writes
             new = self._read(first, features[:, :start])
             if spec.bottleneck:
                 if save and index >= spec.recomputed:
                     saved.append(self.maps.view(new))
-                new = self._normalise(new, self._norm(last))
+                new = self._normalise(new, last.reads, last)
                 new = self._convolve(last, last.spec.activation.apply_(new))
             if self.standardised:
                 if spec.window is None:
                     added.append(self.maps.view(new))
-                new = self._normalise(new, self._standard(start, stop))
+                new = self._normalise(new, last.writes)
             elif self.measures:
                 self._measure(new, self.statistics.channels(start, stop))
             features[:, start:stop] = new
+        self.scratch = None
 
         if spec.window is not None:
             norm = self._reader(self.steps[-1])
@@ -114,7 +120,7 @@ class AcceleratorPass(BlockPass):
         self._cast_convs(self.convs)
         if self.folded:
             table = self._checked(saved[-2], (3, sum(self.folded.values())), self.dtype)
-            self.bounds = self._by_step(table)
+            self._split_bounds(table)
             if spec.recomputed:
                 self._fold_filters()
         self.features = self.maps.matrix(buffer)
@@ -127,8 +133,10 @@ class AcceleratorPass(BlockPass):
             self.sums = torch.zeros_like(self.features)
         else:
             self.sums = self.maps.matrix(self._import(self.backend, grad))
+        widths = [self.inputs, *(last.spec.weight_size[0] for _, last in self.layers)]
+        pieces = list(zip(self.sums.split(widths, 1), self.features.split(widths, 1)))
         for first, last in reversed(self.layers):
-            outgoing = self._finished(*last.writes, direct)
+            outgoing = self._finished(*pieces.pop(), slice(*last.writes), direct)
             if spec.bottleneck:
                 if bottlenecks:
                     values = self.maps.matrix(bottlenecks.pop())
@@ -139,7 +147,7 @@ class AcceleratorPass(BlockPass):
             self._read_backward(first, outgoing)
             del outgoing
 
-        incoming = self.maps.view(self._finished(0, self.inputs, direct))
+        incoming = self.maps.view(self._finished(*pieces.pop(), slice(self.inputs), direct))
         del self.sums
         self._widen_filter_grads()
         return incoming if spec.channels_last else self._export(self.backend, incoming)
@@ -167,12 +175,21 @@ class AcceleratorPass(BlockPass):
     def zeros(self) -> Tensor:
         return torch.zeros_like(self.statistics.mean)
 
+    def _unit(self, width: int) -> tuple[Tensor, Tensor]:
+        """That many zeros and ones."""
+        if width not in self._units:
+            self._units[width] = self.zeros[:width], self.ones[:width]
+        return self._units[width]
+
     def _cast_convs(self, steps: list[BoundStep]) -> None:
         self.filters = _cast({step: step.own.conv_weight for step in steps}, self.dtype)
         self.biases = _cast({step: step.own.conv_bias for step in self.convs}, self.dtype)
 
     def _by_step(self, joined: Tensor) -> dict[BoundStep, Tensor]:
-        return dict(zip(self.folded, joined.split(list(self.folded.values()), -1)))
+        return dict(zip(self.folded, joined.split_with_sizes(list(self.folded.values()), -1)))
+
+    def _split_bounds(self, table: Tensor) -> None:
+        self.lows, self.highs, self.bends = map(self._by_step, table.unbind())
 
     def _fold_filters(self) -> Tensor:
         weights = {step: step.conv().weight for step in self.folded}
@@ -184,9 +201,9 @@ class AcceleratorPass(BlockPass):
         bias = torch.cat([step.own.norm_bias for step in self.folded])  # type: ignore[misc]
         table, bias = folding.bounds(self._fold_filters(), bias, self.maps.positions)
         table = table.to(self.dtype)
-        self.bounds = self._by_step(table)
+        self._split_bounds(table)
         filters = _cast({step: step.own.conv_weight for step in self.folded}, self.sum_dtype)
-        offsets = [filters[step].flatten(1) @ own for step, own in self._by_step(bias).items()]
+        offsets = [filters[step].flatten(1).mv(own) for step, own in self._by_step(bias).items()]
         return table, torch.cat(offsets)
 
     def _widen_filter_grads(self) -> None:
@@ -205,7 +222,7 @@ class AcceleratorPass(BlockPass):
         """The norm of a step that reads the buffer."""
         if not self.standardised:
             return self._norm(step)
-        mean, var = self.zeros[: step.reads[1]], self.ones[: step.reads[1]]
+        mean, var = self._unit(step.reads[1])
         weight, bias = step.own.norm_weight, step.own.norm_bias
         return Norm(mean, var, weight, bias, 0.0, True, step.spec.activation)
 
@@ -214,14 +231,18 @@ class AcceleratorPass(BlockPass):
         if self.spec.peers is not None:
             self.spec.peers.merge(out)
 
-    def _normalise(self, x: Tensor, norm: Norm) -> Tensor:
-        """For the one norm that reads `x`, whose statistics are yet to be taken."""
+    def _normalise(
+        self, x: Tensor, channels: tuple[int, int], step: BoundStep | None = None
+    ) -> Tensor:
+        """Measure new channels, and apply the norm of their one reader, or standardise them."""
         if self.one_kernel:
-            weight = self.ones[: x.shape[1]] if norm.weight is None else norm.weight
-            bias = self.zeros[: x.shape[1]] if norm.bias is None else norm.bias
-            out, mean, inverse_std = self.maps.measure_and_normalise(x, weight, bias, norm.eps)
+            zeros, ones = self._unit(x.shape[1])
+            weight, bias = (None, None) if step is None else step.own[:2]
+            weight, bias = ones if weight is None else weight, zeros if bias is None else bias
+            out, mean, inverse_std = self.maps.measure_and_normalise(x, weight, bias, self.eps)
             self.taken.append((mean, inverse_std))
             return out
+        norm = self._standard(*channels) if step is None else self._norm(step)
         if norm.batch:
             self._measure(x, Statistics(norm.mean, norm.var))
         return self.maps.normalise(x, norm)
@@ -244,11 +265,11 @@ class AcceleratorPass(BlockPass):
 
     def _read(self, step: BoundStep, x: Tensor) -> Tensor:
         """A layer's first step, on the buffer's channels so far."""
+        out = None if self.scratch is None else self.scratch.as_strided(x.shape, (x.shape[1], 1))
         if step in self.folded:
-            low, high, _ = self.bounds[step]
-            conv = step.conv(self.scaled_filters[step])
-            return self.maps.conv(x.clamp(low, high), conv, self.biases.get(step))
-        x = step.spec.activation.apply_(self.maps.normalise(x, self._reader(step)))
+            x = torch.clamp(x, self.lows[step], self.highs[step], out=out)
+            return self.maps.conv(x, step.conv(self.scaled_filters[step]), self.biases.get(step))
+        x = step.spec.activation.apply_(self.maps.normalise(x, self._reader(step), out))
         return self._convolve(step, x)
 
     def _convolve(self, step: BoundStep, x: Tensor) -> Tensor:
@@ -275,9 +296,9 @@ class AcceleratorPass(BlockPass):
         `x` is the features times `unit`, give or take a constant.
         """
         inverse_std = (norm.var + norm.eps).rsqrt_() if inverse_std is None else inverse_std
-        weight = self.ones[: x.shape[1]] if norm.weight is None else norm.weight
+        weight = self._unit(x.shape[1])[1] if norm.weight is None else norm.weight
         peers = self.spec.peers
-        if norm.batch and peers is None and takes_channels_last(x.device):
+        if norm.batch and peers is None and self.maps.channels_last:
             return self.maps.norm_backward(grad, x, weight, norm.mean, inverse_std, norm.eps)
         weight_grad, bias_grad = batch_norm.reduce(grad, x, weight, norm.mean, inverse_std)
         scale = weight * inverse_std
@@ -291,14 +312,13 @@ class AcceleratorPass(BlockPass):
         pending = Pending(grad.to(self.sum_dtype).mul_(scale), x, norm.mean, p, q)
         return batch_norm.finish(pending).to(x.dtype), weight_grad, bias_grad
 
-    def _finished(self, start: int, stop: int, direct: Tensor | None) -> Tensor:
+    def _finished(self, sums: Tensor, x: Tensor, part: slice, direct: Tensor | None) -> Tensor:
         """The gradient of some of the buffer's channels, once their last reader is done."""
-        part = slice(start, stop)
         if not self.standardised:
-            return self.sums[:, part].contiguous()
-        sums, x = torch.stack((self.sums[:, part], self.features[:, part]))  # dense, in one launch
-        ones, unit = self.ones[: stop - start], self.inverse_std[part]
-        norm = Norm(self.zeros[: stop - start], ones, unit, None, self.eps, True)
+            return sums.contiguous()
+        sums, x = torch.stack((sums, x)).unbind()  # dense, in one launch
+        (zeros, ones), unit = self._unit(x.shape[1]), self.inverse_std[part]
+        norm = Norm(zeros, ones, unit, None, self.eps, True)
         grad = self._norm_backward(sums, x, norm, ones, unit)[0]
         return grad if direct is None else grad.add_(direct[:, part])
 
@@ -345,28 +365,37 @@ class AcceleratorPass(BlockPass):
             joined = None if filters[0] is None else torch.cat(filters, 1)
             grads = torch.cat(weights), torch.cat(biases), joined
         else:
-            grads = self._read_some(step, grad, slice(width))
+            grads = self._read_some(step, grad, None)
         step.grads = StepTensors(*grads[:2], conv_weight=grads[2], conv_bias=conv_bias)
 
     def _read_some(
-        self, step: BoundStep, grad: Tensor, part: slice
+        self, step: BoundStep, grad: Tensor, part: slice | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Add a first step's share to these channels' sums, and return its own gradients."""
-        x, norm = self.features[:, part], self._reader(step).channels(part)
-        conv, wanted = step.conv(self.filters[step][:, part]), step.wanted.conv_weight is not None
+        """Add a first step's share to the sums, and return its own gradients.
+
+        `part` is some of the channels that it reads, or None for all.
+        """
+        columns = part or slice(step.reads[1])
+        x, sums, norm = self.features[:, columns], self.sums[:, columns], self._reader(step)
+        conv, wanted = step.conv(self.filters[step]), step.wanted.conv_weight is not None
+        if part is not None:
+            norm, conv = norm.channels(part), step.conv(conv.weight[:, part])
         if step in self.folded:
-            low, high, bend = self.bounds[step][:, part]
-            x = x.clamp(low, high)
+            x = x.clamp(_cut(self.lows[step], part), _cut(self.highs[step], part))
             grad, filters = self.maps.conv_backward(grad, x, conv, wanted)
-            grad.masked_fill_(x == bend, 0)
+            grad.masked_fill_(x == _cut(self.bends[step], part), 0)
         else:
             grad, filters = self.maps.step_backward(grad, x, norm, conv, wanted)
         grad, weight, bias = self._reader_backward(grad, x, norm)
         if self.standardised and step in self.scales:
-            self.sums[:, part].addcmul_(grad, self.scales[step][part])
+            sums.addcmul_(grad, _cut(self.scales[step], part))
         else:
-            self.sums[:, part].add_(grad)
+            sums.add_(grad)
         return weight, bias, filters
+
+
+def _cut(vector: Tensor, part: slice | None) -> Tensor:
+    return vector if part is None else vector[part]
 
 
 def _cast(tensors: dict[BoundStep, Tensor | None], dtype: torch.dtype) -> dict[BoundStep, Tensor]:

@@ -1,7 +1,7 @@
 """Binds a pass to autograd, and to two operators that torch.compile calls without looking in."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,9 +12,7 @@ from ..exact.context import FunctionContext, needs_plain_backward, no_autocast
 from ..exact.layout import empty_in_format
 from ..exact.rebuild import plain_backward, plain_norm
 from ..exact.wanted import wanted_gradients
-from ..kernels import accelerator
 from ..kernels.interface import Filter, in_memory, sum_dtype
-from ..kernels.selection import triton_is_default
 from ..kernels.torch_backend import apply_window
 from ..kernels.triton import default as triton_default
 from ..kernels.triton.launch import LaunchError
@@ -24,21 +22,15 @@ from .passes import BlockPass
 from .spec import BlockSpec, StepTensors, Tensors, from_text, group_tensors, to_text
 from .stem import StemPass
 
-Work = Callable[[BlockPass], list[Tensor]]
-
 
 def fused_block(spec: BlockSpec, x: Tensor, steps: Sequence[StepTensors]) -> Sequence[Tensor]:
     """The block's output, and the means and variances of its channels as `lay_out` places them."""
-    if triton_is_default(x.device, x.dtype, {step.activation.kind for step in spec.steps}):
-        # A pass that has exchanged anything could not start again, were Triton to fail.
-        alone = spec.peers is None
-        spec = spec._replace(backend="triton" if alone else "torch", falls_back=alone)
-    if spec.backend == "torch" and accelerator.runs_on(x):
-        spec = spec._replace(accelerator=True)
     tensors = [tensor for step in steps for tensor in step]
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *tensors)):
         spec = spec._replace(copies_weights=spec.stem is not None or not _can_compare(spec, x))
         return _Block.apply(spec, x.detach(), _Anchor.apply(x), *tensors)
+    if torch.compiler.is_compiling():
+        return _forward_operator(to_text(spec), x, tensors, False)
     return _forward(spec, x, tensors, save=False)
 
 
@@ -69,7 +61,10 @@ class _Block(torch.autograd.Function):
     def forward(
         ctx: FunctionContext, spec: BlockSpec, x: Tensor, anchor: Tensor, *tensors: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        out, *saved = _forward(spec, x, tensors, save=True)
+        if torch.compiler.is_compiling():  # it would remove copies made outside the operator
+            out, *saved = _forward_operator(to_text(spec), x, list(tensors), True)
+        else:
+            out, *saved = _forward(spec, x, tensors, save=True)
         vectors, weights = saving.to_copy(spec, x.dtype, tensors)
         places, split = vectors + weights, len(saved) - len(vectors) - len(weights)
         saved, kept = saved[:split], saving.replaced(tensors, dict(zip(places, saved[split:])))
@@ -131,17 +126,15 @@ def _in_place_of(original: Tensor, copy: Tensor) -> Tensor:
 
 def _forward(spec: BlockSpec, x: Tensor, tensors: Tensors, save: bool) -> list[Tensor]:
     """`BlockPass.forward`'s results and, if `save`, the copies of the parameters."""
-    if torch.compiler.is_compiling():  # which would optimise away copies made outside the operator
-        return _forward_operator(to_text(spec), x, list(tensors), save)
-    return _with_copies(spec, x, tensors, save)
-
-
-def _with_copies(spec: BlockSpec, x: Tensor, tensors: Tensors, save: bool) -> list[Tensor]:
     tensors = _in_memory(tensors)
     copies = saving.copies(spec, x.dtype, tensors) if save else {}
     tensors = saving.replaced(tensors, copies)
-    results = _run(spec, x.shape, x, tensors, lambda block: block.forward(x, save))
-    return [*results, *copies.values()]
+    while True:
+        try:
+            with no_autocast(x):
+                return [*_start(spec, x.shape, x, tensors).forward(x, save), *copies.values()]
+        except LaunchError as error:
+            _give_up_triton(spec, error)
 
 
 def _backward(
@@ -153,16 +146,19 @@ def _backward(
     needed: list[bool],
 ) -> list[Tensor]:
     """The gradients of the input, which has this size, and of each of `tensors` that is needed."""
-
-    def work(block: BlockPass) -> list[Tensor]:
-        wanted = group_tensors([x if need else None for x, need in zip(tensors, needed)])
+    wanted = group_tensors([x if need else None for x, need in zip(tensors, needed)])
+    while True:
+        block = _start(spec, size, grad, tensors)
         for step, own in zip(block.steps, wanted):
             step.wanted = own
-        incoming = block.backward(grad, saved)
-        rest = (x for step in block.steps for x in step.grads)
-        return [incoming, *(x for x, need in zip(rest, needed) if need and x is not None)]
-
-    return _run(spec, size, grad, tensors, work)
+        try:
+            with no_autocast(grad):
+                incoming = block.backward(grad, saved)
+        except LaunchError as error:
+            _give_up_triton(spec, error)
+        else:
+            rest = [x for step in block.steps for x in step.grads]
+            return [incoming, *[x for x, need in zip(rest, needed) if need and x is not None]]
 
 
 def _in_memory(tensors: Tensors) -> Tensors:
@@ -170,28 +166,22 @@ def _in_memory(tensors: Tensors) -> Tensors:
 
 
 def _start(spec: BlockSpec, size: Sequence[int], like: Tensor, tensors: Tensors) -> BlockPass:
+    if spec.falls_back and triton_default.failure() is not None:
+        spec = spec._replace(backend="torch", accelerator=True)
     kind = StemPass if spec.stem is not None else AcceleratorPass if spec.accelerator else BlockPass
     return kind(spec, size, like, group_tensors(tensors))
 
 
-def _run(
-    spec: BlockSpec, size: Sequence[int], like: Tensor, tensors: Tensors, work: Work
-) -> list[Tensor]:
+def _give_up_triton(spec: BlockSpec, error: LaunchError) -> None:
     """A pass is pure, so one that Triton could not finish can start again on torch's kernels."""
-    with no_autocast(like):
-        if not spec.falls_back or triton_default.failure() is None:
-            try:
-                return work(_start(spec, size, like, tensors))
-            except LaunchError as error:
-                if not spec.falls_back:
-                    raise
-                triton_default.disable(str(error))
-        return work(_start(spec._replace(backend="torch", accelerator=True), size, like, tensors))
+    if not spec.falls_back:
+        raise error
+    triton_default.disable(str(error))
 
 
 @torch.library.custom_op("densenet_efficient::block", mutates_args=())
 def _forward_operator(spec: str, x: Tensor, tensors: Tensors, save: bool) -> list[Tensor]:
-    return _with_copies(from_text(spec), x, tensors, save)
+    return _forward(from_text(spec), x, tensors, save)
 
 
 @_forward_operator.register_fake

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from .. import _torch
 from ..kernels.interface import in_memory, sum_dtype
+from ..recompute.versions import Checksum, checksum
 from .spec import BlockSpec, StepTensors, Tensors
 
 _FIELDS = len(StepTensors._fields)
 _WEIGHT, _MASK = map(StepTensors._fields.index, ("conv_weight", "keep"))
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def recomputing(spec: BlockSpec) -> range:
@@ -62,12 +62,12 @@ def replaced(tensors: Tensors, new: dict[int, Tensor]) -> list[Tensor | None]:
     return [new.get(place, x) for place, x in enumerate(tensors)]
 
 
-def checksums(weights: Sequence[Tensor]) -> list[int]:
-    """Sums of their bits, which no order of addition changes. An accelerator's host would wait."""
-    return [int(in_memory(_readable(x)).view(_INTEGERS[x.itemsize]).sum()) for x in weights]
+def checksums(weights: Sequence[Tensor]) -> list[Checksum]:
+    """Only for a CPU: to compare them, an accelerator's host would have to wait."""
+    return [checksum(in_memory(_readable(x))) for x in weights]
 
 
-def check_unchanged(weights: Sequence[Tensor], before: list[int]) -> None:
+def check_unchanged(weights: Sequence[Tensor], before: list[Checksum]) -> None:
     if checksums(weights) != before:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace "

@@ -3,12 +3,13 @@
 import argparse
 from dataclasses import replace
 
-from .._device import memory_of, pick_device
+from .._device import pick_device
 from .._keys import as_text
 from .._text import gib, table
 from ..benchmark.plan import Fit, fit
 from ..data.augment import SMALL_IMAGE
 from ..errors import InputError
+from ..memory.budget import default_budget
 from ..memory.estimate import VARIANTS, Estimate, parameter_count, smallest_side
 from ..models.presets import depth_of
 from ..training.budget import state_copies
@@ -22,7 +23,7 @@ _KEYS = (
     *("precision", "device", "bn_size", "compression", "num_init_features"),
 )
 _TEXTS = {
-    "memory_budget": "GiB, or with a unit as in 512MiB (default: all that the device has)",
+    "memory_budget": "GiB, or with a unit as in 512MiB (default: most of the device's free memory)",
     "image_size": "side of the input (default: 32 for three blocks, else 224, or 96 in 3D)",
     "batch_size": "at which the largest side and depth must fit (default: 64, or 2 in 3D)",
     "device": "where the small steps that are measured run; auto is the best present",
@@ -55,17 +56,16 @@ def run(args: argparse.Namespace) -> int:
     network = config.architecture(classes, config.in_channels or 3)
     network["spatial_dims"] = dims
     device = pick_device(config.device)
-    budget = int(config.memory_budget * 2**30) if config.memory_budget else memory_of(device)[1]
+    budget = int(config.memory_budget * 2**30) if config.memory_budget else default_budget(device)
     if size < smallest_side(network):
         raise InputError(f"--image_size {size} is below this network's {smallest_side(network)}")
 
     print(f"model    {config.model_name}, {parameter_count(network):,} parameters")
     shape = "x".join(map(str, [config.batch_size, network["in_channels"], *[size] * dims]))
     print(f"step     {shape}, {config.precision}, {config.optimizer}, on {device}")
-    print(
-        f"budget   {gib(budget)} of tensors: weights, gradients, optimizer, batch, activations\n",
-        flush=True,
-    )
+    counted = "weights, gradients, optimizer, batch, activations"
+    waste = "" if device.type == "cpu" else ", and the allocator's fragmentation"
+    print(f"budget   {gib(budget)} for {counted}{waste}\n", flush=True)
     # Without bottlenecks there are none to recompute, and torchvision has no such network.
     variants = VARIANTS if config.bottleneck else ("plain", "default")
     step = Estimate(network, size, "plain", config.precision, device, state_copies(config))

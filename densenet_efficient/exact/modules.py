@@ -2,12 +2,14 @@
 
 import types
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from .. import _torch
+from .._setting import Setting
 from ..kernels.activations import KINDS
 
 CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -17,6 +19,7 @@ LIBRARIES = ["torch.nn.", "densenet_efficient.", "peft.tuners.lora.layer"]
 METHODS = ["forward", "__call__", "_check_size", *_torch.MODULE_METHODS]
 
 _verdicts: dict[type, tuple[list[object], bool]] = {}
+_unpatched: Setting[set[type]] = Setting()
 
 
 def qualified_name(kind: type) -> str:
@@ -66,12 +69,21 @@ def has_hooks(module: nn.Module) -> bool:
     return _torch.has_own_hooks(module) or has_replaced_code(module)
 
 
+def checking_each_class_once() -> AbstractContextManager[None]:
+    """For reading many modules in a row, while no code of the user's runs."""
+    return nullcontext() if torch.compiler.is_compiling() else _unpatched.set(set())
+
+
 def has_replaced_code(module: nn.Module) -> bool:
-    own = module.__dict__
-    if runs_a_patch(type(module)):
-        return True
+    own, kind = module.__dict__, type(module)
     if torch.compiler.is_compiling():
-        return any(name in own for name in METHODS)
+        return runs_a_patch(kind) or any(name in own for name in METHODS)
+    unpatched = _unpatched.value
+    if unpatched is None or kind not in unpatched:
+        if runs_a_patch(kind):
+            return True
+        if unpatched is not None:
+            unpatched.add(kind)
     return not own.keys().isdisjoint(METHODS)
 
 

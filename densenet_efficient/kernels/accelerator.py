@@ -4,14 +4,16 @@ A feature map is held as a matrix of positions by channels. That is channels-las
 convolutions want, and an ordinary contiguous tensor to batch norm, whatever the spatial axes.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _torch
-from .._device import takes_channels_last
+from .._device import convolves_channels_last, takes_channels_last
 from .._setting import Setting
 from . import batch_norm
 from .activations import RELU
@@ -55,24 +57,23 @@ class Maps:
     Views are made by `as_strided`, in one call each, as the host's time bounds a small step.
     """
 
-    def __init__(self, batch: int, shape: Sequence[int]) -> None:
+    def __init__(self, batch: int, shape: Sequence[int], like: Tensor) -> None:
         self.batch, self.shape = batch, tuple(shape)
-        self.steps = [math.prod(shape[axis:]) for axis in range(len(shape) + 1)]
-        self.positions = batch * self.steps[0]
-
-    def _strides(self, width: int) -> tuple[int, ...]:
-        return (self.steps[0] * width, 1, *[step * width for step in self.steps[1:]])
+        self.positions = batch * math.prod(shape)
+        self.channels_last = takes_channels_last(like.device)
+        # Where a convolution would transpose its operands, one of size 1 is a matrix product.
+        self.multiplies = not convolves_channels_last(like.device)
+        self.cudnn = has_cudnn(like) and like.dtype in (torch.float32, torch.float16)
 
     def view(self, x: Tensor) -> Tensor:
         """A dense matrix as a channels-last feature map."""
         assert x.is_contiguous()
-        width = x.shape[1]
-        return x.as_strided((self.batch, width, *self.shape), self._strides(width))
+        return x.as_strided(*_layout(self.batch, x.shape[1], self.shape))
 
     def matrix(self, x: Tensor) -> Tensor:
         """A feature map as a dense matrix: a view if it is channels-last, and else a copy."""
         width = x.shape[1]
-        if x.stride() != self._strides(width):
+        if x.stride() != _layout(self.batch, width, self.shape)[1]:
             x = x.movedim(1, -1).contiguous()
         return x.as_strided((self.positions, width), (width, 1))
 
@@ -83,23 +84,21 @@ class Maps:
         choice between the two, and cuDNN's kernels load 16 bytes at a time.
         """
         if not (
-            has_cudnn(x)
-            and x.dtype in (torch.float32, torch.float16)
+            self.cudnn
             and eps > 0
             and self.batch < 2**16
             and 0 < x.numel() < 2**31 - 1
             and all(map(_is_aligned, (x, *others)))
         ):
             return None
-        width, row = x.shape[1], self.shape[-1]
-        size = self.batch, width, self.steps[0] // row, row
-        return x.as_strided(size, (self.steps[0] * width, 1, row * width, width))
+        rows = math.prod(self.shape[:-1]), self.shape[-1]
+        return x.as_strided(*_layout(self.batch, x.shape[1], rows))
 
-    def normalise(self, x: Tensor, norm: Norm) -> Tensor:
-        """A dense result, even of some columns of a wider matrix."""
+    def normalise(self, x: Tensor, norm: Norm, out: Tensor | None = None) -> Tensor:
+        """A dense result, even of some columns of a wider matrix. It may be written to `out`."""
         vectors = norm.weight, norm.bias, norm.mean, norm.var
         if (images := self._for_cudnn(norm.eps, x, *vectors)) is None:
-            return torch.native_batch_norm(x, *vectors, False, 0.0, norm.eps)[0]
+            return batch_norm.normalise(x, norm, out)
         return _like(x, aten.cudnn_batch_norm.default(images, *vectors, False, 0.0, norm.eps)[0])
 
     def measure_and_normalise(
@@ -131,11 +130,16 @@ class Maps:
         return _like(x, incoming), weight_grad, bias_grad
 
     def conv(self, x: Tensor, conv: Filter, bias: Tensor | None) -> Tensor:
+        if self.multiplies and conv.is_pointwise:
+            return F.linear(x, conv.weight.flatten(1), bias)
         return self.matrix(torch.convolution(self._operand(x), conv.weight, bias, *conv.arguments))
 
     def conv_backward(
         self, grad: Tensor, x: Tensor, conv: Filter, weight_grad: bool
     ) -> tuple[Tensor, Tensor | None]:
+        if self.multiplies and conv.is_pointwise:
+            filters = (grad.T @ x).view(conv.weight.shape) if weight_grad else None
+            return grad @ conv.weight.flatten(1), filters
         grad, filters = filter_backward(self._operand(grad), self._operand(x), conv, weight_grad)
         return self.matrix(grad), filters if weight_grad else None
 
@@ -157,7 +161,7 @@ class Maps:
     def pool_backward(self, grad: Tensor, x: Tensor, norm: Norm, window: Window) -> Tensor:
         """Given `pool`'s gradient, that of `norm(x)`."""
         x = self.normalise(x, norm)
-        grad = channels_last(grad) if takes_channels_last(x.device) else grad.contiguous()
+        grad = channels_last(grad) if self.channels_last else grad.contiguous()
         if window.maximum and norm.activation == RELU:
             return self.matrix(window_backward(grad, self._operand(x), window, rectify=True))
         pooled = norm.activation(x) if window.maximum else x  # an average needs only its size
@@ -165,7 +169,17 @@ class Maps:
         return norm.activation.backward_(grad, x)
 
     def _operand(self, x: Tensor) -> Tensor:
-        return self.view(x) if takes_channels_last(x.device) else self.view(x).contiguous()
+        x = self.view(x)
+        return x if self.channels_last else x.contiguous()
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout(
+    batch: int, width: int, shape: tuple[int, ...]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The size and strides of a channels-last feature map."""
+    steps = [width * math.prod(shape[axis:]) for axis in range(len(shape) + 1)]
+    return (batch, width, *shape), (steps[0], 1, *steps[1:])
 
 
 def _is_aligned(x: Tensor | None) -> bool:

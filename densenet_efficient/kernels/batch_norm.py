@@ -26,16 +26,16 @@ def statistics(x: Tensor, spoil: bool = False) -> Statistics:
     return Statistics(mean.flatten(), centred.square_().mean(axes))
 
 
-def normalise(x: Tensor, norm: Norm, in_place: bool = False) -> Tensor:
+def normalise(x: Tensor, norm: Norm, out: Tensor | None = None) -> Tensor:
     arguments = x, norm.weight, norm.bias, norm.mean, norm.var, False, 0.0, norm.eps
-    if in_place:
+    if out is not None:
         unused = norm.mean.new_empty(0), norm.mean.new_empty(0)
-        return torch.native_batch_norm(*arguments, out=(x, *unused))[0]
+        return torch.native_batch_norm(*arguments, out=(out, *unused))[0]
     return torch.native_batch_norm(*arguments)[0]
 
 
 def activate(x: Tensor, norm: Norm, in_place: bool = False) -> Tensor:
-    return norm.activation.apply_(normalise(x, norm, in_place))
+    return norm.activation.apply_(normalise(x, norm, x if in_place else None))
 
 
 def reduce(

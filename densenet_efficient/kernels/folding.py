@@ -35,7 +35,7 @@ def scale_inputs(filters: Sequence[Tensor], scale: Tensor, dtype: torch.dtype) -
     widths = [weight.shape[1] for weight in filters]
     out = [weight.new_empty(weight.shape, dtype=dtype) for weight in filters]
     if filters[0].dtype != dtype:  # each needs a cast anyway, which may as well multiply
-        scales = per_channel(scale, filters[0]).split(widths)
+        scales = per_channel(scale, filters[0]).split_with_sizes(widths)
         return [torch.mul(weight, own, out=new) for weight, own, new in zip(filters, scales, out)]
     joined = torch.cat(list(filters), 1).mul_(per_channel(scale, filters[0])).to(dtype)
     torch.split_with_sizes_copy(joined, widths, 1, out=out)

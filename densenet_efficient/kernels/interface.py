@@ -1,5 +1,6 @@
 """The records that a backend's primitives take. docs/design.md derives the arithmetic."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -65,11 +66,21 @@ class Filter(NamedTuple):
     dilation: tuple[int, ...]
 
     @property
+    def is_pointwise(self) -> bool:
+        return math.prod(self.weight.shape[2:]) == 1
+
+    @property
     def arguments(self) -> tuple[list[int], list[int], list[int], bool, list[int], int]:
         """Those of `torch.convolution` after the bias."""
-        axes = len(self.dilation)
-        padding = list(same_padding(self.weight.shape[2:], self.dilation))
-        return [1] * axes, padding, list(self.dilation), False, [0] * axes, 1
+        return _conv_arguments(self.weight.shape, self.dilation)
+
+
+@functools.lru_cache(maxsize=4096)
+def _conv_arguments(
+    size: torch.Size, dilation: tuple[int, ...]
+) -> tuple[list[int], list[int], list[int], bool, list[int], int]:
+    axes, padding = len(dilation), list(same_padding(size[2:], dilation))
+    return [1] * axes, padding, list(dilation), False, [0] * axes, 1
 
 
 class Stem(NamedTuple):

@@ -3,11 +3,13 @@
 import os
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 import torch
 
 from .._setting import Setting
 from ..errors import InputError
+from . import accelerator
 from .interface import LayerKernels
 from .native import abi
 from .native.backend import NativeBackend
@@ -73,9 +75,26 @@ def _forced() -> tuple[str | None, str]:
     return os.environ.get(VARIABLE), VARIABLE
 
 
-def triton_is_default(device: torch.device, dtype: torch.dtype, activations: Iterable[str]) -> bool:
-    """Whether `check --save` chose Triton for this unforced call, even if it has failed since."""
-    return not _forced()[0] and _why_not_triton(device, dtype, activations) is None
+class BlockKernels(NamedTuple):
+    """What runs a fused block. The first three fields are those of `BlockSpec`."""
+
+    backend: str
+    accelerator: bool
+    falls_back: bool
+    reason: str
+
+
+def choose_kernels(x: torch.Tensor, activations: set[str], synchronised: bool) -> BlockKernels:
+    """The one choice that is made for a fused block. `synchronised` is for SyncBatchNorm."""
+    backend, why = choose_backend(x.device, x.dtype, activations)
+    # This stays true after Triton has failed, so that a repeated forward saves the same tensors.
+    triton_is_default = not _forced()[0] and not _why_not_triton(x.device, x.dtype, activations)
+    falls_back = triton_is_default and not synchronised
+    if triton_is_default and synchronised:
+        # If Triton failed, a pass that had exchanged statistics could not start again.
+        backend, why = "torch", "not triton unless forced"
+    whole_batch = backend == "torch" and (falls_back or accelerator.runs_on(x))
+    return BlockKernels(backend, whole_batch, falls_back, why)
 
 
 def _why_not_triton(

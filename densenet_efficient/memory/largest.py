@@ -15,6 +15,7 @@ from .._device import memory_of
 from .._trees import tensors_in
 from ..errors import InputError
 from ..recompute.snapshot import Snapshot
+from .budget import default_budget, for_tensors
 from .measure import measure_memory
 from .optimizer import optimizer_bytes
 
@@ -30,7 +31,7 @@ MOST_ELEMENTS = 2**31 - 1  # past this, batch norm's backward on a GPU takes a v
 def largest_batch(
     model: nn.Module,
     example: Tensor | Sequence[Tensor],
-    budget_bytes: float,
+    budget_bytes: float | None = None,
     *,
     optimizer: torch.optim.Optimizer | None = None,
     loss: Loss | None = None,
@@ -47,11 +48,14 @@ def largest_batch(
     Args:
         example: a batch of any size on the model's device, or one for each argument of the model.
             Its first item is repeated.
+        budget_bytes: on an accelerator, what torch's allocator may reserve, of which some is left
+            for its fragmentation. By default it is most of the device's free memory.
         optimizer: also count its state, and what its update takes. It is not changed.
         loss: from the model's output to a scalar. By default the mean square of each output.
         limit: search no further than this batch.
     """
-    if not isinstance(budget_bytes, numbers.Real) or not 0 < budget_bytes < math.inf:
+    is_size = isinstance(budget_bytes, numbers.Real) and 0 < budget_bytes < math.inf
+    if not (is_size or budget_bytes is None):
         raise InputError(f"budget_bytes must be a number above 0, not {budget_bytes!r}")
     try:
         return measure_steps(model, example, budget_bytes, optimizer, loss, limit).largest_batch
@@ -72,15 +76,19 @@ class Line(NamedTuple):
 def measure_steps(
     model: nn.Module,
     example: Tensor | Sequence[Tensor],
-    budget: float,
+    budget: float | None,
     optimizer: torch.optim.Optimizer | None = None,
     loss: Loss | None = None,
     limit: float | None = None,
     enough: int | None = None,
+    checkpointed: bool = False,
 ) -> Line:
     inputs = [example] if isinstance(example, Tensor) else list(example)
     if not inputs or not all(isinstance(x, Tensor) and x.dim() and len(x) for x in inputs):
         raise InputError("example must be a batch of at least one item, or a tuple of such")
+    device = inputs[0].device
+    if budget is None:  # the model is in memory already, and counts towards a budget
+        budget = default_budget(device) + _bytes((*model.parameters(), *model.buffers()))
     if isinstance(model, nn.parallel.DistributedDataParallel):
         # Its steps would wait for the other processes. Its buckets are a copy of the gradients.
         model = model.module
@@ -92,8 +100,8 @@ def measure_steps(
         return Line(0, None)
     gc.collect()  # torch's CPU allocator prints a warning if older tensors are freed in a step
     with _in_training(model, inputs), torch.enable_grad():
-        state, update = optimizer_bytes(optimizer, inputs[0].device) if optimizer else (0, 0)
-        room -= state
+        state, update = optimizer_bytes(optimizer, device) if optimizer else (0, 0)
+        room = for_tensors(room - state, device, checkpointed)
         if gradients + update > room:
             return Line(0, None)
         limit = min(limit or math.inf, _batch_norm_limit(model, inputs))

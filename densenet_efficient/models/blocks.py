@@ -55,7 +55,12 @@ class DenseBlock(RoutedBlock, nn.ModuleDict):
         label_blocks(self)
 
     def forward(self, init_features: Tensor) -> Tensor:
-        """`_forward_plain`'s result, by the route that is exact here and needs the least memory."""
+        """`_forward_plain`'s result, by the route that is exact here and needs the least memory.
+
+        The work is done by `routes.choose.run_block`. `Features` calls that function directly, and
+        not this method, so that a block and its transition can run as one. A hook on the block, or
+        a subclass with its own `forward`, makes `Features` call the block as usual.
+        """
         if not torch.jit.is_scripting():
             return call_block(self, init_features)
         return self._forward_plain(init_features)

@@ -19,7 +19,6 @@ from .. import _torch
 from ..block.peers import ProcessGroup
 from ..exact.context import Fallback, needs_plain, operators_observed
 from ..exact.modules import is_patched, patched_function
-from ..kernels.selection import triton_is_default
 from . import sync_norm
 from .forcing import forced_route, restore_forced_choices
 from .layerwise import layers_that_run_plain, run_layerwise, what_runs_again
@@ -172,8 +171,6 @@ def _run_synchronised(
     peers, paired, alike = sync_norm.vote(group, x, fuses, plan.neighbours, otherwise)
     if peers is not None:
         plan = plan if paired else block._plan(given, (), group)
-        if plan.backend == "triton" and triton_is_default(x.device, x.dtype, ()):
-            plan = plan._replace(backend="torch", reason="stock layers; not triton unless forced")
         plan = plan._replace(reason=f"{plan.reason}; SyncBatchNorm shares only new channels")
         out = run_plan(plan, block, (given,), {"peers": peers})
         return out if given is x else out[:0], plan.neighbours

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import _torch
+from .._device import breaks_channels_last_norms, convolves_channels_last
 from ..block.function import fused_block
 from ..block.peers import Peers
 from ..block.spec import BlockSpec, StepSpec, StepTensors, lay_out
@@ -15,20 +16,25 @@ from ..exact.context import autocast_dtype
 from ..exact.layout import empty_in_format, is_channels_last
 from ..exact.running import move_towards, unbiased
 from ..kernels.interface import Stem, sum_dtype
+from ..kernels.selection import BlockKernels
 from .computed import read_conv
+from .read import Reader
 from .records import Conv, Layers, Order, Pooling, Step
 
 
 def run_fused(
-    x: Tensor,
     layers: Layers,
     pooling: Pooling | None,
-    backend: str,
-    recompute: bool = False,
+    kernels: BlockKernels,
+    recompute: bool,
+    reader: Reader | None,
+    x: Tensor,
     stem: tuple[Stem, Conv] | None = None,
     peers: Peers | None = None,
     kept: int = 0,
 ) -> Tensor:
+    if reader is not None:
+        layers = reader.with_computed_weights(layers)
     steps = (
         layers.steps
         if pooling is None
@@ -42,27 +48,39 @@ def run_fused(
             reads_bottleneck = layers.bottleneck and index % 2 == 1
             weights = [s.conv.weight for s in steps[index - reads_bottleneck : index + 1] if s.conv]
             mask_last = channels_last or any(is_channels_last(w) for w in weights)
-            keep, scale = _draw_mask(step, x, mask_last)
+            keep, scale = _draw_mask(step, x, mask_last and convolves_channels_last(x.device))
         conv = step.conv
         geometry = ((), ()) if conv is None else (tuple(conv.weight.shape), conv.dilation)
         specs.append(StepSpec(float(norm.eps), norm.uses_batch, scale, *geometry, step.activation))
-        running = (None, None) if norm.uses_batch else (norm.running_mean, norm.running_var)
-        mean, var = (_vector(vector, dtype) for vector in running)
+        mean = var = filters = conv_bias = None
+        if not norm.uses_batch:
+            mean, var = _vector(norm.running_mean, dtype), _vector(norm.running_var, dtype)
+        if (conv := conv if stem is None else stem[1]) is not None:
+            filters, conv_bias = conv.weight, _vector(conv.bias, dtype)
         weight, bias = _vector(norm.weight, dtype), _vector(norm.bias, dtype)
-        own = StepTensors(weight, bias, mean, var, keep=keep)
-        conv = conv if stem is None else stem[1]
-        if conv is not None:
-            own = own._replace(conv_weight=conv.weight, conv_bias=_vector(conv.bias, dtype))
+        own = StepTensors(weight, bias, mean, var, filters, conv_bias, keep)
         if step.order is not None:
             own = _in_the_buffers_order(own, _places(step.order, x.device)[1])
         tensors.append(own)
 
     window = None if pooling is None else pooling.window
-    spec = BlockSpec(tuple(specs), layers.bottleneck, window, recompute, backend, channels_last)
-    spec, size = spec._replace(peers=peers, kept=kept), list(x.shape)
+    size, stem_spec = list(x.shape), None
     if stem is not None:
+        size, stem_spec = stem[0].output(size), stem[0]
         channels_last = _answers_channels_last(x, stem[1].weight)
-        spec, size = spec._replace(stem=stem[0], channels_last=channels_last), stem[0].output(size)
+    spec = BlockSpec(
+        steps=tuple(specs),
+        bottleneck=layers.bottleneck,
+        window=window,
+        recompute_bottleneck=recompute,
+        backend=kernels.backend,
+        channels_last=channels_last and not breaks_channels_last_norms(x.device),  # one may follow
+        accelerator=kernels.accelerator,
+        falls_back=kernels.falls_back,
+        peers=peers,
+        stem=stem_spec,
+        kept=kept,
+    )
     out, moments = fused_block(spec, x, tensors)
     if any(step.norm.tracks for step in steps):
         reads = [place.reads for place in lay_out(spec, size[1])[0]]
@@ -76,6 +94,7 @@ def run_fused(
 def _answers_channels_last(x: Tensor, weight: Tensor) -> bool:
     """Whether torch's convolution would. In float64 only its 2D one for the CPU has that format."""
     able = x.dtype != torch.float64 or (x.is_cpu and x.dim() == 4)
+    able = able and (not x.is_cuda or convolves_channels_last(x.device))
     return able and (is_channels_last(x) or is_channels_last(weight))
 
 

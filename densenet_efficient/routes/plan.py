@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from .._device import breaks_channels_last_norms
 from .._setting import Setting
 from .._trees import tensors_in
-from ..block.peers import Peers
 from ..exact.context import Fallback
+from ..exact.layout import is_channels_last
 from ..exact.modules import has_hooks
-from ..kernels.selection import choose_backend
+from ..kernels.selection import choose_kernels
 from ..recompute.recorder import Keep, with_recipes
 from .fallback import Label, Warned, warn_of, warn_of_higher_orders, warn_once
 from .forcing import forced_route
@@ -23,6 +24,7 @@ from .read import Reader
 from .records import Layers, Pooling
 from .watched import run_watched, watched_layers
 
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _ONE_GRAPH = Fallback(
     "it cannot be fused, and torch.compile may not break the graph to run it apart",
     "Compile without fullgraph=True",
@@ -113,6 +115,8 @@ def run_plan(
     forced = forced_route.value
     if forced == "fused" and plan.route not in ("fused", "plain"):
         raise RuntimeError(f"use_route forces the fused route, but {plan.reason}")
+    if plan.route != "fused" and torch.is_grad_enabled():
+        _refuse_wrong_norm_gradients(block, plan, args)
     if (log := choices.value) is not None:
         log.append((block, plan.route, plan.backend, plan.reason))
     warns = forced is None and block._wants_saving()
@@ -125,6 +129,20 @@ def run_plan(
     return out
 
 
+def _refuse_wrong_norm_gradients(block: Routed, plan: Plan, args: tuple[object, ...]) -> None:
+    """Outside the fused route, torch's own batch norm gets the convolutions' memory format."""
+    x = args[0] if args else None
+    if not (isinstance(x, Tensor) and breaks_channels_last_norms(x.device)):
+        return
+    has_norm = any(isinstance(module, _BATCH_NORMS) for module in block.modules())
+    if has_norm and any(map(is_channels_last, (x, *block.parameters()))):
+        raise RuntimeError(
+            f"{block._dense_label[0]} must run torch's batch norm ({plan.reason}), whose gradients "
+            f"are wrong for channels-last tensors on {x.device.type} in torch {torch.__version__}. "
+            "Upgrade torch, or give the model and its input torch.contiguous_format"
+        )
+
+
 def fused_plan(
     x: Tensor,
     layers: Layers,
@@ -134,15 +152,12 @@ def fused_plan(
 ) -> Plan:
     """`reader` is the one that read `layers`, if their weights may have to be computed."""
     steps = layers.steps if pooling is None else [*layers.steps, pooling.step]
-    backend, why = choose_backend(x.device, x.dtype, {step.activation.kind for step in steps})
+    synchronised = reader is not None and reader.group is not None
+    kernels = choose_kernels(x, {step.activation.kind for step in steps}, synchronised)
     paired = "" if pooling is None else ", run as one with its transition"
-
-    def run(x: Tensor, peers: Peers | None = None, kept: int = 0) -> Tensor:
-        ready = layers if reader is None else reader.with_computed_weights(layers)
-        return run_fused(x, ready, pooling, backend, recompute, peers=peers, kept=kept)
-
-    neighbours = 0 if pooling is None else pooling.modules
-    return Plan("fused", backend, f"stock layers{paired}; {why}", run, neighbours)
+    run = functools.partial(run_fused, layers, pooling, kernels, recompute, reader)
+    reason = f"stock layers{paired}; {kernels.reason}"
+    return Plan("fused", kernels.backend, reason, run, 0 if pooling is None else pooling.modules)
 
 
 def recipes_plan(block: Routed, reason: str, keep: Keep) -> Plan:

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from .._device import convolves_channels_last
 from ..block.peers import ProcessGroup
 from ..exact.context import ORDINARY_TENSORS, autocast_dtype
 from ..exact.layout import is_channels_last, per_axis
-from ..exact.modules import is_stock, qualified_name
+from ..exact.modules import checking_each_class_once, is_stock, qualified_name
 from ..kernels.interface import Window, same_padding, takes_filter
 from .computed import Convolution, read_conv
 from .records import BatchNorm, Conv, Layers, Pooling, Step, Unit
@@ -39,6 +40,9 @@ class Reader:
         self.x, self.group = x, group
         self.dimensions, self.dtype, self.device = x.dim(), x.dtype, x.device
         self.ones = (1,) * (x.dim() - 2)
+        self.autocast = autocast_dtype(x)
+        # The sizes and paddings of nearly all convolutions, which need no closer look.
+        self.usual = (self.ones, (0,) * len(self.ones)), ((3,) * len(self.ones), self.ones)
         self.one_value = math.prod([*x.shape[:1], *x.shape[2:]]) == 1
         self.computed: dict[int, Convolution] = {}  # by the index of a step that has a stand-in
         self.refusal = None  # why nothing can be fused on this input
@@ -53,17 +57,18 @@ class Reader:
             return self.refusal
         layers: dict[str, list[Step]] = {}
         norms: list[int] = []
-        for name, layer in _torch.children(block).items():
-            units = read_layer(layer)
-            if units is None:
-                return f"{name}, a {_class_of(layer)}, has a hook or is not a stock layer"
-            layers[name] = []
-            for unit in units:
-                step = self._step(unit, len(norms))
-                if isinstance(step, str):
-                    return f"in {name}, {step}"
-                layers[name].append(step)
-                norms.append(id(unit.norm))
+        with checking_each_class_once():
+            for name, layer in _torch.children(block).items():
+                units = read_layer(layer)
+                if units is None:
+                    return f"{name}, a {_class_of(layer)}, has a hook or is not a stock layer"
+                layers[name] = []
+                for unit in units:
+                    step = self._step(unit, len(norms))
+                    if isinstance(step, str):
+                        return f"in {name}, {step}"
+                    layers[name].append(step)
+                    norms.append(id(unit.norm))
         return "layers share a norm" if len(set(norms)) < len(norms) else self.checked(layers)
 
     def with_computed_weights(self, layers: Layers) -> Layers:
@@ -86,8 +91,8 @@ class Reader:
 
     def checked(self, layers: Mapping[str, list[Step]]) -> Layers | str:
         """Check that the kernels can take each named layer's tensors and settings."""
-        if (autocast := autocast_dtype(self.x)) not in (None, self.dtype):
-            return f"the input is {self.dtype} but autocast makes new features {autocast}"
+        if self.autocast not in (None, self.dtype):
+            return f"the input is {self.dtype} but autocast makes new features {self.autocast}"
         depths = {len(steps) for steps in layers.values()}
         if len(depths) > 1:
             return "only some layers have a bottleneck"
@@ -180,20 +185,22 @@ class Reader:
         return Step(*parts, record, dropout, dropout.p)
 
     def _conv_misfit(self, conv: Conv, channels: int) -> str | None:
-        shape = conv.weight.shape
-        if not (
+        size = tuple(conv.weight.shape)[2:]
+        keeps_shape = (conv.dilation == self.ones and (size, conv.padding) in self.usual) or (
             isinstance(conv.dilation, tuple)
-            and takes_filter(shape[2:], conv.dilation)
-            and conv.padding in ("same", same_padding(shape[2:], conv.dilation))
-            and (conv.stride, conv.groups) == (self.ones, 1)
-        ):
+            and takes_filter(size, conv.dilation)
+            and conv.padding in ("same", same_padding(size, conv.dilation))
+        )
+        if not (keeps_shape and (conv.stride, conv.groups) == (self.ones, 1)):
             return "a convolution is not one of size 1 or 3 that keeps the shape"
         return self.weights_misfit(conv, channels)
 
     def weights_misfit(self, conv: Conv, channels: int) -> str | None:
         weight, bias, shape = conv.weight, conv.bias, conv.weight.shape
         for x in (weight,) if bias is None else (weight, bias):
-            typed = x.dtype == self.dtype or autocast_dtype(x) == self.dtype
+            typed = x.dtype == self.dtype or (
+                self.autocast == self.dtype and x.dtype != torch.float64
+            )
             if not (typed and type(x) in ORDINARY_TENSORS and x.device == self.device):
                 return (
                     "a convolution's weight or bias is not an ordinary tensor of its input's type"
@@ -209,8 +216,10 @@ class Reader:
                 type(v) not in ORDINARY_TENSORS or v.shape != size or v.device != device
             ):
                 return "a norm's vectors are not ordinary tensors that fit its input"
-        running = [v for v in (norm.running_mean, norm.running_var) if v is not None]
-        if len(running) == 1 or any(v.requires_grad for v in running):
+        mean, var = norm.running_mean, norm.running_var
+        if (mean is None) != (var is None) or (
+            mean is not None and var is not None and (mean.requires_grad or var.requires_grad)
+        ):
             return "a norm lacks one running statistic, or wants its gradient"
         if norm.eps < 0 or (norm.eps == 0 and norm.uses_batch):
             return "a norm lacks a positive eps"
@@ -219,9 +228,11 @@ class Reader:
         return None
 
     def _formats_known(self, steps: list[Step]) -> bool:
-        """Whether each convolution is sure to answer in channels-last if its input or weight is."""
+        """Whether the memory format of each convolution's output can be predicted."""
         weights = [step.conv.weight for step in steps if step.conv is not None]
         if not any(is_channels_last(tensor) for tensor in (self.x, *weights)):
             return True
+        if self.x.is_cuda and not convolves_channels_last(self.device):
+            return True  # it never does
         supported = self.x.is_cpu or (self.x.is_cuda and self.dtype != torch.float64)
         return supported and self.dimensions == 4 and all(min(w.shape[:2]) > 1 for w in weights)

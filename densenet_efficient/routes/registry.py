@@ -84,12 +84,13 @@ def functional_dropout(layer: Any) -> Dropout | None:
 
 
 def batch_norm_of(norm: Any, always_eval: bool = False) -> BatchNorm:
-    names = ("weight", "bias", "running_mean", "running_var")
-    weight, bias, mean, var = (_torch.tensor_attribute(norm, name) for name in names)
+    read = _torch.tensor_attribute
+    weight, bias = read(norm, "weight"), read(norm, "bias")
+    mean, var = read(norm, "running_mean"), read(norm, "running_var")
     training, group = not always_eval and norm.training, group_of(norm)
     if not (training and norm.track_running_stats):
         return BatchNorm(weight, bias, mean, var, norm.eps, training, group=group)
-    counter = _torch.tensor_attribute(norm, "num_batches_tracked")
+    counter = read(norm, "num_batches_tracked")
     return BatchNorm(weight, bias, mean, var, norm.eps, True, True, norm.momentum, counter, group)
 
 
@@ -101,6 +102,9 @@ NORMS[qualified_name(nn.SyncBatchNorm)] = NormKind(lambda norm: (batch_norm_of(n
 
 
 def _activation_reader(name: str) -> Callable[[nn.Module], Activation | None]:
+    if not KINDS[name].settings:
+        constant = Activation(name)
+        return lambda _: constant
     return lambda module: activation(name, *(getattr(module, key) for key in KINDS[name].settings))
 
 

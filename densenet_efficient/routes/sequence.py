@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from .._device import breaks_channels_last_norms
 from ..exact.modules import is_patched
 from .choose import run_block, why_plain
 from .forcing import forced_route, restore_forced_choices
@@ -29,6 +30,8 @@ def run_sequence(sequence: nn.Sequential, x: Tensor) -> Tensor:
         kept: list[int] = []  # for each of the blocks to come
         while rest:
             child, used = rest[0], 1
+            if isinstance(x, Tensor) and breaks_channels_last_norms(x.device):
+                x = x.contiguous()  # the child may be a batch norm, or begin with one
             if not _may_skip_calls(x, rest[:5]):
                 x = child(x)
             elif isinstance(child, Routed) and child._only_routes():

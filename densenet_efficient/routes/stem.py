@@ -11,7 +11,6 @@ from ..exact.context import autocast_dtype
 from ..kernels import accelerator
 from ..kernels.interface import Stem
 from .computed import read_conv
-from .fused import run_fused
 from .plan import Plan, fused_plan
 from .read import CONVS, Reader
 from .records import Layers
@@ -46,14 +45,13 @@ def stem_plan(modules: Sequence[nn.Module], x: Tensor) -> Plan | None:
     pooling = reader.pooling(modules[1:])
     if pooling is None or not pooling.window.maximum or reader.weights_misfit(conv, x.shape[1]):
         return None
-    layers = Layers([], False, size[1])
-    plan = fused_plan(convolved, layers, pooling, False)
+    plan = fused_plan(convolved, Layers([], False, size[1]), pooling, False)
 
     def run(x: Tensor) -> Tensor:
         own = conv if found.compute is None else reader.computed_conv(found)
         # Backward convolves again. An input that the plain network would not read then is copied.
         x = x.to(convolved.dtype, copy=torch.is_grad_enabled() and not own.weight.requires_grad)
-        return run_fused(x, layers, pooling, plan.backend, stem=(stem, own))
+        return plan.run(x, stem=(stem, own))
 
     return plan._replace(run=run, neighbours=plan.neighbours + 1)
 

@@ -10,12 +10,10 @@ from .._device import autocast, can_measure, memory_of
 from .._keys import as_text, integer_variable
 from .._text import gib
 from ..errors import InputError
+from ..memory.budget import default_budget
 from ..memory.estimate import Estimate, parameter_count
 from ..memory.largest import largest_batch
 from .config import Config
-
-# Of free memory. The rest is for the allocator's waste, the libraries and the images in flight.
-_USABLE = 0.8
 
 
 def check_fits(config: Config, device: torch.device, images: int) -> None:
@@ -63,7 +61,7 @@ def fewest_pieces(
     if config.memory_budget:
         budget = int(config.memory_budget * 2**30)
     else:  # the weights are there already, and count towards a budget
-        budget = int(_USABLE * memory_of(device)[0] / _sharers(device)) + weights
+        budget = default_budget(device) // _sharers(device) + weights
     # DDP has a copy of the gradients, and those of earlier pieces wait through the later ones.
     room = budget - weights * (step.state_copies + (processes > 1))
     if not can_measure(device):  # allow for a poor estimate

@@ -9,8 +9,9 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from densenet_efficient import DenseBlock, DenseNet, _device, measure_memory, use_backend, use_route
-from densenet_efficient.kernels import folding
+from densenet_efficient.kernels import accelerator, folding
 from densenet_efficient.kernels.accelerator import as_on_accelerator
+from densenet_efficient.routes import fused
 from tests.support import (
     images,
     matches_plain,
@@ -143,6 +144,80 @@ def test_the_layerwise_route_on_such_a_device(monkeypatch):
     monkeypatch.setattr(_device, "CHANNELS_LAST_DEVICES", ())
     x = images().contiguous(memory_format=torch.channels_last)
     matches_plain(small(), x, lambda: use_route("layerwise"))
+
+
+class OnlyContiguousNorms(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket is aten.native_batch_norm_backward:
+            assert args[1].is_contiguous()
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.fixture
+def old_mps(monkeypatch):
+    monkeypatch.setattr(_device, "CHANNELS_LAST_DEVICES", ())
+    monkeypatch.setattr(_device, "BROKEN_NORM_DEVICES", ("cpu",))
+
+
+@pytest.mark.parametrize("hooked", [None, "norm0", "transition1"])
+def test_no_norm_gets_channels_last_on_old_mps(old_mps, hooked):
+    model = small(small_inputs=False).to(memory_format=torch.channels_last)
+    x = images(size=(2, 3, 32, 32)).contiguous(memory_format=torch.channels_last)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_device, "BROKEN_NORM_DEVICES", ())
+        expected = step(copy.deepcopy(model), x, plainly)
+    if hooked:
+        model.features.get_submodule(hooked).register_forward_hook(lambda *_: None)
+    with as_on_a_gpu(), OnlyContiguousNorms():
+        same(step(model, x), expected)
+
+
+@pytest.mark.parametrize("route", ["plain", "layerwise", "recipes"])
+def test_other_routes_refuse_channels_last_on_old_mps(old_mps, route):
+    model, x = small(), images()
+    with use_route(route):
+        model(x)
+        model.to(memory_format=torch.channels_last)
+        with torch.no_grad():
+            model(x)
+        with pytest.raises(RuntimeError, match="gradients are wrong for channels-last"):
+            model(x)
+
+
+@pytest.mark.parametrize(("variable", "last"), [("1", True), ("0", False), (None, False)])
+def test_rocm_convolves_channels_last_only_if_asked(monkeypatch, variable, last):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.delenv("PYTORCH_MIOPEN_SUGGEST_NHWC", raising=False)
+    if variable:
+        monkeypatch.setenv("PYTORCH_MIOPEN_SUGGEST_NHWC", variable)
+    assert (_device.memory_format(torch.device("cuda")) == torch.channels_last) == last
+
+
+class ChannelsFirstConvolutions(TorchDispatchMode):
+    """As on ROCm. It lists the sizes of the filters."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket is not aten.convolution:
+            return func(*args, **(kwargs or {}))
+        self.sizes.add(args[1].shape[-1])
+        return func(*args).contiguous()
+
+
+def test_where_convolutions_are_channels_first(monkeypatch):
+    """Dropout masks are the plain network's, and no wide map is transposed for conv1."""
+    for module in (accelerator, fused):
+        monkeypatch.setattr(module, "convolves_channels_last", lambda _: False)
+    block = scramble(DenseBlock(3, 4, 2, 4, drop_rate=0.3)).double()
+    x = images(size=(2, 4, 5, 6)).contiguous(memory_format=torch.channels_last)
+    with ChannelsFirstConvolutions():
+        expected = step(copy.deepcopy(block), x, plainly)
+    with as_on_a_gpu(), ChannelsFirstConvolutions() as convolutions:
+        same(step(block, x), expected)
+    assert convolutions.sizes == {3}
 
 
 def test_mps_is_such_a_device_before_torch_2_14():

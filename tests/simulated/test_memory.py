@@ -10,6 +10,7 @@ from torch import nn
 from densenet_efficient import DenseNet, largest_batch, measure_memory
 from densenet_efficient._device import memory_of
 from densenet_efficient.cli import main
+from densenet_efficient.memory.budget import for_tensors
 
 MIB = 2**20
 
@@ -18,12 +19,12 @@ def network(device):
     return DenseNet(8, (3, 3)).to(device), torch.zeros(1, 3, 16, 16, device=device)
 
 
-def test_the_largest_batch_just_fits(sim):
+def test_the_largest_batch_leaves_room_for_fragmentation(sim):
     model, x = network(sim)
     optimizer = torch.optim.AdamW(model.parameters())
     before = torch.accelerator.memory_allocated() - sum(p.nbytes for p in model.parameters())
-    count = largest_batch(model, x, 16 * MIB, optimizer=optimizer)
-    torch.ops.sim.set_capacity(before + 16 * MIB)
+    count = largest_batch(model, x, 40 * MIB, optimizer=optimizer)
+    torch.ops.sim.set_capacity(before + int(for_tensors(40 * MIB, sim)) + MIB // 4)
     for _ in range(2):
         model(x.repeat(count, 1, 1, 1)).sum().backward()
         optimizer.step()
@@ -32,9 +33,15 @@ def test_the_largest_batch_just_fits(sim):
         model(x.repeat(count * 9 // 8, 1, 1, 1)).sum().backward()
 
 
+def test_the_default_budget_is_most_of_the_free_memory(sim):
+    model, x = network(sim)
+    torch.ops.sim.set_capacity(torch.accelerator.memory_allocated() + 40 * MIB)
+    assert largest_batch(model, x) == pytest.approx(largest_batch(model, x, 38 * MIB), abs=1)
+
+
 def test_right_after_running_out_of_memory(sim):
     model, x = network(sim)
-    expected = largest_batch(model, x, 16 * MIB)
+    expected = largest_batch(model, x, 28 * MIB)
     torch.ops.sim.set_capacity(torch.accelerator.memory_allocated() + 32 * MIB)
     blocks = []
     with pytest.raises(torch.OutOfMemoryError):
@@ -42,7 +49,7 @@ def test_right_after_running_out_of_memory(sim):
             blocks.append(torch.empty(2**14, device=sim))
     blocks.clear()
     assert torch.accelerator.get_memory_info()[0] < MIB < 31 * MIB < memory_of(sim)[0]
-    assert largest_batch(model, x, 16 * MIB) == expected > 20
+    assert largest_batch(model, x, 28 * MIB) == expected > 20
 
 
 def test_the_autotuners_workspace_is_not_counted(sim, monkeypatch):
