@@ -40,14 +40,14 @@ EXTRAS = {
     "hub": ["huggingface_hub", "safetensors"],
     "onnx": ["onnx", "onnxscript"],
     "peers": ["timm", "monai"],
-    "runtimes": ["onnx", "onnxscript", "onnxruntime", "openvino"],
+    "runtimes": ["onnx", "onnxscript", "onnxruntime", "openvino", "nncf"],
     "safetensors": ["safetensors"],
     "svhn": ["scipy"],
     "tensorboard": ["tensorboard"],
     "triton": ["triton>=3.6; sys_platform == 'linux'"],
 }
 EXTRAS["test"] = [
-    *(package for packages in EXTRAS.values() for package in packages),
+    *(package for packages in EXTRAS.values() for package in packages if package != "nncf"),
     *(
         "pytest",
         "pytest-xdist",
@@ -142,6 +142,7 @@ setup(
         "psutil",
         "tqdm",
         "matplotlib",
+        "fonttools",
         "scikit-learn",
         "scipy",
         "tifffile",

@@ -1,18 +1,22 @@
 """Runs contenders in fresh processes: first their losses and memory, then their times."""
 
+import importlib
 import math
 import statistics
+import tempfile
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
+from tqdm import tqdm
 
-from ..errors import RunError
+from ..errors import MemoryFallbackWarning, RunError
 from ..memory.measure import measure_memory
 from . import system
-from .contenders import PEERS, Contender, unavailable
+from .contenders import MODULES, PEERS, Contender, unavailable
 from .layers import DIFFERENT, Timed, layer_cases
-from .runtimes import RUNTIMES
+from .runtimes import INT8, RUNTIMES
 from .worker import in_worker
 from .workload import Json, Workload
 
@@ -33,10 +37,25 @@ class _LayerCase(NamedTuple):
 
 
 def compare_networks(workload: Workload, names: Sequence[str], settings: Settings) -> Json:
-    flops = workload.flops()  # also refuses an input that is too small, before any process starts
+    # Counting also refuses an input that is too small, before any process starts.
+    flops = None if workload.model else workload.flops()
     absent = {name: unavailable(name, workload) for name in names}
-    rows = _compare(workload, absent, (*PEERS, *RUNTIMES), settings)
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            peers = {*PEERS, *RUNTIMES} - {INT8}
+            rows = _compare(workload._replace(scratch=scratch), absent, peers, settings)
+    except RunError as error:
+        if not workload.model:
+            raise
+        raise RunError(
+            f"{error}\nThe model's input was {workload.input_size}. It is set by --batch_size, "
+            "--in_channels, --image_size, --spatial_dims and --memory_format"
+        ) from None
     described = {"title": workload.title, "depth": workload.depth, **workload._asdict()}
+    del described["scratch"], described["weights_file"]
+    if workload.model:
+        shape = {key: workload.architecture.get(key) for key in ("in_channels", "spatial_dims")}
+        described |= {"depth": None, "architecture": shape}
     return {"title": workload.describe(), "workload": described, "flops": flops, "rows": rows}
 
 
@@ -57,18 +76,23 @@ def _compare(
 ) -> list[Json]:
     """A row for each name in `absent`, which gives the reason if that contender cannot run."""
     rows = []
-    for name, why in absent.items():
+    for name, why in tqdm(absent.items(), "measuring memory", leave=False, disable=None):
         found = {"failure": why} if why else in_worker(name, _memory, case, name, settings)
         rows.append({"name": name, **found})
     ran = {row["name"]: row for row in rows if "failure" not in row}
-    check_agreement([row for name, row in ran.items() if name not in DIFFERENT], case.precision)
+    exact = [row for name, row in ran.items() if name not in (*DIFFERENT, INT8)]
+    check_agreement(exact, case.precision)
+    if INT8 in ran and exact:
+        error = math.dist(ran[INT8]["logits"], exact[0]["logits"]) / math.hypot(*exact[0]["logits"])
+        ran[INT8]["note"] = f"its logits differ from float32's by {error:.1%}"
     for row in rows:
         row.pop("logits", None)
     if not (ran and settings.rounds):
         return rows
 
     warm = settings.allocator == "warm"
-    times = in_worker("the times", _times, case, list(ran), settings, warm=warm)
+    with tqdm(desc="timing", bar_format="{desc}", leave=False, disable=None):
+        times = in_worker("the times", _times, case, list(ran), settings, warm=warm)
     if "failure" in times:
         times = {name: {"failure": "out of memory when timed beside the others"} for name in ran}
     medians = {name: t["median_seconds"] for name, t in times.items() if "failure" not in t}
@@ -106,15 +130,26 @@ def _steps(
 def _memory(case: Workload | _LayerCase, name: str, settings: Settings) -> Json:
     """One contender's loss and peaks."""
     device = torch.device(case.device)
+    # Imports come before the baseline. Checkpointing imports the compiler at its first call.
+    for module in ("torch._dynamo", MODULES.get(name.partition("-")[0], "torch")):
+        importlib.import_module(module)
     system.limit_memory(device, settings.memory_limit)
-    (step,) = _steps(case, name, settings.formats[:1]).values()
-    # A step of its own, since the profiler that counts tensors takes memory too.
-    result: Json = {"loss": step().item(), "process_bytes": system.process_peak(device)}
+    system.reset_peak(device)
+    baseline = system.process_peak(device)
+    with warnings.catch_warnings(record=True) as caught:
+        (step,) = _steps(case, name, settings.formats[:1]).values()
+        system.reset_peak(device)  # loading weights and converting are no part of a step
+        torch.manual_seed(0)  # for dropout in a user's model
+        # A step of its own, since the profiler that counts tensors takes memory too.
+        result: Json = {"loss": step().item()}
+    if lost := [str(x.message) for x in caught if x.category is MemoryFallbackWarning]:
+        result["note"] = lost[0]
+    if name not in RUNTIMES:  # whose tensors are not torch's, and whose process also exports
+        result["process_bytes"] = system.process_peak(device) - baseline
+        result["tensor_bytes"] = measure_memory(step, device)
     if isinstance(step, Contender):
         result["parameter_bytes"] = step.parameter_bytes()
         result["logits"] = step.logits.flatten()[:1000].tolist()
-    if name not in RUNTIMES:  # whose tensors are not torch's
-        result["tensor_bytes"] = measure_memory(step, device)
     return result
 
 
@@ -131,7 +166,7 @@ def _times(case: Workload | _LayerCase, names: Sequence[str], settings: Settings
         best = formats[name] = min(tries, key=lambda layout: min(tries[layout]))
         steps[name], repeats[name] = options[best], math.ceil(SHORTEST_ROUND / min(tries[best]))
     # Each runtime has threads of its own, which spin for a while after its last step.
-    pause = SHORTEST_ROUND if RUNTIMES.keys() & names else 0
+    pause = SHORTEST_ROUND if set(RUNTIMES) & set(names) else 0
     return {
         name: {"memory_format": formats[name], "seconds": s, "median_seconds": statistics.median(s)}
         for name, s in system.take_turns(steps, device, settings.rounds, repeats, pause).items()

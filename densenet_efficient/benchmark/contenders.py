@@ -1,20 +1,26 @@
 """The DenseNets that can be measured, all given the same weights and the same batch."""
 
 import importlib.util
+import pkgutil
 from collections.abc import Callable
 from contextlib import nullcontext
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._device import autocast, memory_format
+from .._trees import tensors_in
+from ..errors import InputError, reading
 from ..frozen.freeze import freeze
+from ..interop.convert import convert
+from ..interop.weights import load_adapted, load_weights
 from ..kernels.selection import BACKENDS, use_backend
 from ..models.densenet import DenseNet
 from ..models.presets import Architecture
 from . import runtimes
-from .runtimes import RUNTIMES
+from .runtimes import INT8, RUNTIMES
 from .workload import Workload
 
 OURS = ("efficient", "efficient-recompute", "efficient-torch")
@@ -23,6 +29,11 @@ COMPILED = "torchvision-compile"
 FROZEN = "efficient-frozen"
 _OWN = ("efficient", "plain")  # the first words of those that need no other library
 NAMES = (*OURS, *PEERS, COMPILED, FROZEN, *RUNTIMES)
+MODULES = {
+    "torchvision": "torchvision.models",
+    "timm": "timm.models.densenet",
+    "monai": "monai.networks.nets.densenet",
+}
 
 
 def unavailable(name: str, workload: Workload) -> str | None:
@@ -32,14 +43,18 @@ def unavailable(name: str, workload: Workload) -> str | None:
         return "it does not train; add --inference"
     if name in (FROZEN, *RUNTIMES) and (workload.device, workload.precision) != ("cpu", "float32"):
         return "it is measured only in float32 on the CPU"
-    needs = (name, "onnx", "onnxscript") if name in RUNTIMES else (library,)
+    needs = [library, *["onnx", "onnxscript"] * (name in RUNTIMES), *["nncf"] * (name == INT8)]
     for package in needs if library not in _OWN else ():
         if importlib.util.find_spec(package) is None:
             return f"{package} is not installed"
     if library in (*_OWN, *RUNTIMES):
         return None
+    if workload.model:
+        return f"{library} cannot build the network of --model"
     if not architecture["bottleneck"]:
         return f"{library} has only bottleneck networks"
+    if (architecture.get("bn_size", 4), architecture.get("compression", 0.5)) != (4, 0.5):
+        return f"{library} is measured only with bn_size 4 and compression 0.5"
     if name not in ("monai", "torchvision-checkpoint") and architecture["spatial_dims"] != 2:
         return f"{library} has only 2D networks"
     try:
@@ -69,22 +84,25 @@ class Contender:
     def __init__(self, name: str, workload: Workload, channels_last: bool = True) -> None:
         """A `name` that ends in a backend's, as "efficient-torch" does, forces that backend."""
         self.workload, self.backend = workload, name.rpartition("-")[2]
-        self.model = build(name, workload.architecture).to(workload.device).train(workload.training)
+        self.model = network(name, workload).to(workload.device).train(workload.training)
         generator, classes = torch.Generator().manual_seed(0), workload.architecture["num_classes"]
-        self.images = torch.randn(workload.input_size, generator=generator).to(workload.device)
+        self.images = workload.images(generator).to(workload.device)
         labels = torch.randint(classes, (workload.batch_size,), generator=generator)
         self.labels = labels.to(workload.device)
         if channels_last:
             layout = memory_format(self.images.device, self.images.dim())
             self.model.to(memory_format=layout)
             self.images = self.images.contiguous(memory_format=layout)
+        if workload.model and name.startswith("efficient"):
+            example = (self.images[:2],)  # `convert` runs the plain network on it
+            convert(self.model, example_inputs=example, recompute_bottleneck="recompute" in name)
         self.forward: Callable[[Tensor], Tensor] = self.model
         if name == COMPILED:
             self.forward = torch.compile(self.model)
         elif name == FROZEN:
             self.forward = freeze(self.model)
         elif name in RUNTIMES:
-            self.forward = runtimes.load(name, workload)
+            self.forward = runtimes.load(name, self.model, self.images, Path(workload.scratch))
 
     def __call__(self) -> Tensor:
         workload = self.workload
@@ -94,7 +112,11 @@ class Contender:
             autocast(self.images.device, workload.precision),
         ):
             logits = self.forward(self.images)
-            loss = F.cross_entropy(logits.float(), self.labels)
+            if workload.model:  # which may return maps, or several tensors
+                logits, *others = [x for x in tensors_in(logits) if x.is_floating_point()]
+                loss = torch.stack([x.float().square().mean() for x in (logits, *others)]).sum()
+            else:
+                loss = F.cross_entropy(logits.float(), self.labels)
         self.logits = logits.detach()
         if workload.training:
             loss.backward()
@@ -106,39 +128,56 @@ class Contender:
 
 
 @torch.random.fork_rng(devices=[])
-def build(name: str, arguments: Architecture) -> nn.Module:
+def network(name: str, workload: Workload) -> nn.Module:
+    """With the workload's weights. A user's model is not yet converted."""
+    if workload.model is None:
+        return build(name, workload.architecture, workload.weights_file)
+    torch.default_generator.manual_seed(0)
+    with reading(f"--model {workload.model}", "must be package.module:function, and run: {!r}"):
+        model = pkgutil.resolve_name(workload.model)()
+    if not isinstance(model, nn.Module):
+        raise InputError(f"--model {workload.model} returns {type(model).__name__}, not a Module")
+    return load_weights(model, workload.weights_file) if workload.weights_file else model
+
+
+@torch.random.fork_rng(devices=[])
+def build(name: str, arguments: Architecture, weights: str | None = None) -> nn.Module:
     library, *options = name.split("-")
     torch.default_generator.manual_seed(0)
     ours = DenseNet(
         **arguments, efficient=library == "efficient", recompute_bottleneck="recompute" in options
     )
+    if weights:
+        load_adapted(ours, weights)
     if library in (*_OWN, *RUNTIMES):
         return ours
 
-    growth, blocks = arguments["growth_rate"], tuple(arguments["block_config"])
-    stem, classes = arguments["num_init_features"], arguments["num_classes"]
-    if library == "torchvision":
-        from torchvision.models import DenseNet as Torchvision
-
-        peer = Torchvision(growth, blocks, stem, 4, 0, classes, "checkpoint" in options)
-        if arguments.get("spatial_dims", 2) != 2:
-            return _with_blocks_of(peer, ours)
-    elif library == "timm":
-        from timm.models.densenet import DenseNet as Timm
-
-        peer = Timm(growth, blocks, classes, memory_efficient="checkpoint" in options)
-    else:
-        from monai.networks.nets.densenet import DenseNet as Monai
-
-        peer = Monai(arguments["spatial_dims"], 3, classes, stem, growth, blocks)
-    peer.features.conv0 = ours.features.conv0
+    peer = _empty_peer(library, arguments, "checkpoint" in options)
+    if library == "torchvision" and arguments.get("spatial_dims", 2) != 2:
+        return _with_blocks_of(peer, ours)
+    features = peer.get_submodule("features")
+    features.conv0 = ours.features.conv0
     if not hasattr(ours.features, "pool0"):
         for child in ("norm0", "relu0", "pool0"):
-            if hasattr(peer.features, child):
-                delattr(peer.features, child)
+            if hasattr(features, child):
+                delattr(features, child)
     # MONAI has other names, but every library keeps its tensors in the same order.
-    peer.load_state_dict(dict(zip(peer.state_dict(), ours.state_dict().values(), strict=True)))
+    tensors = dict(zip(peer.state_dict(), ours.state_dict().values(), strict=True))
+    peer.load_state_dict(tensors, assign=True)
     return peer
+
+
+def _empty_peer(library: str, arguments: Architecture, checkpoint: bool) -> nn.Module:
+    """On the meta device, so that its process never holds a second copy of the weights."""
+    growth, blocks = arguments["growth_rate"], tuple(arguments["block_config"])
+    stem, classes = arguments["num_init_features"], arguments["num_classes"]
+    kind = pkgutil.resolve_name(f"{MODULES[library]}:DenseNet")
+    with torch.device("meta"):
+        if library == "torchvision":
+            return kind(growth, blocks, stem, 4, 0, classes, checkpoint)
+        if library == "timm":
+            return kind(growth, blocks, classes, memory_efficient=checkpoint)
+        return kind(arguments["spatial_dims"], 3, classes, stem, growth, blocks)
 
 
 def _with_blocks_of(peer: nn.Module, ours: DenseNet) -> DenseNet:

@@ -32,6 +32,7 @@ def compare_depths(workload: Workload, names: list[str], settings: Settings, gib
         )
         depth = deepened(layers).depth if layers else None
         note = "" if by_budget else "the next depth ran out of memory"
+        note = note if layers else "none fits"
         return {"name": name, "depth": depth, "bytes": size, "note": note}
 
     title = f"Deepest within {gib:g} GiB of tensors, parameters included"

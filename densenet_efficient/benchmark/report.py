@@ -1,11 +1,28 @@
-"""The benchmark's tables and plots."""
+"""The benchmark's results as tables, as CSV, and as the JSON file that holds them all."""
 
+import json
 from collections.abc import Sequence
+from pathlib import Path
 
 from .. import _text
-from .._files import figure_bytes
-from .contenders import NAMES
+from .._text import Cell
+from ..errors import InputError, reading
+from .runtimes import INT8
 from .workload import MIB, Json
+
+FORMAT_VERSION = 2
+# How a table shows each figure. A CSV has them unrounded.
+_FORMATS = {
+    "depth": "d",
+    "MiB": ".0f",
+    "tensor MiB": ".0f",
+    "process MiB": ".0f",
+    "ms": ".1f",
+    "min ms": ".1f",
+    "max ms": ".1f",
+    "speed-up": ".2f",
+    "of peak": ".0%",
+}
 
 
 def heading(machine: Json) -> str:
@@ -16,80 +33,70 @@ def heading(machine: Json) -> str:
     return f"{device}; torch {machine['versions']['torch']}; backend {machine['backend']}"
 
 
-def table(result: Json, peak: float | None) -> str:
+def case_of(result: Json) -> dict[str, Cell]:
+    """What a result was measured on. It is empty unless the result compares networks."""
+    if (workload := result.get("workload")) is None:
+        return {}
+    return {
+        "depth": workload["depth"],
+        "growth_rate": workload["architecture"].get("growth_rate"),
+        **{key: workload[key] for key in ("batch_size", "image_size", "precision")},
+        "weights": workload.get("weights") or ("own" if workload.get("model") else "random"),
+        "images": workload.get("data") or "random",
+    }
+
+
+def _cells(row: Json, result: Json, machine: Json) -> dict[str, Cell]:
     """`speed-up` is over the fastest peer; `of peak` counts the plain network's arithmetic."""
-    rated = peak and "flops" in result and result["workload"]["precision"] == "float32"
-
-    def cells(row: Json) -> dict[str, str]:
-        sizes = {f"{kind} MiB": _mib(row.get(f"{kind}_bytes")) for kind in ("tensor", "process")}
-        if (seconds := row.get("median_seconds")) is None:
-            return sizes
-        return sizes | {
-            "ms": f"{seconds * 1e3:.1f}",
-            "range": f"{min(row['seconds']) * 1e3:.1f}-{max(row['seconds']) * 1e3:.1f}",
-            "speed-up": f"{row['speed_up']:.2f}" if "speed_up" in row else "",
-            "of peak": f"{result['flops'] / seconds / peak:.0%}" if rated else "",
-            "format": row["memory_format"] or "",
-        }
-
-    return _table(result, list(map(cells, result["rows"])))
+    cells = {"contender": row["name"], "depth": row.get("depth")}
+    sizes = {"MiB": "bytes", "tensor MiB": "tensor_bytes", "process MiB": "process_bytes"}
+    cells |= {title: row[key] / MIB for title, key in sizes.items() if row.get(key) is not None}
+    if seconds := row.get("median_seconds"):
+        cells |= {"ms": seconds * 1e3, "min ms": min(row["seconds"]) * 1e3}
+        cells |= {"max ms": max(row["seconds"]) * 1e3, "speed-up": row.get("speed_up")}
+        peak, flops = machine["hardware"]["fma_peak_flops"], result.get("flops")
+        if peak and flops and result["workload"]["precision"] == "float32" and row["name"] != INT8:
+            cells["of peak"] = flops / seconds / peak
+        cells["format"] = row["memory_format"]
+    cells["note"] = row.get("failure") or row.get("note") or None
+    return {title: value for title, value in cells.items() if value is not None}
 
 
-def deepest_table(result: Json) -> str:
-    cells = [
-        {"depth": str(row["depth"] or "none fits"), "MiB": _mib(row["bytes"]), "note": row["note"]}
+def _header(rows: Sequence[dict[str, Cell]]) -> list[str]:
+    """The columns that are not empty."""
+    return [x for x in ("contender", *_FORMATS, "format", "note") if any(x in row for row in rows)]
+
+
+def table(result: Json, machine: Json) -> str:
+    rows = [_cells(row, result, machine) for row in result["rows"]]
+    header = _header(rows)
+    body = [
+        [format(row[x], _FORMATS.get(x, "")) if x in row else "" for x in header] for row in rows
+    ]
+    align = "".join(">" if title in _FORMATS else "<" for title in header)
+    return f"{_text.printable(result['title'])}\n{_text.table(header, body, align)}"
+
+
+def flat(saved: Json) -> tuple[list[str], list[list[Cell]]]:
+    """The header and rows of one table for all the results."""
+    results = saved["results"]
+    rows = [
+        {"case": result["title"], **case_of(result), **_cells(row, result, saved)}
+        for result in results
         for row in result["rows"]
     ]
-    return _table(result, cells)
+    header = list(dict.fromkeys(["case", *case_of(results[0]), *_header(rows)]))
+    return header, [[row.get(title) for title in header] for row in rows]
 
 
-def _mib(size: int | None) -> str:
-    return "" if size is None else f"{size / MIB:.0f}"
-
-
-def _table(result: Json, cells: list[dict[str, str]]) -> str:
-    """Without the columns that are empty. A failure follows its row."""
-    rows = result["rows"]
-    header = [key for key in max(cells, key=len) if any(line.get(key) for line in cells)]
-    body = [[row["name"], *(line.get(key, "") for key in header)] for row, line in zip(rows, cells)]
-    top, *lines = _text.table(["contender", *header], body, "<" + ">" * len(header)).split("\n")
-    lines = [f"{line}  {row.get('failure', '')}".rstrip() for row, line in zip(rows, lines)]
-    return "\n".join([result["title"], top, *lines])
-
-
-def plot(results: Sequence[Json], subtitle: str, file_format: str) -> bytes:
-    """Memory against depth, and against time if that was measured."""
-    from matplotlib.figure import Figure  # without pyplot: no window and no global state
-    from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
-
-    figure = Figure(figsize=(10, 4.2), dpi=110, layout="constrained")
-    by_depth, by_time = figure.subplots(1, 2, sharey=True)
-    for colour, name in enumerate(NAMES):
-        points = [
-            (result["workload"]["depth"], row["tensor_bytes"] / MIB, row.get("median_seconds"))
-            for result in results
-            for row in result["rows"]
-            if row["name"] == name and "tensor_bytes" in row
-        ]
-        if points:
-            depths, sizes, seconds = zip(*points)
-            by_depth.plot(depths, sizes, "o-", color=f"C{colour}", label=name)
-            if all(seconds):
-                by_time.plot(seconds, sizes, "o-", color=f"C{colour}")
-    by_depth.set(xlabel="depth", ylabel="peak tensor memory (MiB)")
-    by_time.set(xlabel="seconds a step")
-    for axes in (by_depth, by_time):
-        axes.grid(alpha=0.3)
-        if len(results) > 1 and axes.lines:
-            axes.set(xscale="log", yscale="log")
-            for axis in (axes.xaxis, axes.yaxis):
-                axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-                axis.set_major_formatter(StrMethodFormatter("{x:g}"))
-                axis.set_minor_formatter(NullFormatter())
-    if by_depth.lines:
-        by_depth.legend(fontsize="small")
-    if not by_time.lines:
-        by_time.remove()
-        by_depth.set_subplotspec(figure.add_gridspec()[0])
-    figure.suptitle(subtitle, fontsize="medium")
-    return figure_bytes(figure, file_format)
+def read(path: Path) -> Json:
+    """A file that `--json` wrote, in this release or an earlier one."""
+    with reading(f"--from_json {path}", "is not a file that benchmark --json wrote: {!r}"):
+        saved = json.loads(path.read_bytes())
+        if saved["format_version"] > FORMAT_VERSION:
+            raise InputError(f"--from_json {path} is from a later release; upgrade to read it")
+        if saved["format_version"] == 1:  # its process memory includes each contender's imports
+            for row in (row for result in saved["results"] for row in result["rows"]):
+                row.pop("process_bytes", None)
+        heading(saved), flat(saved), [table(x, saved) for x in saved["results"]]  # finds damage
+    return saved

@@ -1,38 +1,43 @@
 """Inference runtimes as peers. Each is given the plain network, through ONNX."""
 
-import functools
-import json
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
-from torch import Tensor
-
-from ..models.densenet import DenseNet
-from .workload import Workload
+from torch import Tensor, nn
 
 Forward = Callable[[Tensor], Tensor]
+INT8 = "openvino-int8"
+RUNTIMES = ("onnxruntime", "openvino", INT8)
 
 
-def load(name: str, workload: Workload) -> Forward:
+def load(name: str, model: nn.Module, images: Tensor, scratch: Path) -> Forward:
     """Only a measuring process calls this, since it changes that process's settings."""
-    # Both would otherwise report to their makers, from the moment that they are imported.
+    # onnxruntime, OpenVINO and NNCF would otherwise report to their makers once imported.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-    return RUNTIMES[name](_exported(json.dumps(workload.architecture), workload.input_size))
+    if not (file := scratch / "model.onnx").exists():
+        torch.onnx.export(model, (images,), file, input_names=["x"], verbose=False)
+    if name == "onnxruntime":
+        return _onnxruntime(file)
+    return _openvino(_quantized(file, images) if name == INT8 else file)
 
 
-@functools.lru_cache(maxsize=1)
-def _exported(architecture: str, size: tuple[int, ...]) -> bytes:
-    torch.manual_seed(0)
-    model = DenseNet(**json.loads(architecture), efficient=False).eval()
-    program = torch.onnx.export(model, (torch.zeros(size),), input_names=["x"], verbose=False)
-    assert program is not None
-    return program.model_proto.SerializeToString()
+def _quantized(model: Path, images: Tensor) -> Path:
+    """NNCF's post-training quantization with its defaults, calibrated on the one batch."""
+    import nncf
+    import openvino
+
+    if not (file := model.with_name("int8.xml")).exists():
+        graph = openvino.Core().read_model(model)
+        graph = nncf.quantize(graph, nncf.Dataset([images.numpy()]), subset_size=1)
+        openvino.save_model(graph, file, compress_to_fp16=False)
+    return file
 
 
-def _onnxruntime(model: bytes) -> Forward:
+def _onnxruntime(model: Path) -> Forward:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -41,7 +46,7 @@ def _onnxruntime(model: bytes) -> Forward:
     return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
 
 
-def _openvino(model: bytes) -> Forward:
+def _openvino(model: Path) -> Forward:
     import openvino
 
     core = openvino.Core()
@@ -50,8 +55,5 @@ def _openvino(model: bytes) -> Forward:
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "PERFORMANCE_HINT": "LATENCY",
     }
-    request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
     return lambda x: torch.from_numpy(request.infer([x.numpy()], share_inputs=True)[0])
-
-
-RUNTIMES = {"onnxruntime": _onnxruntime, "openvino": _openvino}

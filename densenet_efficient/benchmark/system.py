@@ -1,5 +1,6 @@
 """What the machine is, what it can do, and how much of it this process uses."""
 
+import ctypes
 import importlib.metadata
 import os
 import platform
@@ -39,6 +40,17 @@ def process_peak(device: torch.device) -> int:
         return torch.cuda.max_memory_reserved(device)
     resident = _proc("self/status", "VmHWM")  # Linux's ru_maxrss starts from the parent's
     return int(resident.split()[0]) * 1024 if resident else peak_memory(device)
+
+
+def reset_peak(device: torch.device) -> None:
+    """Return freed memory to the system, and start `process_peak` again from what is left."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+    elif sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)
+        with suppress(OSError):  # some sandboxes lack this file
+            Path("/proc/self/clear_refs").write_text("5")
 
 
 def limit_memory(device: torch.device, limit: int | None) -> None:
@@ -100,7 +112,7 @@ def fma_peak() -> float | None:
 
 def describe(device: torch.device, dtype: torch.dtype) -> Json:
     versions = {"python": platform.python_version()}
-    peers = ("torchvision", "timm", "monai", "onnxruntime", "openvino")
+    peers = ("torchvision", "timm", "monai", "onnxruntime", "openvino", "nncf")
     for package in ("densenet-efficient", "torch", *peers, "triton"):
         with suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)

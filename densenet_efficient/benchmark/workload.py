@@ -1,16 +1,32 @@
 """One network and input to measure."""
 
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
+from ..data.feed import Feed
+from ..data.images import ImageReader
+from ..data.listing import Lister
 from ..errors import InputError
 from ..models.densenet import DenseNet
 from ..models.presets import IMAGENET, Architecture, architecture, depth_of
 
 Json = dict[str, Any]  # a result, as it passes between processes and into files
 MIB = 2**20
+
+
+class Preprocessing(NamedTuple):
+    """The trainer's keys of the same names. The defaults are ImageNet's."""
+
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    fit: str = "crop"
+    window: tuple[float, float] | str | None = None
+    background: str = "white"
 
 
 class Workload(NamedTuple):
@@ -20,6 +36,12 @@ class Workload(NamedTuple):
     precision: str = "float32"  # or the type of autocast
     device: str = "cpu"
     training: bool = True  # forward and backward, rather than an eval forward with no gradients
+    model: str | None = None  # "package.module:function"; `architecture` then only shapes the input
+    weights: str | None = None  # as the user named them
+    weights_file: str | None = None
+    data: str | None = None  # a folder of images
+    preprocessing: Preprocessing = Preprocessing()
+    scratch: str = ""  # a folder in which the measuring processes share exported networks
 
     @property
     def depth(self) -> int:
@@ -29,16 +51,32 @@ class Workload(NamedTuple):
     def title(self) -> str:
         cifar = "BC" if self.architecture["bottleneck"] else "L"
         family = cifar if self.architecture["small_inputs"] else "DenseNet"
-        return f"{family}-{self.depth} (k={self.architecture['growth_rate']})"
+        return self.model or f"{family}-{self.depth} (k={self.architecture['growth_rate']})"
 
     @property
     def input_size(self) -> tuple[int, ...]:
-        return (self.batch_size, 3, *[self.image_size] * self.architecture.get("spatial_dims", 2))
+        sides = [self.image_size] * self.architecture.get("spatial_dims", 2)
+        return (self.batch_size, self.architecture.get("in_channels", 3), *sides)
 
     def describe(self) -> str:
         step = "forward and backward" if self.training else "eval forward"
         size = "x".join(map(str, self.input_size))
-        return f"{self.title}, input {size}, {self.precision}, {step}"
+        return f"{self.title}, input {size}, {self.precision}, {step}; {sources(self._asdict())}"
+
+    def images(self, generator: torch.Generator | None = None) -> Tensor:
+        """Noise, or the first images below `data`, repeated if there are too few for the batch."""
+        if self.data is None:
+            return torch.randn(self.input_size, generator=generator)
+        lister, channels = Lister(), self.input_size[1]
+        paths = list(
+            islice(cycle(filter(lister.is_image, lister.walk(self.data))), self.batch_size)
+        )
+        if not paths:
+            raise InputError(f"--data {self.data} holds no images")
+        mean, std, fit, window, background = self.preprocessing
+        reader = ImageReader(self.image_size, channels, fit, window, background)
+        feed = Feed(reader, (mean * 3)[:channels], (std * 3)[:channels], torch.device("cpu"), 0)
+        return feed.inputs(torch.from_numpy(np.stack([reader.read(x) for x in paths]))).contiguous()
 
     def with_network(self, changes: Architecture) -> "Workload":
         return self._replace(architecture=self.architecture | changes)
@@ -55,6 +93,14 @@ class Workload(NamedTuple):
                 if self.training:
                     out.sum().backward()
         return counter.get_total_flops()
+
+
+def sources(workload: Json) -> str:
+    """The weights and the images, on which speed depends."""
+    weights = "the model's own weights" if workload.get("model") else "random weights"
+    weights = f"weights {workload['weights']}" if workload.get("weights") else weights
+    images = f"images in {workload['data']}" if workload.get("data") else "random images"
+    return f"{weights}, {images}"
 
 
 _BC100: Architecture = {**architecture(12, [16] * 3), "num_classes": 10, "small_inputs": True}

@@ -2,43 +2,56 @@
 
 import argparse
 import functools
+import itertools
 import json
 import math
+import os
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
 from .._device import pick_device
 from .._files import write_atomically
-from ..benchmark import contenders, report, system
+from .._text import printable
+from ..benchmark import contenders, plots, report, system
 from ..benchmark.compare import Settings, compare_layers, compare_networks
 from ..benchmark.deepest import compare_depths
 from ..benchmark.runtimes import RUNTIMES
-from ..benchmark.workload import PRESETS, Json, Workload
+from ..benchmark.workload import PRESETS, Json, Preprocessing, Workload
 from ..errors import InputError
+from ..interop.weight_sources import existing
 from ..models.presets import architecture, block_config
+from ..training.config import Config
+from ..training.fine_tuning import Start
 from .keys import add_flag
-from .outputs import add_overwrite, check_output, is_our_plot
+from .outputs import add_csv, add_overwrite, check_output, is_our_plot, table_kind, write_csv
 
 FORMATS = ("channels_last", "contiguous")
 PLOT_FORMATS = (".png", ".svg", ".pdf")
+# Flags by what they set, to refuse those that would have no effect.
+_NETWORK = ("depth", "growth_rate", "no_bottleneck", "deepest")
+_INPUT = ("data", "batch_size", "image_size", "in_channels", "spatial_dims")
+_STEP = (*_INPUT, "model", "weights", "eval", "inference", "contenders")
+_METHOD = ("precision", "device", "rounds", "memory_format", "allocator", "memory_limit")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag = functools.partial(add_flag, parser)
+    sweep = functools.partial(flag, type=int, nargs="+", metavar="N")
     presets = (*PRESETS, "layers")
-    flag(
-        "preset",
-        "a network, or the layers of densenet_efficient.nn",
-        choices=presets,
-        default="bc100",
-    )
-    flag("depth", "one depth or several, for CIFAR networks", type=int, nargs="+")
-    flag("growth_rate", "in place of the preset's", type=int)
+    flag("preset", "a network (bc100 by default), or the layers of our nn module", choices=presets)
+    flag("model", "your own network, plain and converted", metavar="MODULE:FUNCTION")
+    flag("weights", "as for train; they choose the network. By default they are random")
+    flag("data", "a folder of images; by default the input is noise", metavar="DIR")
+    sweep("depth", "one depth or several, for CIFAR networks")
+    sweep("growth_rate", "one or several, in place of the preset's")
     flag("no_bottleneck", "the network without bottlenecks", action="store_true")
     flag("spatial_dims", "3 for volumes", type=int, choices=(1, 2, 3), default=2)
-    flag("batch_size", "64 for CIFAR networks and 16 for ImageNet ones", type=int)
-    flag("image_size", "32 for CIFAR networks and 224 for ImageNet ones", type=int)
+    flag("in_channels", "3, or what --weights have", type=int, metavar="N")
+    sweep("batch_size", "one or several; 64 for CIFAR networks and 16 for others")
+    sweep("image_size", "one or several; 32 for CIFAR networks and 224 for others")
     precisions = ("float32", "bfloat16", "float16")
     flag("precision", "the halves run under autocast", choices=precisions, default="float32")
     flag("device", "cpu, cuda or cuda:N; by default CUDA if there is one")
@@ -59,45 +72,107 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     flag("deepest", "find each one's deepest CIFAR network within this", type=float, metavar="GIB")
     flag("json", "write all results here", type=Path, metavar="FILE")
-    flag("plot", "draw memory against depth and time (png, svg, pdf)", type=Path, metavar="FILE")
+    add_csv(parser, "a row for each contender and result")
+    flag("plot", "draw memory and speed (png, svg, pdf)", type=Path, metavar="FILE")
+    flag("from_json", "measure nothing, and show these results", type=Path, metavar="FILE")
     add_overwrite(parser)
+    parser.set_defaults(default_of=parser.get_default)
 
 
 def run(args: argparse.Namespace) -> int:
-    device = _check(args)
-    args.eval |= args.inference
-    formats = list(FORMATS) if args.memory_format == "best" else [args.memory_format]
-    limit = args.memory_limit and int(args.memory_limit * 2**30)
-    settings = Settings(args.rounds, formats[: args.spatial_dims], args.allocator, limit)
-    workloads = [] if args.preset == "layers" else _workloads(args, str(device))
-    machine = system.describe(device, getattr(torch, args.precision))
-    print(report.heading(machine), flush=True)
+    _check_flags(args)
+    _check_outputs(args)
+    if args.from_json:
+        saved = report.read(args.from_json)
+        results, saved["results"] = saved["results"], []
+    else:
+        device = pick_device(args.device)
+        if device.type not in ("cpu", "cuda"):
+            raise InputError(
+                f"the benchmark measures the CPU or CUDA, not {device}; add --device cpu"
+            )
+        formats = list(FORMATS) if args.memory_format == "best" else [args.memory_format]
+        limit = args.memory_limit and int(args.memory_limit * 2**30)
+        settings = Settings(args.rounds, formats[: args.spatial_dims], args.allocator, limit)
+        results = _measure(args, _workloads(args, str(device)), str(device), settings)
+        machine = system.describe(device, getattr(torch, args.precision))
+        saved = {"format_version": report.FORMAT_VERSION, **machine}
+        saved |= {"settings": settings._asdict(), "results": []}
 
-    results: list[Json] = []
-
-    def record(result: Json, text: str) -> None:
-        print("\n" + text, flush=True)
-        results.append(result)
+    tables = sys.stderr if args.csv == "-" else sys.stdout
+    print(printable(report.heading(saved)), file=tables, flush=True)
+    for result in results:
+        print("\n" + report.table(result, saved), file=tables, flush=True)
+        saved["results"].append(result)
         if args.json:  # after each result, so that an interrupted sweep keeps what it has
-            whole = {"format_version": 1, **machine, "settings": settings._asdict()}
-            write_atomically(args.json, json.dumps({**whole, "results": results}, indent=1) + "\n")
+            write_atomically(args.json, json.dumps(saved, indent=1) + "\n")
+    if args.csv:
+        write_csv(args.csv, *report.flat(saved))
+    if args.plot:
+        write_atomically(args.plot, plots.plot(saved, args.plot.suffix[1:].lower()))
+    return 0
 
+
+def _measure(
+    args: argparse.Namespace, workloads: list[Workload], device: str, settings: Settings
+) -> Iterator[Json]:
     if args.preset == "layers":
-        for result in compare_layers(str(device), args.precision, settings):
-            record(result, report.table(result, None))
+        yield from compare_layers(device, args.precision, settings)
+        return
+    usual = contenders.inference_names if args.inference else contenders.default_names
     for workload in workloads:
-        usual = contenders.inference_names if args.inference else contenders.default_names
         names = list(dict.fromkeys(args.contenders or usual(workload)))
         if args.deepest:
-            result = compare_depths(workload, names, settings, args.deepest)
-            record(result, report.deepest_table(result))
+            yield compare_depths(workload, names, settings, args.deepest)
         else:
-            result = compare_networks(workload, names, settings)
-            record(result, report.table(result, machine["hardware"]["fma_peak_flops"]))
+            yield compare_networks(workload, names, settings)
+
+
+def _check_flags(args: argparse.Namespace) -> None:
+    for name in (*plots.AXES, "in_channels", "memory_limit", "deepest"):
+        given = getattr(args, name)
+        for value in given if isinstance(given, list) else [given]:
+            if value is not None and not 0 < value < math.inf:
+                raise InputError(f"--{name} must be positive, not {value}")
+    if args.rounds < 0:
+        raise InputError(f"--rounds must be 0 or more, not {args.rounds}")
+
+    def refuse(mode: str, *names: str) -> None:
+        for name in names:
+            if getattr(args, name) != args.default_of(name):
+                hint = "; `densenet-efficient plan` covers it" if name == "deepest" else ""
+                raise InputError(f"--{name} does not apply to {mode}{hint}")
+
+    if args.from_json:
+        refuse("--from_json", "preset", *_NETWORK, *_STEP, *_METHOD, "json")
+    if args.preset == "layers":
+        refuse("--preset layers", *_NETWORK, *_STEP, "plot")
+    elif args.preset not in (None, "bc100"):
+        refuse(f"--preset {args.preset}", "depth", "no_bottleneck", "deepest")
+    if args.model or args.weights:
+        refuse(f"--{'model' if args.model else 'weights'}, which sets the network", *_NETWORK)
+    if args.deepest:
+        refuse("--deepest", "depth", "plot", "inference")
+        if set(RUNTIMES) & set(args.contenders or ()):
+            raise InputError(
+                "--deepest counts torch's tensors, so it cannot take inference runtimes"
+            )
+    if args.data and not os.path.isdir(args.data):
+        raise InputError(f"--data {args.data} must be a folder of images")
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    kinds = {"json": _is_results, "csv": table_kind("case,.*contender.*"), "plot": is_our_plot}
+    paths = {name: Path(x) for name in kinds if (x := getattr(args, name)) not in (None, "-")}
+    inputs = [name for name in (args.from_json, args.weights) if name]
+    for name, path in paths.items():
+        check_output(f"--{name}", path, kinds[name], args.overwrite, inputs)
+    if len({path.resolve() for path in paths.values()}) < len(paths):
+        raise InputError("--json, --csv and --plot must name different files")
     if args.plot:
-        subtitle = f"{workloads[0].describe().partition(', ')[2]}\n{report.heading(machine)}"
-        write_atomically(args.plot, report.plot(results, subtitle, args.plot.suffix[1:].lower()))
-    return 0
+        if args.plot.suffix.lower() not in PLOT_FORMATS:
+            raise InputError(f"--plot must end in one of {', '.join(PLOT_FORMATS)}")
+        plots.axis_of(lambda name: len(set(getattr(args, name) or ())) > 1)
 
 
 def _is_results(path: Path) -> bool:
@@ -105,40 +180,54 @@ def _is_results(path: Path) -> bool:
     return content.startswith(b'{\n "format_version": ') and b'\n "results": [' in content
 
 
-def _check(args: argparse.Namespace) -> torch.device:
-    for name in ("growth_rate", "batch_size", "image_size", "memory_limit", "deepest"):
-        if (value := getattr(args, name)) is not None and not 0 < value < math.inf:
-            raise InputError(f"--{name} must be positive, not {value}")
-    if args.rounds < 0:
-        raise InputError(f"--rounds must be 0 or more, not {args.rounds}")
-    for name, kind in (("json", _is_results), ("plot", is_our_plot)):
-        if path := getattr(args, name):
-            check_output(f"--{name}", path, kind, args.overwrite)
-    if args.plot and args.plot.suffix.lower() not in PLOT_FORMATS:
-        raise InputError(f"--plot must end in one of {', '.join(PLOT_FORMATS)}")
-
-    clashes = ["depth", "no_bottleneck", "deepest"] if args.preset != "bc100" else []
-    if args.preset == "layers":
-        clashes += ["growth_rate", "batch_size", "image_size", "eval", "contenders", "plot"]
-        clashes += ["inference"]
-    if args.deepest and (args.inference or RUNTIMES.keys() & (args.contenders or ())):
-        raise InputError("--deepest counts torch's tensors, so it cannot take inference runtimes")
-    if given := [name for name in clashes if getattr(args, name)]:
-        hint = "; `densenet-efficient plan` covers it" if given[0] == "deepest" else ""
-        raise InputError(f"--{given[0]} does not apply to --preset {args.preset}{hint}")
-    if args.deepest and (args.depth or args.plot):
-        raise InputError("--deepest chooses the depths itself, and draws no plot")
-
-    if (device := pick_device(args.device)).type not in ("cpu", "cuda"):
-        raise InputError(f"the benchmark measures the CPU or CUDA, not {device}; add --device cpu")
-    return device
-
-
 def _workloads(args: argparse.Namespace, device: str) -> list[Workload]:
-    preset, bottleneck = PRESETS[args.preset], not args.no_bottleneck
-    growth = args.growth_rate or preset.architecture["growth_rate"]
-    batch, size = args.batch_size or preset.batch_size, args.image_size or preset.image_size
-    network = preset.architecture | {"spatial_dims": args.spatial_dims}
-    base = Workload(network, batch, size, args.precision, device, not args.eval)
-    blocks = (block_config(depth, bottleneck) for depth in args.depth or [preset.depth])
-    return [base.with_network(architecture(growth, layers, bottleneck)) for layers in blocks]
+    """One for each combination of the values that the flags give, the smallest first."""
+    base = PRESETS[
+        args.preset if args.preset in PRESETS else "densenet121" if args.model else "bc100"
+    ]
+    base = _with_weights(base, args) if args.weights else base
+    channels = args.in_channels or base.input_size[1]
+    base = base.with_network({"spatial_dims": args.spatial_dims, "in_channels": channels})
+    base = base._replace(precision=args.precision, device=device, model=args.model, data=args.data)
+    base = base._replace(training=not (args.eval or args.inference))
+    if args.data and (args.spatial_dims != 2 or channels not in (1, 3)):
+        raise InputError("--data reads 2D images, with 1 or 3 channels")
+    if args.model:
+        sys.path.append(os.getcwd())  # an installed command does not look there for modules
+
+    workloads, bottleneck = [], not args.no_bottleneck
+    usual = base.depth, base.architecture["growth_rate"], base.batch_size, base.image_size
+    values = (sorted(set(getattr(args, name) or [x])) for name, x in zip(plots.AXES, usual))
+    for depth, growth, batch, size in itertools.product(*values):
+        network = (
+            {}
+            if args.weights
+            else architecture(growth, block_config(depth, bottleneck), bottleneck)
+        )
+        workloads.append(base.with_network(network)._replace(batch_size=batch, image_size=size))
+    # Bad input is refused now, and not in the middle of a sweep.
+    if args.model or args.weights:
+        contenders.network("plain", workloads[0])
+    if args.data:
+        workloads[-1].images()
+    return workloads
+
+
+def _with_weights(preset: Workload, args: argparse.Namespace) -> Workload:
+    """With their network, unless a flag names one, and the preprocessing that they expect."""
+    if args.model:
+        file = existing(args.weights, lambda: args.preset or "densenet121")
+        return preset._replace(weights=args.weights, weights_file=str(file))
+    start = Start.of({"weights": args.weights, **({"depth": preset.depth} if args.preset else {})})
+    keys = start.settings
+    if not args.preset:
+        preset = PRESETS["bc100" if keys["small_inputs"] else "densenet121"]
+        classes = len(start.classes or ()) or preset.architecture["num_classes"]
+        preset = preset.with_network(Config(**keys).architecture(classes, keys["in_channels"] or 3))
+    given = {key: keys[key] for key in Preprocessing._fields if keys.get(key)}
+    return preset._replace(
+        image_size=keys.get("image_size") or preset.image_size,
+        weights=args.weights,
+        weights_file=str(start.file),
+        preprocessing=Preprocessing(**given),
+    )

@@ -7,19 +7,13 @@ from .._device import pick_device
 from ..inference.trained import TrainedModel
 from ..training.config import parse_value
 from ..training.run_folder import RunFolder
-from .outputs import add_overwrite
+from .outputs import add_csv, add_overwrite
 
 
 def add_run_arguments(parser: argparse.ArgumentParser, rows: str) -> None:
     parser.add_argument("--batch_size", "--batch-size", default="64", metavar="N")
     parser.add_argument("--device", default="auto", help="cpu, cuda, ...; auto is the best present")
-    parser.add_argument(
-        "--csv",
-        nargs="?",
-        const="-",
-        metavar="FILE",
-        help=f"write {rows} as CSV, to FILE or else to standard output",
-    )
+    add_csv(parser, rows)
     add_overwrite(parser)
 
 

@@ -14,6 +14,11 @@ from ..errors import InputError
 Kind = Callable[[Path], bool]  # whether an existing file is an output of this kind
 
 
+def add_csv(parser: argparse.ArgumentParser, rows: str) -> None:
+    text = f"write {rows} as CSV, to FILE or else to standard output"
+    parser.add_argument("--csv", nargs="?", const="-", metavar="FILE", help=text)
+
+
 def add_overwrite(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--overwrite", action="store_true", help="let an output replace a file of another kind"

@@ -109,11 +109,18 @@ def test_the_command(tmp_path, capsys):
     assert ours["loss"] == pytest.approx(theirs["loss"], 1e-4)
     assert 0 < ours["tensor_bytes"] < ours["process_bytes"] and len(ours["seconds"]) == 2
     assert ours["speed_up"] == theirs["median_seconds"] / ours["median_seconds"]
-    assert (
-        report.table(saved["results"][0], saved["hardware"]["fma_peak_flops"])
-        in capsys.readouterr().out
-    )
+    assert report.table(saved["results"][0], saved) in capsys.readouterr().out
+    assert saved["results"][0]["title"].endswith("random weights, random images")
     assert Image.open(tmp_path / "out.png").format == "PNG"
+
+
+def test_equal_networks_take_equal_memory(tmp_path):
+    """Importing torchvision takes about 90 MiB."""
+    arguments = "--depth 16 --batch_size 16 --rounds 0 --device cpu --contenders plain torchvision"
+    assert main(["benchmark", *arguments.split(), "--json", str(tmp_path / "out.json")]) == 0
+    ours, theirs = json.loads((tmp_path / "out.json").read_text())["results"][0]["rows"]
+    assert ours["tensor_bytes"] == theirs["tensor_bytes"]
+    assert ours["process_bytes"] == pytest.approx(theirs["process_bytes"], abs=12 * MIB)
 
 
 def test_running_out_of_memory_is_a_row(capsys):

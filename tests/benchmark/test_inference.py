@@ -1,20 +1,16 @@
 import json
+import sys
 from importlib.util import find_spec
 
 import pytest
 
-from densenet_efficient.benchmark import compare, system
+from densenet_efficient.benchmark.contenders import Contender, unavailable
+from densenet_efficient.benchmark.runtimes import RUNTIMES
+from densenet_efficient.benchmark.workload import PRESETS
 from densenet_efficient.cli import main
 
 TINY = ["benchmark", "--depth", "10", "--batch_size", "1", "--image_size", "8", "--device", "cpu"]
-
-
-@pytest.fixture(autouse=True)
-def _in_this_process(monkeypatch):
-    """A process for each measurement would export the network four times."""
-    monkeypatch.setattr(compare, "in_worker", lambda _, measure, *args, **__: measure(*args))
-    monkeypatch.setattr(system, "limit_memory", lambda *_: None)
-    monkeypatch.setattr(system, "fma_peak", lambda: None)
+pytestmark = pytest.mark.usefixtures("in_this_process")
 
 
 def test_inference_beside_the_runtimes(tmp_path):
@@ -30,6 +26,20 @@ def test_inference_beside_the_runtimes(tmp_path):
             assert ours["speed_up"] <= row["median_seconds"] / ours["median_seconds"]
         else:
             assert "not installed" in row["failure"]
+
+
+@pytest.mark.parametrize("name", RUNTIMES)
+def test_a_runtime_has_the_precision_of_its_name(name, tmp_path):
+    """Where a processor has bfloat16, OpenVINO's default would be off by about 1e-3."""
+    workload = PRESETS["bc100"].with_network({"block_config": [1]})
+    workload = workload._replace(batch_size=2, image_size=8, training=False, scratch=str(tmp_path))
+    if reason := unavailable(name, workload):
+        pytest.skip(reason)
+    runtime, plain = Contender(name, workload, False), Contender("plain", workload)
+    runtime(), plain()
+    error = (runtime.logits - plain.logits).norm() / plain.logits.norm()
+    assert 1e-4 < error < 0.1 if name.endswith("int8") else error < 1e-5
+    assert sys.modules["openvino_telemetry"] is None
 
 
 def test_a_runtime_does_not_train(capsys):
