@@ -1,16 +1,12 @@
 """Counts the work of one training step on a GPU, without needing one.
 
-    python -m densenet_efficient.benchmark.counts [--preset bc100] [--precision bfloat16] [--json]
-
 The step runs on CPU tensors, with Triton's launches listed instead of run. docs/gpu.md states the
 model that turns operator calls into launches and bytes.
 """
 
-import argparse
-import json
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -28,7 +24,7 @@ from ..models.presets import Architecture
 from ..routes.forcing import use_route
 from .contenders import Contender
 from .system import median_seconds
-from .workload import MIB, WORKLOADS, Workload
+from .workload import Json, Workload
 
 ROWS = ("torchvision", "torchvision-checkpoint", "torch", "triton")
 # The same layers, with so few channels that their arithmetic takes no time.
@@ -155,67 +151,34 @@ class CountedStep:
         return counter.counts
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m densenet_efficient.benchmark.counts",
-        description="Count kernel launches, bytes moved and peak tensor memory for one step.",
-    )
-    parser.add_argument("--preset", choices=list(WORKLOADS), default="bc100")
-    parser.add_argument("--batch_size", type=int, help="64 for bc100, and 16 for densenet121")
-    parser.add_argument(
-        "--precision", choices=["bfloat16", "float16", "float32"], default="bfloat16"
-    )
-    parser.add_argument("--recompute_bottleneck", action="store_true")
-    parser.add_argument(
-        "--host_time", action="store_true", help="also time a step with next to no arithmetic"
-    )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    options = parser.parse_args(argv)
-    workload = WORKLOADS[options.preset]
-    batch = workload.batch_size if options.batch_size is None else options.batch_size
-    if batch < 1:
-        parser.error("--batch_size must be at least 1")
-    workload = workload._replace(batch_size=batch, precision=options.precision)
-    rows: dict[str, dict[str, float]] = {}
+def compare_counts(workload: Workload, recompute: bool, host_time: bool) -> Json:
+    workload.flops()  # refuses an input that is too small
+    rows: dict[str, Json] = {}
     for row in ROWS:
         if row not in BACKENDS or not BACKENDS[row].missing():
-            step = CountedStep(row, workload, options.recompute_bottleneck)
-            rows[row] = {**asdict(step.count()), "tensor_bytes": measure_memory(step, "cpu")}
-    if options.host_time:
+            step = CountedStep(row, workload, recompute)
+            counts = step.count()
+            rows[row] = {
+                "name": row,
+                "calls": counts.calls,
+                "launches": counts.launches,
+                "moved_bytes": counts.bytes,
+                "two_pass_bytes": counts.bytes + counts.reread,
+                "tensor_bytes": measure_memory(step, "cpu"),
+            }
+    if host_time:
         shape = workload.architecture | THIN
-        tiny = Workload(shape, 2, smallest_side(shape), options.precision)
+        tiny = Workload(shape, 2, smallest_side(shape), workload.precision)
         # Triton's launches are only listed here, so its time would flatter it.
-        steps = {row: CountedStep(row, tiny, options.recompute_bottleneck) for row in ROWS[:-1]}
+        steps = {row: CountedStep(row, tiny, recompute) for row in ROWS[:-1]}
         for row, seconds in median_seconds(steps, torch.device("cpu"), 30).items():
             rows[row]["host_seconds"] = seconds
-    if options.json:
-        print(json.dumps(rows, indent=2))
-    else:
-        print(f"{options.preset}, batch {batch}, {options.precision}: counts, not GPU timings.")
-        print("Shares of torchvision-checkpoint's are in brackets.\n")
-        print(_table(rows))
-
-
-def _table(rows: Mapping[str, Mapping[str, float]]) -> str:
-    def cells(row: Mapping[str, float]) -> list[float]:
-        moved = [row["bytes"], row["bytes"] + row["reread"], row["tensor_bytes"]]
-        host = [row["host_seconds"] * 1000] if "host_seconds" in row else []
-        return [row["calls"], row["launches"], *(n / MIB for n in moved), *host]
-
-    bases = cells(rows["torchvision-checkpoint"])
-    titles = [
-        "operator calls",
-        "launches",
-        "MiB moved",
-        "with two-pass norms",
-        "peak MiB",
-        "host ms",
-    ]
-    lines = [["", *titles[: len(bases)]], ["---", *["--:"] * len(bases)]]
-    for name, row in rows.items():
-        lines.append([name, *(f"{n:,.0f} ({n / base:.3f})" for n, base in zip(cells(row), bases))])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-if __name__ == "__main__":
-    main()
+    base = rows["torchvision-checkpoint"]
+    for found in rows.values():
+        shares = (found[key] / base[key] for key in ("launches", "moved_bytes", "tensor_bytes"))
+        found["note"] = "of checkpointing's: launches {:.2f}, moved {:.2f}, peak {:.2f}".format(
+            *shares
+        )
+    title = f"Counts, not GPU timings, for {workload.describe()}"
+    title += ", with recompute_bottleneck" * recompute
+    return {"title": title, "rows": list(rows.values())}

@@ -15,8 +15,13 @@ FORMAT_VERSION = 2
 _FORMATS = {
     "depth": "d",
     "MiB": ".0f",
+    "operator calls": ",d",
+    "launches": ",d",
+    "MiB moved": ",.0f",
+    "with two-pass norms": ",.0f",
     "tensor MiB": ".0f",
     "process MiB": ".0f",
+    "host ms": ".1f",
     "ms": ".1f",
     "min ms": ".1f",
     "max ms": ".1f",
@@ -50,6 +55,9 @@ def _cells(row: Json, result: Json, machine: Json) -> dict[str, Cell]:
     """`speed-up` is over the fastest peer; `of peak` counts the plain network's arithmetic."""
     cells = {"contender": row["name"], "depth": row.get("depth")}
     sizes = {"MiB": "bytes", "tensor MiB": "tensor_bytes", "process MiB": "process_bytes"}
+    sizes |= {"MiB moved": "moved_bytes", "with two-pass norms": "two_pass_bytes"}
+    cells |= {"operator calls": row.get("calls"), "launches": row.get("launches")}
+    cells["host ms"] = row.get("host_seconds") and row["host_seconds"] * 1e3
     cells |= {title: row[key] / MIB for title, key in sizes.items() if row.get(key) is not None}
     if seconds := row.get("median_seconds"):
         cells |= {"ms": seconds * 1e3, "min ms": min(row["seconds"]) * 1e3}

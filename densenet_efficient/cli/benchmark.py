@@ -17,6 +17,7 @@ from .._files import write_atomically
 from .._text import printable
 from ..benchmark import contenders, plots, report, system
 from ..benchmark.compare import Settings, compare_layers, compare_networks
+from ..benchmark.counts import compare_counts
 from ..benchmark.deepest import compare_depths
 from ..benchmark.runtimes import RUNTIMES
 from ..benchmark.workload import PRESETS, Json, Preprocessing, Workload
@@ -34,7 +35,7 @@ PLOT_FORMATS = (".png", ".svg", ".pdf")
 _NETWORK = ("depth", "growth_rate", "no_bottleneck", "deepest")
 _INPUT = ("data", "batch_size", "image_size", "in_channels", "spatial_dims")
 _STEP = (*_INPUT, "model", "weights", "eval", "inference", "contenders")
-_METHOD = ("precision", "device", "rounds", "memory_format", "allocator", "memory_limit")
+_METHOD = ("device", "rounds", "memory_format", "allocator", "memory_limit")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -71,6 +72,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="GIB",
     )
     flag("deepest", "find each one's deepest CIFAR network within this", type=float, metavar="GIB")
+    flag("counts", "count a GPU's launches and bytes moved, without a GPU", action="store_true")
+    flag("recompute_bottleneck", "with --counts, in our rows", action="store_true")
+    flag("host_time", "with --counts, also time a step with little arithmetic", action="store_true")
     flag("json", "write all results here", type=Path, metavar="FILE")
     add_csv(parser, "a row for each contender and result")
     flag("plot", "draw memory and speed (png, svg, pdf)", type=Path, metavar="FILE")
@@ -86,7 +90,7 @@ def run(args: argparse.Namespace) -> int:
         saved = report.read(args.from_json)
         results, saved["results"] = saved["results"], []
     else:
-        device = pick_device(args.device)
+        device = pick_device("cpu" if args.counts else args.device)
         if device.type not in ("cpu", "cuda"):
             raise InputError(
                 f"the benchmark measures the CPU or CUDA, not {device}; add --device cpu"
@@ -122,7 +126,9 @@ def _measure(
     usual = contenders.inference_names if args.inference else contenders.default_names
     for workload in workloads:
         names = list(dict.fromkeys(args.contenders or usual(workload)))
-        if args.deepest:
+        if args.counts:
+            yield compare_counts(workload, args.recompute_bottleneck, args.host_time)
+        elif args.deepest:
             yield compare_depths(workload, names, settings, args.deepest)
         else:
             yield compare_networks(workload, names, settings)
@@ -144,9 +150,14 @@ def _check_flags(args: argparse.Namespace) -> None:
                 raise InputError(f"--{name} does not apply to {mode}{hint}")
 
     if args.from_json:
-        refuse("--from_json", "preset", *_NETWORK, *_STEP, *_METHOD, "json")
+        refuse("--from_json", "preset", *_NETWORK, *_STEP, *_METHOD, "precision", "counts", "json")
+    if args.counts:
+        refuse("--counts", *_METHOD, "model", "weights", "data", "contenders", "eval", "inference")
+        refuse("--counts", "no_bottleneck", "spatial_dims", "deepest", "plot")
+    else:
+        refuse("a benchmark without --counts", "recompute_bottleneck", "host_time")
     if args.preset == "layers":
-        refuse("--preset layers", *_NETWORK, *_STEP, "plot")
+        refuse("--preset layers", *_NETWORK, *_STEP, "counts", "plot")
     elif args.preset not in (None, "bc100"):
         refuse(f"--preset {args.preset}", "depth", "no_bottleneck", "deepest")
     if args.model or args.weights:

@@ -8,6 +8,7 @@ import torch
 from densenet_efficient import measure_memory
 from densenet_efficient.benchmark import counts
 from densenet_efficient.benchmark.workload import WORKLOADS
+from densenet_efficient.cli import main
 from densenet_efficient.kernels.selection import BACKENDS
 
 
@@ -77,10 +78,13 @@ def test_operators_that_write_to_lists():
         assert counter.counts == counts.Counts(1, launches, 2 * x.nbytes)
 
 
-def test_the_command(capsys):
-    counts.main(["--json", "--batch_size", "1", "--precision", "float32"])
-    rows = json.loads(capsys.readouterr().out)
+def test_the_command(tmp_path, capsys):
+    flags = ["--counts", "--batch_size", "1", "--json", str(tmp_path / "out.json")]
+    assert main(["benchmark", *flags]) == 0
+    (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
+    rows = {row["name"]: row for row in result["rows"]}
+    assert f"{rows['torch']['launches']:,}" in capsys.readouterr().out
     triton = [] if BACKENDS["triton"].missing() else ["triton"]
     assert list(rows) == ["torchvision", "torchvision-checkpoint", "torch", *triton]
-    for key in ("launches", "bytes", "tensor_bytes"):
+    for key in ("launches", "moved_bytes", "tensor_bytes"):
         assert 0 < rows["torch"][key] < rows["torchvision-checkpoint"][key]
