@@ -45,6 +45,7 @@ def process_peak(device: torch.device) -> int:
 def reset_peak(device: torch.device) -> None:
     """Return freed memory to the system, and start `process_peak` again from what is left."""
     if device.type == "cuda":
+        torch.cuda.synchronize(device)  # which also starts CUDA, as resetting needs
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
     elif sys.platform == "linux":
