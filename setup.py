@@ -19,7 +19,7 @@ SOURCES = Path("densenet_efficient/kernels/native/src")
 COMPILERS = ("c++", "g++", "clang++")
 FLAGS = ["-std=c++17", "-O2", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-shared"]
 FLAGS += ["-fvisibility=hidden", "-fno-exceptions", "-fno-rtti"]
-AVX2 = ["-mavx2", "-mfma"]
+AVX2 = ["-mavx2", "-mfma", "-mbmi"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 
 # Such as linux-x86_64, macosx-11.0-arm64 or win-amd64. _PYTHON_HOST_PLATFORM overrides it.

@@ -41,6 +41,18 @@ def pretending(count):
     return mock.patch.object(abi, "new_job", lambda *given, threads=0: real(*given, threads=count))
 
 
+def skipping_zeros(when):
+    """The kernels skip zeros "where it pays", "always" that they can, or "never"."""
+    real = abi.new_job
+
+    def new_job(*given, **named):
+        job = real(*given, **named)
+        job.skipping = ("where it pays", "always", "never").index(when)
+        return job
+
+    return mock.patch.object(abi, "new_job", new_job)
+
+
 def library(name):
     """The imported module. The test is skipped if it is absent or does not suit this torch."""
     try:

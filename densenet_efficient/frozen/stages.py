@@ -110,7 +110,12 @@ def pointwise(norm: BatchNorm, activation: Activation | None) -> Pointwise | Non
     if not all(_is_ordinary(v) and v.shape == (mean.numel(),) for v in vectors):
         return None
     scale = (var.double() + norm.eps).rsqrt() * (1 if norm.weight is None else norm.weight)
-    return Pointwise(scale, (0 if norm.bias is None else norm.bias) - mean * scale, activation)
+    bias = torch.zeros_like(scale) if norm.bias is None else norm.bias
+    density = None
+    if activation is not None and activation.kind == "relu":
+        # For normally distributed inputs. It chooses a kernel, and is never relied on.
+        density = float(torch.special.ndtr(bias / (scale * var.sqrt()).abs()).nan_to_num().mean())
+    return Pointwise(scale, bias - mean * scale, activation, density)
 
 
 def input_of(conv: nn.Module) -> Signature | None:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from densenet_efficient.kernels.native import abi
 from densenet_efficient.kernels.native.frozen import DTYPES, Pointwise, Program, Stage, pack
-from tests.support import EVERY_ACTIVATION, needs_native, pretending
+from tests.support import EVERY_ACTIVATION, needs_native, pretending, skipping_zeros
 
 pytestmark = [
     needs_native,
@@ -22,7 +22,9 @@ RELU = EVERY_ACTIVATION[0]
 
 
 def pointwise(channels, activation):
-    return Pointwise(*torch.randn(2, channels, dtype=torch.float64), activation)
+    """With ReLU it promises few nonzeros, wrongly, which may only cost time."""
+    density = 0.1 if activation is RELU else None
+    return Pointwise(*torch.randn(2, channels, dtype=torch.float64), activation, density)
 
 
 def reference(stages, x):
@@ -53,13 +55,14 @@ def poisoned(library, name, job, prepared):
 
 def compare(build, dtype, threads, stages, x, last):
     expected = reference(stages, x)
-    with mock.patch.dict(os.environ, {abi.BUILD_VARIABLE: build}):
-        program = Program(pack(stages, x.shape[1], dtype), dtype)
     x = x.movedim(1, -1).contiguous().movedim(-1, 1) if last else x
-    with mock.patch.object(abi, "call", poisoned), pretending(threads):
-        actual = program(x.to(dtype), last).double()
     bound = (1e-12 if dtype == torch.float64 else 2e-5) * max(expected.nan_to_num().abs().max(), 1)
-    torch.testing.assert_close(actual, expected, rtol=0, atol=bound, equal_nan=True)
+    for when in ("never", "always")[: 1 + (dtype == torch.float32)]:
+        with mock.patch.dict(os.environ, {abi.BUILD_VARIABLE: build}), skipping_zeros(when):
+            program = Program(pack(stages, x.shape[1], dtype), dtype)
+        with mock.patch.object(abi, "call", poisoned), pretending(threads):
+            actual = program(x.to(dtype), last).double()
+        torch.testing.assert_close(actual, expected, rtol=0, atol=bound, equal_nan=True)
 
 
 def conv(inputs, outputs, size, stride, padding, dilation, **more):
@@ -77,6 +80,9 @@ activations = st.just(RELU) | st.sampled_from([None, *EVERY_ACTIVATION])
 @given(runs, shapes, counts, counts, st.integers(0, 150), st.sampled_from([1, 1, 2]), activations)
 @example((2, 1, False), (7, 7), 300, 12, 48, 1, RELU)  # a sum in several chunks
 @example((1, 1, True), (3, 4, 5), 50, 280, 0, 1, RELU)  # more outputs than one task holds
+@example((1, 1, False), (4, 700), 65, 17, 128, 1, RELU)  # gaps between the rows that are read
+@example((2, 1, False), (1100, 1), 20, 160, 0, 1, RELU)  # the most spare positions
+@example((3, 1, False), (40, 41), 130, 32, 128, 1, RELU)  # several strips
 def test_dense_layers(build, dtype, run, shape, inputs, growth, width, dilation, activation):
     threads, batch, last = run
     ones, stages = (1,) * len(shape), []
@@ -130,3 +136,4 @@ def test_a_nan_reaches_only_the_outputs_that_read_it(build, dtype):
     x[0, 3, 2, 3] = x[1, 0, 5, 0] = torch.nan
     stage = conv(16, 5, (3, 3), (1, 1), (1, 1), (1, 1), after=pointwise(5, RELU))
     compare(build, dtype, 2, [stage], x, False)
+    compare(build, dtype, 2, [stage._replace(before=pointwise(16, RELU))], x, False)

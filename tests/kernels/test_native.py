@@ -24,7 +24,16 @@ from densenet_efficient.kernels.interface import (
 from densenet_efficient.kernels.native import abi
 from densenet_efficient.kernels.native.backend import NativeBackend
 from densenet_efficient.kernels.torch_backend import TorchBackend
-from tests.support import EVERY_ACTIVATION, images, needs_native, same, small, step, torch_threads
+from tests.support import (
+    EVERY_ACTIVATION,
+    images,
+    needs_native,
+    same,
+    skipping_zeros,
+    small,
+    step,
+    torch_threads,
+)
 
 pytestmark = needs_native
 # Relative to a result's largest value.
@@ -188,6 +197,29 @@ EVERYTHING = (True,) * 5
 @example((2, 29, (17, 19)), 33, 5, (1, 1, 1), EVERYTHING, RELU, (1, 1, 1))  # shares in four pieces
 @example((2, 29, (17, 19)), 33, 5, (3, 3, 3), EVERYTHING, RELU, (1, 1, 1))
 def test_convolution(build, dtype, grid, inputs, outputs, sizes, flags, activation, dilation):
+    with skipping_zeros("never"):
+        compare(
+            convolution(inputs, outputs, sizes, flags, activation, dilation), build, dtype, *grid
+        )
+
+
+@every_build
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@settings(max_examples=40)
+@given(grids(), channel_counts, st.integers(1, 50), st.sampled_from([3, 3, 1]), flags)
+@example((2, 3, (21, 23)), 131, 32, 3, EVERYTHING)  # several strips and chunks
+@example((3, 2, (7, 7)), 600, 128, 1, EVERYTHING)  # more parts than one a thread
+@example((1, 2, (30, 31)), 70, 128, 1, EVERYTHING)  # groups that take turns
+@example((2, 1, (4, 700)), 65, 17, 3, EVERYTHING)  # gaps between the rows that are read
+@example((1, 300, (3, 1)), 5, 160, 3, EVERYTHING)  # the most spare positions, the longest row
+@example((2, 2, (9, 9)), 3, 512, 1, (True, True, False, False, False))
+def test_convolution_that_skips_zeros(build, dtype, grid, inputs, outputs, size, flags):
+    sizes = (1, size, size)[-len(grid[2]) :]
+    with skipping_zeros("always"):
+        compare(convolution(inputs, outputs, sizes, flags, RELU, (1, 1, 1)), build, dtype, *grid)
+
+
+def convolution(inputs, outputs, sizes, flags, activation, dilation):
     affine, batch_statistics, add, weight_grad, last = flags
 
     def run(bench):
@@ -216,7 +248,7 @@ def test_convolution(build, dtype, grid, inputs, outputs, sizes, flags, activati
             "q": into.q,
         }
 
-    compare(run, build, dtype, *grid)
+    return run
 
 
 @every_build

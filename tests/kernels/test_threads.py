@@ -16,7 +16,16 @@ from densenet_efficient import DenseNet, densenet121
 from densenet_efficient.kernels.interface import Filter, Norm, Pending, Statistics, Window
 from densenet_efficient.kernels.native import abi
 from densenet_efficient.kernels.native.backend import NativeBackend
-from tests.support import images, loss_of, needs_native, pretending, same, small, torch_threads
+from tests.support import (
+    images,
+    loss_of,
+    needs_native,
+    pretending,
+    same,
+    skipping_zeros,
+    small,
+    torch_threads,
+)
 
 pytestmark = needs_native
 MIB = 2**20
@@ -77,10 +86,10 @@ def test_after_a_fork():
 
 
 class Asking(NativeBackend):
-    """Notes the scratch that each kernel asks for. No kernel runs, so buffers need no memory."""
+    """Notes the scratch that each kernel asks for. No kernel runs, so buffers repeat one tile."""
 
     def empty(self, channels, dtype):
-        return torch.empty(1, channels, abi.TILE, dtype=dtype)
+        return torch.zeros(1, channels, abi.TILE, dtype=dtype).expand(2, -1, -1)
 
     def _call(self, name, *arguments):
         library, job = self._session
@@ -97,11 +106,15 @@ class Asking(NativeBackend):
     st.sampled_from([1, 1, 2, 700]),
     st.sampled_from(list(abi.DTYPES)),
     st.sampled_from([1, 2, 7, 64]),
+    st.sampled_from(["always", "never"]),
 )
-@example([8, 80, 80], 128, 32, 3, 1, torch.float32, 64)
-@example([3000, 3000, 3000], 300, 600, 3, 700, torch.float64, 2)
+@example([8, 80, 80], 128, 32, 3, 1, torch.float32, 64, "never")
+@example([3000, 3000, 3000], 300, 600, 3, 700, torch.float64, 2, "never")
+@example([3000, 3000], 128, 16, 3, 1, torch.float32, 64, "always")
+@example([3000, 1], 128, 160, 3, 1, torch.float32, 64, "always")
+@example([3000, 3000], 2000, 512, 1, 1, torch.float32, 64, "always")
 def test_scratch_is_a_mebibyte_a_thread(
-    build, shape, inputs, outputs, size, dilation, dtype, count
+    build, shape, inputs, outputs, size, dilation, dtype, count, when
 ):
     backend = Asking(2, shape, dtype, torch.device("cpu"))
     backend.wanted, real, ones = [], backend.sum_dtype, (1,) * len(shape)
@@ -116,7 +129,8 @@ def test_scratch_is_a_mebibyte_a_thread(
         for n in range(1000, 0, -1)
         if (window := Window(False, (*ones[1:], n), ones, (0,) * len(shape))).fits([n] * len(shape))
     )
-    with pretending(count), mock.patch.dict(os.environ, {abi.BUILD_VARIABLE: build}):
+    chosen = mock.patch.dict(os.environ, {abi.BUILD_VARIABLE: build})
+    with skipping_zeros(when), pretending(count), chosen:
         backend.statistics(x, Statistics(vector, vector))
         backend.conv(x, norm, conv, out, Statistics(vector, vector))
         backend.conv_backward(norm, conv, grad, into, True, True)

@@ -33,7 +33,7 @@ DTYPES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2}
 TILE = 64
 _FUNCTIONS = (
     "load store statistics finish conv conv_backward pool pool_backward prefer_huge_pages "
-    "stem_conv stem_filter_grad stem_pool stem_pool_backward pack run_frozen multiply_add "
+    "stem_conv stem_filter_grad stem_pool stem_pool_backward skips pack run_frozen multiply_add "
     "layer_norm_second unit_rows matmul lstm lstm_backward"
 )
 
@@ -50,6 +50,7 @@ class Job(ctypes.Structure):
         ("fewest_tasks", c_int64),
         ("scratch", c_void_p),
         ("scratch_bytes", c_int64),
+        ("skipping", c_int64),
     )
 
 

@@ -1,6 +1,5 @@
 """Packs a frozen network's stages for the C++ kernels, and runs them. See src/frozen/."""
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from . import abi
 from .backend import strided_struct
 
 DTYPES = (torch.float32, torch.float64)
-_DIRECT, _WINOGRAD, _AVERAGE, _MAXIMUM = range(4)  # as in src/frozen/stage.h
+_DIRECT, _WINOGRAD, _AVERAGE, _MAXIMUM, _SKIPPING = range(5)  # as in src/frozen/stage.h
 _LANES = 16  # the most that any build's vectors have
 _WINOGRAD_TAPS = ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1))
 
@@ -25,6 +24,7 @@ class Pointwise(NamedTuple):
     scale: Tensor
     shift: Tensor
     activation: Activation | None
+    density: float | None = None  # with ReLU, the expected share of results that are not zero
 
 
 class Stage(NamedTuple):
@@ -83,14 +83,16 @@ class Packed(NamedTuple):
 
 def pack(stages: Sequence[Stage], channels: int, dtype: torch.dtype) -> list[Packed]:
     """For an input with that many channels."""
-    packed = []
+    packed, previous = [], None
     for stage in stages:
-        packed.append(_pack(stage, channels, dtype))
+        source = stage.before or previous
+        packed.append(_pack(stage, channels, dtype, source.density if source else None))
+        previous = None if stage.appends else stage.after
         channels = packed[-1].outputs
     return packed
 
 
-def _pack(stage: Stage, channels: int, dtype: torch.dtype) -> Packed:
+def _pack(stage: Stage, channels: int, dtype: torch.dtype, density: float | None) -> Packed:
     def vector(values: Tensor) -> Tensor:
         return F.pad(values, (0, _LANES)).to(dtype)
 
@@ -106,15 +108,22 @@ def _pack(stage: Stage, channels: int, dtype: torch.dtype) -> Packed:
     bias = weight.new_zeros(len(stage.weight)) if stage.bias is None else stage.bias.double()
     if stage.after is not None:
         weight, bias = weight * stage.after.scale, bias * stage.after.scale + stage.after.shift
-    kind = _WINOGRAD if _suits_winograd(stage, inputs) else _DIRECT
-    if kind == _WINOGRAD:
-        taps = weight.new_tensor(_WINOGRAD_TAPS)
+    packed = packed._replace(kind=_DIRECT, outputs=len(bias), bias=vector(bias))
+    library, job = abi.library(), abi.new_job(dtype)
+
+    def ask(name: str, *arguments: object) -> int:
+        prepared = abi.prepare((packed.struct(Slot(), Slot()), *arguments))
+        return abi.invoke(library, name, job, prepared)
+
+    # Zero times an infinite weight is NaN, so then no zero may be skipped.
+    if density is not None and ask("de_skips", (density,)) and weight.to(dtype).isfinite().all():
+        packed = packed._replace(kind=_SKIPPING)
+    elif _suits_winograd(stage, inputs):
+        packed, taps = packed._replace(kind=_WINOGRAD), weight.new_tensor(_WINOGRAD_TAPS)
         weight = torch.einsum("ay,bx,...yxio->ab...io", taps, taps, weight)
-    packed = packed._replace(kind=kind, outputs=len(bias), bias=vector(bias))
-    weight, job, struct = dense(weight.to(dtype)), abi.new_job(dtype), packed.struct(Slot(), Slot())
-    invoke = functools.partial(abi.invoke, abi.library(), "de_pack", job)
-    out = weight.new_empty(invoke(abi.prepare((struct, None, None))))
-    invoke(abi.prepare((struct, weight, out)))
+    weight = dense(weight.to(dtype))
+    out = weight.new_empty(ask("de_pack", None, None))
+    ask("de_pack", weight, out)
     return packed._replace(weights=out)
 
 

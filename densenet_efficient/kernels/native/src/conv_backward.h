@@ -8,6 +8,9 @@
 #include "filter.h"
 #include "norm.h"
 #include "squares_backward.h"
+#ifdef SKIPS_ZEROS
+#include "sparse/backward.h"
+#endif
 
 template <class S>
 class ConvBackward {
@@ -234,6 +237,11 @@ class ConvBackward {
 template <class S, class R = RealOf<S>>
 Index conv_backward(const Job& job, const Norm& norm, const Filter& filter, const Pending& grad,
                     const Pending& into, bool add, void* filter_grad, const NormGrads& norm_grads) {
+#ifdef SKIPS_ZEROS
+  if constexpr (std::is_same_v<MathOf<S>, Fma<float>>)
+    if (sparse::Backward<S>::suits(job, into.values, norm, filter, grad.sums.channels))
+      return sparse::Backward<S>(job, filter, grad, into, add).run(norm, static_cast<R*>(filter_grad), norm_grads);
+#endif
   if constexpr (std::is_same_v<S, R>) {
     if (SquaresBackward<R, 1, 16> squares(job, filter, grad, into, add); squares.suits())
       return squares.run(norm, static_cast<R*>(filter_grad), norm_grads);

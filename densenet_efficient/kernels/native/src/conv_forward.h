@@ -9,6 +9,9 @@
 #include "norm.h"
 #include "squares_forward.h"
 #include "winograd.h"
+#ifdef SKIPS_ZEROS
+#include "sparse/forward.h"
+#endif
 
 template <class S, bool Paired>
 class ConvForward {
@@ -245,6 +248,11 @@ class ConvForward {
 template <class S>
 Index conv_forward(const Job& job, const View& x, const Norm& norm, const Filter& filter,
                    const View& out, void* mean, void* var) {
+#ifdef SKIPS_ZEROS
+  if constexpr (std::is_same_v<MathOf<S>, Fma<float>>)
+    if (sparse::Forward<S>::suits(job, x, norm, filter, out.channels))
+      return sparse::Forward<S>(job, x, filter, out).run(norm, mean, var);
+#endif
   if constexpr (std::is_same_v<S, RealOf<S>>)
     if (SquaresForward<S>::suits(job, filter, out.channels)) {
       const Index lacking = SquaresForward<S>(job, x, filter, out).run(norm);

@@ -26,6 +26,11 @@
   };                                                         \
   return job.dtype == 0 ? typed(float{}) : job.dtype == 1 ? typed(double{}) : typed(BFloat{})
 
+// The same for a kernel that multiplies by weights. Only float64 keeps its denormals.
+#define FLUSHING(...)                                        \
+  const FloatMode mode = FloatMode::flushing(job.dtype != 1); \
+  FOR_DTYPE(__VA_ARGS__)
+
 // How many of the builds listed in ../abi.py, after the first, this processor can run.
 // It asks the processor itself, since __builtin_cpu_supports needs a runtime that Windows lacks.
 EXPORT de_cpu_level() {
@@ -34,7 +39,7 @@ EXPORT de_cpu_level() {
   auto has = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
   if (!__get_cpuid(1, &a, &b, &c, &d) || !has(c, bit_FMA | bit_OSXSAVE | bit_AVX)) return 0;
   __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));  // the registers that the system saves
-  if (!has(saved, 0x6) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !has(b, bit_AVX2)) return 0;
+  if (!has(saved, 0x6) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !has(b, bit_AVX2 | bit_BMI)) return 0;
   if (!has(saved, 0xe0) || !has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL))
     return 1;
   return a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, 1 << 5) ? 3 : 2;
@@ -87,23 +92,23 @@ EXPORT de_finish(const Job& job, const Pending& grad) { FOR_DTYPE(finish<S>(job,
 
 EXPORT de_conv(const Job& job, const View& x, const Norm& norm, const Filter& filter,
                const View& out, void* mean, void* var) {
-  FOR_DTYPE(conv_forward<S>(job, x, norm, filter, out, mean, var));
+  FLUSHING(conv_forward<S>(job, x, norm, filter, out, mean, var));
 }
 
 EXPORT de_conv_backward(const Job& job, const Norm& norm, const Filter& filter, const Pending& grad,
                         const Pending& into, Index add, void* filter_grad,
                         const NormGrads& norm_grads) {
-  FOR_DTYPE(conv_backward<S>(job, norm, filter, grad, into, add, filter_grad, norm_grads));
+  FLUSHING(conv_backward<S>(job, norm, filter, grad, into, add, filter_grad, norm_grads));
 }
 
 EXPORT de_pool(const Job& job, const View& x, const Norm& norm, const Window& window,
                const View& out) {
-  FOR_DTYPE(Pool<S>(job, window, x).forward(norm, out));
+  FLUSHING(Pool<S>(job, window, x).forward(norm, out));
 }
 
 EXPORT de_pool_backward(const Job& job, const Norm& norm, const Window& window, const View& grad,
                         const Pending& into, const NormGrads& norm_grads) {
-  FOR_DTYPE(Pool<S>(job, window, into.values).backward(norm, grad, into, norm_grads));
+  FLUSHING(Pool<S>(job, window, into.values).backward(norm, grad, into, norm_grads));
 }
 
 // An address that becomes a pointer of the type that its reader asks for.
@@ -118,20 +123,20 @@ struct Untyped {
 // The stem's maps hold RealOf<S>.
 EXPORT de_stem_conv(const Job& job, const StemInput& x, Untyped weights, Untyped bias, Untyped out,
                     Untyped mean, Untyped var) {
-  FOR_DTYPE(StemConv<RealOf<S>>(job, x).forward(weights, bias, out, mean, var));
+  FLUSHING(StemConv<RealOf<S>>(job, x).forward(weights, bias, out, mean, var));
 }
 
 EXPORT de_stem_filter_grad(const Job& job, const StemInput& x, Untyped grad, Untyped out) {
-  FOR_DTYPE(StemConv<RealOf<S>>(job, x).filter_grad(grad, out));
+  FLUSHING(StemConv<RealOf<S>>(job, x).filter_grad(grad, out));
 }
 
 EXPORT de_stem_pool(const Job& job, Untyped x, const Norm& norm, const Window& window, Untyped out) {
-  FOR_DTYPE(StemPool<RealOf<S>>(job, norm, window).forward(x, out));
+  FLUSHING(StemPool<RealOf<S>>(job, norm, window).forward(x, out));
 }
 
 EXPORT de_stem_pool_backward(const Job& job, Untyped x, const Norm& norm, const Window& window,
                              Untyped grad, Untyped winners, const NormGrads& norm_grads) {
-  FOR_DTYPE(StemPool<RealOf<S>>(job, norm, window).backward(x, grad, winners, norm_grads));
+  FLUSHING(StemPool<RealOf<S>>(job, norm, window).backward(x, grad, winners, norm_grads));
 }
 
 // The kernels of `freeze` and of densenet_efficient.nn, which define their own entry points.

@@ -92,11 +92,13 @@ struct Cursor {
 
 // ABI. What every kernel is given.
 struct Job {
+  enum Skipping : Index { kWherePaying, kAlways, kNever };  // tests choose the last two
   Grid grid;
   Index dtype;
   Threads threads;
   char* scratch;
   Index scratch_bytes;
+  Skipping skipping;
 };
 
 // A block's kernels take at most this for each thread, whatever the shapes. Beside it they hold

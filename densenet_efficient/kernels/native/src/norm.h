@@ -32,11 +32,15 @@ R inverse_std(const Norm& norm, Index c) {
 }
 
 template <class R>
-void fill_affine(const Norm& norm, Index channels, Affine<R>* out) {
+Affine<R> affine_of(const Norm& norm, Index c) {
   auto *weight = static_cast<const R*>(norm.weight), *bias = static_cast<const R*>(norm.bias);
-  for (Index c = 0; c < channels; ++c)
-    out[c] = {static_cast<const R*>(norm.mean)[c],
-              (weight ? weight[c] : 1) * inverse_std<R>(norm, c), bias ? bias[c] : 0};
+  return {static_cast<const R*>(norm.mean)[c], (weight ? weight[c] : 1) * inverse_std<R>(norm, c),
+          bias ? bias[c] : 0};
+}
+
+template <class R>
+void fill_affine(const Norm& norm, Index channels, Affine<R>* out) {
+  for (Index c = 0; c < channels; ++c) out[c] = affine_of<R>(norm, c);
 }
 
 // A channel's count, mean and sum of squared deviations, merged as Chan, Golub and LeVeque do.

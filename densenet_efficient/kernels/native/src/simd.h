@@ -14,6 +14,11 @@
 #include <arm_neon.h>
 #endif
 
+// The kernels that skip zeros have been timed only with these vectors.
+#ifdef __AVX2__
+#define SKIPS_ZEROS
+#endif
+
 #define ALWAYS __attribute__((always_inline))  // for a lambda
 #define INLINE inline ALWAYS
 #define UNROLL _Pragma("GCC unroll 32")

@@ -8,6 +8,7 @@
 #include <atomic>
 #include <thread>
 
+#include "float_mode.h"
 #include "simd.h"
 
 // ABI. torch_parallel_for, of torch's stable C interface.
@@ -52,7 +53,9 @@ class Team {
     board.done.value.store(0, std::memory_order_relaxed);
     for (Index q = 0; q < std::min(threads.count, kQueues); ++q)
       board.queues[q].value.store(0, std::memory_order_relaxed);
+    const uint64_t mode = FloatMode::current();
     auto turn = [&](Index member) {
+      const FloatMode callers(mode);
       Team team(threads, board, this_member = member);
       body(team);
     };

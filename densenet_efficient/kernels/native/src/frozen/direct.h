@@ -92,12 +92,16 @@ class Direct {
     const Map<R> x = this->x;
     struct Corner {
       Index at[3], position;
+      bool plain;  // whether its window needs no padding and no norm
     } corners[kRows];
     Cursor cursor(out.grid, rows.begin);
     for (Index row = 0; row < rows.size(); ++row, cursor.advance()) {
       Index* at = corners[row].at;
-      for (int axis = 0; axis < 3; ++axis)
+      corners[row].plain = !own.scale;
+      for (int axis = 0; axis < 3; ++axis) {
         at[axis] = cursor.at[axis] * own.stride[axis] - own.padding[axis];
+        corners[row].plain &= at[axis] >= 0 && x.has(axis, at[axis] + (own.size[axis] - 1) * own.dilation[axis]);
+      }
       corners[row].position = x.grid.position(cursor.image, at[0], at[1], at[2]);
     }
     const Index taps = run_taps, inputs = own.inputs;
@@ -109,6 +113,12 @@ class Direct {
       R* to = staged + column;
       for (Index row = 0; row < rows.size(); ++row, to += kStagedStride) {
         const Index* at = corners[row].at;
+        const Index from = (corners[row].position + shift) * x.stride;
+        if (corners[row].plain) {
+          for (Index i = items.begin; i < items.end; i += L)
+            store(to + (i - items.begin), load(x.data + (from + i))), barrier();
+          continue;
+        }
         Range inside = items;
         if (!x.has(0, at[0] + z) || !x.has(1, at[1] + y)) {
           inside.begin = items.end;
@@ -116,7 +126,6 @@ class Direct {
           inside = {std::clamp(-left * inputs, items.begin, items.end),
                     std::clamp((x.grid.size[2] - left) * inputs, items.begin, items.end)};
         }
-        const Index from = (corners[row].position + shift) * x.stride;
         auto clear = [&](Index begin, Index end) {
           // The barrier keeps the compiler from making a call to memset of this.
           for (Index i = begin; i < end; i += L) store(to + (i - items.begin), Vec<R>{}), barrier();

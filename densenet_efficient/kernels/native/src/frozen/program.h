@@ -8,6 +8,9 @@
 #include "direct.h"
 #include "pooling.h"
 #include "squares.h"
+#ifdef SKIPS_ZEROS
+#include "skipping.h"
+#endif
 
 namespace frozen {
 
@@ -29,6 +32,9 @@ class Runner {
     Grid grid = job.grid;
     sizes[program.first.buffer] = grid.volume() * program.first.stride;
     for (const Stage* stage = program.stages; stage != program.stages + program.count; ++stage) {
+#ifdef SKIPS_ZEROS
+      if (stage->kind == Stage::kSkipping) scratch_size = std::max(scratch_size, Skipping::scratch_size(*stage, grid));
+#endif
       Index& size = sizes[stage->target.buffer];
       grid = stage->result(grid), size = std::max(size, grid.volume() * stage->target.stride);
     }
@@ -43,7 +49,7 @@ class Runner {
     const Index alone = held == group * threads ? batch / threads * threads : 0;
     Arena arena(job);
     R* buffers = arena.take<R>(held * (sizes[0] + sizes[1]));
-    scratch = arena.take_private<R>(std::max(Direct<R>::kScratch, Squares<R>::kScratch));
+    scratch = arena.take_private<R>(scratch_size);
     if (arena.lacking()) return arena.lacking();
 
     Team::run(job.threads, [&](Team& team) {
@@ -84,8 +90,12 @@ class Runner {
         perform(Direct<R>(*stage, x, map(stage->target), threads));
       else if (stage->kind == Stage::kWinograd)
         perform(Squares<R>(*stage, x, map(stage->target), threads));
-      else
+      else if (stage->kind != Stage::kSkipping)
         perform(Pooling<R>(*stage, x, map(stage->target), threads));
+#ifdef SKIPS_ZEROS
+      else if constexpr (std::is_same_v<R, float>)
+        perform(Skipping(*stage, x, map(stage->target), threads));
+#endif
     }
     perform(Copy<false>(output, images.begin, map(program.last), program.outputs, threads));
   }
@@ -140,17 +150,31 @@ class Runner {
   const Program& program;
   const Strided input, output;
   Index sizes[2] = {};  // of the two buffers, for one image
+  Index scratch_size = std::max(Direct<R>::kScratch, Squares<R>::kScratch);
   Arena::Private<R> scratch;
 };
 
 template <class R>
 Index pack_weights(const Stage& stage, const void* from, void* to) {
+#ifdef SKIPS_ZEROS
+  if (stage.kind == Stage::kSkipping) return Skipping::pack(stage, from, static_cast<float*>(to));
+#endif
   const Weights<R> weights(stage);
   if (to) weights.pack(static_cast<const R*>(from), stage.outputs, static_cast<R*>(to));
   return weights.size();
 }
 
 }  // namespace frozen
+
+// Returns whether a stage should skip its inputs' zeros, if they have that share of nonzeros.
+EXPORT de_skips([[maybe_unused]] const Job& job, [[maybe_unused]] const frozen::Stage& stage,
+                [[maybe_unused]] const double& density) {
+#ifdef SKIPS_ZEROS
+  return job.dtype == 0 && frozen::Skipping::suits(job, stage, density);
+#else
+  return 0;
+#endif
+}
 
 // Unlike the rest it returns how many values the packed weights have. `to` may be null.
 EXPORT de_pack(const Job& job, const frozen::Stage& stage, const void* from, void* to) {
@@ -159,6 +183,7 @@ EXPORT de_pack(const Job& job, const frozen::Stage& stage, const void* from, voi
 
 EXPORT de_run_frozen(const Job& job, const frozen::Program& program, const Strided& input,
                      const Strided& output) {
+  const FloatMode mode = FloatMode::flushing(job.dtype == 0);
   return job.dtype == 0 ? frozen::Runner<float>(job, program, input, output).run()
                         : frozen::Runner<double>(job, program, input, output).run();
 }

@@ -17,7 +17,7 @@ struct Slot {
 
 // ABI. out = after(operation(before(scale * x + shift)) + bias). Vectors are padded to whole ones.
 struct Stage {
-  enum Kind : Index { kDirect, kWinograd, kAverage, kMaximum };
+  enum Kind : Index { kDirect, kWinograd, kAverage, kMaximum, kSkipping };
   Index kind, inputs, outputs, size[3], stride[3], padding[3], dilation[3];
   Slot source, target;
   const void *scale, *shift;  // null if the input is taken as it is
