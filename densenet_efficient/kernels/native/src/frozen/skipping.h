@@ -16,7 +16,7 @@ class Skipping {
     for (int axis = 0; axis < 3; ++axis)
       if (stage.stride[axis] != 1 || stage.padding[axis] != stage.size[axis] / 2) return false;
     return sparse::Shape::fits(stage.size, stage.dilation, stage.outputs) &&
-           shape_of(stage).pays(job, density, stage.size[2] > 1 ? 1.65 : 1, INFINITY);
+           shape_of(stage).pays(job, stage.size[2] > 1 ? 1.65 : 1, INFINITY, [=] { return density; });
   }
 
   // `from` is [taps][inputs][outputs].

@@ -81,8 +81,8 @@ class Backward {
  public:
   static bool suits(const Job& job, const View& x, const Norm& norm, const Filter& filter, Index outputs) {
     return norm.activation.kind == Activation::kRelu && Shape::fits(filter.size, filter.dilation, outputs) &&
-           Shape{x.channels, outputs, filter.size[2]}.pays(job, density<S>(job.grid, x, norm),
-                                                           filter.size[2] > 1 ? 1.55 : 0.9, INFINITY);
+           Shape{x.channels, outputs, filter.size[2]}.pays(job, filter.size[2] > 1 ? 1.6 : 0.9, INFINITY,
+                                                           [&] { return density<S>(job.grid, x, norm); });
   }
 
   Backward(const Job& job, const Filter& filter, const Pending& grad, const Pending& into, bool add)

@@ -15,7 +15,8 @@ class Forward {
     const Index tiles = job.grid.tiles(), threads = job.threads.count;
     const double waiting = tiles < threads ? INFINITY : double(round_up(tiles, threads)) / tiles;
     return Shape{x.channels, outputs, filter.size[2]}.pays(
-        job, density<S>(job.grid, x, norm), (filter.size[2] > 1 ? 1.5 : 1) * waiting, job.grid.positions());
+        job, (filter.size[2] > 1 ? 1.5 : 1) * waiting, job.grid.positions(),
+        [&] { return density<S>(job.grid, x, norm); });
   }
 
   Forward(const Job& job, const View& x, const Filter& filter, const View& out)

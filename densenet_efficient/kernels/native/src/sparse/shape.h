@@ -24,14 +24,16 @@ struct Shape {
            taps * round_up(outputs, L) <= kLongestRow;
   }
 
-  // Costs are in multiply-adds of a vector, for each position and input channel, and were fitted to
-  // timings with AVX2 and AVX-512. `gain` is how much faster than a direct product the dense code is,
-  // and `positions` is how many share the cost of packing the weights.
-  bool pays(const Job& job, double density, double gain, double positions) const {
+  // density() gives the share of inputs that are not zero. `gain` is how much faster than a direct
+  // product the dense code is, and `positions` is how many share the cost of packing the weights.
+  template <class Density>
+  bool pays(const Job& job, double gain, double positions, Density density) const {
     if (job.skipping != Job::kWherePaying) return job.skipping == Job::kAlways;
+    // In multiply-adds of a vector for each position and input, fitted to timings with AVX2 and AVX-512.
     const double vectors = rows / L, loops = 0.9 * taps * panels(kWidest);
-    const double cost = density * (vectors + loops) + loops + 1 + 16 * vectors / positions;
-    return cost < 0.95 * taps * taps * outputs / L / gain;
+    const double dense = 0.95 * taps * taps * outputs / L / gain, fixed = loops + 1 + 16 * vectors / positions;
+    const double most = (dense - fixed) / (vectors + loops);
+    return most > 0.25 && density() < most;  // below that, sampling would rarely repay its time
   }
 
   Index size() const { return inputs * rows; }
