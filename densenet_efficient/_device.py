@@ -34,8 +34,13 @@ def convolves_channels_last(device: torch.device) -> bool:
     return takes_channels_last(device)
 
 
-def pick_device(name: str | None, local_rank: int | None = None) -> torch.device:
-    """The one named, or else the best present. `local_rank` numbers torchrun's processes."""
+def pick_device(
+    name: str | None, local_rank: int | None = None, for_workers: bool = False
+) -> torch.device:
+    """The one named, or else the best present. `local_rank` numbers torchrun's processes.
+
+    With `for_workers`, CUDA is not initialised: a GPU may admit only one process at a time.
+    """
     if name is None:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         # The processes of a run talk over NCCL or gloo, which know no other accelerator.
@@ -47,6 +52,9 @@ def pick_device(name: str | None, local_rank: int | None = None) -> torch.device
             if device.index is not None:
                 raise InputError(f"--device {name}: under torchrun use cuda, for one GPU a process")
             device = torch.device("cuda", local_rank)
+        present = device.type == "cuda" and (device.index or 0) < torch.cuda.device_count()
+        if for_workers and present:
+            return device
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).strip().partition("\n")[0].partition(". ")[0]

@@ -34,7 +34,8 @@ def scale_of(backend: str, device: torch.device) -> str:
 
 def examine(backend: str, device: torch.device) -> Json:
     """Test and time a backend in a process of its own, since a broken kernel may kill that."""
-    if reason := unavailable(backend, device):
+    # Asking about a GPU would initialise CUDA, which is left to the workers.
+    if device.type != "cuda" and (reason := unavailable(backend, device)):
         return {"status": "unavailable", "reason": reason}
     try:
         answer = in_worker(backend, _examine, backend, device, scale_of(backend, device))
@@ -44,6 +45,8 @@ def examine(backend: str, device: torch.device) -> Json:
 
 
 def _examine(backend: str, device: torch.device, scale: str) -> Json:
+    if reason := unavailable(backend, device):
+        return {"status": "unavailable", "reason": reason}
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)
     types = _types(device)

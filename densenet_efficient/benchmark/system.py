@@ -19,6 +19,7 @@ import torch
 from .._device import peak_memory
 from ..kernels.native import abi
 from ..kernels.selection import choose_backend
+from .worker import in_worker
 from .workload import Json
 
 K = TypeVar("K")
@@ -112,6 +113,12 @@ def fma_peak() -> float | None:
 
 
 def describe(device: torch.device, dtype: torch.dtype) -> Json:
+    if device.type == "cuda":  # which only workers may initialise
+        return in_worker("the GPU", _describe, device, dtype)
+    return _describe(device, dtype)
+
+
+def _describe(device: torch.device, dtype: torch.dtype) -> Json:
     versions = {"python": platform.python_version()}
     peers = ("torchvision", "timm", "monai", "onnxruntime", "openvino", "nncf")
     for package in ("densenet-efficient", "torch", *peers, "triton"):

@@ -90,7 +90,7 @@ def run(args: argparse.Namespace) -> int:
         saved = report.read(args.from_json)
         results, saved["results"] = saved["results"], []
     else:
-        device = pick_device("cpu" if args.counts else args.device)
+        device = pick_device("cpu" if args.counts else args.device, for_workers=True)
         if device.type not in ("cpu", "cuda"):
             raise InputError(
                 f"the benchmark measures the CPU or CUDA, not {device}; add --device cpu"

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    device = pick_device(None if args.device.lower() == "auto" else args.device)
+    device = pick_device(None if args.device.lower() == "auto" else args.device, for_workers=True)
     report = {**system.describe(device, torch.float32), "device": str(device), "backends": {}}
 
     def show(text: str) -> None:

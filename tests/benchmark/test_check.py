@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 
-from densenet_efficient.benchmark import agreement, check
+from densenet_efficient.benchmark import agreement, check, system
 from densenet_efficient.cli import check as command
 from densenet_efficient.cli import main
 from densenet_efficient.kernels import batch_norm
@@ -106,7 +106,8 @@ def gpu(monkeypatch, cache):
     """A GPU that Triton takes, with workers whose answers the test gives."""
     monkeypatch.setattr(TritonBackend, "refuses", lambda *_: None)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "A GPU")
-    monkeypatch.setattr(command, "pick_device", lambda _: GPU)
+    monkeypatch.setattr(command, "pick_device", lambda *_, **__: GPU)
+    monkeypatch.setattr(system, "in_worker", lambda _, describe, *given: describe(*given))
 
     def run(*flags, error=0.0, **triton_seconds):
         outcome = agreement.Outcome("ragged", "float32", "output", error, 1e-5)
