@@ -56,7 +56,9 @@ def kept_bottlenecks(modules: Sequence[nn.Module], x: Tensor) -> list[int]:
             held += padded * sum(widths[::2])
             narrowest //= 2
         # Backward adds a bottleneck, and the gradients of that, the features and the output.
-        peak = max(peak, held + output + positions * (wide * channels + 2 * narrowest))
+        # On an accelerator the bottleneck's activation is whole too.
+        inner = (3 if on_accelerator else 2) * narrowest
+        peak = max(peak, held + output + positions * (wide * channels + inner))
         held += weights * (on_accelerator or filters[0].dtype != x.dtype)  # copies for backward
         in_layers = padded * (1 + wide) * widest + weights * 4 // x.dtype.itemsize
         if on_accelerator:
