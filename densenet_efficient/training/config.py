@@ -56,7 +56,7 @@ class Config(DataConfig):
         1, v.integer(1), "pieces in which a batch goes through; auto is the fewest that fit", True
     )
     memory_budget: float | None = key(
-        None, v.gibibytes, "GiB that each process's tensors may take; auto is what the device has"
+        None, v.gibibytes, "GiB that each process's step may take; auto is most of what is free"
     )
     optimizer: str = key("sgd", v.choice("sgd", "adamw"), "sgd or adamw")
     lr: float | None = key(
