@@ -8,14 +8,21 @@ the peak minus an upper bound of what the later blocks need, so using it does no
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
+from .. import _torch
 from ..kernels import accelerator
 from ..kernels.interface import sum_dtype
 from ..kernels.native.abi import TILE
 from .choose import RoutedBlock
 from .computed import read_conv
 from .read import CONVS, Reader
+
+
+@_torch.constant_when_compiled
+def _most_scratch_bytes() -> int:
+    return torch.get_num_threads() * 2**20
 
 
 def kept_bottlenecks(modules: Sequence[nn.Module], x: Tensor) -> list[int]:
@@ -63,6 +70,8 @@ def kept_bottlenecks(modules: Sequence[nn.Module], x: Tensor) -> list[int]:
         in_layers = padded * (1 + wide) * widest + weights * 4 // x.dtype.itemsize
         if on_accelerator:
             in_layers += padded * (channels * 3 // 2 + 2 * widest) + 2 * weights
+        else:
+            in_layers += min(_most_scratch_bytes() // x.dtype.itemsize, 2 * padded * channels)
         before_layers = output * (2 if is_last else 1)
         needs.append(held + output + padded * wide * channels + max(in_layers, before_layers))
         keepable = widths[::2] if block.recompute_bottleneck == "auto" else []

@@ -149,6 +149,19 @@ def test_bottlenecks_are_kept_only_under_the_peak(backend, blocks, side, dtype, 
     torch.testing.assert_close(grads, [p.grad for p in model.parameters()], rtol=0, atol=0)
 
 
+@needs_native
+def test_the_kernels_scratch_counts_towards_the_peak():
+    """With so few channels, it is a large part of what a later block needs."""
+    model = DenseNet(8, (4, 4, 12, 1), 1, 8, 1, recompute_bottleneck=True)
+    x, peaks = torch.randn(8, 3, 32, 32), []
+    model(x).sum().backward()
+    for setting in ("auto", True):
+        for block in blocks_of(model):
+            block.recompute_bottleneck = setting
+        peaks.append(measure_memory(lambda: model(x).sum().backward()))
+    assert peaks[0] <= peaks[1]
+
+
 def test_one_blocks_setting_is_obeyed():
     model, x = DenseNet(4, (4, 2, 2), recompute_bottleneck=True), torch.randn(4, 3, 16, 16)
     first, _, last = blocks_of(model)
