@@ -46,6 +46,8 @@ class Graphed:
 
     def release(self) -> None:
         if self.replay:
+            # To unmap an expandable segment, torch waits only for the stream of the capture.
+            torch.accelerator.synchronize(self.device)
             self.replay = None
             torch.accelerator.empty_cache()
 

@@ -100,6 +100,20 @@ def test_a_graph_is_freed_before_a_short_batch_and_before_evaluation(gpu, monkey
     assert len(graphs) == 2 and alive == [0, 0, 0]
 
 
+def test_a_graph_is_not_freed_while_a_replay_may_be_running(gpu, monkeypatch):
+    learner, events = make(gpu, compile=True), []
+
+    def note(owner, name):
+        call = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: events.append(name) or call(*args))
+
+    note(torch.cuda.CUDAGraph, "replay")
+    note(torch.accelerator, "synchronize")
+    note(torch.accelerator, "empty_cache")
+    train(learner, (7, 7, 4, 7, 7), 1)
+    assert " ".join(events).count("replay synchronize empty_cache") == 2
+
+
 @every_recipe
 def test_steps_repeat_the_same_operators_and_scalars(gpu, recipe):
     learner, signatures = make(gpu, **recipe), []
