@@ -140,6 +140,25 @@ def test_scratch_is_a_mebibyte_a_thread(
     assert min(backend.wanted) > 0 and max(backend.wanted) <= count * MIB + shared
 
 
+def test_skipping_zeros_takes_no_more_scratch_in_a_bottlenecks_backward():
+    def wanted(inputs, when):
+        backend, vector = (
+            Asking(16, (14, 14), torch.float32, torch.device("cpu")),
+            torch.ones(inputs),
+        )
+        backend.wanted, conv = [], Filter(torch.empty(128, inputs, 1, 1), (1, 1))
+        maps = (backend.empty(channels, torch.float32) for channels in (128, inputs))
+        grad, into = (Pending(values, values, vector, vector, vector) for values in maps)
+        with skipping_zeros(when), pretending(2):
+            backend.conv_backward(
+                Norm(vector, vector, None, None, 0.1, True), conv, grad, into, True, True
+            )
+        return backend.wanted[0]
+
+    for inputs in range(64, 1024, 32):
+        assert 0 < wanted(inputs, "always") <= wanted(inputs, "never")
+
+
 @pytest.mark.parametrize(
     ("build", "size", "count"),
     [

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -115,3 +116,18 @@ def test_denormal_weights_count_as_zero_in_float32_on_every_thread(dtype, flushe
         assert frozen[:, -32:].any() != flushed and out[:, -32:].any() != flushed
         # Large enough to be shared among the threads, which must have their own mode back.
         assert (torch.full((1 << 18,), denormal, dtype=dtype) * 2).all()
+
+
+@pytest.mark.parametrize("users_mode", [False, True])
+def test_threads_that_a_kernel_starts_get_the_users_mode(users_mode):
+    frozen, (x, _) = freeze(block_with(0)), inputs()
+    denormals = torch.full((1 << 18,), torch.finfo().tiny / 4)
+
+    def follows_the_user():
+        flushes = torch.set_flush_denormal(users_mode) and users_mode
+        frozen(x)  # each Python thread has its own pool, which its first parallel loop starts
+        return (((denormals * 2).view(torch.int32) == 0) == flushes).all()
+
+    with torch_threads(2), ThreadPoolExecutor(1) as pool:
+        frozen(x)
+        assert pool.submit(follows_the_user).result()

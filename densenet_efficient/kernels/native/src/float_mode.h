@@ -13,9 +13,8 @@ class FloatMode {
     if (current() != saved_) set(saved_);
   }
 
-  // Reads and writes denormals as zero, if asked. Weight decay leaves many among trained weights, and
-  // some processors take a hundred cycles for each product with one.
-  static FloatMode flushing(bool asked) { return FloatMode(current() | (asked ? kFlush : 0)); }
+  // The mode that this thread had before it began flushing.
+  static uint64_t own() { return current() & ~added_; }
 
 #if defined(__x86_64__)
   static uint64_t current() {
@@ -45,5 +44,20 @@ class FloatMode {
   static void set(uint64_t) {}
 #endif
 
+  friend class Flushing;
+  static inline thread_local uint64_t added_ = 0;
   const uint64_t saved_;
+};
+
+// Reads and writes denormals as zero, if asked. Weight decay leaves many among trained weights, and
+// some processors take a hundred cycles for each product with one.
+class Flushing {
+ public:
+  explicit Flushing(bool asked) : mode_(FloatMode::current() | (asked ? FloatMode::kFlush : 0)) {
+    FloatMode::added_ = FloatMode::current() & ~mode_.saved_;
+  }
+  ~Flushing() { FloatMode::added_ = 0; }
+
+ private:
+  const FloatMode mode_;
 };

@@ -27,8 +27,8 @@
   return job.dtype == 0 ? typed(float{}) : job.dtype == 1 ? typed(double{}) : typed(BFloat{})
 
 // The same for a kernel that multiplies by weights. Only float64 keeps its denormals.
-#define FLUSHING(...)                                        \
-  const FloatMode mode = FloatMode::flushing(job.dtype != 1); \
+#define FLUSHING(...)                      \
+  const Flushing flushing(job.dtype != 1); \
   FOR_DTYPE(__VA_ARGS__)
 
 // How many of the builds listed in ../abi.py, after the first, this processor can run.

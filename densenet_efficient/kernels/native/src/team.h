@@ -64,6 +64,8 @@ class Team {
     auto turns = [](Index begin, Index, void* context) {
       (*static_cast<decltype(turn)*>(context))(begin);
     };
+    // torch may start threads now, and they would inherit this one's mode for good.
+    const FloatMode inherited(FloatMode::own());
     if (threads.run(0, threads.count, 1, turns, &turn) != 0) turn(0);
   }
 

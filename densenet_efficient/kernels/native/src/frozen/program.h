@@ -183,7 +183,7 @@ EXPORT de_pack(const Job& job, const frozen::Stage& stage, const void* from, voi
 
 EXPORT de_run_frozen(const Job& job, const frozen::Program& program, const Strided& input,
                      const Strided& output) {
-  const FloatMode mode = FloatMode::flushing(job.dtype == 0);
+  const Flushing flushing(job.dtype == 0);
   return job.dtype == 0 ? frozen::Runner<float>(job, program, input, output).run()
                         : frozen::Runner<double>(job, program, input, output).run();
 }

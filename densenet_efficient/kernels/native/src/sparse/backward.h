@@ -95,9 +95,10 @@ class Backward {
     const Index inputs = shape.inputs, rows = shape.rows;
     Arena arena(job);
     staged = arena.take_private<float>(staged_size());
+    // The dense 1x1 kernel stages twice as much. With its allowance, this one needs no more memory.
     const Split split(job, inputs, 10, std::max<Index>(128, kCachedSums / rows),
                       sizeof(GradSums<float>) + rows * sizeof(float),
-                      kScratchBytes - arena.used() / job.threads.count);
+                      kScratchBytes - 2 * arena.used() / job.threads.count);
     weights = arena.take<float>(shape.size());
     affine = arena.take<Affine<float>>(inputs);
     totals = arena.take<GradSums<float>>(split.tile_parts * inputs);
