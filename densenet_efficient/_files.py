@@ -1,5 +1,6 @@
 """Writing files so that a crash or a full disk never leaves half of one."""
 
+import base64
 import contextlib
 import io
 import os
@@ -54,9 +55,31 @@ def write_atomically(path: Path, content: bytes | str, keep_as: Path | None = No
 
 
 def figure_bytes(figure: "Figure", file_format: str) -> bytes:
+    """A PDF or SVG embeds a TrueType font. Publishers reject matplotlib's default, Type 3."""
+    import matplotlib
+
     image = io.BytesIO()
-    figure.savefig(image, format=file_format, metadata={"Creator": CREATOR})
-    return image.getvalue()
+    with matplotlib.rc_context({"pdf.fonttype": 42, "svg.fonttype": "none"}):
+        figure.savefig(image, format=file_format, metadata={"Creator": CREATOR})
+    content = image.getvalue()
+    return _with_font(content.decode()).encode() if file_format == "svg" else content
+
+
+def _with_font(svg: str) -> str:
+    """matplotlib only names an SVG's font, so this embeds the glyphs that are used."""
+    from fontTools import subset, ttLib
+    from matplotlib.font_manager import FontProperties, findfont
+
+    cutter, file = subset.Subsetter(), io.BytesIO()
+    cutter.options.drop_tables += ["FFTM"]  # or it logs that it cannot subset this table
+    cutter.populate(text=svg)
+    with ttLib.TTFont(str(findfont(FontProperties())), fontNumber=0) as font:
+        family = font["name"].getBestFamilyName()
+        cutter.subset(font)
+        font.save(file)
+    source = f"url(data:font/ttf;base64,{base64.b64encode(file.getvalue()).decode()})"
+    rule = f"@font-face{{font-family: '{family}'; src: {source}}}"
+    return svg.replace("</style>", f"{rule}</style>", 1)
 
 
 def is_export(path: Path) -> bool:

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from ..errors import MemoryFallbackWarning, RunError
 from ..memory.measure import measure_memory
 from . import system
-from .contenders import MODULES, PEERS, Contender, unavailable
+from .contenders import COMPILED, MODULES, PEERS, Contender, network, unavailable
 from .layers import DIFFERENT, Timed, layer_cases
 from .runtimes import INT8, RUNTIMES
 from .worker import in_worker
@@ -25,7 +25,7 @@ SHORTEST_ROUND = 0.25  # seconds: a quick step is repeated, so that a round outl
 
 class Settings(NamedTuple):
     rounds: int
-    formats: list[str]  # those tried for time; memory is measured in the first
+    formats: list[str]  # those tried for time; without times, memory is measured in the first
     allocator: str
     memory_limit: int | None
 
@@ -42,7 +42,7 @@ def compare_networks(workload: Workload, names: Sequence[str], settings: Setting
     absent = {name: unavailable(name, workload) for name in names}
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            peers = {*PEERS, *RUNTIMES} - {INT8}
+            peers = {*PEERS, COMPILED, *RUNTIMES} - {INT8}
             rows = _compare(workload._replace(scratch=scratch), absent, peers, settings)
     except RunError as error:
         if not workload.model:
@@ -85,21 +85,32 @@ def _compare(
     if INT8 in ran and exact:
         error = math.dist(ran[INT8]["logits"], exact[0]["logits"]) / math.hypot(*exact[0]["logits"])
         ran[INT8]["note"] = f"its logits differ from float32's by {error:.1%}"
-    for row in rows:
-        row.pop("logits", None)
-    if not (ran and settings.rounds):
-        return rows
+    if ran and settings.rounds:
+        _add_times(case, ran, peers, settings)
+    return [{key: x for key, x in row.items() if key != "logits"} for row in rows]
 
+
+def _add_times(
+    case: Workload | _LayerCase,
+    rows: Mapping[str, Json],
+    peers: Collection[str],
+    settings: Settings,
+) -> None:
     warm = settings.allocator == "warm"
     with tqdm(desc="timing", bar_format="{desc}", leave=False, disable=None):
-        times = in_worker("the times", _times, case, list(ran), settings, warm=warm)
+        times = in_worker("the times", _times, case, list(rows), settings, warm=warm)
     if "failure" in times:
-        times = {name: {"failure": "out of memory when timed beside the others"} for name in ran}
-    medians = {name: t["median_seconds"] for name, t in times.items() if "failure" not in t}
-    fastest = min((medians[name] for name in peers if name in medians), default=None)
-    for name, row in ran.items():
-        row |= times[name] | ({"speed_up": fastest / medians[name]} if fastest else {})
-    return rows
+        for row in rows.values():
+            row.setdefault("note", "not timed: the contenders do not fit in memory together")
+        return
+    fastest = min((times[name]["median_seconds"] for name in peers if name in times), default=None)
+    for name, row in rows.items():
+        row |= times[name]
+        if fastest:
+            row["speed_up"] = fastest / row["median_seconds"]
+        if row["memory_format"] in settings.formats[1:]:  # a row's figures are of one format
+            faster = settings._replace(formats=[row["memory_format"]], memory_limit=None)
+            row |= in_worker(name, _memory, case, name, faster)
 
 
 def check_agreement(rows: Sequence[Json], precision: str) -> None:
@@ -133,6 +144,8 @@ def _memory(case: Workload | _LayerCase, name: str, settings: Settings) -> Json:
     # Imports come before the baseline. Checkpointing imports the compiler at its first call.
     for module in ("torch._dynamo", MODULES.get(name.partition("-")[0], "torch")):
         importlib.import_module(module)
+    if isinstance(case, Workload) and case.model:  # for the imports of the user's function
+        network("plain", case)
     system.limit_memory(device, settings.memory_limit)
     system.reset_peak(device)
     baseline = system.process_peak(device)

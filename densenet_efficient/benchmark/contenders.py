@@ -19,6 +19,7 @@ from ..interop.weights import load_adapted, load_weights
 from ..kernels.selection import BACKENDS, use_backend
 from ..models.densenet import DenseNet
 from ..models.presets import Architecture
+from ..routes.forcing import use_route
 from . import runtimes
 from .runtimes import INT8, RUNTIMES
 from .workload import Workload
@@ -84,6 +85,7 @@ class Contender:
     def __init__(self, name: str, workload: Workload, channels_last: bool = True) -> None:
         """A `name` that ends in a backend's, as "efficient-torch" does, forces that backend."""
         self.workload, self.backend = workload, name.rpartition("-")[2]
+        self.unconverts = name == "plain" and bool(workload.model)  # which may be efficient already
         self.model = network(name, workload).to(workload.device).train(workload.training)
         generator, classes = torch.Generator().manual_seed(0), workload.architecture["num_classes"]
         self.images = workload.images(generator).to(workload.device)
@@ -94,8 +96,7 @@ class Contender:
             self.model.to(memory_format=layout)
             self.images = self.images.contiguous(memory_format=layout)
         if workload.model and name.startswith("efficient"):
-            example = (self.images[:2],)  # `convert` runs the plain network on it
-            convert(self.model, example_inputs=example, recompute_bottleneck="recompute" in name)
+            _convert(self.model, self.images[:2], "recompute" in name)
         self.forward: Callable[[Tensor], Tensor] = self.model
         if name == COMPILED:
             self.forward = torch.compile(self.model)
@@ -108,6 +109,7 @@ class Contender:
         workload = self.workload
         with (
             use_backend(self.backend) if self.backend in BACKENDS else nullcontext(),
+            use_route("plain") if self.unconverts else nullcontext(),
             torch.set_grad_enabled(workload.training),
             autocast(self.images.device, workload.precision),
         ):
@@ -127,14 +129,29 @@ class Contender:
         return sum(parameter.nbytes for parameter in self.model.parameters())
 
 
+def _convert(model: nn.Module, images: Tensor, recompute: bool) -> None:
+    """`convert` runs the plain network, which may not fit at full size, so it gets small images."""
+    side = min(images.size(-1), 64 if images.dim() == 5 else 128)
+    try:
+        convert(
+            model, example_inputs=(F.interpolate(images, side),), recompute_bottleneck=recompute
+        )
+    except Exception:  # a network may take only one size; any other fault comes again
+        convert(model, example_inputs=(images,), recompute_bottleneck=recompute)
+
+
 @torch.random.fork_rng(devices=[])
 def network(name: str, workload: Workload) -> nn.Module:
     """With the workload's weights. A user's model is not yet converted."""
     if workload.model is None:
         return build(name, workload.architecture, workload.weights_file)
     torch.default_generator.manual_seed(0)
-    with reading(f"--model {workload.model}", "must be package.module:function, and run: {!r}"):
-        model = pkgutil.resolve_name(workload.model)()
+    with reading(f"--model {workload.model}", "must be package.module:function: {!r}"):
+        function = pkgutil.resolve_name(workload.model)
+    with reading(
+        f"--model {workload.model}", "must be a function that runs with no arguments: {!r}"
+    ):
+        model = function()
     if not isinstance(model, nn.Module):
         raise InputError(f"--model {workload.model} returns {type(model).__name__}, not a Module")
     return load_weights(model, workload.weights_file) if workload.weights_file else model

@@ -1,7 +1,5 @@
 """The benchmark's plots. Each is one column of a paper wide, and can be read in grey."""
 
-import base64
-import io
 import re
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
@@ -31,8 +29,6 @@ _SETTINGS: dict[Any, object] = {
     "grid.color": "0.9",
     "lines.linewidth": 1.1,
     "text.parse_math": False,  # a $ in a user's name stays a $
-    "pdf.fonttype": 42,  # TrueType: publishers reject the default, Type 3
-    "svg.fonttype": "none",
 }
 Series = Mapping[str, list[Json]]  # each contender's points
 
@@ -74,8 +70,7 @@ def plot(saved: Json, file_format: str) -> bytes:
                 handles.values(), handles, loc="outside lower center", ncols=columns, frameon=False
             )
         figure.suptitle(_caption(saved, axis), fontsize=7)
-        content = figure_bytes(figure, file_format)
-        return _with_font(content.decode()).encode() if file_format == "svg" else content
+        return figure_bytes(figure, file_format)
 
 
 def _series(results: Sequence[Json], axis: str | None) -> Series:
@@ -89,7 +84,7 @@ def _series(results: Sequence[Json], axis: str | None) -> Series:
                 "x": axis and case_of(result)[axis],
                 MEMORY: size and size / MIB,
                 SPEED: seconds and result["workload"]["batch_size"] / seconds,
-                "failed": bool(failure),
+                "failed": bool(failure) and size is None,  # older files also mark untimed rows
             }
             series.setdefault(row["name"], []).append(point)
     return {name: sorted(points, key=lambda x: x["x"]) for name, points in series.items()}
@@ -115,7 +110,7 @@ def _lines(figure: "Figure", series: Series, panels: Sequence[str], axis: str) -
         for name, points in series.items():
             style = _style(series, name)
             axes.plot([x["x"] for x in points], [x[key] or float("nan") for x in points], **style)
-            if failed := [x["x"] for x in points if x["failed"] and not x[key]]:
+            if failed := [x["x"] for x in points if x["failed"]]:
                 height += 0.06  # each contender's failures are a row of markers above the plot
                 style |= {"linestyle": "", "label": None, "clip_on": False}
                 axes.plot(
@@ -189,20 +184,3 @@ def _caption(saved: Json, axis: str | None) -> str:
     lines = [re.sub(pattern, blank, title, count=1), sources(first["workload"])]
     lines.append(re.sub(r", FMA peak .*?/s|; backend .*", "", heading(saved)))
     return "\n".join(textwrap.fill(printable(line), 62) for line in lines)
-
-
-def _with_font(svg: str) -> str:
-    """matplotlib only names an SVG's font, so this embeds the glyphs that are used."""
-    from fontTools import subset, ttLib
-    from matplotlib.font_manager import findfont
-
-    cutter, file = subset.Subsetter(), io.BytesIO()
-    cutter.options.drop_tables += ["FFTM"]  # or it logs that it cannot subset this table
-    cutter.populate(text=svg)
-    with ttLib.TTFont(str(findfont("DejaVu Sans"))) as font:
-        cutter.subset(font)
-        font.save(file)
-    source = f"url(data:font/ttf;base64,{base64.b64encode(file.getvalue()).decode()})"
-    return svg.replace(
-        "</style>", f"@font-face{{font-family: 'DejaVu Sans'; src: {source}}}</style>", 1
-    )

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from .. import _text
@@ -32,9 +33,12 @@ _FORMATS = {
 
 def heading(machine: Json) -> str:
     hardware = machine["hardware"]
-    device = hardware["gpu"] or f"{hardware['processor']}, {hardware['threads']} threads"
+    threads = "1 thread" if hardware["threads"] == 1 else f"{hardware['threads']} threads"
+    device = hardware["gpu"] or f"{hardware['processor']}, {threads}"
     if hardware["fma_peak_flops"]:
         device += f", FMA peak {hardware['fma_peak_flops'] / 1e9:.0f} GFLOP/s"
+    if limit := machine.get("settings", {}).get("memory_limit"):
+        device += f"; memory limit {limit / 2**30:.4g} GiB"
     return f"{device}; torch {machine['versions']['torch']}; backend {machine['backend']}"
 
 
@@ -97,9 +101,14 @@ def flat(saved: Json) -> tuple[list[str], list[list[Cell]]]:
     return header, [[row.get(title) for title in header] for row in rows]
 
 
+def blaming(path: Path) -> AbstractContextManager[None]:
+    """Reports any failure to show the results in `path` as damage to that file."""
+    return reading(f"--from_json {path}", "is not a file that benchmark --json wrote: {!r}")
+
+
 def read(path: Path) -> Json:
     """A file that `--json` wrote, in this release or an earlier one."""
-    with reading(f"--from_json {path}", "is not a file that benchmark --json wrote: {!r}"):
+    with blaming(path):
         saved = json.loads(path.read_bytes())
         if saved["format_version"] > FORMAT_VERSION:
             raise InputError(f"--from_json {path} is from a later release; upgrade to read it")

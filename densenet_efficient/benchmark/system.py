@@ -1,6 +1,7 @@
 """What the machine is, what it can do, and how much of it this process uses."""
 
 import ctypes
+import gc
 import importlib.metadata
 import os
 import platform
@@ -45,6 +46,7 @@ def process_peak(device: torch.device) -> int:
 
 def reset_peak(device: torch.device) -> None:
     """Return freed memory to the system, and start `process_peak` again from what is left."""
+    gc.collect()
     if device.type == "cuda":
         torch.cuda.synchronize(device)  # which also starts CUDA, as resetting needs
         torch.cuda.empty_cache()

@@ -8,6 +8,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -108,12 +109,17 @@ def run(args: argparse.Namespace) -> int:
     for result in results:
         print("\n" + report.table(result, saved), file=tables, flush=True)
         saved["results"].append(result)
-        if args.json:  # after each result, so that an interrupted sweep keeps what it has
+        # After each result, so that an interrupted sweep keeps what it has.
+        if args.json:
             write_atomically(args.json, json.dumps(saved, indent=1) + "\n")
-    if args.csv:
+        if args.csv not in (None, "-"):
+            write_csv(args.csv, *report.flat(saved))
+    if args.csv == "-":
         write_csv(args.csv, *report.flat(saved))
     if args.plot:
-        write_atomically(args.plot, plots.plot(saved, args.plot.suffix[1:].lower()))
+        with report.blaming(args.from_json) if args.from_json else nullcontext():
+            picture = plots.plot(saved, args.plot.suffix[1:].lower())
+        write_atomically(args.plot, picture)
     return 0
 
 
@@ -218,7 +224,9 @@ def _workloads(args: argparse.Namespace, device: str) -> list[Workload]:
         workloads.append(base.with_network(network)._replace(batch_size=batch, image_size=size))
     # Bad input is refused now, and not in the middle of a sweep.
     if args.model or args.weights:
-        contenders.network("plain", workloads[0])
+        first, second = (contenders.network("plain", workloads[0]) for _ in range(2))
+        if set(first.parameters()) & set(second.parameters()):  # converting one would change all
+            raise InputError(f"--model {args.model} must build a new network at each call")
     if args.data:
         workloads[-1].images()
     return workloads

@@ -10,7 +10,9 @@ from xml.etree import ElementTree
 import matplotlib
 import pytest
 from fontTools.ttLib import TTFont
+from matplotlib.figure import Figure
 
+from densenet_efficient._files import figure_bytes
 from densenet_efficient.cli import main
 
 OLD = Path(__file__).with_name("results-of-5ea1a3d.json")  # depths 10 and 16
@@ -72,6 +74,27 @@ def test_fonts_are_embedded_and_names_stay_text(saved, redraw):
     font = TTFont(io.BytesIO(base64.b64decode(re.search(rb"base64,([^)]+)", svg)[1])))
     assert {*map(ord, "".join(texts(svg)))} <= font.getBestCmap().keys()
     assert dict(matplotlib.rcParams) == before
+
+
+@pytest.mark.parametrize("family", ["DejaVu Sans", "DejaVu Serif"])
+def test_any_figure_embeds_truetype(family):
+    with matplotlib.rc_context({"font.family": family}):
+        figure = Figure((1, 1))
+        figure.suptitle("cat")
+        pdf, svg = figure_bytes(figure, "pdf"), figure_bytes(figure, "svg")
+    assert b"/FontFile2" in pdf and b"/Type3" not in pdf
+    assert texts(svg) == ["cat"] and f"@font-face{{font-family: '{family}'".encode() in svg
+
+
+def test_the_caption_states_the_memory_limit(saved, redraw):
+    found = texts(redraw(saved | {"settings": {"memory_limit": 2**29}}))
+    assert "memory limit 0.5 GiB" in " ".join(found)
+
+
+def test_damage_that_only_the_plot_meets(saved, redraw, capsys):
+    del saved["results"][0]["workload"]["architecture"]["spatial_dims"]
+    redraw(saved, status=2)
+    assert "not a file that benchmark --json wrote" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

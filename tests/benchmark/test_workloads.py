@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from densenet_efficient import DenseNet
+from densenet_efficient.benchmark import compare, contenders
 from densenet_efficient.cli import main
 
 pytestmark = pytest.mark.usefixtures("in_this_process")
@@ -30,6 +31,16 @@ def segmenter():
         for n in range(4, 36, 4)
     )
     return nn.Sequential(nn.Conv2d(1, 4, 1), block, nn.Conv2d(36, 2, 1))
+
+def one_size():
+    return nn.Sequential(segmenter(), nn.Linear(130, 1))
+
+def efficient():
+    from densenet_efficient import DenseNet
+    return DenseNet(4, (8,), num_init_features=8)
+
+def shared(model=nn.Linear(1, 1)):
+    return model
 """
 
 
@@ -64,6 +75,63 @@ def test_a_model_is_compared_plain_and_converted():
     assert sizes["efficient-recompute"] <= sizes["efficient"] < 0.6 * sizes["plain"]
 
 
+def test_plain_is_plain_even_if_the_model_is_efficient():
+    flags = "--model own_networks:efficient --image_size 16 --contenders efficient plain"
+    ours, plain = benchmark(flags)[0]["rows"]
+    assert ours["tensor_bytes"] < 0.6 * plain["tensor_bytes"]
+
+
+@pytest.mark.parametrize(("model", "tried"), [("segmenter", [128]), ("one_size", [128, 130])])
+def test_converting_runs_the_plain_network_on_small_images(model, tried, monkeypatch):
+    sides, convert = [], contenders.convert
+
+    def noting(model, example_inputs, **options):
+        sides.append(example_inputs[0].size(-1))
+        return convert(model, example_inputs=example_inputs, **options)
+
+    monkeypatch.setattr(contenders, "convert", noting)
+    flags = f"--model own_networks:{model} --in_channels 1 --image_size 130 --batch_size 1"
+    ours, plain = benchmark(f"{flags} --contenders efficient plain")[0]["rows"]
+    assert sides == tried and ours["tensor_bytes"] < 0.6 * plain["tensor_bytes"]
+
+
+SMALL = "--depth 10 --batch_size 2 --image_size 8 --rounds 1"
+
+
+def test_a_row_has_one_format_and_the_fastest_peer(monkeypatch):
+    def times(case, names, settings):
+        return {
+            name: {"memory_format": "contiguous", "seconds": [s], "median_seconds": s}
+            for name, s in zip(names, (2, 3, 1))
+        }
+
+    def memory(case, name, settings):
+        return {
+            "loss": 1,
+            "tensor_bytes": {"channels_last": 1, "contiguous": 2}[settings.formats[0]],
+        }
+
+    monkeypatch.setattr(compare, "_times", times)
+    monkeypatch.setattr(compare, "_memory", memory)
+    ours, *_ = benchmark(f"{SMALL} --contenders efficient plain torchvision-compile")[0]["rows"]
+    assert (ours["tensor_bytes"], ours["speed_up"]) == (2, 0.5)
+
+
+def test_only_a_contender_that_ran_out_of_memory_is_marked(monkeypatch, tmp_path):
+    monkeypatch.setattr(compare, "_times", lambda *_: {"failure": "out of memory"})
+    (row,) = benchmark(f"{SMALL} --contenders plain --plot a.svg")[0]["rows"]
+    assert row["note"].startswith("not timed") and row["tensor_bytes"] > 0
+    assert b"out of memory" not in (tmp_path / "a.svg").read_bytes()
+
+
+def test_a_sweep_that_fails_keeps_its_table(monkeypatch, tmp_path):
+    losses = iter([1, float("nan")])
+    monkeypatch.setattr(compare, "_memory", lambda *_: {"loss": next(losses)})
+    flags = "--device cpu --depth 10 16 --rounds 0 --contenders plain --csv a.csv"
+    assert main(["benchmark", *flags.split()]) == 1
+    assert "BC-10" in (tmp_path / "a.csv").read_text(encoding="utf-8")
+
+
 def test_weights_and_images_reach_every_contender(tmp_path, capsys):
     torch.manual_seed(1)
     model = DenseNet(4, (2, 1), num_init_features=6, efficient=False).eval()
@@ -88,6 +156,8 @@ def test_weights_and_images_reach_every_contender(tmp_path, capsys):
     ("arguments", "message"),
     [
         ("--model own_networks:missing", "package.module:function"),
+        ("--model builtins:len", "runs with no arguments"),
+        ("--model own_networks:shared", "a new network at each call"),
         ("--model builtins:dict", "not a Module"),
         ("--model own_networks:segmenter --depth 40", "--depth does not apply"),
         ("--weights missing.pt", "does not exist"),
