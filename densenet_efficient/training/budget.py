@@ -72,10 +72,12 @@ def fewest_pieces(
             if piece < images:
                 piece = largest_batch(model, example, max(room - weights, 1), limit=images)
     if piece < 1:
+        waste = "" if device.type == "cpu" else " plus the allocator's fragmentation"
         raise InputError(
             f"--image_size {config.image_size}: {config.model_name} takes about "
-            f"{gib(budget - room + 2 * weights + step.image_bytes)} for one image, and the "
-            f"budget is {gib(budget)}. Lower --image_size or --depth, or try --recompute_bottleneck"
+            f"{gib(budget - room + 2 * weights + step.image_bytes)}{waste} for one image, "
+            f"and the budget is {gib(budget)}. Lower --image_size or --depth, or try "
+            "--recompute_bottleneck"
         )
     return math.ceil(images / piece)
 

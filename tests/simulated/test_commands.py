@@ -15,6 +15,8 @@ from densenet_efficient import DenseNet
 from densenet_efficient._device import memory_format, tuned_convolutions
 from densenet_efficient.benchmark import check
 from densenet_efficient.cli import main
+from densenet_efficient.errors import InputError
+from densenet_efficient.training.budget import fewest_pieces
 from densenet_efficient.training.config import Config
 from densenet_efficient.training.distributed import Group
 from densenet_efficient.training.learner import Learner
@@ -114,6 +116,13 @@ def test_the_trainers_step_makes_no_wait(sim, run, monkeypatch, flags):
     monkeypatch.setattr(Learner, "step", counted)
     run(f"train --data data {TINY} {flags} --device sim --save run")
     assert len(counts) == 4 and not any("host waits" in one for one in counts)
+
+
+def test_a_budget_that_only_the_tensors_fit_is_refused_with_the_reason(sim):
+    config = Config(depth=10, image_size=64, memory_budget=5 / 2**10)
+    model = DenseNet(**config.architecture(2, 3)).to(sim)
+    with pytest.raises(InputError, match=r"4\.. MiB plus the allocator.s fragmentation"):
+        fewest_pieces(model, torch.zeros(2, 3, 64, 64, device=sim), config, 4, 1)
 
 
 def test_plan_measures_the_device(sim, run):
