@@ -52,10 +52,10 @@ class Graphed:
             torch.accelerator.empty_cache()
 
     def _checked_capture(self, inputs: Sequence[Tensor]) -> Passes | None:
-        expected = self._effects(self.passes, inputs)  # which also warms up the stream
-        if not all(x.isfinite().all() for x in expected):
-            return None  # the loss scale is too high yet, so a later step is compared
         try:
+            expected = self._effects(self.passes, inputs)  # which also warms up the stream
+            if not all(x.isfinite().all() for x in expected):
+                return None  # the loss scale is too high yet, so a later step is compared
             replay = self._capture(inputs)
             for found, x in zip(self._effects(replay, inputs), expected, strict=True):
                 if not torch.dist(found, x) <= self.tolerance * x.norm():
@@ -93,12 +93,14 @@ class Graphed:
     def _effects(self, passes: Passes, inputs: Sequence[Tensor]) -> list[Tensor]:
         """The totals, gradients and changes to the buffers of a run that is then undone."""
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
-        with torch.random.fork_rng([self.device], device_type=self.device.type):
-            totals = passes(inputs)
-        gradients = [x.grad.flatten() for x in self.model.parameters() if x.grad is not None]
-        changes = [(buffer - before).flatten().float() for buffer, before in buffers]
-        self.model.zero_grad()
-        for buffer, before in buffers:
-            buffer.copy_(before)
+        try:
+            with torch.random.fork_rng([self.device], device_type=self.device.type):
+                totals = passes(inputs)
+            gradients = [x.grad.flatten() for x in self.model.parameters() if x.grad is not None]
+            changes = [(buffer - before).flatten().float() for buffer, before in buffers]
+        finally:
+            self.model.zero_grad()
+            for buffer, before in buffers:
+                buffer.copy_(before)
         # On the CPU, so that they take none of the memory that the capture needs.
         return [x.cpu() for x in (totals, torch.cat(gradients), torch.cat(changes))]

@@ -152,6 +152,20 @@ def test_no_autograd_node_outlives_a_step(gpu):
         gc.enable()
 
 
+def test_a_comparison_that_runs_out_of_memory_changes_nothing(gpu, capsys):
+    """Its stream cannot use the free blocks of the default stream's partly used segments."""
+    learner, calls = make(gpu, drop_rate=0.2, compile=True), itertools.count()
+
+    def spoil(gradient):
+        if next(calls) == 2:  # the first piece of the second step
+            raise torch.OutOfMemoryError("out of memory")
+
+    learner.model.features.conv0.weight.register_hook(spoil)
+    state, replayed = train(learner)
+    assert "out of memory" in capsys.readouterr().err and not any(replayed)
+    identical(state, train(make(gpu, drop_rate=0.2))[0])
+
+
 # Last, since in torch 2.11 a capture that CUDA ends keeps the allocator from emptying its cache.
 @pytest.mark.parametrize("fault", ["differs", "out of memory", "waits"])
 def test_a_graph_that_fails_changes_nothing_but_the_speed(gpu, fault, capsys, monkeypatch):
