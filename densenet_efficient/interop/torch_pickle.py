@@ -1,18 +1,19 @@
-"""The pickle that torch.save writes: tensors and containers are built, and nothing else is.
+"""`torch.load` with an allow-list: tensors and containers are built, and nothing else is.
 
-The dotted names here belong to the file format. They are compared as text and never imported.
+`weights_only=True` would refuse a whole file for one unknown object, such as a Namespace, and from
+torch 2.16 every file older than 1.6, which the published ImageNet weights are.
 """
 
-import io
-import math
+import os
+import pkgutil
 import re
-import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pickle import UnpicklingError
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, BinaryIO, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,21 +22,10 @@ from .unpickling import RestrictedUnpickler
 # An expanded tensor costs the file nothing, but whoever copies it pays for every element.
 MOST_REPEATED_ELEMENTS = 2**24
 
-_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
-_STORAGES = {
-    **dict.fromkeys(("Untyped", "Byte", "QUInt8", "QUInt4x2", "QUInt2x4"), torch.uint8),
-    **dict.fromkeys(("Char", "QInt8"), torch.int8),
-    **dict.fromkeys(("Int", "QInt32"), torch.int32),
-    "Bool": torch.bool,
-    "Short": torch.int16,
-    "Long": torch.int64,
-    "BFloat16": torch.bfloat16,
-    "Half": torch.float16,
-    "Float": torch.float32,
-    "Double": torch.float64,
-    "ComplexFloat": torch.complex64,
-    "ComplexDouble": torch.complex128,
-}
+
+class Contents(NamedTuple):
+    value: object  # containers, plain values and CPU tensors, with `Skipped` for all else
+    skipped: list[str]  # the names of what was not built
 
 
 class Skipped:
@@ -53,153 +43,78 @@ class Skipped:
     append = extend = __setitem__
 
 
-class TorchUnpickler(RestrictedUnpickler):
-    """A file's numbers lie outside its pickle, so the tensors are blank until `fill` is called."""
+def restricted_load(file: BinaryIO, room: int) -> Contents:
+    """`room` is the most bytes that the file can hold for its storages."""
+    if os.getenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "").lower() in ("1", "y", "yes", "true"):
+        return Contents(torch.load(file, "cpu", weights_only=True, mmap=False), [])
+    skipped: list[str] = []
+    sizes: dict[str, int] = {}  # of the storages, by their keys
+    records: list[Any] = []  # before torch 1.6: the header, and then the keys that are stored
 
-    def __init__(self, stream: io.BytesIO, room: int = 0) -> None:
-        """`room` is the most bytes that the file can hold for its storages."""
-        super().__init__(stream, encoding="utf-8")
-        self.storages: dict[str, Tensor] = {}  # flat, by their keys in the file
-        self.skipped: list[str] = []
-        self._room = room
-        self._negated: list[Tensor] = []
-
-    def fill(self, stored: Iterable[tuple[str, bytes]], byteorder: str) -> None:
-        """`stored` yields keys and their bytes one at a time, so that they are not all held."""
-        blank = dict(self.storages)
-        for key, content in stored:
-            if (storage := blank.pop(key, None)) is None:
-                continue
-            if len(content) < storage.nbytes:
-                raise _lacking(key, storage.nbytes)
-            storage.view(torch.uint8).numpy()[:] = np.frombuffer(content, np.uint8, storage.nbytes)
-            if byteorder != sys.byteorder:
-                storage.untyped_storage().byteswap(storage.dtype)
-        for key, storage in blank.items():
-            if storage.nbytes:
-                raise _lacking(key, storage.nbytes)
-        for tensor in self._negated:
-            tensor.data = tensor.neg()
-
-    def stand_in(self, name: str) -> object:
-        if name in _DTYPES:
-            return _DTYPES[name]
-        if kind := re.fullmatch(r"torch\.(?:cuda\.|storage\.)?_?(\w*)(Storage|Tensor)", name):
-            if kind[2] == "Tensor":
+    class Unpickler(RestrictedUnpickler):
+        def stand_in(self, name: str) -> object:
+            if re.fullmatch(r"torch\._utils\._rebuild_tensor(_v2|_v3)?", name):
+                return partial(_tensor, skipped, pkgutil.resolve_name(name))
+            if re.fullmatch(r"torch\.(cuda\.)?\w*Tensor", name):
                 return _unwrapped
-            if kind[1] in _STORAGES:
-                return _STORAGES[kind[1]]
-        builders: dict[str, object] = {
-            "collections.OrderedDict": _ordered_dict,
-            "__builtin__.set": _set,
-            "builtins.set": _set,
-            "torch.Size": _whole_numbers,
-            "torch.nn.parameter.Parameter": _unwrapped,
-            "torch.autograd.variable.Variable": _unwrapped,
-            "torch._dynamo.eval_frame.OptimizedModule": _unwrapped,
-            "torch.fx.graph_module.reduce_graph_module": lambda state, *_: Skipped(state),
-        }
-        if name.startswith("torch."):  # these have moved between modules
-            builders |= {
-                "tensor": self._tensor,
-                "tensor_v2": self._tensor,
-                "tensor_v3": self._tensor_of_dtype,
-                "parameter": _unwrapped,
-                "parameter_with_state": _unwrapped,
-                "device_tensor_from_cpu_tensor": _unwrapped,
-                "from_type": _subclass,
-                "from_type_v2": _subclass,
-            }
-        return builders.get(name.rpartition("._rebuild_")[2]) or self._skip(name)
+            if name not in _ALLOWED:
+                skipped.append(name)
+            return _ALLOWED.get(name, Skipped())
 
-    def restore(self, target: object, state: object) -> None:
-        if isinstance(target, Skipped):
-            target.state = state
-        # Before torch 0.4, a tensor or a Parameter was pickled empty and then given its state.
-        if isinstance(target, Tensor) and isinstance(state, tuple):
-            data = self._tensor(*state) if len(state) == 4 else state[0]
-            if isinstance(data, Tensor):
-                target.data = data
+        def restore(self, target: object, state: Any) -> None:
+            if isinstance(target, Skipped):
+                target.state = state
+            # Before torch 0.4, a tensor or a Parameter was pickled empty and then given its state.
+            if isinstance(target, Tensor) and isinstance(state, tuple):
+                rebuild: Any = self.stand_in("torch._utils._rebuild_tensor")
+                target.data = rebuild(*state) if len(state) == 4 else state[0]
 
-    def persistent_load(self, saved: tuple[object, ...]) -> object:
-        if saved[0] == "module":  # before torch 1.6, a module's class came with its source
+        def load(self) -> object:
+            self.persistent_load = partial(checked, self.persistent_load)  # type: ignore[method-assign]
+            return super().load()
+
+    def checked(load_storage: Callable[..., object], saved: tuple[Any, ...]) -> object:
+        nonlocal room
+        if saved[0] == "module":  # a class with its source, which torch would compare and warn of
             return saved[1]
-        _, dtype, key, _device, length, *view = saved
-        if not isinstance(dtype, torch.dtype) or not isinstance(key, str):
-            raise UnpicklingError("a storage is of an unknown type")
-        (length,) = _whole_numbers([length])
-        if key not in self.storages:
-            self._room -= length * dtype.itemsize
-            if self._room < 0:
-                raise _lacking(key, length * dtype.itemsize)
-            self.storages[key] = torch.empty(length, dtype=dtype, device="cpu")
-        storage = self.storages[key].view(dtype)
-        if view and isinstance(view[0], tuple):  # before torch 0.4, part of another storage
-            return storage.narrow(0, *_whole_numbers(view[0][1:]))
-        return storage
+        key, size = saved[2], saved[1].dtype.itemsize * int(saved[4])
+        room -= 0 if key in sizes else size
+        if room < 0 or sizes.setdefault(key, size) != size:
+            raise UnpicklingError(f"it lacks the {size} bytes that it promises for storage {key}")
+        return load_storage(saved)
 
-    def _skip(self, name: str) -> Skipped:
-        self.skipped.append(name)
+    def load_record(stream: BinaryIO, encoding: str) -> object:
+        records.append(Unpickler(stream, encoding).load())
+        return records[-1]
+
+    module = SimpleNamespace(__name__=__name__, Unpickler=Unpickler, load=load_record)
+    value = torch.load(file, "cpu", module, weights_only=False, mmap=False)
+    if records and (left_out := sizes.keys() - records[-1]):  # torch leaves them uninitialised
+        raise UnpicklingError(f"it lacks the {sizes[left_out.pop()]} bytes of a storage")
+    return Contents(value, skipped)
+
+
+def _tensor(
+    skipped: list[str],
+    rebuild: Callable[..., Tensor],
+    storage: object,
+    offset: int,
+    size: Sequence[int],
+    stride: Sequence[int],
+    *rest: object,
+) -> Tensor | Skipped:
+    if any(isinstance(part, Skipped) for part in (storage, *rest)):  # such as a newer dtype
         return Skipped()
-
-    def _tensor(
-        self,
-        storage: Tensor | Skipped,
-        offset: int,
-        size: Sequence[int],
-        stride: Sequence[int],
-        _requires_grad: object = None,
-        _hooks: object = None,
-        flags: dict[str, bool] | None = None,
-    ) -> Tensor | Skipped:
-        if isinstance(storage, Skipped):
-            return storage
-        size, stride, (offset,) = map(_whole_numbers, (size, stride, [offset]))
-        count, stored = math.prod(size), len(storage)
-        if count == 0:
-            return torch.empty(size, dtype=storage.dtype, device="cpu")
-        if offset + sum((n - 1) * step for n, step in zip(size, stride, strict=True)) >= stored:
-            raise UnpicklingError(
-                f"a tensor of size {size}, strides {stride} and offset {offset} "
-                f"does not fit in the {stored} numbers stored for it"
-            )
-        if count > max(stored, MOST_REPEATED_ELEMENTS):
-            return self._skip(f"a tensor that repeats {stored} numbers to make {count}")
-        tensor = storage[offset:].as_strided(size, stride)
-        if flags and flags.get("conj"):
-            tensor = tensor.conj()
-        if flags and flags.get("neg"):
-            self._negated.append(tensor)
-        return tensor
-
-    def _tensor_of_dtype(self, storage: Tensor | Skipped, *rest: Any) -> Tensor | Skipped:
-        """For dtypes too new to have a class of storage. The dtype comes before the flags."""
-        if isinstance(storage, Skipped) or isinstance(dtype := rest[5], Skipped):
-            return Skipped()
-        whole = storage[: len(storage) - len(storage) % dtype.itemsize]
-        return self._tensor(whole.view(dtype), *rest[:5], *rest[6:])
+    # `as_strided` checks the layout against the storage, which `rebuild` would enlarge to fit.
+    tensor = rebuild(storage, 0, (0,), (1,), *rest).detach().as_strided(size, stride, offset)
+    if tensor.numel() > MOST_REPEATED_ELEMENTS and tensor.nbytes > tensor.untyped_storage().size():
+        skipped.append(f"a tensor that repeats its elements to make {tensor.numel()}")
+        return Skipped()
+    return tensor
 
 
-def _lacking(key: str, size: int) -> UnpicklingError:
-    return UnpicklingError(f"it lacks the {size} bytes that it promises for storage {key}")
-
-
-def _whole_numbers(values: object) -> tuple[int, ...]:
-    if not isinstance(values, (list, tuple)) or len(values) > 64:
-        raise UnpicklingError("a tensor's size or strides are not a short list")
-    if not all(isinstance(n, int) and 0 <= n < 2**63 for n in values):
-        raise UnpicklingError("a size, stride or offset is negative, too large or not a number")
-    return tuple(values)
-
-
-def _ordered_dict(items: Sequence[tuple[object, object]] = ()) -> dict[object, object]:
-    if not isinstance(items, (list, tuple)):  # Python 2 passes a list
-        raise UnpicklingError("an OrderedDict's items are not a list")
-    return OrderedDict(items)
-
-
-def _set(items: object = ()) -> set[object] | Skipped:
-    return set(items) if isinstance(items, (list, tuple)) else Skipped()
+def _container(kind: Callable[..., object], items: object = ()) -> object:
+    return kind(items) if isinstance(items, (list, tuple)) else Skipped()
 
 
 def _unwrapped(data: object = None, *_: object) -> Tensor | Skipped:
@@ -209,7 +124,23 @@ def _unwrapped(data: object = None, *_: object) -> Tensor | Skipped:
     return data if isinstance(data, (Tensor, Skipped)) else Skipped()
 
 
-def _subclass(
-    rebuild: Callable[..., object], _class: object, arguments: tuple[object, ...], _state: object
-) -> object:
-    return rebuild(*arguments)
+# These names belong to the file format. They are compared as text, and never imported.
+_ALLOWED: dict[str, object] = {
+    **{str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)},
+    "collections.OrderedDict": partial(_container, OrderedDict),
+    "__builtin__.set": partial(_container, set),
+    "builtins.set": partial(_container, set),
+    "torch.Size": partial(_container, tuple),
+    "torch.storage.UntypedStorage": SimpleNamespace(dtype=torch.uint8),
+    "torch.nn.parameter.Parameter": _unwrapped,
+    "torch.autograd.variable.Variable": _unwrapped,
+    "torch._utils._rebuild_parameter": _unwrapped,
+    "torch._utils._rebuild_parameter_with_state": _unwrapped,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": _unwrapped,
+    "torch._dynamo.eval_frame.OptimizedModule": _unwrapped,
+    "torch.fx.graph_module.reduce_graph_module": lambda state, *_: Skipped(state),
+    **dict.fromkeys(
+        ("torch._tensor._rebuild_from_type", "torch._tensor._rebuild_from_type_v2"),
+        lambda rebuild, _subclass, arguments, _state: rebuild(*arguments),
+    ),
+}

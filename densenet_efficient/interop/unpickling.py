@@ -4,11 +4,10 @@ It builds on pickle's Python implementation. The C one sizes its memo and its by
 numbers in the file, so one flipped bit can ask for gigabytes.
 """
 
-import io
 import pickle
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, BinaryIO
 
 
 class RestrictedUnpickler(pickle._Unpickler):
@@ -17,7 +16,7 @@ class RestrictedUnpickler(pickle._Unpickler):
     read: Callable[[int], bytes]
     pop_mark: Callable[[], list[object]]
 
-    def __init__(self, stream: io.BytesIO, encoding: str) -> None:
+    def __init__(self, stream: BinaryIO, encoding: str) -> None:
         """`stream` is in memory, because reading a file allocates whatever length is asked for."""
         super().__init__(stream, encoding=encoding, errors="replace")
 

@@ -17,7 +17,8 @@ from .channel_order import move_new_channels_last, order_in_statistics
 from .key_names import Order, is_head, is_spare_buffer, respelled
 from .shapes import architecture_of
 from .state_dicts import Candidate, dicts_of_tensors, find_candidates, most_usual
-from .tensor_files import Contents, read_tensor_file
+from .tensor_files import read_tensor_file
+from .torch_pickle import Contents
 from .weight_sources import Named, locate
 
 M = TypeVar("M", bound=nn.Module)

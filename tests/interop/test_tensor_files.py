@@ -1,5 +1,6 @@
 import argparse
 import collections
+import contextlib
 import enum
 import io
 import os
@@ -196,6 +197,22 @@ def test_a_file_cannot_change_the_reader(read):
     assert read(repacked(saved(0), **{"data.pkl": lambda _: defaults})).shape == (0,)
 
 
+def test_a_torchscript_archive_is_not_handed_to_jit(read, monkeypatch):
+    monkeypatch.setattr(torch.jit, "load", lambda *_, **__: pytest.fail("ran it"), raising=False)
+    with zipfile.ZipFile(buffer := io.BytesIO(repacked(saved(0))), "a") as archive:
+        archive.writestr("archive/constants.pkl", pickle.dumps(()))
+    assert isinstance(read(buffer.getvalue()), Skipped)
+
+
+@pytest.mark.parametrize("name", ["WEIGHTS_ONLY_LOAD", "NO_WEIGHTS_ONLY_LOAD"])
+def test_torchs_variables_neither_stop_a_file_nor_let_it_run(read, tmp_path, monkeypatch, name):
+    monkeypatch.setenv(f"TORCH_FORCE_{name}", "1")
+    same(read(saved(weight := torch.randn(3))), weight, 0)
+    with contextlib.suppress(InputError):
+        read(saved(Call(os.mkdir, (str(tmp_path / "made"),))))
+    assert not (tmp_path / "made").exists()
+
+
 @pytest.fixture
 def refuses(read):
     """Checks too that Python allocated little. The sizes in these lies are beyond torch's reach."""
@@ -216,13 +233,13 @@ def refuses(read):
 @pytest.mark.parametrize(
     ("layout", "reason"),
     [
-        ((0, (7,), (1,)), "does not fit"),
-        ((1, (2, 3), (3, 1)), "does not fit"),
-        ((0, (2**45,), (1,)), "does not fit"),
-        ((0, (3, 3), (2**62, 2**62)), "does not fit"),
-        ((-1, (2,), (1,)), "negative"),
-        ((5, (2,), (-1,)), "negative"),
-        ((0, (2.0,), (1,)), "not a number"),
+        ((0, (7,), (1,)), "out of bounds"),
+        ((1, (2, 3), (3, 1)), "out of bounds"),
+        ((0, (2**45,), (1,)), "out of bounds"),
+        ((0, (3, 3), (2**62, 2**62)), "overflowed"),
+        ((-1, (2,), (1,)), "invalid storage offset"),
+        ((5, (2,), (-1,)), "Negative strides"),
+        ((0, (2.0,), (1,)), "tuple of ints"),
         ((0, (2, 3), (1,)), ""),
     ],
 )
@@ -242,7 +259,7 @@ def test_a_storage_that_lies(refuses, zipped):
 
 def test_a_storage_that_is_left_out(refuses):
     """Its tensor must not come back blank."""
-    refuses(repacked(saved(torch.ones(3)), **{"data/0": lambda _: b""}), "lacks the 12 bytes")
+    refuses(repacked(saved(torch.ones(3)), **{"data/0": lambda _: b""}), "12 bytes")
     content = saved(torch.ones(3), zipped=False)
     keys = content.rindex(b"\x80\x02]")
     refuses(content[:keys] + pickle.dumps([], 2), "lacks the 12 bytes")
