@@ -358,3 +358,9 @@ def test_volumes_are_told_where_to_go(tmp_path):
     for data in (tmp_path, tmp_path / "t.csv", tmp_path / "a/scan.nii.gz"):
         with pytest.raises(InputError, match=r"the trainer is 2D.*MONAI"):
             prepare.load_data(DataConfig(data=data))
+
+
+def test_a_signed_tiff_of_8_bits_keeps_its_order(tmp_path):
+    values = np.array([[-128, -3], [0, 127]], np.int8)
+    Image.fromarray(values.view(np.uint8)).save(tmp_path / "a.tif", tiffinfo={339: 2})
+    assert ImageReader(2, 1).read(str(tmp_path / "a.tif")).flatten().tolist() == [0, 125, 128, 255]
