@@ -1,6 +1,7 @@
 """Config keys and their parsers. Flags, YAML and Python callers share them, so all read alike.
 
-A parser raises a ValueError whose message is what would have been valid.
+A parser raises a ValueError whose message is what would have been valid. Most of these keys have
+a grammar of their own, and pydantic reads `5.000`, which may be thousands, as 5.
 """
 
 import csv

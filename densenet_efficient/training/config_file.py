@@ -1,6 +1,5 @@
 """Finding, reading and writing YAML configs."""
 
-import re
 from dataclasses import asdict
 from pathlib import Path
 
@@ -13,7 +12,6 @@ from . import upgrade
 from .config import KEYS, Config, Settings, parse_value
 
 MAX_BYTES = 64 * 1024
-MAX_NESTING = 16
 _LISTS = ("mean", "std", "window", "block_config", "label_columns", "exclude")
 _NEVER_EMPTY = ("lr", "data")  # these were forgotten, and auto would train something else
 _UNSAVED = ("save", "model")  # `model` has become depth, growth_rate and the rest
@@ -51,7 +49,7 @@ def read_keys(path: Path) -> Settings:
         raw = file.read(MAX_BYTES + 1)
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is too large for a config; the limit is {MAX_BYTES // 1024} KiB")
-    root = _compose(_decode(raw), path)
+    root = _compose(raw, path)
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{path} sets no keys; write one 'key: value' a line, as in 'depth: 100'")
 
@@ -82,43 +80,27 @@ def read_keys(path: Path) -> Settings:
 def dump_config(config: Config) -> str:
     """YAML that reproduces a run. It omits `save`, so the copy gets a folder of its own."""
     settings = {name: value for name, value in asdict(config).items() if name not in _UNSAVED}
-    # Escaped, a path's odd spaces survive the clean-up in `_decode`.
+    # Escaped, a path's odd spaces survive the clean-up in `_compose`.
     readable = all(str(value).isprintable() for value in settings.values())
     return yaml.safe_dump(
         settings, sort_keys=False, allow_unicode=readable, default_flow_style=None, width=2**20
     )
 
 
-def _decode(raw: bytes) -> str:
-    # A legacy code page is harmless in a comment; `_text` refuses what it leaves in a value.
-    text = decode(raw)
-    text = re.sub(r"^```\w*", "", text.lstrip("\ufeff"), flags=re.MULTILINE)  # pasted Markdown
-    # Editors and web pages leave these behind, and YAML does not take them for spaces.
-    return text.translate({0xFEFF: "", 0x200B: "", 0x1A: "", 0xA0: " ", 0x09: " "})
-
-
-def _compose(text: str, path: Path) -> yaml.Node | None:
-    """The node tree. Scalars stay text and no tag is ever constructed."""
+def _compose(raw: bytes, path: Path) -> yaml.Node | None:
+    """The node tree, which has line numbers and repeated keys. Its scalars stay text."""
+    # PyYAML refuses a tab after a colon, and would keep pasted invisible characters in a value.
+    text = decode(raw).translate({0xFEFF: "", 0x200B: "", 0xA0: " ", 0x09: " "})
     try:
-        depth = 0
-        for event in yaml.parse(text, Loader=yaml.BaseLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_NESTING:
-                raise InputError(f"{path} is nested too deeply; the limit is {MAX_NESTING} levels")
-        documents = [node for node in yaml.compose_all(text, Loader=yaml.BaseLoader) if node.value]
+        return yaml.compose(text, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        reason = ", ".join(filter(None, (error.context, error.problem)))
         raise InputError(
-            f"{path}{line}: not valid YAML ({error.problem}); write one 'key: value' a line"
+            f"{path}{line}: not valid YAML ({reason}); write one 'key: value' a line"
         ) from None
-    except InputError:
-        raise
-    except (yaml.YAMLError, ValueError, OverflowError):  # the last two: an escape past Unicode
-        raise InputError(f"{path} is not a text file of valid characters; use YAML") from None
-    if len(documents) > 1:
-        raise InputError(f"{path} holds {len(documents)} YAML documents; keep one")
-    return documents[0] if documents else None
+    except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
+        raise InputError(f"{path} is not valid YAML ({str(error).splitlines()[0]})") from None
 
 
 def _text(node: yaml.Node, name: str, where: str) -> str:
