@@ -5,6 +5,7 @@ import hashlib
 import io
 import re
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..errors import reading
 from .columns import is_finding
 from .config import DataConfig
 from .examples import SPLITS, UNKNOWN, Examples, Source
-from .sheet import Column, Sheet
+from .sheet import Column, Sheet, name_key
 
 _HEADER = ["file", "split", "group", "id", "digest"]  # and then `label`, or the findings
 
@@ -80,9 +81,12 @@ def as_table(sheet: Sheet, config: DataConfig) -> tuple[DataConfig, list[str]]:
 
     `config` may be the run's own, whose columns were those of another table.
     """
+    outputs = {name_key(from_cell(x.name)) for x in sheet.columns[len(_HEADER) :]}
+    # A finding may be called `file` or `group` too, and keeps that name.
+    fixed = {name: f"manifest's {name}" if name in outputs else name for name in _HEADER}
     for at, column in enumerate(sheet.columns):
-        plain = {cell: from_cell(cell) for cell in column.counts}
-        sheet.columns[at] = Column(from_cell(column.name), [plain[x] for x in column.cells])
+        name = fixed[_HEADER[at]] if at < len(_HEADER) else from_cell(column.name)
+        sheet.columns[at] = Column(name, [*map(cache(from_cell), column.cells)])
     sheet.index_columns()
     sheet.used.update(sheet.columns[2:5])
     first, *rest = sheet.columns[len(_HEADER) :] or [sheet.column("label", "--data")]
@@ -91,12 +95,11 @@ def as_table(sheet: Sheet, config: DataConfig) -> tuple[DataConfig, list[str]]:
         x.name for x in (first, *rest) if x is first or (is_finding(x) and first.name != "label")
     ]
     are_classes = names == ["label"] and "" not in first.counts
-    keys: dict[str, Any] = {
-        "image_column": "file",
-        "split_column": "split",
-        "group_column": "group",
-    }
-    keys |= {key: x for key in keys if (x := getattr(config, key)) == "none" or sheet.present(x)}
+    keys: dict[str, Any] = {}
+    for key, usual in zip(("image_column", "split_column", "group_column"), _HEADER):
+        asked = getattr(config, key)
+        name = asked if asked == "none" or sheet.present(asked) else usual
+        keys[key] = fixed.get(name_key(name), name)
     keys["label_columns"] = [*filter(sheet.present, config.label_columns or ())] or names
     keys |= {"label_separator": "none", "blank": None if are_classes else "unknown"}
     if any(sheet.columns[2].counts):

@@ -44,7 +44,7 @@ def read_table(path: Path, config: DataConfig, known: Collection[str] = ()) -> S
     for name in SPLITS:
         if own := examples.where([splits[row] == name for row in first.values()]):
             source.splits[name] = own
-    ids = sheet.by_key["id"][0] if is_manifest else files
+    ids = sheet.columns[3] if is_manifest else files
     source.ids = {path: ids.cells[row] for path, row in first.items() if ids.cells[row]}
     for paths in filter(lambda paths: paths[1:], found):  # the images of a study stay together
         source.groups |= dict.fromkeys(paths, os.path.commonpath(paths))

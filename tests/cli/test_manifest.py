@@ -16,6 +16,7 @@ TABLES = {
     "findings": ("-x,Größe", ["1,", ",0", "-1,1", ",", "0,"], "--blank unknown"),
     "one finding": ("mass", ["1", "0", "", ""], "--blank unknown"),
     "a finding called label": ("label", ["1", "0", "", "-1"], "--blank unknown --uncertain 0"),
+    "findings called file": ("labels", ["file|ID", "group|digest", "split"], ""),
     "lists": ("labels", ["a|b", "b", "No Finding"], ""),
 }
 
@@ -36,7 +37,9 @@ def write_study(kind="classes"):
 
 
 def read(path):
-    rows = csv.DictReader(io.StringIO(Path(path).read_text("utf-8-sig")))
+    header, *lines = csv.reader(io.StringIO(Path(path).read_text("utf-8-sig")))
+    names = [f"{name} again" if name in header[:at] else name for at, name in enumerate(header)]
+    rows = [dict(zip(names, line)) for line in lines]
     return sorted(rows, key=lambda row: row["file"])
 
 
