@@ -42,7 +42,6 @@ EXTRAS = {
     "peers": ["timm", "monai"],
     "runtimes": ["onnx", "onnxscript", "onnxruntime", "openvino", "nncf"],
     "safetensors": ["safetensors"],
-    "svhn": ["scipy"],
     "tensorboard": ["tensorboard"],
     "triton": ["triton>=3.6; sys_platform == 'linux'"],
 }

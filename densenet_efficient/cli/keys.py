@@ -29,8 +29,7 @@ def add_keys(flags: Any, names: Iterable[str], texts: Mapping[str, str] = {}) ->
             options = {"metavar": "BOOL", "nargs": "?", "const": "true"}
         elif name == "exclude":
             options["action"] = "append"
-        aliases = spellings("label_column") if name == "label_columns" else []
-        for index, flag in enumerate(spellings(name) + aliases):
+        for index, flag in enumerate(spellings(name)):
             flags.add_argument(flag, dest=name, help=SUPPRESS if index else text, **options)
         if key.metadata["parse"] is boolean:
             off = dict.fromkeys([*spellings(f"no_{name}")[::-1], f"--no-{name}"])

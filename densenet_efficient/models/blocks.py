@@ -91,10 +91,3 @@ class Features(nn.Sequential):
         if isinstance(index, slice) and "_dense_runs" in vars(self):
             part._dense_runs = self._dense_runs
         return part
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        super().__setstate__(state)
-        if any(
-            isinstance(child, RoutedBlock) and "_dense_label" not in vars(child) for child in self
-        ):
-            label_blocks(self)  # it was pickled before blocks had labels

@@ -5,7 +5,6 @@ from dataclasses import asdict
 from ..data import manifest
 from ..data.config import TABLE_KEYS
 from ..errors import InputError
-from . import upgrade
 from .checkpoint import Checkpoint
 from .config import KEYS, Config, Settings, overlay
 from .run_folder import RunFolder
@@ -26,7 +25,6 @@ def resumed_settings(checkpoint: Checkpoint, given: Settings, folder: RunFolder)
     saved = {k: v for k, v in checkpoint.config.items() if k in KEYS}
     given = {k: v for k, v in given.items() if v is not None or k not in _SETTLED}
     given.pop("weights", None)  # the saved config goes on naming what the run began with
-    given = upgrade.flags_for_resume(saved, given)
     settings = overlay(saved, given)
     old, new = (
         {**asdict(config), "block_config": config.blocks}

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from .._text import some, warn
-from ..data import manifest
+from ..data import audit, manifest
 from ..data.config import PATH_KEYS, DataConfig
 from ..data.examples import Source
 from ..data.prepare import Data, load_data, load_listed
@@ -41,6 +41,7 @@ class RunData:
             raise InputError(f"the run's data is no longer in {config.data}; name it with --data")
         if origin:
             source, fingerprint = upgrade.rebuild(config, origin, spec.classes, spec.reader)
+            audit.read_images(source, spec.reader, keep=False, may_skip=True)  # for the digests
         else:
             source = load_data(config, checkpoint.inherited if checkpoint else None)[1]
             fingerprint = source.fingerprint

@@ -27,7 +27,6 @@ from ..data.listing import EXTENSIONS, PICTURE_EXTENSIONS, Lister, below
 from ..data.picture import BLANK, FAINT
 from ..data.seen import Seen
 from ..data.sheet import LABEL_NAMES, Column, Sheet, name_key, plain_integer, plain_number
-from ..models.presets import IMAGENET
 
 Keys = dict[str, Any]
 
@@ -64,16 +63,6 @@ def config_for_new_run(config: Keys, path: Path) -> Keys:
 
 def _without_retired(config: Keys) -> Keys:
     return {key: value for key, value in config.items() if key not in RETIRED_KEYS}
-
-
-def flags_for_resume(saved: Keys, given: Keys) -> Keys:
-    """Those releases took only the depth from --model, if bottleneck was off."""
-    named = IMAGENET.get(f"densenet{saved['depth']}")
-    plain = not (saved["bottleneck"] or saved.get("block_config"))
-    if not (plain and named and given.get("block_config") == tuple(named["block_config"])):
-        return given
-    warn("the run keeps its blocks, three of equal length; a new run would get --model's own")
-    return {**given, "block_config": None}
 
 
 def spec(stored: Keys) -> Keys:
@@ -127,7 +116,7 @@ class _Listed:
 def rebuild(
     config: DataConfig, origin: Origin, classes: list[str], reader: ImageReader
 ) -> tuple[Source, str]:
-    """The run's splits, in their order and with today's digests, and its old hash of them."""
+    """The run's splits, in their order but without digests, and its old hash of them."""
     listed = _list(config, origin, classes)
     source, digest = listed.source, hashlib.sha256()
     if config.test_data:
@@ -158,9 +147,7 @@ def rebuild(
         _hold_out(source, listed.groups, config)
         if config.folds:
             ordered(source.splits["valid"])
-    facts = survey.survey(source.paths(), reader, keep=False)[0]
-    splits = {name: survey.with_facts(x, facts) for name, x in source.splits.items()}
-    return Source(classes, splits, source.groups, source.ids), digest.hexdigest()
+    return Source(classes, source.splits, source.groups, source.ids), digest.hexdigest()
 
 
 def _sha256(pixels: np.ndarray) -> bytes:

@@ -10,16 +10,11 @@ import os
 import re
 import tarfile
 from pathlib import Path
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from densenet_efficient.errors import InputError
-from densenet_efficient.training.config import Config, overlay
-from densenet_efficient.training.resume import resumed_settings
-from densenet_efficient.training.run_folder import RunFolder
 from tests.cli import stored_data
 
 
@@ -71,7 +66,7 @@ def test_a_table_run_of_format_2_predicts_scores_and_resumes_as_it_did(cli, run_
     out = cli("predict", "run", *Path("study").glob("3.*"), "--top", 9, "--csv").out
     found = {row["label"]: float(row["probability"]) for row in csv.DictReader(io.StringIO(out))}
     assert found == pytest.approx(expected["probabilities"], abs=1e-5)
-    assert f"loss         {expected['loss']}" in cli("evaluate", "run").out
+    assert re.search(rf"^loss +{expected['loss']}", cli("evaluate", "run").out, re.M)
     out = cli("train", "--resume", "--save", "run", "--data", "study/labels.csv").out
     assert "resuming after 1 epochs and 2 steps" in out
     last = run_at("run").rows()[-1]
@@ -140,13 +135,3 @@ def test_an_old_run_is_not_scored_on_the_patients_that_it_leaked(cli):
     stored_data.folders()
     point_at_data()
     assert "on them (1) or on their patients (7)" in cli("evaluate", "run", status=2).err
-
-
-def test_a_named_model_without_bottleneck_resumes_with_the_blocks_it_got(tmp_path, capsys):
-    saved = {"depth": 121, "block_config": None, "bottleneck": False, "growth_rate": 32}
-    checkpoint, folder = Mock(config=saved | {"small_inputs": False}), RunFolder(tmp_path)
-    given = overlay({}, {"model": "densenet121", "bottleneck": False})
-    assert Config(**resumed_settings(checkpoint, given, folder)).blocks == (39, 39, 39)
-    assert "keeps its blocks" in capsys.readouterr().err
-    with pytest.raises(InputError, match="cannot resume"):
-        resumed_settings(checkpoint, overlay({}, {"model": "densenet121"}), folder)
