@@ -6,10 +6,9 @@ import json
 import os
 import re
 import sys
-import time
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any, TextIO, TypeVar
 
 from tqdm import tqdm
 
@@ -17,6 +16,7 @@ T = TypeVar("T")
 Cell = str | int | float | None
 
 QUIET_SECONDS = 2.0  # work that takes longer shows its progress
+LOG_EVERY_SECONDS = 30.0
 
 # A spreadsheet runs what starts like this, unless it is a number or only signs. An apostrophe of
 # the name's own in front of that gets another, so that `from_cell` can tell the two apart.
@@ -43,18 +43,20 @@ def gib(size: float) -> str:
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
 
 
-def with_progress(items: Iterable[T], title: str, total: int | None = None) -> Iterator[T]:
-    """Counts files: with a bar on a terminal, and in a log with a line now and then."""
+class _LogLines(tqdm):
+    """Prints whole lines, since a log would keep every redrawing of a bar."""
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if msg is None:  # otherwise tqdm is erasing the bar
+            say(str(self), file=sys.stderr)
+
+
+def progress_bar(items: Iterable[T] | None, title: str, **options: Any) -> "tqdm[T]":
+    """On standard error: a bar on a terminal, and in a log a line now and then."""
+    options |= {"leave": False, "delay": QUIET_SECONDS, "miniters": 1}
     if sys.stderr.isatty():
-        yield from tqdm(items, title, total, leave=False, unit=" files", delay=QUIET_SECONDS)
-        return
-    due = time.monotonic() + QUIET_SECONDS
-    for count, item in enumerate(items, 1):
-        if time.monotonic() >= due:
-            due = time.monotonic() + 5 * QUIET_SECONDS
-            of = f" of {total:,}" if total else ""
-            print(f"{title}: {count:,}{of} files", file=sys.stderr, flush=True)
-        yield item
+        return tqdm(items, title, dynamic_ncols=True, **options)
+    return _LogLines(items, title, ascii=True, mininterval=LOG_EVERY_SECONDS, **options)
 
 
 def printable(text: str) -> str:
@@ -64,21 +66,22 @@ def printable(text: str) -> str:
     )
 
 
-def say(message: str) -> None:
+def say(*lines: str, file: TextIO | None = None) -> None:
+    file = file or sys.stdout
     try:
-        print(printable(message), flush=True)
+        print(*map(printable, lines), sep="\n", file=file, flush=True)
     except OSError:
         # Ctrl-C also ends the `tee` behind a pipe. Losing the log must not lose the run.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())
 
 
 def warn(message: str) -> None:
-    print(f"warning: {printable(message)}", file=sys.stderr, flush=True)
+    say(f"warning: {message}", file=sys.stderr)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], align: str) -> str:
-    """`align` has one of < and > for each column."""
-    lines = [[printable(cell) for cell in row] for row in (header, *rows)]
+    """`header` may be empty. `align` has one of < and > for each column."""
+    lines = [[printable(cell) for cell in row] for row in (header, *rows) if row]
     widths = [max(map(len, column)) for column in zip(*lines)]
     return "\n".join(
         "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths)).rstrip()
@@ -86,16 +89,17 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], align: str) -> s
     )
 
 
+def say_table(header: Sequence[str], rows: Iterable[Sequence[str]], align: str) -> None:
+    say(*table(header, rows, align).split("\n"))
+
+
 def to_csv(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> str:
     buffer = io.StringIO()
-    writer = csv.writer(buffer, lineterminator="\n")
-    # Where the list separator is a semicolon, an unquoted one would start a new cell.
-    quoting = csv.writer(buffer, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    header = [printable(as_cell(name)) for name in header]
-    (quoting if any(";" in name for name in header) else writer).writerow(header)
-    for row in rows:
+    for row in (header, *rows):
         cells = [printable(as_cell(x)) if isinstance(x, str) else x for x in row]
-        (quoting if any(isinstance(cell, str) for cell in row) else writer).writerow(cells)
+        # Where the list separator is a semicolon, an unquoted one would start a new cell.
+        quoting = csv.QUOTE_NONNUMERIC if ";" in str(cells) else csv.QUOTE_MINIMAL
+        csv.writer(buffer, lineterminator="\n", quoting=quoting).writerow(cells)
     return buffer.getvalue()
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from PIL import Image
 
-from .._text import printable, warn
+from .._text import say, warn
 from ..data.workers import is_worker_death
 from ..errors import InputError, RunError, is_out_of_memory, suggest
 from . import benchmark, check, evaluate, export, plan, predict, train
@@ -89,5 +89,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    print("error:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr, flush=True)
+    say(*f"error: {message}".split("\n"), file=sys.stderr)
     return status

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .._files import write_atomically
-from .._text import Cell, printable, table, warn
+from .._text import Cell, table, warn
 from ..data.examples import UNKNOWN
 from ..errors import InputError, RunError
 from ..inference.evaluation import Evaluation, evaluate
@@ -97,9 +97,7 @@ def run(args: argparse.Namespace) -> int:
     if args.csv:
         write_csv(args.csv, *_with_interval_columns(header, rows))
     if "-" not in (args.csv, args.predictions):
-        for label, text in lines:
-            print(f"{label:12} {printable(text)}")
-        print("\n" + table(header, cells, "<" + ">" * len(header)))
+        print(table((), lines, "<<"), table(header, cells, "<" + ">" * len(header)), sep="\n\n")
     return 0
 
 

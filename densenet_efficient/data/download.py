@@ -1,13 +1,10 @@
 """Fetching a data set from the addresses, and with the checksums, that torchvision lists."""
 
-import shutil
 import tempfile
 from pathlib import Path
 from urllib.request import urlopen
 
-from tqdm import tqdm
-
-from .._text import say
+from .._text import progress_bar, say
 from ..errors import InputError
 
 STALL_SECONDS = 30.0
@@ -48,11 +45,13 @@ def resources(dataset: str) -> list[tuple[str, str, str]]:
 
 
 def _fetch(url: str, target: Path, md5: str) -> None:
+    """torchvision's `download_url` would wait for ever on a stalled connection."""
     from torchvision.datasets.utils import check_integrity
 
     with urlopen(url, timeout=STALL_SECONDS) as response, target.open("wb") as file:
         size = int(response.headers.get("Content-Length", 0))
-        with tqdm.wrapattr(response, "read", total=size, leave=False, disable=None) as counted:
-            shutil.copyfileobj(counted, file)
+        with progress_bar(None, target.name, total=size, unit="B", unit_scale=True) as bar:
+            while chunk := response.read(2**16):
+                bar.update(file.write(chunk))
     if not check_integrity(target, md5):
         raise OSError("its checksum is wrong")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from .._text import some, with_progress
+from .._text import progress_bar, some
 from .examples import Report
 
 PICTURE_EXTENSIONS = (
@@ -83,7 +83,7 @@ class Lister:
         """The images below each folder, and its other files."""
         found = [(list[str](), list[str]()) for _ in folders]
         walked = ((lists, x) for lists, folder in zip(found, folders) for x in self.walk(folder))
-        for (images, others), path in with_progress(walked, "listing"):
+        for (images, others), path in progress_bar(walked, "listing", unit=" files"):
             (images if self.is_image(path) else others).append(path)
         return found
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._text import some, with_progress
+from .._text import progress_bar, some
 from ..errors import InputError
 from .decoding import open_picture
 from .examples import Examples, Report
@@ -204,7 +204,8 @@ def _each(
     pool = ThreadPoolExecutor(threads)
     try:
         parts = pool.map(lambda at: [*map(read, paths[at : at + step])], range(0, len(paths), step))
-        results = list(with_progress(chain.from_iterable(parts), "checking images", len(paths)))
+        each = chain.from_iterable(parts)
+        results = [*progress_bar(each, "checking images", total=len(paths), unit=" files")]
     finally:
         pool.shutdown(cancel_futures=True)
     broken = [x for x in results if isinstance(x, str)]

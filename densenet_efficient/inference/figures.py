@@ -119,16 +119,14 @@ def resampled(
         ("loss", None): tally(scores.losses.numpy())[0] / known,
         ("error", None): tally(scores.misses.numpy())[0] / known,
     }
+    if outputs > 2 and not scores.multi_label:
+        found["top-5 error", None] = tally(scores.top5_misses.numpy())[0] / known
+    found["accuracy", None] = 1 - found["error", None]
     if not scores.multi_label:
-        if outputs > 2:
-            found["top-5 error", None] = tally(scores.top5_misses.numpy())[0] / known
-        found["accuracy", None] = 1 - found["error", None]
         images = tally(np.ones(len(labels)), labels, outputs)
         errors = tally(scores.misses.numpy(), labels, outputs) / images
         found |= {("error", output): error for output, error in enumerate(errors)}
         found["balanced accuracy", None] = 1 - np.nanmean(errors, 0)
-    else:
-        found["accuracy", None] = 1 - found["error", None]
     for output, (truth, odds) in enumerate(scores.by_output()):
         found["auroc", output], found["average_precision", output] = _areas(truth, odds, tally)
         if thresholds:

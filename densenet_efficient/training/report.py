@@ -1,45 +1,29 @@
 """What a run shows: progress, results.csv and learning curves."""
 
-import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tqdm import tqdm
 
 from .._files import figure_bytes
-from .._text import csv_bytes, say, to_csv
+from .._text import csv_bytes, progress_bar, to_csv
 from .checkpoint import Progress, Row
 from .metrics import Scores
-
-LOG_EVERY_SECONDS = 30.0
 
 
 @contextmanager
 def epoch_meter(
     now: Progress, n_epochs: int, steps: int, visible: bool
 ) -> Iterator[Callable[[], None]]:
-    """To call after each step. It moves a bar on a terminal, and logs a line now and then."""
-    title, last_line = f"epoch {now.epoch + 1}/{n_epochs}", time.monotonic()
+    """Yields the function to call after each step."""
 
     def show() -> None:
-        nonlocal last_line
-        if not bar.disable:
-            bar.set_postfix_str(_status(now, n_epochs, steps), refresh=False)
-            bar.update()
-        elif visible and time.monotonic() - last_line >= LOG_EVERY_SECONDS:
-            last_line = time.monotonic()
-            say(f"{title}  step {now.step}/{steps}, {_status(now, n_epochs, steps)}")
+        bar.set_postfix_str(_status(now, n_epochs, steps), refresh=False)
+        bar.update()
 
-    with tqdm(
-        desc=title,
-        total=steps,
-        initial=now.step,
-        file=sys.stdout,
-        leave=False,
-        dynamic_ncols=True,
-        bar_format="{desc} |{bar}| {n}/{total}{postfix}",
-        disable=not (visible and sys.stdout.isatty()),
+    title, layout = f"epoch {now.epoch + 1}/{n_epochs}", "{l_bar}{bar}| step {n}/{total}{postfix}"
+    with progress_bar(
+        None, title, total=steps, initial=now.step, bar_format=layout, disable=not visible
     ) as bar:
         yield show
 

@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from .._text import say, table, warn
+from .._text import say, say_table, warn
 from ..data.config import DATASETS
 from ..data.examples import SPLITS
 from ..data.prepare import Data
@@ -38,12 +38,13 @@ def summarise(trainer: Trainer, routes: Explanation, notes: list[str]) -> None:
         ("folder", str(trainer.folder.path)),
         *(("note", note) for note in notes),
     ]
-    _say_lines(lines)
+    say_table((), lines, "<<")
 
 
 def summarise_data(config: Config, data: Data, notes: list[str]) -> None:
     """For a dry run, with each output's images in each split."""
-    _say_lines([*_data_lines(config, data), *(("note", note) for note in data.notes + notes)])
+    lines = [*_data_lines(config, data), *(("note", note) for note in data.notes + notes)]
+    say_table((), lines, "<<")
     splits = {name: x.labels for name in SPLITS if (x := data.splits.get(name))}
     counts = [
         (x == 1).sum(0) if data.multi_label else x.bincount(minlength=len(data.classes))
@@ -51,15 +52,9 @@ def summarise_data(config: Config, data: Data, notes: list[str]) -> None:
     ]
     rows = [[name, *(f"{int(x[at]):,}" for x in counts)] for at, name in enumerate(data.classes)]
     header = ["positives" if data.multi_label else "images", *splits]
-    for line in table(header, rows, "<>>>").split("\n"):
-        say(line)
+    say_table(header, rows, "<>>>")
     for message in data.warnings:
         warn(message)
-
-
-def _say_lines(lines: list[tuple[str, str]]) -> None:
-    for label, text in lines:
-        say(f"{label:8} {text}")
 
 
 def _data_lines(config: Config, data: Data) -> list[tuple[str, str]]:
@@ -123,8 +118,7 @@ def conclude(trainer: Trainer, finished: bool) -> None:
         for name in trainer.spec.classes:
             aurocs = (row.get(f"{split}_auroc_{name}") for split in splits)
             cells.append([name, *("-" if x is None else f"{x:.4f}" for x in aurocs)])
-        for line in table(["AUROC", *splits], cells, "<>>").split("\n"):
-            say(line)
+        say_table(["AUROC", *splits], cells, "<>>")
     why = "the best on validation" if trainer.data.valid else "the last"
     if by := trainer.config.best_by:
         why += f" by {by}"

@@ -1,6 +1,7 @@
 import csv
 import io
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -131,4 +132,4 @@ def test_todays_recipes_resume_exactly_in_two_processes(tiny, images, launch, cl
     assert launch(2, ["train", "--resume", "--save", "a"]) == [0, 0]
     run_at("a").assert_identical(run_at("whole"))
     best = run_at("a").rows()[run_at("a").load()["progress"]["best_epoch"] - 1]
-    assert f"loss         {float(best['valid_loss']):.4f}" in cli("evaluate", "a").out
+    assert re.search(rf"^loss +{float(best['valid_loss']):.4f}", cli("evaluate", "a").out, re.M)

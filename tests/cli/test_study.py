@@ -106,7 +106,7 @@ def test_several_runs_side_by_side(cli, tiny, run):
         cli(*tiny, "--n_epochs", 1, "--seed", seed, "--save", f"s{seed}")
     rows = {row["metric"]: row for row in read_csv(cli("evaluate", "s0", "s1", "--csv").out)}
     losses = [float(rows["loss"][name]) for name in ("s0", "s1")]
-    assert f"loss         {losses[1]:.4f}" in cli("evaluate", "s1", "--plot", "c.svg").out
+    assert re.search(f"\nloss +{losses[1]:.4f}", cli("evaluate", "s1", "--plot", "c.svg").out)
     assert float(rows["loss"]["mean"]) == pytest.approx(np.mean(losses))
     assert float(rows["loss"]["std"]) == pytest.approx(np.std(losses, ddof=1))
     assert Path("s0/confusion.png").exists() and b"<svg" in Path("c.svg").read_bytes()
@@ -139,7 +139,7 @@ def test_a_run_of_the_last_release_predicts_and_resumes_as_it_did(cli, run_at):
     outcome = cli("predict", "run", "scans/a/test/0.png", "scans/b/test/3.png", "--csv")
     found = [float(row["probability"]) for row in read_csv(outcome.out)]
     assert found == pytest.approx([0.576573, 0.749254], abs=1e-5)
-    assert "loss         0.3406" in cli("evaluate", "run").out
+    assert re.search(r"^loss +0\.3406", cli("evaluate", "run").out, re.M)
     out = cli("train", "--resume", "--save", "run", "--data", "scans").out
     assert "resuming after 2 epochs and 2 steps" in out
     last = run_at("run").rows()[-1]

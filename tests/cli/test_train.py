@@ -11,9 +11,9 @@ import torch.nn.functional as F
 import yaml
 from PIL import Image
 
-from densenet_efficient import DenseNet
+from densenet_efficient import DenseNet, _text
 from densenet_efficient.data.prepare import load_data
-from densenet_efficient.training import loop, report
+from densenet_efficient.training import loop
 from densenet_efficient.training.config import Config
 from densenet_efficient.training.metrics import Scores
 from densenet_efficient.training.schedule import epoch_batches
@@ -213,12 +213,13 @@ def test_tensorboard_has_each_epoch_once_across_a_resume(cli, tiny, run_at):
 
 
 def test_a_log_gets_plain_lines_and_a_terminal_a_bar(cli, tiny, monkeypatch):
-    monkeypatch.setattr(report, "LOG_EVERY_SECONDS", 0)
-    log = cli(*tiny, "--n_epochs", 1).out
-    assert re.search(r"^epoch 1/1  step 3/5, loss [\d.]+, \d+ images/s, [\d:]+ left$", log, re.M)
+    monkeypatch.setattr(_text, "LOG_EVERY_SECONDS", 0)
+    monkeypatch.setattr(_text, "QUIET_SECONDS", 0)
+    log = cli(*tiny, "--n_epochs", 1).err
+    assert re.search(r"^epoch 1/1.* step 3/5, loss [\d.]+, \d+ images/s, [\d:]+ left$", log, re.M)
     assert "\r" not in log
-    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    assert "\repoch 1/1 |" in cli(*tiny, "--n_epochs", 1).out
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert "\repoch 1/1" in cli(*tiny, "--n_epochs", 1).err
 
 
 @pytest.mark.parametrize(

@@ -120,6 +120,7 @@ def test_a_long_scan_shows_progress(clean, capsys, monkeypatch):
     load(clean)
     assert capsys.readouterr().err == ""
     monkeypatch.setattr(_text, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(_text, "LOG_EVERY_SECONDS", 0)
     load(clean)
     err = capsys.readouterr().err
-    assert "listing: 8 files" in err and "checking images: 8 of 8 files" in err
+    assert "listing: 8 files" in err and "checking images: 100%|##########| 8/8" in err
