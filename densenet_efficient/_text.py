@@ -8,11 +8,10 @@ import re
 import sys
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import Any, TextIO, TypeVar
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
-T = TypeVar("T")
 Cell = str | int | float | None
 
 QUIET_SECONDS = 2.0  # work that takes longer shows its progress
@@ -51,7 +50,7 @@ class _LogLines(tqdm):
             say(str(self), file=sys.stderr)
 
 
-def progress_bar(items: Iterable[T] | None, title: str, **options: Any) -> "tqdm[T]":
+def progress_bar(items: Iterable[object] | None, title: str, **options: Any) -> tqdm:
     """On standard error: a bar on a terminal, and in a log a line now and then."""
     options |= {"leave": False, "delay": QUIET_SECONDS, "miniters": 1}
     if sys.stderr.isatty():
@@ -95,11 +94,12 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[str]], align: str) 
 
 def to_csv(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> str:
     buffer = io.StringIO()
+    plain = csv.writer(buffer, lineterminator="\n")
+    # Where the list separator is a semicolon, an unquoted one would start a new cell.
+    quoting = csv.writer(buffer, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     for row in (header, *rows):
         cells = [printable(as_cell(x)) if isinstance(x, str) else x for x in row]
-        # Where the list separator is a semicolon, an unquoted one would start a new cell.
-        quoting = csv.QUOTE_NONNUMERIC if ";" in str(cells) else csv.QUOTE_MINIMAL
-        csv.writer(buffer, lineterminator="\n", quoting=quoting).writerow(cells)
+        (quoting if ";" in str(cells) else plain).writerow(cells)
     return buffer.getvalue()
 
 

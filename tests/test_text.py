@@ -33,6 +33,10 @@ def test_other_names_are_unchanged(name):
     assert written(name) == [name, "-1"]
 
 
+def test_a_semicolon_is_quoted_in_the_header_and_in_a_row():
+    assert to_csv(["a;=1", "n"], [["b;=1", 1], ["c", 2]]) == '"a;=1","n"\n"b;=1",1\nc,2\n'
+
+
 def test_control_characters_and_undecodable_bytes_are_escaped():
     assert table(["a", "b"], [["\x1b[2J\udcff", "1"]], "<>").splitlines()[1] == r"\x1b[2J\udcff  1"
     assert written("a\n=1")[0] == r"a\n=1"

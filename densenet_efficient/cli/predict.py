@@ -107,7 +107,7 @@ def _free_name(stem: str, label: str, taken: set[str]) -> str:
 def _table_files(path: Path, run: RunFolder, given: Settings) -> dict[str, str]:
     """Each once, with the cell that names it. The table needs no labels."""
     sheet = Sheet(path, given.get("image_root"), given.get("exclude") or ())
-    own = run.read_config()[0].image_column if run.config.exists() else None
+    own = run.read_config().image_column if run.config.exists() else None
     column = sheet.image_column(given.get("image_column") or sheet.present(own))
     rows = sheet.images(column, given.get("skip_missing", False))
     sheet.check()

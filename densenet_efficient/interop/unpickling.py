@@ -1,7 +1,8 @@
 """An unpickler that calls only the stand-ins that its subclass offers.
 
 It builds on pickle's Python implementation. The C one sizes its memo and its byte strings by
-numbers in the file, so one flipped bit can ask for gigabytes.
+numbers in the file, so one flipped bit can ask for gigabytes. Both let a file set any attribute of
+the functions that `find_class` allows, which is why some opcodes are replaced.
 """
 
 import pickle

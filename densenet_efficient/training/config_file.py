@@ -114,5 +114,5 @@ def _text(node: yaml.Node, name: str, where: str) -> str:
     if "\ufffd" in text:
         raise InputError(f"{where}: {name} is in an unknown encoding; save the file as UTF-8")
     if len(text) > 1 and text[0] in "\u2018\u201c" and text[-1] in "\u2019\u201d":
-        return text[1:-1]  # curly quotes from a word processor
+        return text[1:-1]  # to YAML, a word processor's curly quotes are part of the value
     return text

@@ -16,6 +16,7 @@ from ..errors import InputError, RunError
 from . import upgrade
 from .checkpoint import Checkpoint
 from .config import Config
+from .config_file import read_keys
 from .run_folder import RunFolder
 from .spec import ModelSpec
 
@@ -26,7 +27,7 @@ class RunData:
 
     @cached_property
     def config(self) -> Config:
-        return self.folder.read_config()[0]
+        return self.folder.read_config()
 
     @cached_property
     def source(self) -> Source:
@@ -36,10 +37,10 @@ class RunData:
             return manifest.from_bytes(
                 content, spec.classes, spec.multi_label, self.folder.manifest
             )
-        config, origin = self.folder.read_config()
+        config = self.config
         if config.data and not os.path.exists(config.data):  # rather than download it
             raise InputError(f"the run's data is no longer in {config.data}; name it with --data")
-        if origin:
+        if origin := upgrade.origin_of(read_keys(self.folder.config)):
             source, fingerprint = upgrade.rebuild(config, origin, spec.classes, spec.reader)
             audit.read_images(source, spec.reader, keep=False, may_skip=True)  # for the digests
         else:

@@ -69,9 +69,8 @@ class RunFolder:
             if not (path.is_file() and path.read_bytes() == text.encode()):
                 write_atomically(path, text)
 
-    def read_config(self) -> tuple[Config, upgrade.Origin | None]:
-        keys = read_keys(self.config)
-        return Config(**upgrade.config_of_run(keys)), upgrade.origin_of(keys)
+    def read_config(self) -> Config:
+        return Config(**upgrade.config_of_run(read_keys(self.config)))
 
     def read_manifest(self) -> bytes:
         """Nothing if the file is missing, or is a user's own table of that name."""

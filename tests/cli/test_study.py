@@ -52,7 +52,7 @@ def test_the_example_learns_and_reports_each_finding(example, run, run_at):
     assert min(each) > 0.95 and float(best["test_auroc"]) == pytest.approx(statistics.mean(each))
     out = example[1]
     assert f"is epoch {best['epoch']}, the best on validation" in out
-    assert f"mean AUROC   {float(best['test_auroc']):.4f}" in out
+    assert re.search(rf"^mean AUROC +{float(best['test_auroc']):.4f}", out, re.M)
     spec = json.loads((run / "model.json").read_text())
     assert spec["classes"] == ["nodule", "effusion"] and spec["multi_label"]
     assert spec["window"][1] > 2000 and spec["architecture"]["in_channels"] == 1
