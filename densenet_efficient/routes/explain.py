@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from .._text import table
 from ..recompute.snapshot import Snapshot
 from .plan import Routed, choices
 
@@ -22,9 +23,7 @@ class Explanation(tuple[BlockChoice, ...]):
     def __repr__(self) -> str:
         if not self:
             return "no efficient dense block ran"
-        rows = [("block", "route", "backend", "reason"), *self]
-        widths = [max(len(row[column]) for row in rows) for column in range(4)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return table(("block", "route", "backend", "reason"), self, "<<<<")
 
 
 def explain(model: nn.Module, x: object = ..., *args: object, **kwargs: object) -> Explanation:
