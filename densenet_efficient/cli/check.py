@@ -59,7 +59,7 @@ def _machine(report: Json) -> str:
         ("default", report["backend"]),
         *(("variable", f"{key}={value}") for key, value in report["environment"].items()),
     ]
-    return "\n".join(f"{label:9} {text}" for label, text in lines)
+    return table((), lines, "<<")
 
 
 def _backend(name: str, result: Json) -> str:
