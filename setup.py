@@ -122,7 +122,7 @@ class AnyPythonWheel(bdist_wheel):
 
 setup(
     name="densenet-efficient",
-    version="0.1.0",
+    version="0.2.0",
     description="A DenseNet for PyTorch with memory linear in depth, faster than the plain one",
     long_description=Path("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -148,7 +148,7 @@ setup(
         "imagecodecs",
     ],
     extras_require=EXTRAS,
-    entry_points={"console_scripts": ["densenet-efficient = densenet_efficient.cli:main"]},
+    entry_points={"console_scripts": ["densenet-efficient = densenet_efficient.app.cli:main"]},
     cmdclass={"build_ext": BuildKernels, "bdist_wheel": AnyPythonWheel},
     ext_modules=[
         Extension(

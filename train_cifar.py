@@ -2,7 +2,7 @@
 
 import sys
 
-from densenet_efficient.cli import main
+from densenet_efficient.app.cli import main
 
 if __name__ == "__main__":
     sys.exit(main(["train", *sys.argv[1:]]))

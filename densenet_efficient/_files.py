@@ -1,25 +1,10 @@
-"""Writing files so that a crash or a full disk never leaves half of one."""
+"""Writes a file so that a crash or a full disk never leaves half of it."""
 
-import base64
 import contextlib
-import io
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-import torch
 
 from .errors import RunError
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-# Where runs go by default, and the files by which the folder reader knows to skip one.
-RUNS = Path("runs")
-SPEC, LOCK = "model.json", ".lock"
-PICTURES = CURVES, CONFUSION, ROC = "curves.png", "confusion.png", "roc.png"
-# In the metadata of plots, by which a later command knows that it may replace one.
-CREATOR = "densenet-efficient plot"
 
 
 class NotPermittedError(RunError):
@@ -52,43 +37,3 @@ def write_atomically(path: Path, content: bytes | str, keep_as: Path | None = No
             os.fsync(folder)
         finally:
             os.close(folder)
-
-
-def figure_bytes(figure: "Figure", file_format: str) -> bytes:
-    """A PDF or SVG embeds a TrueType font. Publishers reject matplotlib's default, Type 3."""
-    import matplotlib
-
-    image = io.BytesIO()
-    with matplotlib.rc_context({"pdf.fonttype": 42, "svg.fonttype": "none"}):
-        figure.savefig(image, format=file_format, metadata={"Creator": CREATOR})
-    content = image.getvalue()
-    return _with_font(content.decode()).encode() if file_format == "svg" else content
-
-
-def _with_font(svg: str) -> str:
-    """matplotlib only names an SVG's font, so this embeds the glyphs that are used."""
-    from fontTools import subset, ttLib
-    from matplotlib.font_manager import FontProperties, findfont
-
-    cutter, file = subset.Subsetter(), io.BytesIO()
-    cutter.options.drop_tables += ["FFTM"]  # or it logs that it cannot subset this table
-    cutter.populate(text=svg)
-    with ttLib.TTFont(str(findfont(FontProperties())), fontNumber=0) as font:
-        family = font["name"].getBestFamilyName()
-        cutter.subset(font)
-        font.save(file)
-    source = f"url(data:font/ttf;base64,{base64.b64encode(file.getvalue()).decode()})"
-    rule = f"@font-face{{font-family: '{family}'; src: {source}}}"
-    return svg.replace("</style>", f"{rule}</style>", 1)
-
-
-def is_export(path: Path) -> bool:
-    """Whether it has the metadata that `export` writes, which both formats store as it is."""
-    return b'{"architecture": {"' in path.read_bytes()
-
-
-def serialize(value: object) -> bytes:
-    # In memory first: given a file, torch.save turns a full disk into an obscure RuntimeError.
-    buffer = io.BytesIO()
-    torch.save(value, buffer)
-    return buffer.getvalue()

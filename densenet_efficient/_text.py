@@ -1,61 +1,15 @@
-"""Tables, CSV and messages in which people's file and class names stay text."""
+"""Formatting for messages and tables."""
 
-import csv
-import io
-import json
-import os
-import re
-import sys
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import Any, TextIO
-
-from tqdm import tqdm
-
-Cell = str | int | float | None
-
-QUIET_SECONDS = 2.0  # work that takes longer shows its progress
-LOG_EVERY_SECONDS = 30.0
-
-# A spreadsheet runs what starts like this, unless it is a number or only signs. An apostrophe of
-# the name's own in front of that gets another, so that `from_cell` can tell the two apart.
-_FORMULA = re.compile(r"'*(\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n])")
-_HARMLESS = re.compile(r"[+-]+|[+-](\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+|%)?")
-
-
-def decode(raw: bytes) -> str:
-    """UTF-8, 16 or 32. Other bytes become U+FFFD, which readers refuse where it matters."""
-    return raw.decode(json.detect_encoding(raw), errors="replace")
 
 
 def some(names: Sequence[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-def bullets(lines: Sequence[str], most: int = 20) -> str:
-    """Each on an indented line of its own."""
-    shown = [*lines[:most], *["..."] * (len(lines) > most)]
-    return "".join("\n  " + line.replace("\n", "\n  ") for line in shown)
-
-
 def gib(size: float) -> str:
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
-
-
-class _LogLines(tqdm):
-    """Prints whole lines, since a log would keep every redrawing of a bar."""
-
-    def display(self, msg: str | None = None, pos: int | None = None) -> None:
-        if msg is None:  # otherwise tqdm is erasing the bar
-            say(str(self), file=sys.stderr)
-
-
-def progress_bar(items: Iterable[object] | None, title: str, **options: Any) -> tqdm:
-    """On standard error: a bar on a terminal, and in a log a line now and then."""
-    options |= {"leave": False, "delay": QUIET_SECONDS, "miniters": 1}
-    if sys.stderr.isatty():
-        return tqdm(items, title, dynamic_ncols=True, **options)
-    return _LogLines(items, title, ascii=True, mininterval=LOG_EVERY_SECONDS, **options)
 
 
 def printable(text: str) -> str:
@@ -63,19 +17,6 @@ def printable(text: str) -> str:
     return "".join(
         repr(char)[1:-1] if unicodedata.category(char) in ("Cc", "Cs") else char for char in text
     )
-
-
-def say(*lines: str, file: TextIO | None = None) -> None:
-    file = file or sys.stdout
-    try:
-        print(*map(printable, lines), sep="\n", file=file, flush=True)
-    except OSError:
-        # Ctrl-C also ends the `tee` behind a pipe. Losing the log must not lose the run.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())
-
-
-def warn(message: str) -> None:
-    say(f"warning: {message}", file=sys.stderr)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], align: str) -> str:
@@ -86,32 +27,3 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], align: str) -> s
         "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths)).rstrip()
         for row in lines
     )
-
-
-def say_table(header: Sequence[str], rows: Iterable[Sequence[str]], align: str) -> None:
-    say(*table(header, rows, align).split("\n"))
-
-
-def to_csv(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> str:
-    buffer = io.StringIO()
-    plain = csv.writer(buffer, lineterminator="\n")
-    # Where the list separator is a semicolon, an unquoted one would start a new cell.
-    quoting = csv.writer(buffer, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    for row in (header, *rows):
-        cells = [printable(as_cell(x)) if isinstance(x, str) else x for x in row]
-        (quoting if ";" in str(cells) else plain).writerow(cells)
-    return buffer.getvalue()
-
-
-def csv_bytes(text: str) -> bytes:
-    """Without the mark, Excel reads accents in a legacy code page."""
-    return text.encode("ascii" if text.isascii() else "utf-8-sig")
-
-
-def as_cell(name: str) -> str:
-    """With an apostrophe in front if a spreadsheet would run it as a formula."""
-    return "'" + name if _FORMULA.match(name) and not _HARMLESS.fullmatch(name) else name
-
-
-def from_cell(cell: str) -> str:
-    return cell[1:] if as_cell(cell[1:]) == cell else cell

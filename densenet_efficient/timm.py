@@ -15,8 +15,8 @@ from timm.models import (
 from torch import nn
 
 from . import _arguments as arguments
-from .interop.convert import convert
-from .interop.library import timm_block
+from .conversion.convert import convert
+from .conversion.library import timm_block
 from .models.presets import IMAGENET
 
 _NAMES = ("densenet121", "densenet161", "densenet169", "densenet201")
@@ -65,6 +65,6 @@ def _register(name: str) -> None:
     globals()[entry.__name__] = register_model(entry)
 
 
-register_notrace_module(timm_block("DenseBlock"))  # tracing through it would lose the saving
+register_notrace_module(timm_block)  # tracing through it would lose the saving
 for _name in _NAMES:
     _register(_name)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from densenet_efficient.cli import main
+from densenet_efficient.app.cli import main
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs bash and coreutils")
 SCRIPT = Path(__file__).parents[1] / ".ci/gpu"

@@ -38,6 +38,17 @@ print([m for m in ("matplotlib", "timm", "triton", "monai", "torchvision") if m 
     assert python("-c", program, cwd=ROOT).strip() == "[]"
 
 
+def test_training_loads_no_other_command_and_none_of_our_triton_kernels(tmp_path):
+    program = f"""
+import sys
+from densenet_efficient.app.cli import main
+flags = "train --config demo --n_epochs 1 --device cpu --save".split()
+assert main([*flags, {str(tmp_path)!r}]) == 0
+print([m for m in sys.modules if m.endswith(("app.benchmark", "app.cli.export", "triton.kernels"))])
+"""
+    assert python("-c", program, cwd=ROOT).splitlines()[-1] == "[]"
+
+
 def test_the_public_surface():
     assert set(densenet_efficient.__all__) == {
         *(

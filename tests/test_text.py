@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from densenet_efficient._text import as_cell, from_cell, table, to_csv
+from densenet_efficient._text import table
+from densenet_efficient.app.text import as_cell, from_cell, to_csv
 
 
 def written(name):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..exact.context import ORDINARY_TENSORS, Args, Kwargs
-from ..exact.modules import CONVS, has_hooks_within, patched_function
+from ..guards.context import ORDINARY_TENSORS, Args, Kwargs
+from ..guards.modules import CONVS, has_hooks_within, patched_function
 from ..kernels.interface import same_padding
 from ..kernels.native.frozen import Stage, pack
 from ..recompute.snapshot import Snapshot

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from ..exact.context import ORDINARY_TENSORS
-from ..exact.modules import patched_function, runs_a_patch
+from ..guards.context import ORDINARY_TENSORS
+from ..guards.modules import patched_function, runs_a_patch
 
 # Saving and loading run these, but a call does not.
 _UNCALLED = ("state_dict", "_with_kwargs", "_always_called")

@@ -12,8 +12,8 @@ from torch import nn
 
 from .. import _torch
 from .._text import some
-from ..exact.modules import is_stock
-from ..interop.convert import convert
+from ..conversion.convert import convert
+from ..guards.modules import is_stock
 from ..kernels.selection import choose_backend
 from ..models.blocks import Features
 from ..routes.choose import RoutedBlock

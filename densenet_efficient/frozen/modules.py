@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from ..exact.context import autocast_dtype, needs_plain, operators_observed
-from ..exact.layout import is_channels_last
+from ..guards.context import autocast_dtype, needs_plain, operators_observed
+from ..guards.layout import is_channels_last
 from ..kernels.interface import in_memory
 from ..kernels.native import abi
 from ..kernels.native.frozen import Program

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..exact.context import ORDINARY_TENSORS
-from ..exact.layout import conv_geometry
-from ..exact.modules import CONVS, is_stock, patched_function
+from ..guards.context import ORDINARY_TENSORS
+from ..guards.layout import conv_geometry
+from ..guards.modules import CONVS, is_stock, patched_function
 from ..kernels.activations import KERNEL_KINDS, Activation
 from ..kernels.native.frozen import DTYPES, Packed, Pointwise, Stage, pack
 from ..routes.plan import Routed

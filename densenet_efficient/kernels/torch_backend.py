@@ -1,7 +1,7 @@
-"""The primitives that `block/passes.py` calls, in torch operations for a CPU and any type.
+"""The primitives that `functional/passes.py` calls, in torch operations for a CPU and any type.
 
 The other backends subclass this one, and are tested against it. On an accelerator the `torch`
-backend is `block/accelerator.py`, which takes only its buffers from here.
+backend is `functional/accelerator.py`, which takes only its buffers from here.
 """
 
 import math

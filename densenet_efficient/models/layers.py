@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import _arguments as arguments
-from ..exact.layout import per_axis
+from ..guards.layout import per_axis
 
 NormLayer = Callable[[int], nn.Module]
 ActLayer = Callable[[], nn.Module]

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..exact.context import (
+from ..functional.plain_backward import plain_backward
+from ..guards.context import (
     ORDINARY_TENSORS,
     FunctionContext,
     autocast_dtype,
@@ -18,8 +19,7 @@ from ..exact.context import (
     no_autocast,
     operators_observed,
 )
-from ..exact.rebuild import plain_backward
-from ..exact.wanted import wanted_gradients
+from ..guards.wanted import wanted_gradients
 from ..kernels.interface import dense, sum_dtype
 from ..kernels.layer_norm import Second
 from ..kernels.selection import layer_backend, layer_kernels

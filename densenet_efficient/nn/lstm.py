@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .._arguments import is_number, whole
-from ..exact.context import autocast_dtype
+from ..guards.context import autocast_dtype
 from ..kernels.interface import sum_dtype
 from .lstm_function import lstm_layer, private_copy
 

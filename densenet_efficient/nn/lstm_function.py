@@ -7,7 +7,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from ..exact.context import (
+from ..functional.plain_backward import plain_backward
+from ..guards.context import (
     Args,
     FunctionContext,
     is_capturing,
@@ -16,8 +17,7 @@ from ..exact.context import (
     no_autocast,
     operators_observed,
 )
-from ..exact.rebuild import plain_backward
-from ..exact.wanted import wanted_gradients
+from ..guards.wanted import wanted_gradients
 from ..kernels.interface import dense
 from ..kernels.lstm import Recurrence, Trace, advance, split_affine
 from ..kernels.selection import BACKENDS, layer_backend, layer_kernels

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..exact.context import (
+from ..guards.context import (
     FunctionContext,
     autocast_dtype,
     needs_plain,

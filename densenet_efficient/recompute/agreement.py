@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from ..exact.context import is_capturing, may_use_tf32
+from ..guards.context import is_capturing, may_use_tf32
 from ..kernels.interface import sum_dtype
 from .sources import storage_of
 from .versions import checksum, is_dense

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from ..exact.context import autocast_dtype
-from ..exact.modules import CONVS, runs_only_known_code
+from ..guards.context import autocast_dtype
+from ..guards.modules import CONVS, runs_only_known_code
 from .draws import Draws, random_state_of
 from .snapshot import HOST_GENERATORS, Modules, RandomState, Snapshot, stand_ins
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import _torch
 from .._trees import tensors_in
-from ..exact.context import Args, Kwargs, OwnMode, written_by
+from ..guards.context import Args, Kwargs, OwnMode, written_by
 
 Accessors = tuple[Callable[[], Any], Callable[..., object]]
 Drawn = tuple[Any, Tensor]  # a random operator's result, and a state of its generator

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from ..exact.context import Args, writes
+from ..guards.context import Args, writes
 from .draws import is_random
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_addmm_activation", "_trilinear"}

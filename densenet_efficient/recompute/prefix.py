@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..exact.context import FunctionContext
-from ..exact.layout import empty_in_format, is_channels_last
+from ..guards.context import FunctionContext
+from ..guards.layout import empty_in_format, is_channels_last
 from ..kernels import batch_norm
 from ..kernels.interface import Statistics, sum_dtype
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from ..exact.context import Kwargs
+from ..guards.context import Kwargs
 from .sources import Source
 
 Results = Sequence[Tensor]

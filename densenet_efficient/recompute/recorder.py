@@ -19,7 +19,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from .. import _torch
 from .._trees import tensors_in
-from ..exact.context import Args, Kwargs, OwnMode, is_capturing, written_by
+from ..guards.context import Args, Kwargs, OwnMode, is_capturing, written_by
 from . import draws
 from .growth import Growth
 from .operators import Kind, Operator, describe, without_measuring

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from .. import _torch
-from ..exact.context import is_capturing, no_autocast
+from ..guards.context import is_capturing, no_autocast
 from .recipes import Builder, Recipe, View
 from .sources import Source
 from .versions import Version

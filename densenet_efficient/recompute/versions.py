@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from ..exact.context import is_capturing
+from ..guards.context import is_capturing
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PARTS = 16

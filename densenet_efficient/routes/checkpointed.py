@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._trees import map_tensors
-from ..exact.context import ORDINARY_TENSORS
-from ..exact.modules import METHODS, has_hooks
+from ..guards.context import ORDINARY_TENSORS
+from ..guards.modules import METHODS, has_hooks
 from ..recompute.recorder import Keep
 from ..recompute.replay import replayed
 from ..recompute.snapshot import Modules, own_attributes

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from ..block.peers import ProcessGroup
-from ..exact.context import Fallback, needs_plain, operators_observed
-from ..exact.modules import is_patched, patched_function
+from ..functional.peers import ProcessGroup
+from ..guards.context import Fallback, needs_plain, operators_observed
+from ..guards.modules import is_patched, patched_function
 from . import sync_norm
 from .forcing import forced_route, restore_forced_choices
 from .layerwise import layers_that_run_plain, run_layerwise, what_runs_again

@@ -15,9 +15,15 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from .. import _torch
-from ..exact.context import ORDINARY_TENSORS
-from ..exact.layout import conv_geometry, is_channels_last
-from ..exact.modules import has_hooks, has_hooks_within, has_replaced_code, is_stock, qualified_name
+from ..guards.context import ORDINARY_TENSORS
+from ..guards.layout import conv_geometry, is_channels_last
+from ..guards.modules import (
+    has_hooks,
+    has_hooks_within,
+    has_replaced_code,
+    is_stock,
+    qualified_name,
+)
 from .records import Conv
 
 Weights = tuple[Tensor, Tensor | None]  # with the bias

@@ -12,7 +12,7 @@ from .. import _torch
 from .._setting import Setting
 from .._trees import tensors_in
 from ..errors import MemoryFallbackWarning
-from ..exact.context import Fallback, needs_plain_backward
+from ..guards.context import Fallback, needs_plain_backward
 
 _HIGHER_ORDER = Fallback(
     "its backward pass is itself differentiated, batched or transformed",

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._device import breaks_channels_last_norms, convolves_channels_last
-from ..block.function import fused_block
-from ..block.peers import Peers
-from ..block.spec import BlockSpec, StepSpec, StepTensors, lay_out
-from ..exact.context import autocast_dtype
-from ..exact.layout import empty_in_format, is_channels_last
-from ..exact.running import move_towards, unbiased
+from ..functional.block import fused_block
+from ..functional.peers import Peers
+from ..functional.running_stats import move_towards, unbiased
+from ..functional.spec import BlockSpec, StepSpec, StepTensors, lay_out
+from ..guards.context import autocast_dtype
+from ..guards.layout import empty_in_format, is_channels_last
 from ..kernels.interface import Stem, sum_dtype
 from ..kernels.selection import BlockKernels
 from .computed import read_conv

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from ..exact.context import Fallback
-from ..exact.layout import has_either_format
-from ..exact.modules import has_hooks_within
+from ..functional.concat import run_concat_bn_relu
+from ..functional.concat_checks import check_arguments
+from ..functional.storage import SharedStorage
+from ..guards.context import Fallback
+from ..guards.layout import has_either_format
+from ..guards.modules import has_hooks_within
 from ..kernels.activations import RELU
-from ..recompute.concat import run_concat_bn_relu
-from ..recompute.concat_checks import check_arguments
 from ..recompute.prefix import Prefix
 from ..recompute.replay import Modules, replayed, updates_a_weight
-from ..recompute.storage import SharedStorage
 from .records import BatchNorm, Dropout, Unit
 from .registry import is_known_layer, read_layer, read_norm_act
 

@@ -12,9 +12,9 @@ from .. import _torch
 from .._device import breaks_channels_last_norms
 from .._setting import Setting
 from .._trees import tensors_in
-from ..exact.context import Fallback
-from ..exact.layout import is_channels_last
-from ..exact.modules import has_hooks
+from ..guards.context import Fallback
+from ..guards.layout import is_channels_last
+from ..guards.modules import has_hooks
 from ..kernels.selection import choose_kernels
 from ..recompute.recorder import Keep, with_recipes
 from .fallback import Label, Warned, warn_of, warn_of_higher_orders, warn_once

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._device import convolves_channels_last
-from ..block.peers import ProcessGroup
-from ..exact.context import ORDINARY_TENSORS, autocast_dtype
-from ..exact.layout import is_channels_last, per_axis
-from ..exact.modules import checking_each_class_once, is_stock, qualified_name
+from ..functional.peers import ProcessGroup
+from ..guards.context import ORDINARY_TENSORS, autocast_dtype
+from ..guards.layout import is_channels_last, per_axis
+from ..guards.modules import checking_each_class_once, is_stock, qualified_name
 from ..kernels.interface import Window, same_padding, takes_filter
 from .computed import Convolution, read_conv
 from .records import BatchNorm, Conv, Layers, Pooling, Step, Unit

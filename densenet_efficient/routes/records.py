@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..block.peers import ProcessGroup
+from ..functional.peers import ProcessGroup
 from ..kernels.activations import Activation
 from ..kernels.interface import Window
 

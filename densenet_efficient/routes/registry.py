@@ -1,6 +1,6 @@
 """The classes whose code is known, and how to read each as its parts.
 
-Classes are known by name, so that no other library has to be imported. `interop/library.py`
+Classes are known by name, so that no other library has to be imported. `conversion/library.py`
 adds those of other libraries.
 """
 
@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from .. import _torch
-from ..block.peers import ProcessGroup
-from ..exact.modules import has_hooks, is_stock, qualified_name
+from ..functional.peers import ProcessGroup
+from ..guards.modules import has_hooks, is_stock, qualified_name
 from ..kernels.activations import KINDS, Activation, activation
 from .records import BatchNorm, Dropout, Unit
 from .sync_norm import group_of

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from .. import _torch
-from ..exact.context import needs_plain
+from ..guards.context import needs_plain
 from . import fallback
 from .choose import call_block
 from .unknown import Options, UnknownBlock

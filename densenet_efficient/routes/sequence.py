@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._device import breaks_channels_last_norms
-from ..exact.modules import is_patched
+from ..guards.modules import is_patched
 from .choose import run_block, why_plain
 from .forcing import forced_route, restore_forced_choices
 from .headroom import kept_bottlenecks

@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 
 from .. import _torch
 from .._trees import tensors_in
-from ..exact.context import ORDINARY_TENSORS, Args, Kwargs, OwnMode, autocast_dtype, written_by
-from ..exact.layout import is_channels_last, per_axis
+from ..guards.context import ORDINARY_TENSORS, Args, Kwargs, OwnMode, autocast_dtype, written_by
+from ..guards.layout import is_channels_last, per_axis
 from ..kernels.activations import KINDS, Activation, activation
 from ..recompute.draws import is_random
 from .read import Reader

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..exact.context import autocast_dtype
+from ..guards.context import autocast_dtype
 from ..kernels import accelerator
 from ..kernels.interface import Stem
 from .computed import read_conv

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._trees import map_tensors, tensors_in
-from ..exact.context import ORDINARY_TENSORS, Args, Kwargs, OwnMode
-from ..exact.modules import has_hooks_within
+from ..guards.context import ORDINARY_TENSORS, Args, Kwargs, OwnMode
+from ..guards.modules import has_hooks_within
 from ..recompute.snapshot import Snapshot
 from . import sync_norm
 from .plan import Plan, Routed

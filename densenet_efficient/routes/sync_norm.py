@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import _torch
-from ..block.peers import Peers, ProcessGroup
+from ..functional.peers import Peers, ProcessGroup
 from ..kernels.interface import sum_dtype
 
 

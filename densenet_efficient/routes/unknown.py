@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from ..exact.context import autocast_dtype, transformed
-from ..exact.layout import empty_in_format, is_channels_last
-from ..exact.modules import has_hooks_within
+from ..guards.context import autocast_dtype, transformed
+from ..guards.layout import empty_in_format, is_channels_last
+from ..guards.modules import has_hooks_within
 from ..recompute.snapshot import HOST_GENERATORS, RandomState, Snapshot, torch_generators
 from .checkpointed import Lean, can_run_again, run_twice
 from .choose import FORCED, call_block, why_plain_operators

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from ..exact.context import ORDINARY_TENSORS, autocast_dtype, no_autocast
-from ..exact.modules import CONVS, has_replaced_code, is_stock
-from ..exact.rebuild import plain_norm
+from ..functional.plain_backward import plain_norm
+from ..guards.context import ORDINARY_TENSORS, autocast_dtype, no_autocast
+from ..guards.modules import CONVS, has_replaced_code, is_stock
 from ..recompute.versions import Version
 from .records import Unit
 from .registry import read_layer

@@ -1,6 +1,6 @@
 import pytest
 
-from densenet_efficient.benchmark import compare, system
+from densenet_efficient.app.benchmark import compare, system
 
 
 @pytest.fixture

@@ -5,11 +5,11 @@ import torch
 from PIL import Image
 
 from densenet_efficient import measure_memory
-from densenet_efficient.benchmark import contenders, report
-from densenet_efficient.benchmark.compare import check_agreement
-from densenet_efficient.benchmark.deepest import most_layers
-from densenet_efficient.benchmark.workload import Workload
-from densenet_efficient.cli import main
+from densenet_efficient.app.benchmark import contenders, report
+from densenet_efficient.app.benchmark.compare import check_agreement
+from densenet_efficient.app.benchmark.deepest import most_layers
+from densenet_efficient.app.benchmark.workload import Workload
+from densenet_efficient.app.cli import main
 from densenet_efficient.errors import RunError
 from tests.support import same
 

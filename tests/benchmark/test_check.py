@@ -6,9 +6,9 @@ import json
 import pytest
 import torch
 
-from densenet_efficient.benchmark import agreement, check, system
-from densenet_efficient.cli import check as command
-from densenet_efficient.cli import main
+from densenet_efficient.app.benchmark import agreement, check, system
+from densenet_efficient.app.cli import check as command
+from densenet_efficient.app.cli import main
 from densenet_efficient.kernels import batch_norm
 from densenet_efficient.kernels.accelerator import as_on_accelerator
 from densenet_efficient.kernels.selection import BACKENDS, choose_backend

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from densenet_efficient import measure_memory
-from densenet_efficient.benchmark import counts
-from densenet_efficient.benchmark.workload import WORKLOADS
-from densenet_efficient.cli import main
+from densenet_efficient.app.benchmark import counts
+from densenet_efficient.app.benchmark.workload import WORKLOADS
+from densenet_efficient.app.cli import main
 from densenet_efficient.kernels.selection import BACKENDS
 
 

@@ -4,10 +4,10 @@ from importlib.util import find_spec
 
 import pytest
 
-from densenet_efficient.benchmark.contenders import Contender, unavailable
-from densenet_efficient.benchmark.runtimes import RUNTIMES
-from densenet_efficient.benchmark.workload import PRESETS
-from densenet_efficient.cli import main
+from densenet_efficient.app.benchmark.contenders import Contender, unavailable
+from densenet_efficient.app.benchmark.runtimes import RUNTIMES
+from densenet_efficient.app.benchmark.workload import PRESETS
+from densenet_efficient.app.cli import main
 
 TINY = ["benchmark", "--depth", "10", "--batch_size", "1", "--image_size", "8", "--device", "cpu"]
 pytestmark = pytest.mark.usefixtures("in_this_process")

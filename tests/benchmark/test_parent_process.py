@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from densenet_efficient.benchmark import system
-from densenet_efficient.cli import main
+from densenet_efficient.app.benchmark import system
+from densenet_efficient.app.cli import main
 
 BENCHMARK = "benchmark --depth 10 --batch_size 2 --rounds 1 --contenders efficient torchvision"
 
@@ -43,7 +43,7 @@ def test_only_workers_initialise_cuda(monkeypatch, capsys, command, device):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 def test_on_a_real_gpu():
     program = (
-        "import sys, torch; from densenet_efficient.cli import main\n"
+        "import sys, torch; from densenet_efficient.app.cli import main\n"
         "assert main(sys.argv[1:]) == 0 and not torch.cuda.is_initialized()"
     )
     subprocess.run(

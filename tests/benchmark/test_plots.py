@@ -12,8 +12,8 @@ import pytest
 from fontTools.ttLib import TTFont
 from matplotlib.figure import Figure
 
-from densenet_efficient._files import figure_bytes
-from densenet_efficient.cli import main
+from densenet_efficient.app.cli import main
+from densenet_efficient.app.files import figure_bytes
 
 OLD = Path(__file__).with_name("results-of-5ea1a3d.json")  # depths 10 and 16
 

@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 
 from densenet_efficient import DenseNet
-from densenet_efficient.benchmark import compare, contenders
-from densenet_efficient.cli import main
+from densenet_efficient.app.benchmark import compare, contenders
+from densenet_efficient.app.cli import main
 
 pytestmark = pytest.mark.usefixtures("in_this_process")
 

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torchvision import datasets
 
-from densenet_efficient.cli import main
+from densenet_efficient.app.cli import main
 
 COLOURS = {"blue": (40, 40, 200), "green": (40, 200, 40), "red": (200, 40, 40)}
 TIMINGS = ("seconds", "images_per_second", "peak_memory_mib")
@@ -112,12 +112,14 @@ def tiny(images):
 def spawn():
     """Start the command line in a real process, after running `prelude` there."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["densenet_efficient.cli", "matplotlib.figure", "torch._dynamo"])
+    context.set_forkserver_preload(
+        ["densenet_efficient.app.cli", "matplotlib.figure", "torch._dynamo"]
+    )
 
     def start(args, prelude=""):
         code = (
             "import os, signal, sys, torch\n"
-            "from densenet_efficient.cli import main\n"
+            "from densenet_efficient.app.cli import main\n"
             f"torch.set_num_threads({torch.get_num_threads()})\n"
             f"os.chdir({str(Path.cwd())!r})\n"
             "os.dup2(os.open('stderr.txt', os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)\n"

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from torchvision import datasets
 
-from densenet_efficient.data import download
+from densenet_efficient.app.data import download
 
 SMALL = ("train", "--depth", 10, "--growth_rate", 4, "--n_epochs", 1)
 

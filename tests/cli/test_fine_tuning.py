@@ -11,10 +11,10 @@ from PIL import Image
 from torchvision.models import DenseNet121_Weights
 
 from densenet_efficient import DenseNet, densenet121
-from densenet_efficient.training import loop
-from densenet_efficient.training.config import Config, overlay
-from densenet_efficient.training.config_file import find_config, read_config
-from densenet_efficient.training.fine_tuning import Start
+from densenet_efficient.app.training import loop
+from densenet_efficient.app.training.config import Config, overlay
+from densenet_efficient.app.training.config_file import find_config, read_config
+from densenet_efficient.app.training.fine_tuning import Start
 from tests.cli.test_manifest import read
 
 SMALL = ["train", "--block_config", 1, "--growth_rate", 2, "--n_epochs", 1]

@@ -9,7 +9,7 @@ from densenet_efficient import DenseNet
 
 # A CPU has no graphs, so every step runs as it does after a failed capture.
 WITHOUT_DDP = """
-from densenet_efficient.training import distributed, graph, learner
+from densenet_efficient.app.training import distributed, graph, learner
 learner.GRAPHED_ON, distributed.Group.wrap = ("cpu",), None
 torch.cuda.Stream = lambda device: None
 graph.Graphed.__call__ = lambda self, inputs: self.passes(inputs)

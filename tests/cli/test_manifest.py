@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from densenet_efficient.training import loop
+from densenet_efficient.app.training import loop
 
 SMALL = ["train", "--block_config", 1, "--growth_rate", 2, "--n_epochs", 1]
 # A header, each image's cells, and the flags that they need.

@@ -14,8 +14,8 @@ import yaml
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from densenet_efficient import DenseNet, largest_batch
-from densenet_efficient.cli import main
-from densenet_efficient.training import learner, loop
+from densenet_efficient.app.cli import main
+from densenet_efficient.app.training import learner, loop
 
 
 def saved(folder):
@@ -226,7 +226,7 @@ def test_a_stop_that_kills_the_workers_still_saves(tiny, cli, run_at, monkeypatc
         signal.raise_signal(signal.SIGINT)
         raise RuntimeError("DataLoader worker (pid(s) 1) exited unexpectedly")
 
-    monkeypatch.setattr("densenet_efficient.data.workers.Workers.read", killed)
+    monkeypatch.setattr("densenet_efficient.app.data.workers.Workers.read", killed)
     outcome = cli(*tiny, "--image_size", 66, "--save", "a", status=130)
     assert "--resume --save a" in outcome.out and "memory" not in outcome.err
     assert run_at("a").position() == (0, 0)

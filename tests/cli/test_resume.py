@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from densenet_efficient.cli import main
-from densenet_efficient.training import loop
-from densenet_efficient.training.run_folder import claim
+from densenet_efficient.app.cli import main
+from densenet_efficient.app.training import loop
+from densenet_efficient.app.training.run_folder import claim
 
 FIXTURE = Path(__file__).with_name("checkpoint-format-1.pt")
 
@@ -97,7 +97,7 @@ def test_streaming_resumes_with_any_number_of_workers(
     prelude = (
         "os.setpgrp(); os.dup2(os.open('alive', os.O_RDWR), 1); sys.stdout = open(1, 'w')\n"
         f"import multiprocessing; multiprocessing.set_start_method({method!r}, force=True)\n"
-        "multiprocessing.set_forkserver_preload(['densenet_efficient.cli'])\n"
+        "multiprocessing.set_forkserver_preload(['densenet_efficient.app.cli'])\n"
     )
     process = spawn([*streamed, "--workers", 2, "--save", "a"], prelude + at_step(2, send))
     subprocess.run(["cat", "alive"], check=True, timeout=240)  # ends once all of them have
@@ -230,7 +230,7 @@ def test_divergence_that_only_the_test_set_shows(recipe, cli, run_at, monkeypatc
 
 def test_a_killed_worker_gets_a_message(recipe, spawn, finish):
     prelude = (
-        "from densenet_efficient.data import images, prepare\n"
+        "from densenet_efficient.app.data import images, prepare\n"
         "prepare.MAX_RESIDENT_BYTES = 0\n"
         "torch.multiprocessing.set_start_method('fork', force=True)\n"
         "images.ImageReader.read = lambda *_: os.kill(os.getpid(), signal.SIGKILL)"

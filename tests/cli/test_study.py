@@ -16,8 +16,8 @@ import pytest
 import torch
 from PIL import Image
 
-from densenet_efficient.cli import main, predict
-from densenet_efficient.training import loop
+from densenet_efficient.app.cli import main, predict
+from densenet_efficient.app.training import loop
 
 PAGE = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8")
 EXAMPLE = PAGE.partition("## A study")[2].partition("\n## ")[0]

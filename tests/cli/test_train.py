@@ -11,12 +11,13 @@ import torch.nn.functional as F
 import yaml
 from PIL import Image
 
-from densenet_efficient import DenseNet, _text
-from densenet_efficient.data.prepare import load_data
-from densenet_efficient.training import loop
-from densenet_efficient.training.config import Config
-from densenet_efficient.training.metrics import Scores
-from densenet_efficient.training.schedule import epoch_batches
+from densenet_efficient import DenseNet
+from densenet_efficient.app import text as _text
+from densenet_efficient.app.data.prepare import load_data
+from densenet_efficient.app.training import loop
+from densenet_efficient.app.training.config import Config
+from densenet_efficient.app.training.metrics import Scores
+from densenet_efficient.app.training.schedule import epoch_batches
 
 ROOT = Path(__file__).parents[2]
 
@@ -305,7 +306,7 @@ class Build:  # torch.distributed takes itself to be absent if the extension lac
 sys.meta_path.insert(0, Build())
 import torch.distributed as dist
 assert not dist.is_available() and not hasattr(dist, "GradBucket")
-from densenet_efficient.cli import main
+from densenet_efficient.app.cli import main
 train = [*sys.argv[1:], "--n_epochs", "1"]
 assert main([*train, "--save", "a"]) == main(["evaluate", "a"]) == 0
 assert main(["predict", "a", "a/curves.png"]) == 0

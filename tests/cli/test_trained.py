@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from densenet_efficient import DenseNet
-from densenet_efficient.cli import main
+from densenet_efficient.app.cli import main
 from densenet_efficient.kernels.native import abi
 from tests.support import needs_native
 

@@ -1,9 +1,9 @@
 import pytest
 from PIL import Image
 
-from densenet_efficient.data import sources
-from densenet_efficient.data.config import DataConfig
-from densenet_efficient.data.table import read_table
+from densenet_efficient.app.data import sources
+from densenet_efficient.app.data.config import DataConfig
+from densenet_efficient.app.data.table import read_table
 
 
 @pytest.fixture(autouse=True)

@@ -11,12 +11,12 @@ import pytest
 import torch
 from PIL import Image
 
-from densenet_efficient.data import cifar
-from densenet_efficient.data.cifar import CIFAR10, CIFAR10_CLASSES, CIFAR100
-from densenet_efficient.data.config import DataConfig
-from densenet_efficient.data.pickles import read_pickle
-from densenet_efficient.data.prepare import load_data
-from densenet_efficient.data.seeds import generator
+from densenet_efficient.app.data import cifar
+from densenet_efficient.app.data.cifar import CIFAR10, CIFAR10_CLASSES, CIFAR100
+from densenet_efficient.app.data.config import DataConfig
+from densenet_efficient.app.data.pickles import read_pickle
+from densenet_efficient.app.data.prepare import load_data
+from densenet_efficient.app.data.seeds import generator
 from densenet_efficient.errors import InputError
 
 PIXELS = np.random.default_rng(0).integers(256, size=(120, 32, 32, 3), dtype=np.uint8)

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from densenet_efficient.data.augment import Augmentation, flip_and_crop
-from densenet_efficient.data.examples import Examples
-from densenet_efficient.data.feed import Feed
-from densenet_efficient.data.images import ImageReader
+from densenet_efficient.app.data.augment import Augmentation, flip_and_crop
+from densenet_efficient.app.data.examples import Examples
+from densenet_efficient.app.data.feed import Feed
+from densenet_efficient.app.data.images import ImageReader
 from densenet_efficient.errors import InputError
 
 MEAN, STD = [0.5, 0.4, 0.3], [0.2, 0.25, 0.3]

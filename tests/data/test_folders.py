@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from densenet_efficient.data import prepare
-from densenet_efficient.data.config import DataConfig
-from densenet_efficient.data.images import ImageReader
-from densenet_efficient.data.prepare import load_data
+from densenet_efficient.app.data import prepare
+from densenet_efficient.app.data.config import DataConfig
+from densenet_efficient.app.data.images import ImageReader
+from densenet_efficient.app.data.prepare import load_data
 from densenet_efficient.errors import InputError
 
 

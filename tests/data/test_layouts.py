@@ -3,9 +3,9 @@ import shutil
 import pytest
 from PIL import Image
 
-from densenet_efficient import _text
-from densenet_efficient.data.config import DataConfig
-from densenet_efficient.data.prepare import load_data
+from densenet_efficient.app import text as _text
+from densenet_efficient.app.data.config import DataConfig
+from densenet_efficient.app.data.prepare import load_data
 from densenet_efficient.errors import InputError
 
 

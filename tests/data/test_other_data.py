@@ -3,9 +3,9 @@
 import pytest
 from PIL import Image
 
-from densenet_efficient.data.config import DataConfig
-from densenet_efficient.data.prepare import load_data
-from densenet_efficient.data.sources import open_source
+from densenet_efficient.app.data.config import DataConfig
+from densenet_efficient.app.data.prepare import load_data
+from densenet_efficient.app.data.sources import open_source
 from densenet_efficient.errors import InputError
 from tests.data.tables import numbers, table
 

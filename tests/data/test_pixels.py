@@ -9,13 +9,13 @@ import tifffile
 import torch
 from PIL import Image
 
-from densenet_efficient.data import decoding, picture, prepare
-from densenet_efficient.data.augment import Augmentation
-from densenet_efficient.data.config import DataConfig
-from densenet_efficient.data.examples import Examples
-from densenet_efficient.data.feed import Feed
-from densenet_efficient.data.images import ImageReader
-from densenet_efficient.data.workers import worker_count
+from densenet_efficient.app.data import decoding, picture, prepare
+from densenet_efficient.app.data.augment import Augmentation
+from densenet_efficient.app.data.config import DataConfig
+from densenet_efficient.app.data.examples import Examples
+from densenet_efficient.app.data.feed import Feed
+from densenet_efficient.app.data.images import ImageReader
+from densenet_efficient.app.data.workers import worker_count
 from densenet_efficient.errors import InputError, RunError
 
 RAMP = np.arange(1024).reshape(32, 32)

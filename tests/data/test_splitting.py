@@ -4,10 +4,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from densenet_efficient.data.config import DataConfig
-from densenet_efficient.data.examples import Examples, Source
-from densenet_efficient.data.seen import Seen
-from densenet_efficient.data.splitting import hold_out
+from densenet_efficient.app.data.config import DataConfig
+from densenet_efficient.app.data.examples import Examples, Source
+from densenet_efficient.app.data.seen import Seen
+from densenet_efficient.app.data.splitting import hold_out
 from densenet_efficient.errors import InputError
 
 

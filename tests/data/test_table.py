@@ -3,11 +3,11 @@ import re
 
 import pytest
 
-from densenet_efficient.data import locator, sheet
-from densenet_efficient.data.config import DataConfig
-from densenet_efficient.data.prepare import load_data
-from densenet_efficient.data.sources import open_source
-from densenet_efficient.data.table import read_table
+from densenet_efficient.app.data import locator, sheet
+from densenet_efficient.app.data.config import DataConfig
+from densenet_efficient.app.data.prepare import load_data
+from densenet_efficient.app.data.sources import open_source
+from densenet_efficient.app.data.table import read_table
 from densenet_efficient.errors import InputError
 from tests.data.tables import table, write_patients
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from densenet_efficient.data.config import DataConfig
-from densenet_efficient.data.prepare import load_data
-from densenet_efficient.data.table import read_table
+from densenet_efficient.app.data.config import DataConfig
+from densenet_efficient.app.data.prepare import load_data
+from densenet_efficient.app.data.table import read_table
 from densenet_efficient.errors import InputError
 from tests.data.tables import numbers, table, write_patients
 

@@ -1,6 +1,6 @@
 import pytest
 
-from densenet_efficient.data.sources import relabel
+from densenet_efficient.app.data.sources import relabel
 from densenet_efficient.errors import InputError
 from tests.data.tables import table
 

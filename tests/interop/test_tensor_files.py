@@ -16,8 +16,8 @@ import torch
 from torch import nn
 
 from densenet_efficient.errors import InputError
-from densenet_efficient.interop.tensor_files import read_tensor_file
-from densenet_efficient.interop.torch_pickle import Skipped
+from densenet_efficient.weights.tensor_files import read_tensor_file
+from densenet_efficient.weights.torch_pickle import Skipped
 from tests.support import same
 
 both_formats = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "old"])

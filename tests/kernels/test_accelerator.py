@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from densenet_efficient import DenseBlock, DenseNet, _device, measure_memory, use_backend, use_route
+from densenet_efficient.app.device import memory_format
 from densenet_efficient.kernels import accelerator, folding
 from densenet_efficient.kernels.accelerator import as_on_accelerator
 from densenet_efficient.routes import fused
@@ -190,7 +191,7 @@ def test_rocm_convolves_channels_last_only_if_asked(monkeypatch, variable, last)
     monkeypatch.delenv("PYTORCH_MIOPEN_SUGGEST_NHWC", raising=False)
     if variable:
         monkeypatch.setenv("PYTORCH_MIOPEN_SUGGEST_NHWC", variable)
-    assert (_device.memory_format(torch.device("cuda")) == torch.channels_last) == last
+    assert (memory_format(torch.device("cuda")) == torch.channels_last) == last
 
 
 class ChannelsFirstConvolutions(TorchDispatchMode):
@@ -222,7 +223,7 @@ def test_where_convolutions_are_channels_first(monkeypatch):
 
 def test_mps_is_such_a_device_before_torch_2_14():
     layout = torch.channels_last if torch.__version__ >= "2.14" else torch.contiguous_format
-    assert _device.memory_format(torch.device("mps")) == layout
+    assert memory_format(torch.device("mps")) == layout
 
 
 class AsBeforeMacOs15(TorchDispatchMode):

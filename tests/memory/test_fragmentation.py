@@ -14,8 +14,8 @@ import pytest
 import torch
 
 from densenet_efficient._trees import tensors_in
-from densenet_efficient.benchmark.counts import CountedStep, Counter
-from densenet_efficient.benchmark.workload import PRESETS
+from densenet_efficient.app.benchmark.counts import CountedStep, Counter
+from densenet_efficient.app.benchmark.workload import PRESETS
 from densenet_efficient.kernels.accelerator import as_with_cudnn
 from densenet_efficient.memory.budget import for_tensors
 

@@ -7,13 +7,13 @@ import torch.nn.functional as F
 from torch import nn
 
 from densenet_efficient import DenseNet, largest_batch, measure_memory, use_backend
-from densenet_efficient._device import memory_format
-from densenet_efficient.benchmark import contenders
-from densenet_efficient.cli import main
+from densenet_efficient.app.benchmark import contenders
+from densenet_efficient.app.cli import main
+from densenet_efficient.app.device import memory_format
+from densenet_efficient.app.training.config import Config
 from densenet_efficient.kernels.accelerator import as_on_accelerator
 from densenet_efficient.memory import largest
 from densenet_efficient.memory.estimate import VARIANTS, Estimate, parameter_count, smallest_side
-from densenet_efficient.training.config import Config
 from tests.support import needs_native
 
 MIB = 2**20

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from densenet_efficient import DenseBlock, DenseNet, convert, measure_memory, use_backend, use_route
-from densenet_efficient.benchmark.contenders import Contender
-from densenet_efficient.benchmark.workload import Workload
+from densenet_efficient.app.benchmark.contenders import Contender
+from densenet_efficient.app.benchmark.workload import Workload
 from densenet_efficient.kernels.accelerator import as_on_accelerator
 from densenet_efficient.models.presets import IMAGENET
 from tests.support import needs_native

@@ -3,6 +3,8 @@
 import io
 import lzma
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -42,8 +44,44 @@ def test_a_model_converted_with_example_inputs_loads_and_trains(name):
 
 
 @pytest.mark.parametrize(
-    ("module", "name"), [("ops.storage", "SharedStorage"), ("ops.concat", "concat_bn_relu")]
+    "name",
+    [
+        *("densenet_efficient", "lean", "layers", "torchvision", "timm", "monai"),
+        *("nested", "flat", "residual", "post-norm"),
+    ],
+)
+def test_every_kind_of_model_of_the_last_release_loads_and_trains(name):
+    if name in ("timm", "monai"):
+        library(name)
+    stored = fixture("pickled-by-5ea1a3d.pt.xz")
+    model, x = load(stored[name]["pickle"]), stored["input"]
+    assert routes(model, x) == stored[name]["routes"]
+    same(step(pickle.loads(pickle.dumps(model)), x), stored[name]["step"])
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        *((module, "SharedStorage") for module in ("ops.storage", "recompute.storage")),
+        *((module, "concat_bn_relu") for module in ("ops.concat", "recompute.concat")),
+        ("interop.builders", "densenet121"),
+    ],
 )
 def test_a_pickle_finds_what_has_moved(module, name):
     named = f"cdensenet_efficient.{module}\n{name}\n.".encode()
     assert pickle.loads(named) is getattr(densenet_efficient, name)
+
+
+@pytest.mark.parametrize(
+    "named",
+    [
+        "ops.storage\nSharedStorage",
+        "recompute.storage\nSharedStorage",
+        "interop.from_torchvision\nDenseBlock",
+    ],
+)
+def test_unpickling_may_be_what_imports_the_package(named):
+    program = "import pickle, sys; print(pickle.loads(sys.stdin.buffer.read()).__name__)"
+    content = f"cdensenet_efficient.{named}\n.".encode()
+    printed = subprocess.check_output([sys.executable, "-c", program], input=content)
+    assert printed.decode().strip() == named.split()[1]

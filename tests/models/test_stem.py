@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from densenet_efficient import convert, measure_memory, use_backend, use_route
-from densenet_efficient.block.stem import StemPass
+from densenet_efficient.functional.stem import StemPass
 from densenet_efficient.kernels import accelerator
 from densenet_efficient.kernels.native import abi
 from densenet_efficient.models.blocks import DenseBlock, Features

@@ -20,9 +20,10 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from densenet_efficient import DenseBlock, convert, use_backend, use_route
-from densenet_efficient.exact.context import may_use_tf32
+from densenet_efficient.functional import concat
+from densenet_efficient.guards.context import may_use_tf32
 from densenet_efficient.kernels.selection import BACKENDS
-from densenet_efficient.recompute import agreement, concat
+from densenet_efficient.recompute import agreement
 from tests.support import (
     images,
     library,

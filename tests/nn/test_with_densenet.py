@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from densenet_efficient import DenseNet, explain, measure_memory
-from densenet_efficient.benchmark.layers import DIFFERENT, layer_cases
+from densenet_efficient.app.benchmark.layers import DIFFERENT, layer_cases
 from densenet_efficient.nn import LayerNorm2d
 from tests.nn.support import assert_near, plain_norm, randn, shaken
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from densenet_efficient import convert, measure_memory
-from densenet_efficient._device import autocast
+from densenet_efficient.app.device import autocast
 from tests.interop.networks import NETWORKS, Grows, Residual, build
 from tests.support import relative_error, routes, same, step
 

@@ -68,8 +68,8 @@ def _widened(operator, x, *arguments):
 
 def _take_cudas_path(library):
     from densenet_efficient import _device
+    from densenet_efficient.app.training import learner
     from densenet_efficient.kernels import accelerator
-    from densenet_efficient.training import learner
 
     _device.CHANNELS_LAST_DEVICES += ("sim",)
     learner.FUSED_ON += ("sim",)

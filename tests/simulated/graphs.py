@@ -10,8 +10,8 @@ from unittest import mock
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from densenet_efficient.exact.context import OwnMode, written_by
-from densenet_efficient.training import learner
+from densenet_efficient.app.training import learner
+from densenet_efficient.guards.context import OwnMode, written_by
 
 
 class Recording(OwnMode):

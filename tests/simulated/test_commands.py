@@ -12,15 +12,15 @@ import torch
 from PIL import Image
 
 from densenet_efficient import DenseNet
-from densenet_efficient._device import memory_format, tuned_convolutions
-from densenet_efficient.benchmark import check
-from densenet_efficient.cli import main
+from densenet_efficient.app.benchmark import check
+from densenet_efficient.app.cli import main
+from densenet_efficient.app.device import memory_format, tuned_convolutions
+from densenet_efficient.app.training.budget import fewest_pieces
+from densenet_efficient.app.training.config import Config
+from densenet_efficient.app.training.distributed import Group
+from densenet_efficient.app.training.learner import Learner
+from densenet_efficient.app.training.objective import Objective
 from densenet_efficient.errors import InputError
-from densenet_efficient.training.budget import fewest_pieces
-from densenet_efficient.training.config import Config
-from densenet_efficient.training.distributed import Group
-from densenet_efficient.training.learner import Learner
-from densenet_efficient.training.objective import Objective
 
 TINY = "--depth 10 --growth_rate 4 --batch_size 8 --valid_size 6 --n_epochs 2 --workers 0"
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from densenet_efficient import DenseNet, largest_batch, measure_memory
 from densenet_efficient._device import memory_of
-from densenet_efficient.cli import main
+from densenet_efficient.app.cli import main
 from densenet_efficient.memory.budget import for_tensors
 
 MIB = 2**20
@@ -75,7 +75,7 @@ def test_no_tensor_of_a_batch_norm_reaches_2_to_the_31_elements(sim, monkeypatch
 
 
 def test_nor_does_one_at_the_side_that_plan_gives(sim, monkeypatch, capsys):
-    monkeypatch.setattr("densenet_efficient.benchmark.plan._LARGEST_PROBE", 0)
+    monkeypatch.setattr("densenet_efficient.app.benchmark.capacity._LARGEST_PROBE", 0)
     flags = "--block_config 3,3 --growth_rate 8 --batch_size 2 --budget 100000 --device sim"
     assert main(["plan", *flags.split()]) == 0
     batch, side = re.search(r"^default +~(\d+) +(\d+)", capsys.readouterr().out, re.M).groups()

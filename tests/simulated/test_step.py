@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from densenet_efficient import DenseNet, _torch, convert, use_route
-from densenet_efficient._device import autocast, memory_format
+from densenet_efficient.app.device import autocast, memory_format
 from tests.interop.networks import Residual
 from tests.support import plainly, relative_error, same, scramble, step
 

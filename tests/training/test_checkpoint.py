@@ -3,8 +3,8 @@ import os
 import pytest
 import torch
 
-from densenet_efficient._files import serialize
-from densenet_efficient.training.checkpoint import DamagedFileError, read_tensors
+from densenet_efficient.app.files import serialize
+from densenet_efficient.app.training.checkpoint import DamagedFileError, read_tensors
 
 
 @pytest.mark.filterwarnings("ignore")

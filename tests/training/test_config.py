@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from densenet_efficient import DenseNet
+from densenet_efficient.app.training import config_file
+from densenet_efficient.app.training.config import KEYS, Config, overlay
+from densenet_efficient.app.training.config_file import dump_config, find_config, read_config
 from densenet_efficient.errors import InputError
 from densenet_efficient.models.presets import block_config
-from densenet_efficient.training import config_file
-from densenet_efficient.training.config import KEYS, Config, overlay
-from densenet_efficient.training.config_file import dump_config, find_config, read_config
 
 CLEAN = "# café\ndata: my données\nlr: 0.1\ndepth: 40\naugment: false\nmean: [0.5, 0.4, 0.3]\n"
 EXPECTED = {"data": "my données", "lr": 0.1, "depth": 40, "augment": False, "mean": (0.5, 0.4, 0.3)}
@@ -166,7 +166,7 @@ def test_an_installed_package_finds_its_own_configs(tmp_path, monkeypatch):
     shipped = tmp_path / "site" / "densenet_efficient" / "configs" / "demo.yaml"
     shipped.parent.mkdir(parents=True)
     shipped.touch()
-    monkeypatch.setattr(config_file, "__file__", str(shipped.parents[1] / "training" / "x.py"))
+    monkeypatch.setattr(config_file, "__file__", str(shipped.parents[1] / "app/training/x.py"))
     monkeypatch.chdir(tmp_path)
     assert find_config("demo") == find_config("configs/demo.yaml") == shipped.resolve()
     with pytest.raises(InputError, match="elsewhere"):

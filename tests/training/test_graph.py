@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from densenet_efficient import DenseNet
-from densenet_efficient._device import memory_format, tuned_convolutions
-from densenet_efficient.training.config import Config
-from densenet_efficient.training.distributed import Group
-from densenet_efficient.training.learner import Learner
-from densenet_efficient.training.objective import Objective
+from densenet_efficient.app.device import memory_format, tuned_convolutions
+from densenet_efficient.app.training.config import Config
+from densenet_efficient.app.training.distributed import Group
+from densenet_efficient.app.training.learner import Learner
+from densenet_efficient.app.training.objective import Objective
 from tests.simulated.graphs import Recording
 
 RECIPES = {

@@ -4,11 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from densenet_efficient import DenseNet, _device
-from densenet_efficient.training import learner, summary
-from densenet_efficient.training.config import Config
-from densenet_efficient.training.distributed import Group
-from densenet_efficient.training.objective import Objective
+from densenet_efficient import DenseNet
+from densenet_efficient.app.device import pick_device, upload
+from densenet_efficient.app.training import learner, summary
+from densenet_efficient.app.training.config import Config
+from densenet_efficient.app.training.distributed import Group
+from densenet_efficient.app.training.objective import Objective
 
 CPU = torch.device("cpu")
 FINDINGS = torch.tensor([[1, 0, -1], [0, -1, -1], [0, 1, 0], [0, 1, 1], [-1, -1, -1], [0, 0, 1]])
@@ -88,15 +89,15 @@ def test_auto_takes_the_accelerator_that_torch_finds(monkeypatch):
     for found in ("mps", "xpu", None):
         device = found and torch.device(found)
         monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda x=device, **_: x)
-        assert _device.pick_device(None).type == (found or "cpu")
-        assert _device.pick_device(None, local_rank=1).type == "cpu"
+        assert pick_device(None).type == (found or "cpu")
+        assert pick_device(None, local_rank=1).type == "cpu"
 
 
 def test_a_copy_to_cuda_is_pinned_and_does_not_block(monkeypatch):
     calls = []
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: calls.append("pin") or x)
     monkeypatch.setattr(torch.Tensor, "to", lambda _, device, **options: calls.append(options))
-    _device.upload(torch.ones(1), torch.device("cuda"))
+    upload(torch.ones(1), torch.device("cuda"))
     assert calls == ["pin", {"non_blocking": True}]
 
 

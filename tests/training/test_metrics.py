@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from densenet_efficient.training.metrics import Scores, score
+from densenet_efficient.app.training.metrics import Scores, score
 
 
 def test_scores_weigh_images_not_batches():

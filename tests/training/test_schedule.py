@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from densenet_efficient.training.config import Config
-from densenet_efficient.training.schedule import epoch_batches, learning_rate
+from densenet_efficient.app.training.config import Config
+from densenet_efficient.app.training.schedule import epoch_batches, learning_rate
 
 
 def test_the_rate_drops_at_half_and_three_quarters():

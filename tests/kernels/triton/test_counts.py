@@ -2,8 +2,8 @@
 
 import torch
 
-from densenet_efficient.benchmark.counts import CountedStep, Counter, Counts
-from densenet_efficient.benchmark.workload import WORKLOADS
+from densenet_efficient.app.benchmark.counts import CountedStep, Counter, Counts
+from densenet_efficient.app.benchmark.workload import WORKLOADS
 from densenet_efficient.kernels.interface import Filter, Norm, Pending
 from densenet_efficient.kernels.triton import launch
 from densenet_efficient.kernels.triton.backend import TritonBackend

@@ -1,0 +1,151 @@
+"""Opening an image file of any format, mode or depth."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from ...errors import InputError, RunError
+from .dicom import Dicom
+from .listing import ONLY_2D, VOLUME_EXTENSIONS, is_dicom
+from .picture import FAINT, MAX_PIXELS, Picture
+
+# Pillow goes by content, not extension, and some of its other readers start programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_BYTES_PER_PIXEL = {"1": 1, "L": 1, "P": 1, "I;16": 2, "I;16B": 2, "I;16L": 2}  # otherwise 4
+
+
+@contextmanager
+def open_picture(
+    path: str, side: int | None = None, background: str = "white", raw_dicom: bool = False
+) -> Iterator[Picture]:
+    """Whatever fails inside names the file. A JPEG may be decoded smaller, down to `side`."""
+    try:
+        if not os.path.isfile(path):  # opening a pipe would wait for ever
+            raise OSError("a link that leads nowhere" if os.path.islink(path) else "not a file")
+        if path.lower().endswith(VOLUME_EXTENSIONS):
+            raise InputError(f"it is a volume, and {ONLY_2D}")
+        # Given a name, Pillow maps the file, and then garbles a TIFF with an EXIF rotation.
+        with open(path, "rb") as file:
+            yield Dicom(file, raw_dicom) if is_dicom(path) else _picture(file, side, background)
+    except Image.DecompressionBombError:
+        raise InputError(f"{path}: over the limit of {MAX_PIXELS:,} pixels") from None
+    except UnidentifiedImageError:
+        formats = ", ".join((*_FORMATS, "DICOM"))
+        raise InputError(f"{path}: not an image of a known format ({formats})") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except MemoryError:
+        raise RunError(
+            f"out of memory while decoding {path}. Scale such images down, or use fewer --workers"
+        ) from None
+    except Exception as error:  # decoders raise many kinds
+        raise InputError(f"{path}: broken image ({error})") from None
+
+
+def _picture(file: BinaryIO, side: int | None, background: str) -> Picture:
+    picture: Picture
+    start = file.read(25)
+    if start[:2] not in (b"II", b"MM"):
+        image = Image.open(file, formats=_FORMATS)
+        is_deep = image.format == "PNG" and image.mode != "I;16" and start[24] == 16
+        picture = _DeepPng(file, image) if is_deep else _Ordinary(image, side, background)
+        # A phone's JPEG (MPO) has a preview or a depth map as its second frame.
+        picture.stack = image.format != "MPO" and getattr(image, "is_animated", False)
+        return picture
+    from tifffile import TiffFile
+
+    pages = TiffFile(file, offset=0).pages
+    dtype, kind = pages.first.dtype, pages.first.tags.valueof("PhotometricInterpretation", 1)
+    stack = any(page.shape == pages.first.shape for page in pages[1:4])  # unlike a thumbnail
+    if dtype is not None and kind <= 2 and (dtype.itemsize > 1 or dtype.kind == "i"):
+        picture = _DeepTiff(pages.first, kind)
+    else:
+        picture = _Ordinary(Image.open(file, formats=_FORMATS), side, background)
+    picture.stack = stack
+    return picture
+
+
+class _Ordinary(Picture):
+    def __init__(self, image: Image.Image, side: int | None, background: str) -> None:
+        if side and image.width * image.height <= MAX_PIXELS:  # the limit is on the full size
+            image.draft(None, (side, side))
+        self.scalable = not side and image.format in ("JPEG", "MPO")
+        # WebP's decoder keeps copies of its own.
+        depth = 7 if image.format == "WEBP" else _BYTES_PER_PIXEL.get(image.mode, 4)
+        super().__init__(*image.size, depth)
+        self.image, self.background, self.floating = image, background, image.mode == "F"
+        self.deep = self.floating or image.mode.startswith("I")
+
+    def load(self) -> np.ndarray:
+        image = self.image
+        image.load()  # a TIFF turns itself here, and drops the tag
+        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+            image.info.pop("exif", None)  # or Pillow rewrites the tags, and fails on odd ones
+            ImageOps.exif_transpose(image, in_place=True)
+        if self.deep:
+            return np.asarray(image, np.float32)[..., None]
+        if image.has_transparency_data:
+            image = stored = image.convert("RGBA")
+            if self.background != "none":
+                image = Image.alpha_composite(Image.new("RGBA", image.size, self.background), image)
+            image = image.convert("RGB")
+            self.hidden = _contrast(image) < FAINT <= _contrast(stored)
+        image = image if image.mode in ("L", "RGB") else image.convert("RGB")
+        return np.atleast_3d(np.asarray(image))
+
+
+def _contrast(image: Any) -> float:
+    return max(high - low for low, high in image.getextrema()) / 255
+
+
+class _DeepPng(Picture):
+    """With colour or transparency. Pillow would keep only the high bytes."""
+
+    def __init__(self, file: BinaryIO, image: Image.Image) -> None:
+        super().__init__(*image.size, 12)
+        self.file, self.image = file, image
+
+    def load(self) -> np.ndarray:
+        from imagecodecs import png_decode
+
+        turn = self.image.getexif().get(ExifTags.Base.Orientation, 1)
+        self.file.seek(0)
+        values = png_decode(self.file.read())
+        varies, colours = np.ptp(values, (0, 1)) > 0, 3 if values.shape[2] > 2 else 1
+        self.hidden = varies.any() and not varies[:colours].any()
+        return _turned(values[..., :colours], turn).astype(np.float32)
+
+
+class _DeepTiff(Picture):
+    """Grey or RGB, and signed or of more than 8 bits. Its `kind` is 0 where zero is white."""
+
+    def __init__(self, page: Any, kind: int) -> None:
+        if page.imagedepth > 1:
+            raise InputError(f"it is a volume, and {ONLY_2D}")
+        if (dtype := page.dtype).kind == "c":
+            raise InputError("its values are complex; save their magnitudes")
+        super().__init__(page.imagewidth, page.imagelength, page.samplesperpixel * dtype.itemsize)
+        self.page, self.kind = page, kind
+        self.deep, self.floating = dtype.itemsize > 1, dtype.kind == "f"
+
+    def load(self) -> np.ndarray:
+        # Samples lie in planes, along the first axis, or side by side, along the last.
+        values = np.moveaxis(self.page.asarray(squeeze=False, maxworkers=1)[:, 0], 0, 2)
+        values = values.reshape(*values.shape[:2], -1)[..., : 3 if self.kind == 2 else 1]
+        values = _turned(values, self.page.tags.valueof("Orientation", 1))
+        if not self.deep:
+            return values.view(np.uint8) ^ 128
+        if self.kind == 0 and values.dtype.kind == "u":
+            values = 2**self.page.bitspersample - 1 - values
+        return values.astype(np.float32)
+
+
+def _turned(values: np.ndarray, orientation: object) -> np.ndarray:
+    """Upright, by EXIF's number."""
+    values = values.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else values
+    values = values[::-1] if orientation in (3, 4, 7, 8) else values
+    return values[:, ::-1] if orientation in (2, 3, 6, 7) else values

@@ -1,0 +1,109 @@
+"""A run's manifest.csv: a label table of exactly its images, in the order that it takes them."""
+
+import csv
+import hashlib
+import io
+import re
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...errors import reading
+from ..text import as_cell, decode, from_cell
+from .columns import is_finding
+from .config import DataConfig
+from .examples import SPLITS, UNKNOWN, Examples, Source
+from .sheet import Column, Sheet, name_key
+
+_HEADER = ["file", "split", "group", "id", "digest"]  # and then `label`, or the findings
+
+
+def is_manifest(path: Path) -> bool:
+    """By its header, with whatever separator and quotes a spreadsheet has saved it."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return re.findall(r"\w+", decode(file.read(256)))[: len(_HEADER)] == _HEADER
+
+
+def fingerprint(source: Source) -> str:
+    """Of the pixels, labels, splits and order, but not of the files' names or place."""
+    digest = hashlib.sha256()
+    for name in filter(source.splits.__contains__, SPLITS):
+        own = source.splits[name]
+        digest.update(name.encode() + torch.cat([own.labels.flatten(), own.digests]).numpy().data)
+    return digest.hexdigest()
+
+
+def to_bytes(source: Source) -> bytes:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+    names = [as_cell(name) for name in source.classes]
+    writer.writerow(_HEADER + (names if source.multi_label else ["label"]))
+    for split in filter(source.splits.__contains__, SPLITS):
+        own = source.splits[split]
+        for path, label, digest in zip(own.paths, own.labels.tolist(), own.digests.tolist()):
+            cells = [as_cell(known.get(path, "")) for known in (source.groups, source.ids)]
+            labels = [names[label]] if isinstance(label, int) else label
+            labels = ["" if x == UNKNOWN else x for x in labels]
+            # The letter keeps a spreadsheet from taking the digest for a number.
+            writer.writerow([path, split, *cells, f"h{digest % 2**64:016x}", *labels])
+    return text.getvalue().encode("utf-8-sig", "surrogateescape")
+
+
+def from_bytes(content: bytes, classes: list[str], multi_label: bool, origin: object) -> Source:
+    """Exactly what `to_bytes` was given, with nothing inferred and no file opened."""
+    source, places = Source(classes), {as_cell(name): at for at, name in enumerate(classes)}
+    text = content.decode("utf-8-sig", "surrogateescape")
+    with reading(origin, "is not as the run wrote it ({!r}); pass an edited copy to --data"):
+        header, *rows = filter(None, csv.reader(io.StringIO(text, newline="")))
+        if header != _HEADER + ([*places] if multi_label else ["label"]):
+            raise ValueError("its header differs")
+        for split in sorted({row[1] for row in rows}, key=SPLITS.index):
+            paths, _, groups, ids, digests, *cells = zip(*(x for x in rows if x[1] == split))
+            if multi_label:
+                states = {"": UNKNOWN, "0": 0, "1": 1}
+                labels = torch.tensor([[states[x] for x in xs] for xs in cells]).char().T
+            else:
+                labels = torch.tensor([places[name] for name in cells[0]])
+            numbers = [(int(x[1:], 16) + 2**63) % 2**64 - 2**63 for x in digests]
+            source.splits[split] = Examples(labels, [*paths], digests=torch.tensor(numbers))
+            source.groups |= {path: from_cell(x) for path, x in zip(paths, groups) if x}
+            source.ids |= {path: from_cell(x) for path, x in zip(paths, ids) if x}
+    return source
+
+
+def as_table(sheet: Sheet, config: DataConfig) -> tuple[DataConfig, list[str]]:
+    """The keys that read a manifest under --data without guessing, and its class names.
+
+    `config` may be the run's own, whose columns were those of another table.
+    """
+    outputs = {name_key(from_cell(x.name)) for x in sheet.columns[len(_HEADER) :]}
+    # A finding may be called `file` or `group` too, and keeps that name.
+    fixed = {name: f"manifest's {name}" if name in outputs else name for name in _HEADER}
+    for at, column in enumerate(sheet.columns):
+        name = fixed[_HEADER[at]] if at < len(_HEADER) else from_cell(column.name)
+        sheet.columns[at] = Column(name, [*map(cache(from_cell), column.cells)])
+    sheet.index_columns()
+    sheet.used.update(sheet.columns[2:5])
+    first, *rest = sheet.columns[len(_HEADER) :] or [sheet.column("label", "--data")]
+    # The user may have added notes.
+    names = [
+        x.name for x in (first, *rest) if x is first or (is_finding(x) and first.name != "label")
+    ]
+    are_classes = names == ["label"] and "" not in first.counts
+    keys: dict[str, Any] = {}
+    for key, usual in zip(("image_column", "split_column", "group_column"), _HEADER):
+        asked = getattr(config, key)
+        name = asked if asked == "none" or sheet.present(asked) else usual
+        keys[key] = fixed.get(name_key(name), name)
+    keys["label_columns"] = [*filter(sheet.present, config.label_columns or ())] or names
+    keys |= {"label_separator": "none", "blank": None if are_classes else "unknown"}
+    if any(sheet.columns[2].counts):
+        keys["group_pattern"] = None
+    elif config.group_pattern and not config.group_column:
+        keys["group_column"] = None
+    return replace(config, **keys, uncertain=None), [*first.counts] if are_classes else names

@@ -1,0 +1,180 @@
+"""A network with all that changes it: optimizer, loss scaler and moving average."""
+
+import copy
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
+
+from ...models.densenet import DenseNet
+from ..data.seeds import derive_seed
+from ..device import autocast
+from .checkpoint import Checkpoint
+from .config import Config
+from .distributed import Group
+from .graph import Graphed
+from .objective import Objective
+
+# On these devices one kernel updates all parameters, and takes the loss scale without a wait.
+FUSED_ON = ("cuda",)
+# On these, `compile` replays an efficient network as a graph. The compiler cannot enter its blocks.
+GRAPHED_ON = ("cuda",)
+
+
+class Learner:
+    def __init__(self, config: Config, model: DenseNet, objective: Objective, group: Group) -> None:
+        self.config, self.model, self.objective, self.group = config, model, objective, group
+        self.device = next(model.parameters()).device
+        self.optimizer = _optimizer(config, model, self.device.type in FUSED_ON)
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=config.precision == "float16")
+        self.head_only: bool | None = None
+        self.parallel: nn.Module = model
+        self.forward: Callable[[Tensor], Tensor] = model
+        self.graph: Graphed | None = None
+        if config.compile and config.efficient and self.device.type in GRAPHED_ON:
+            # A replay runs none of DDP's hooks, so the learner does DDP's work.
+            self.graph = Graphed(self._passes, model, config.precision)
+            group.copy_from_main(model.state_dict().values())
+        self.begin_epoch(0)  # DDP gives every process the first one's weights
+        # The network that is scored and saved.
+        self.result = copy.deepcopy(model).requires_grad_(False) if config.ema else model
+
+    def begin_epoch(self, epoch: int) -> None:
+        if (head_only := epoch < self.config.freeze_epochs) != self.head_only:
+            self.head_only = head_only
+            self.model.features.requires_grad_(not head_only)
+            if not self.graph:  # DDP settles which parameters it exchanges when it is made
+                self.parallel = wrapped = self.group.wrap(self.model, self.device)
+                self.forward = torch.compile(wrapped) if self.config.compile else wrapped
+        self.parallel.train()
+        self.model.features.train(not head_only)
+
+    def end_epoch(self) -> None:
+        """Evaluation needs the graph's memory, and the next epoch may train other parameters."""
+        if self.graph:
+            self.graph.release()
+
+    def step(
+        self,
+        pieces: Sequence[tuple[Tensor, Tensor]],
+        known: int,
+        rate: float,
+        position: tuple[int, int],
+        updates: int,
+    ) -> Tensor:
+        """One update from a global batch with `known` labels, after `updates` earlier ones.
+
+        Returns this process's loss sum, misses and known labels. It reads nothing back from the
+        device, so the host can run ahead.
+        """
+        config, group = self.config, self.group
+        if config.drop_rate:
+            torch.manual_seed(derive_seed(config.seed, "dropout", *position, group.rank))
+        # Gradients are averaged over processes. This weighs all labels alike in uneven pieces.
+        weight = torch.full((), group.size / max(known, 1), device=self.device)
+        inputs = [self.scaler.scale(weight)]
+        for index, piece in enumerate(pieces, group.rank * len(pieces)):
+            seed = derive_seed(config.seed, "mix", *position, index)
+            inputs += self.objective.targets(*piece, seed)
+        totals = (self.graph or self._passes)(inputs)
+        if self.graph:
+            group.average_gradients(self.model)
+        if config.clip_grad_norm:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.model.parameters(), config.clip_grad_norm)
+        self.optimizer.param_groups[0]["lr"] = rate
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        if config.ema:
+            # The decay starts low, or the initial weights would linger for thousands of steps.
+            _move_average(self.result, self.model, min(config.ema, (1 + updates) / (10 + updates)))
+        return totals
+
+    def _passes(self, inputs: Sequence[Tensor]) -> Tensor:
+        """Forward and backward, given the loss's weight and then each piece's images and targets.
+
+        A graph would keep the first value of any number that is not among these tensors. Autocast
+        begins and ends in here, so that a graph holds the casts and not their cached results.
+        """
+        weight, pieces = inputs[0], list(zip(inputs[1::2], inputs[2::2]))
+        totals = torch.zeros(3, device=self.device)
+        no_sync = getattr(self.parallel, "no_sync", nullcontext)
+        for index, (images, targets) in enumerate(pieces):
+            with no_sync() if index < len(pieces) - 1 else nullcontext():
+                with autocast(self.device, self.config.precision):
+                    logits = self.forward(images).float()
+                loss, counts = self.objective(logits, targets)
+                loss.backward(weight)
+            totals += torch.cat([loss.detach()[None], counts])
+        return totals
+
+    def state_dict(self) -> dict[str, Any]:
+        """Its entries in a checkpoint. The optimizer's state goes by parameter name."""
+        state = {
+            name: {key: value.cpu() for key, value in own.items()}
+            for name, parameter in self.model.named_parameters()
+            if (own := self.optimizer.state.get(parameter))
+        }
+        is_adam = self.config.optimizer == "adamw"
+        return {
+            "model": weights_of(self.model),
+            "ema": weights_of(self.result) if self.config.ema else {},
+            "momentum": {} if is_adam else {k: x["momentum_buffer"] for k, x in state.items()},
+            "adam": state if is_adam else {},
+            "scaler": self.scaler.state_dict(),
+        }
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.model.load_state_dict(checkpoint.model)
+        if self.config.ema:
+            self.result.load_state_dict(checkpoint.ema or checkpoint.model)
+        saved = checkpoint.adam or {
+            k: {"momentum_buffer": x} for k, x in checkpoint.momentum.items()
+        }
+        whole = self.optimizer.state_dict()
+        for index, (name, parameter) in enumerate(self.model.named_parameters()):
+            if name in saved:  # in the parameter's layout; `step` is a scalar
+                whole["state"][index] = {
+                    key: torch.empty_like(parameter).copy_(value) if value.dim() else value
+                    for key, value in saved[name].items()
+                }
+        self.optimizer.load_state_dict(whole)
+        if checkpoint.scaler:
+            self.scaler.load_state_dict(checkpoint.scaler)
+
+
+def weights_of(model: nn.Module) -> dict[str, Tensor]:
+    return {
+        name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, value in model.state_dict().items()
+    }
+
+
+def _optimizer(config: Config, model: nn.Module, fused: bool) -> torch.optim.Optimizer:
+    assert config.lr
+    rate, momentum, decay = config.lr, config.momentum, config.weight_decay
+    if config.optimizer == "adamw":
+        return torch.optim.AdamW(
+            model.parameters(), rate, (momentum, 0.999), weight_decay=decay, fused=fused or None
+        )
+    optimizer = torch.optim.SGD(
+        model.parameters(), rate, momentum, 0, decay, momentum > 0, fused=fused or None
+    )
+    # The fused one needs buffers for all parameters or for none, and leaves them unwritten if
+    # the loss scaler skips the first step. Starting from zeros is the same arithmetic.
+    for parameter in model.parameters() if fused and momentum else ():
+        optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer
+
+
+def _move_average(average: nn.Module, model: nn.Module, decay: float) -> None:
+    """Running statistics are averaged too. AveragedModel would read its counter off the device."""
+    old, new = (
+        [x for x in (*module.parameters(), *module.buffers()) if x.is_floating_point()]
+        for module in (average, model)
+    )
+    get_ema_multi_avg_fn(decay)(old, new, None)

@@ -1,0 +1,1 @@
+"""`convert`, which makes another library's dense network memory-efficient in place."""

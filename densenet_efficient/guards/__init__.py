@@ -1,0 +1,1 @@
+"""Checks of whether a fast path computes exactly what torch would."""

@@ -1,1 +1,0 @@
-"""Other libraries' DenseNets and weight files."""

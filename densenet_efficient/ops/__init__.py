@@ -1,1 +1,0 @@
-"""The old names of what users' pickled models may hold."""

@@ -1,3 +1,0 @@
-"""Pickled models name this module."""
-
-from ..recompute.storage import SharedStorage as SharedStorage
