@@ -1,4 +1,4 @@
-"""Entry points for torch.hub. It compiles nothing, so a bare checkout runs on the torch backend."""
+"""Entry points for torch.hub. torch.hub compiles no kernels, so the torch backend is used."""
 
 from densenet_efficient import densenet121, densenet161, densenet169, densenet201, densenet264
 

@@ -28,11 +28,30 @@ forced_backend: Setting[str] = Setting()
 
 
 def use_backend(name: str) -> AbstractContextManager[None]:
-    """Force the backend of the fused forward passes that this thread runs inside the context.
+    """Choose the backend of the fused forward passes that this thread runs in a `with` block.
 
-    Backward, and a checkpoint's second forward, use the first forward's backend. This
-    overrides the environment variable DENSENET_EFFICIENT_BACKEND. A backend that is not installed
-    is an error.
+    This overrides the environment variable DENSENET_EFFICIENT_BACKEND. Backward, and the
+    recomputation of an activation checkpoint, use the backend that the original forward pass used.
+
+    Args:
+        name: "native" for the C++ kernels on a CPU, "triton" for the Triton kernels on an NVIDIA
+            GPU, or "torch" for torch's own operators on any device.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        ValueError: if the name is unknown.
+        RuntimeError: if the backend is not installed.
+
+    Example:
+        >>> import torch
+        >>> from densenet_efficient import DenseNet, use_backend
+        >>> model = DenseNet(block_config=(2, 2))
+        >>> with use_backend("torch"):
+        ...     logits = model(torch.randn(2, 3, 32, 32))
+        >>> logits.shape
+        torch.Size([2, 10])
     """
     _require(name, "use_backend")
     return forced_backend.set(name)

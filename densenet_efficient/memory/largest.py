@@ -37,22 +37,39 @@ def largest_batch(
     loss: Loss | None = None,
     limit: int | None = None,
 ) -> int:
-    """The largest batch whose training step fits in `budget_bytes`, or 0 if none does.
+    """Find the largest batch size whose training step fits in a memory budget.
 
-    A step is the model's weights and buffers, the batch, and all tensors of forward and backward,
-    as `measure_memory` counts them. It runs a few small steps in training mode, under any autocast
-    around the call, and extends their line. Modes, buffers, gradients and random state are put
-    back afterwards; hooks fire. On an accelerator, a model with batch norm also keeps every tensor
-    below 2**31 elements, where that gets very slow.
+    The memory of a step includes the model's parameters and buffers, the batch, and all tensors of
+    forward and backward, as `measure_memory` counts them. This function runs a few steps with small
+    batches in training mode, under any autocast that is active, and extrapolates linearly. Hooks
+    are called during these steps. Training modes, buffers, gradients and random state are restored
+    afterwards.
+
+    On an accelerator, if the model has batch norm, the result also keeps every tensor below 2**31
+    elements, because batch norm is very slow on larger ones.
 
     Args:
-        example: a batch of any size on the model's device, or one for each argument of the model.
-            Its first item is repeated.
-        budget_bytes: on an accelerator, what torch's allocator may reserve, of which some is left
-            for its fragmentation. By default it is most of the device's free memory.
-        optimizer: also count its state, and what its update takes. It is not changed.
-        loss: from the model's output to a scalar. By default the mean square of each output.
-        limit: search no further than this batch.
+        model: the module to train.
+        example: a batch of any size on the model's device, or a sequence with one batch for each
+            argument of the model. The first sample is repeated to make the trial batches.
+        budget_bytes: the memory that a step may use. On an accelerator this is what torch's
+            allocator may reserve, and part of it is set aside for fragmentation. The default is
+            most of the device's free memory.
+        optimizer: if given, its state and the temporaries of its update are counted too. The
+            optimizer is not changed.
+        loss: a function from the model's output to a scalar. The default is the sum of the mean
+            squares of the output tensors.
+        limit: the largest batch size to consider.
+
+    Returns:
+        The batch size, or 0 if no batch fits.
+
+    Example:
+        >>> import torch
+        >>> from densenet_efficient import DenseNet, largest_batch
+        >>> model = DenseNet(block_config=(2, 2))
+        >>> largest_batch(model, torch.randn(1, 3, 32, 32), budget_bytes=2**30, limit=8)
+        8
     """
     is_size = isinstance(budget_bytes, numbers.Real) and 0 < budget_bytes < math.inf
     if not (is_size or budget_bytes is None):

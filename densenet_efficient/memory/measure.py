@@ -14,17 +14,29 @@ _START = "measure_memory"  # an event that is lost if another profiler replaces 
 
 
 def measure_memory(fn: Callable[[], object], device: torch.device | str | None = None) -> int:
-    """Call `fn` and return the most bytes that tensors allocated during it held at one time.
+    """Call `fn` and measure the peak memory of the tensors that it allocates.
 
-    It counts what torch's allocator hands out, temporaries inside operators included, and not
-    what was there before, such as parameters. Gradients count if they were None before. On the
-    CPU it sees this thread, and none that `fn` starts.
+    This counts everything that torch's allocator hands out during the call, including temporaries
+    inside operators. It does not count tensors that already existed, such as parameters, so
+    gradients count only if they were None before the call. On the CPU it measures the calling
+    thread only, and not threads that `fn` starts.
 
     Args:
-        device: "cpu", or an accelerator that reports its memory to `torch.accelerator`, whose
-            peak statistics are reset. By default the current accelerator if `fn` allocates there,
-            and otherwise the CPU; it is then an error for `fn` to compute anywhere else, such as
-            on the meta device. Unless this names an accelerator, `fn` must not start a profiler.
+        fn: the function to measure. It takes no arguments, and its result is discarded. It must not
+            start a profiler, unless `device` is an accelerator.
+        device: "cpu", or an accelerator that reports its memory to `torch.accelerator`; measuring
+            resets that accelerator's peak statistics. The default is the current accelerator if
+            `fn` allocates there, and otherwise the CPU. With the default, computing on any other
+            device, such as the meta device, is an error.
+
+    Returns:
+        The peak, in bytes.
+
+    Example:
+        >>> import torch
+        >>> from densenet_efficient import measure_memory
+        >>> measure_memory(lambda: torch.ones(1000, dtype=torch.float32), "cpu")
+        4000
     """
     if device is not None:
         device = torch.device(device)

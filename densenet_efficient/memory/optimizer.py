@@ -2,7 +2,6 @@
 
 import copy
 from collections import defaultdict
-from typing import Any
 
 import torch
 from torch.optim import LBFGS, Optimizer
@@ -20,7 +19,7 @@ def optimizer_bytes(optimizer: Optimizer, device: torch.device) -> tuple[int, in
         # Its history fills over a hundred steps, and its other vectors outlive each forward.
         vectors = 2 * optimizer.param_groups[0]["history_size"] + 10
         return vectors * sum(x.nbytes for x in parameters), 0
-    memo: dict[int, Any] = {}
+    memo: dict[int, object] = {}
     for x in parameters:
         zeros = memo[id(x)] = torch.zeros_like(x, requires_grad=x.requires_grad)
         zeros.grad = zeros.detach() if x.requires_grad else None
@@ -53,7 +52,7 @@ def _unwrapped(optimizer: Optimizer) -> Optimizer:
     return _unwrapped(inner[0])
 
 
-def _copies(optimizer: Optimizer, memo: dict[int, Any]) -> list[Optimizer]:
+def _copies(optimizer: Optimizer, memo: dict[int, object]) -> list[Optimizer]:
     """A deep copy without state or hooks, followed by those of the optimizers inside it.
 
     `copy.deepcopy` alone would drop a subclass's attributes.

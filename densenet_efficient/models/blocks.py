@@ -11,10 +11,41 @@ from .layers import ActLayer, DenseLayer, NormLayer
 
 
 class DenseBlock(RoutedBlock, nn.ModuleDict):
-    """`num_layers` dense layers; the output is the input and all their channels, concatenated.
+    """A stack of dense layers, each of which reads the input and all earlier layers' outputs.
 
-    The positional arguments are those of torchvision's block. `DenseNet` describes them all but
-    `dilation`, which is that of the 3x3 convolutions.
+    The output is the input followed by every layer's new channels. The positional arguments are
+    those of torchvision's dense block.
+
+    Args:
+        num_layers: the number of dense layers.
+        num_input_features: the number of input channels.
+        bn_size: the number of channels in a bottleneck, as a multiple of `growth_rate`.
+        growth_rate: the number of channels that each layer adds (k in the paper).
+        drop_rate: the dropout probability.
+        efficient: if False, run ordinary modules and `torch.cat`, which give the same results and
+            use more memory.
+        bottleneck: if False, each layer has a single 3x3 convolution and no 1x1 convolution.
+        recompute_bottleneck: if True, recompute each bottleneck in backward instead of storing it,
+            which saves memory and takes more time.
+        drop_after: "layer" applies dropout after each dense layer, and "conv" after each
+            convolution.
+        spatial_dims: the number of spatial axes: 1 for signals, 2 for images, 3 for volumes.
+        norm_layer: a function that takes a channel count and returns a normalisation layer. The
+            default is batch norm.
+        act_layer: a function that returns an activation module, such as `nn.SiLU`. The default is
+            ReLU.
+        dilation: the dilation of the 3x3 convolutions.
+
+    Shape:
+        - Input: (N, num_input_features, *), where * is `spatial_dims` axes.
+        - Output: (N, num_input_features + num_layers * growth_rate, *).
+
+    Example:
+        >>> import torch
+        >>> from densenet_efficient import DenseBlock
+        >>> block = DenseBlock(num_layers=3, num_input_features=8, growth_rate=4)
+        >>> block(torch.randn(2, 8, 16, 16)).shape
+        torch.Size([2, 20, 16, 16])
     """
 
     def __init__(
@@ -55,7 +86,7 @@ class DenseBlock(RoutedBlock, nn.ModuleDict):
         label_blocks(self)
 
     def forward(self, init_features: Tensor) -> Tensor:
-        """`_forward_plain`'s result, by the route that is exact here and needs the least memory.
+        """Compute `_forward_plain`'s result by the exact route that needs the least memory.
 
         The work is done by `routes.choose.run_block`. `Features` calls that function directly, and
         not this method, so that a block and its transition can run as one. A hook on the block, or
@@ -75,7 +106,7 @@ class DenseBlock(RoutedBlock, nn.ModuleDict):
 
 
 class Features(nn.Sequential):
-    """A Sequential that can run a block and its transition as one."""
+    """A Sequential that can fuse a block with the transition that follows it."""
 
     __jit_ignored_attributes__ = ("_dense_runs",)
 

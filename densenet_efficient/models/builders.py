@@ -15,44 +15,61 @@ from .presets import IMAGENET
 
 Pretrained = Source | bool | None
 
+_SHARED_DOCSTRING = """{summary}
 
-def densenet121(*, weights: Pretrained = None, progress: bool = True, **kwargs: Any) -> DenseNet:
-    """DenseNet-121.
+Args:
+    weights: the pretrained weights, in any form that `load_weights` accepts: "DEFAULT" or a member
+        of torchvision's weights enum, a name such as "hf-hub:timm/densenet121.ra_in1k", a path or
+        a state dict. The first convolution is adapted to `in_channels`, and 2D filters are
+        inflated for `spatial_dims=3`. The pretrained classifier is kept unless `num_classes`
+        differs from its size. With None, the model is initialised as torchvision's is.
+    progress: if True, show a progress bar while torchvision's weights download.
+    **kwargs: arguments of `DenseNet`. torchvision's `pretrained` and `memory_efficient` are
+        accepted too, but only `efficient=False` turns the memory saving off.
 
-    Args:
-        weights: anything that `load_weights` takes: "DEFAULT" or torchvision's enum member, a name
-            such as "hf-hub:timm/densenet121.ra_in1k", a path or a state dict. The stem is adapted
-            to `in_channels`, and 2D filters to `spatial_dims=3`. The classifier is the source's
-            unless `num_classes` differs from it. With None the model starts as torchvision's does.
-        progress: show the download's progress.
-        kwargs: `DenseNet`'s arguments. torchvision's `memory_efficient` and `pretrained` are
-            accepted too; the model is efficient either way unless `efficient=False`.
-    """
+Returns:
+    A `DenseNet` in training mode.
+
+Example:
+    >>> from densenet_efficient import {name}
+    >>> model = {name}(num_classes=5)
+    >>> model.classifier.out_features
+    5
+"""
+
+
+def densenet121(*, weights: Pretrained = None, progress: bool = True, **kwargs: object) -> DenseNet:
+    """Build DenseNet-121 for ImageNet."""
     return _build("densenet121", weights, progress, kwargs)
 
 
-def densenet161(*, weights: Pretrained = None, progress: bool = True, **kwargs: Any) -> DenseNet:
-    """DenseNet-161, with the arguments of `densenet121`."""
+def densenet161(*, weights: Pretrained = None, progress: bool = True, **kwargs: object) -> DenseNet:
+    """Build DenseNet-161 for ImageNet."""
     return _build("densenet161", weights, progress, kwargs)
 
 
-def densenet169(*, weights: Pretrained = None, progress: bool = True, **kwargs: Any) -> DenseNet:
-    """DenseNet-169, with the arguments of `densenet121`."""
+def densenet169(*, weights: Pretrained = None, progress: bool = True, **kwargs: object) -> DenseNet:
+    """Build DenseNet-169 for ImageNet."""
     return _build("densenet169", weights, progress, kwargs)
 
 
-def densenet201(*, weights: Pretrained = None, progress: bool = True, **kwargs: Any) -> DenseNet:
-    """DenseNet-201, with the arguments of `densenet121`."""
+def densenet201(*, weights: Pretrained = None, progress: bool = True, **kwargs: object) -> DenseNet:
+    """Build DenseNet-201 for ImageNet."""
     return _build("densenet201", weights, progress, kwargs)
 
 
-def densenet264(*, weights: Pretrained = None, progress: bool = True, **kwargs: Any) -> DenseNet:
-    """DenseNet-264, with the arguments of `densenet121`. torchvision has no weights for it."""
+def densenet264(*, weights: Pretrained = None, progress: bool = True, **kwargs: object) -> DenseNet:
+    """Build DenseNet-264 for ImageNet. torchvision has no pretrained weights for it."""
     return _build("densenet264", weights, progress, kwargs)
 
 
+for _builder in (densenet121, densenet161, densenet169, densenet201, densenet264):
+    _builder.__doc__ = _SHARED_DOCSTRING.format(summary=_builder.__doc__, name=_builder.__name__)
+
+
 def _build(name: str, weights: Pretrained, progress: bool, kwargs: dict[str, Any]) -> DenseNet:
-    # Its purpose is met already, so False, which callers pass by default, is no reason to be slow.
+    # `memory_efficient` is accepted for compatibility with torchvision. Callers pass False by
+    # default, so False does not turn the memory saving off.
     if kwargs.pop("memory_efficient", False) and not kwargs.get("efficient", True):
         raise ValueError("memory_efficient=True contradicts efficient=False")
     pretrained = kwargs.pop("pretrained", False)
@@ -72,7 +89,7 @@ def _build(name: str, weights: Pretrained, progress: bool, kwargs: dict[str, Any
 
 
 def _initialise_as_torchvision(model: DenseNet) -> None:
-    """Draw what torchvision draws, in its order, so that one seed gives both the same weights."""
+    """Draw random numbers in torchvision's order, so that the same seed gives the same weights."""
     convs = [module for name, module in model.named_modules() if re.search(r"\.conv\d?$", name)]
     for module in (*convs, model.classifier):
         if isinstance(module, (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)):

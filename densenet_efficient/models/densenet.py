@@ -15,32 +15,51 @@ from .layers import ActLayer, NormLayer, Transition, make_act, make_conv, make_n
 
 
 class DenseNet(nn.Module):
-    """A DenseNet with torchvision's module names. The defaults give BC-100 for CIFAR-10.
+    """A DenseNet with torchvision's module names. The defaults give DenseNet-BC-100 for CIFAR-10.
 
     Args:
-        growth_rate: the channels that each layer adds, k in the paper.
+        growth_rate: the number of channels that each layer adds (k in the paper).
         block_config: the number of layers in each block.
-        compression: the share of its channels that a transition keeps.
-        num_init_features: the stem's channels.
-        bn_size: a bottleneck's width, in multiples of `growth_rate`.
+        compression: the fraction of its input channels that a transition outputs.
+        num_init_features: the number of channels that the stem (the first convolution) outputs.
+        bn_size: the number of channels in a bottleneck, as a multiple of `growth_rate`.
         drop_rate: the dropout probability.
-        num_classes: the classifier's outputs; with 0 the model returns pooled features.
-        small_inputs: one 3x3 convolution as the stem, rather than ImageNet's, which shrinks the
-            input four times.
-        efficient: False runs ordinary modules and `torch.cat`. The numbers are the same.
-        bottleneck: False makes each layer a single 3x3 convolution.
-        recompute_bottleneck: compute bottlenecks again in backward wherever that lowers the peak
-            of memory. It sets each block's attribute of this name to "auto"; set that to True or
-            False to decide for one block.
-        drop_after: "layer" for dropout after each dense layer, or "conv" for the paper's, after
-            every convolution but the stem's.
-        spatial_dims: 1 for signals, 2 for images, 3 for volumes.
-        pool_stride: the stride of every pool, as a number or one for each axis; or a list with
-            one stride for each axis for each pool, the stem's first if it has one.
-        norm_layer: makes a norm from a channel count, in place of batch norm.
-        act_layer: makes an activation, such as `nn.SiLU`, in place of ReLU.
-        output_stride: with the ImageNet stem, 8, 16 or 32: how many times smaller than the input
-            the last feature map is. Pools past that are left out, and later blocks dilated.
+        num_classes: the number of classes. With 0, the model returns pooled features.
+        small_inputs: if True, the stem is one 3x3 convolution. If False, it is the ImageNet stem,
+            which downsamples the input by a factor of 4.
+        efficient: if False, run ordinary modules and `torch.cat`, which give the same results and
+            use more memory.
+        bottleneck: if False, each layer has a single 3x3 convolution and no 1x1 convolution.
+        in_channels: the number of input channels.
+        recompute_bottleneck: if True, recompute bottlenecks in backward wherever that lowers peak
+            memory. This sets each block's `recompute_bottleneck` attribute to "auto"; set that
+            attribute to True or False to decide for one block.
+        drop_after: "layer" applies dropout after each dense layer. "conv" applies it after every
+            convolution except the stem's, as in the paper.
+        spatial_dims: the number of spatial axes: 1 for signals, 2 for images, 3 for volumes.
+        pool_stride: the stride of every pooling layer, as a number or as one number per axis. A
+            list of per-axis strides sets each pooling layer separately, starting with the stem's if
+            it has one.
+        norm_layer: a function that takes a channel count and returns a normalisation layer. The
+            default is batch norm.
+        act_layer: a function that returns an activation module, such as `nn.SiLU`. The default is
+            ReLU.
+        output_stride: the factor by which the last feature map is smaller than the input: 8, 16 or
+            32. 8 and 16 need the ImageNet stem; they remove the later pooling layers and dilate the
+            blocks that follow them.
+
+    Shape:
+        - Input: (N, in_channels, *), where * is `spatial_dims` axes.
+        - Output: (N, num_classes), or (N, model.num_features) if `num_classes` is 0.
+
+    Example:
+        >>> import torch
+        >>> from densenet_efficient import DenseNet
+        >>> model = DenseNet(block_config=(2, 2), num_classes=5)
+        >>> logits = model(torch.randn(2, 3, 32, 32))
+        >>> logits.shape
+        torch.Size([2, 5])
+        >>> logits.sum().backward()
     """
 
     def __init__(
@@ -139,13 +158,43 @@ class DenseNet(nn.Module):
         return self.forward_head(self.forward_features(x))
 
     def forward_features(self, x: Tensor) -> Tensor:
-        """The last feature map, after the last norm and activation."""
+        """Run the network without its global pooling and classifier.
+
+        Args:
+            x: a batch of shape (N, in_channels, *).
+
+        Returns:
+            The last feature map, after the final norm and activation: (N, num_features, *).
+
+        Example:
+            >>> import torch
+            >>> from densenet_efficient import DenseNet
+            >>> model = DenseNet(block_config=(2, 2))
+            >>> model.forward_features(torch.randn(2, 3, 32, 32)).shape
+            torch.Size([2, 48, 16, 16])
+        """
         if not torch.jit.is_scripting():
             self._check_input(x)
         return self._activate(self.features(x))
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
-        """The logits of a last feature map, or with `pre_logits` its pooled features."""
+        """Apply global average pooling and the classifier.
+
+        Args:
+            x: a feature map from `forward_features`.
+            pre_logits: if True, skip the classifier.
+
+        Returns:
+            The logits (N, num_classes), or with `pre_logits` the pooled features (N, num_features).
+
+        Example:
+            >>> import torch
+            >>> from densenet_efficient import DenseNet
+            >>> model = DenseNet(block_config=(2, 2))
+            >>> features = model.forward_features(torch.randn(2, 3, 32, 32))
+            >>> model.forward_head(features, pre_logits=True).shape
+            torch.Size([2, 48])
+        """
         # These calls give a traced graph torchvision's node names.
         if self._pools:
             if self.spatial_dims == 2:
@@ -163,15 +212,27 @@ class DenseNet(nn.Module):
         stop_early: bool = False,
         intermediates_only: bool = False,
     ) -> list[Tensor] | tuple[Tensor, list[Tensor]]:
-        """`forward_features(x)` and the outputs of stages, numbered as in timm.
+        """Run `forward_features` and also return the outputs of stages, numbered as in timm.
 
-        The stages are the ImageNet stem before its pool, if there is one, and each block; the last
-        block's output is taken after the last norm and activation.
+        The stages are the ImageNet stem before its pooling layer, if the model has that stem, and
+        then each block. The last block's output is taken after the final norm and activation.
 
         Args:
-            indices: the stages to return: all, the last `indices`, or those listed.
-            stop_early: with `intermediates_only`, skip whatever follows the last stage asked for.
-            intermediates_only: return the list alone.
+            x: a batch of shape (N, in_channels, *).
+            indices: the stages to return: None for all, a number n for the last n, or a list.
+            stop_early: if True, and with `intermediates_only`, stop after the last requested stage.
+            intermediates_only: if True, return only the list of stage outputs.
+
+        Returns:
+            The last feature map and the list of stage outputs, or only the list.
+
+        Example:
+            >>> import torch
+            >>> from densenet_efficient import DenseNet
+            >>> model = DenseNet(block_config=(2, 2))
+            >>> last, stages = model.forward_intermediates(torch.randn(2, 3, 32, 32))
+            >>> [tuple(stage.shape) for stage in stages]
+            [(2, 48, 32, 32), (2, 48, 16, 16)]
         """
         self._check_input(x)
         names = list(_torch.children(self.features))
@@ -191,10 +252,22 @@ class DenseNet(nn.Module):
         return self.classifier
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
-        """Replace the classifier with a new one, or with none if `num_classes` is 0.
+        """Replace the classifier with a newly initialised one.
 
         Args:
-            global_pool: "avg", the default; or, with no classes, "" for the last feature map.
+            num_classes: the number of classes. With 0, the classifier is `nn.Identity`.
+            global_pool: "avg" or None for global average pooling. If `num_classes` is 0, "" turns
+                the pooling off, so that the model returns its last feature map.
+
+        Returns:
+            None. The model is changed in place.
+
+        Example:
+            >>> from densenet_efficient import DenseNet
+            >>> model = DenseNet(block_config=(2, 2))
+            >>> model.reset_classifier(3)
+            >>> model.classifier
+            Linear(in_features=48, out_features=3, bias=True)
         """
         num_classes = arguments.whole("num_classes", num_classes, least=0)
         pools = (None, "avg") if num_classes else (None, "avg", "")
@@ -211,11 +284,11 @@ class DenseNet(nn.Module):
         self.classifier.train(self.training)
 
     def _activate(self, x: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # alone, or TorchScript would compile the rest
+        if not torch.jit.is_scripting():  # TorchScript skips a branch only on this exact test
             x = x.clone() if self._is_hooked_in_backward() else x
         if hasattr(self, "act"):
             return self.act(x)
-        # In place as in torchvision, so that hooks on norm5, such as Grad-CAM's, see the same.
+        # In place as in torchvision, so that hooks on norm5 (Grad-CAM) see the same values.
         return F.relu(x, inplace=True)
 
     def _is_hooked_in_backward(self) -> bool:

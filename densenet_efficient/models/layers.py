@@ -1,7 +1,6 @@
 """The plain dense layer and transition. Names and order follow torchvision's."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,8 +13,8 @@ NormLayer = Callable[[int], nn.Module]
 ActLayer = Callable[[], nn.Module]
 
 
-def of_rank(name: str, spatial_dims: int) -> Any:
-    """The torch.nn class for that many spatial axes: ("Conv", 2) gives Conv2d."""
+def of_rank(name: str, spatial_dims: int) -> Callable[..., nn.Module]:
+    """Return the torch.nn class for that many spatial axes: ("Conv", 2) gives Conv2d."""
     return getattr(nn, f"{name}{arguments.one_of('spatial_dims', spatial_dims, (1, 2, 3))}d")
 
 
@@ -46,12 +45,12 @@ def make_conv(
     conv = of_rank("Conv", spatial_dims)(
         inputs, outputs, size, stride, size // 2 * dilation, dilation, bias=False
     )
-    nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
+    nn.init.kaiming_normal_(conv.get_parameter("weight"), mode="fan_out", nonlinearity="relu")
     return conv
 
 
 class DenseLayer(nn.Module):
-    """Makes `growth_rate` new channels from all the earlier ones."""
+    """Computes `growth_rate` new channels from the concatenation of all earlier features."""
 
     def __init__(
         self,
@@ -99,11 +98,29 @@ class DenseLayer(nn.Module):
 
 
 class Transition(nn.Sequential):
-    """Norm, activation, a 1x1 convolution and an average pool, between two blocks.
+    """The layers between two dense blocks: norm, activation, 1x1 convolution and average pooling.
 
     Args:
-        drop_rate: dropout between the convolution and the pool.
-        pool_stride: the pool's size and stride, for every axis or for each.
+        num_input_features: the number of input channels.
+        num_output_features: the number of output channels.
+        drop_rate: the probability of dropout between the convolution and the pooling.
+        spatial_dims: the number of spatial axes: 1 for signals, 2 for images, 3 for volumes.
+        pool_stride: the pooling's kernel size and stride, as a number or as one number per axis.
+        norm_layer: a function that takes a channel count and returns a normalisation layer. The
+            default is batch norm.
+        act_layer: a function that returns an activation module, such as `nn.SiLU`. The default is
+            ReLU.
+
+    Shape:
+        - Input: (N, num_input_features, *), where * is `spatial_dims` axes.
+        - Output: (N, num_output_features, *), with each spatial size divided by `pool_stride` and
+            rounded down.
+
+    Example:
+        >>> import torch
+        >>> from densenet_efficient import Transition
+        >>> Transition(20, 10)(torch.randn(2, 20, 16, 16)).shape
+        torch.Size([2, 10, 8, 8])
     """
 
     def __init__(

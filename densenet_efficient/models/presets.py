@@ -22,7 +22,7 @@ class Architecture(TypedDict, total=False):
 
 
 def architecture(growth_rate: int, blocks: Sequence[int], bottleneck: bool = True) -> Architecture:
-    """DenseNet-BC or, without `bottleneck`, the paper's basic network."""
+    """Return the arguments of a DenseNet-BC or, without `bottleneck`, of a basic DenseNet."""
     return {
         "growth_rate": growth_rate,
         "block_config": list(blocks),
@@ -45,8 +45,8 @@ IMAGENET: dict[str, Architecture] = {
 
 
 def block_config(depth: int, bottleneck: bool) -> tuple[int, ...]:
-    """Layers in each block. Depth also counts the stem, the transitions and the classifier."""
-    if bottleneck and (named := IMAGENET.get(f"densenet{depth}")):  # none of them is 6n + 4
+    """Return the layers per block. `depth` also counts the stem, transitions and classifier."""
+    if bottleneck and (named := IMAGENET.get(f"densenet{depth}")):  # none has a depth of 6n + 4
         return tuple(named["block_config"])
     stride = 6 if bottleneck else 3
     layers, rest = divmod(depth - 4, stride)

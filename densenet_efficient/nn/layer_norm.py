@@ -28,11 +28,32 @@ _first_derivative = torch.ops.aten.native_layer_norm_backward.default
 
 
 class LayerNorm(nn.LayerNorm):
-    """`torch.nn.LayerNorm`, with a faster and smaller double backward.
+    """`torch.nn.LayerNorm` with a double backward that is faster and uses less memory.
 
-    That keeps the input and the output's gradient, and allocates only their gradients; the torch
-    backend needs one more such tensor. Higher derivatives, and those of `torch.func`, are exact,
-    which those of `F.layer_norm` in torch 2.14 are not.
+    The double backward stores the input and the output's gradient, and allocates only their
+    gradients; the torch backend needs one more tensor of that size. Higher derivatives and
+    `torch.func` transforms are exact, unlike those of `F.layer_norm` in torch 2.14.
+
+    Args:
+        normalized_shape: the sizes of the trailing dimensions to normalise over.
+        eps: a value added to the variance for numerical stability.
+        elementwise_affine: if False, the layer has no learnable weight or bias.
+        bias: if False, the layer has no learnable bias.
+        device: the device of the parameters.
+        dtype: the dtype of the parameters.
+
+    Shape:
+        - Input: (*, *normalized_shape).
+        - Output: the same shape as the input.
+
+    Example:
+        >>> import torch
+        >>> from densenet_efficient.nn import LayerNorm
+        >>> x = torch.randn(4, 16, requires_grad=True)
+        >>> (grad,) = torch.autograd.grad(LayerNorm(16)(x)[:, 0].sum(), x, create_graph=True)
+        >>> grad.square().sum().backward()  # a gradient penalty
+        >>> x.grad.shape
+        torch.Size([4, 16])
     """
 
     def forward(self, input: Tensor) -> Tensor:
@@ -53,10 +74,27 @@ class LayerNorm(nn.LayerNorm):
 
 
 class LayerNorm2d(nn.LayerNorm):
-    """Layer norm over the channels at each position of a [batch, channels, height, width] input.
+    """Layer norm over the channels of an image, separately at each position.
 
-    The arguments and the state dict are `torch.nn.LayerNorm`'s, with the number of channels as
-    `normalized_shape`. The output is channels-last.
+    It has the double backward of `LayerNorm`, and the state dict of `torch.nn.LayerNorm`.
+
+    Args:
+        normalized_shape: the number of channels, C.
+        eps: a value added to the variance for numerical stability.
+        elementwise_affine: if False, the layer has no learnable weight or bias.
+        bias: if False, the layer has no learnable bias.
+        device: the device of the parameters.
+        dtype: the dtype of the parameters.
+
+    Shape:
+        - Input: (N, C, H, W).
+        - Output: (N, C, H, W), in the channels-last memory format.
+
+    Example:
+        >>> import torch
+        >>> from densenet_efficient.nn import LayerNorm2d
+        >>> LayerNorm2d(8)(torch.randn(2, 8, 4, 4)).shape
+        torch.Size([2, 8, 4, 4])
     """
 
     def forward(self, input: Tensor) -> Tensor:

@@ -29,7 +29,9 @@ class _Base(nn.Module):
         self.bias, self.eps = bool(bias), float(eps)
         self._shapes: dict[str, tuple[int, ...]] = {}
 
-    def _add_parameters(self, suffix: str, inputs: int, **factory: Any) -> None:
+    def _add_parameters(
+        self, suffix: str, inputs: int, device: torch.device | str | None, dtype: torch.dtype | None
+    ) -> None:
         width, gates = self.hidden_size, 4 * self.hidden_size
         shapes: dict[str, tuple[int, ...]] = {
             "weight_ih": (gates, inputs),
@@ -39,7 +41,8 @@ class _Base(nn.Module):
             shapes |= {f"{kind}_ih": (gates,), f"{kind}_hh": (gates,), f"{kind}_cell": (width,)}
         for name, shape in shapes.items():
             self._shapes[name + suffix] = shape
-            self.register_parameter(name + suffix, nn.Parameter(torch.empty(shape, **factory)))
+            value = torch.empty(shape, device=device, dtype=dtype)
+            self.register_parameter(name + suffix, nn.Parameter(value))
 
     def reset_parameters(self) -> None:
         """Draw the weights as `nn.LSTM` does, and set the gains to 1 and the biases to 0."""
@@ -102,7 +105,30 @@ class _Base(nn.Module):
 
 
 class LayerNormLSTMCell(_Base):
-    """One step of `LayerNormLSTM`, called as `nn.LSTMCell` is."""
+    """One time step of `LayerNormLSTM`, with the interface of `nn.LSTMCell`.
+
+    Args:
+        input_size: the number of features in the input.
+        hidden_size: the number of features in the hidden state.
+        bias: if False, the layer has none of its three biases.
+        device: the device of the parameters.
+        dtype: the dtype of the parameters.
+        eps: a value added to the variance in each layer norm.
+
+    Shape:
+        - Input: `input` of shape (N, input_size), and optionally `hx = (h, c)`, each of shape (N,
+            hidden_size) and zero by default. Omit N for unbatched input.
+        - Output: the next `(h, c)`.
+
+    Example:
+        >>> import torch
+        >>> from densenet_efficient.nn import LayerNormLSTMCell
+        >>> cell = LayerNormLSTMCell(8, 16)
+        >>> h, c = cell(torch.randn(2, 8))
+        >>> h, c = cell(torch.randn(2, 8), (h, c))
+        >>> h.shape
+        torch.Size([2, 16])
+    """
 
     def __init__(
         self,
@@ -130,19 +156,45 @@ class LayerNormLSTMCell(_Base):
 
 
 class LayerNormLSTM(_Base):
-    """An LSTM with three layer norms in each step, built and called as `nn.LSTM` is.
+    """An LSTM with three layer norms in each time step, with the interface of `nn.LSTM`.
 
         i, f, g, o = norm(weight_ih x) gain_ih + bias_ih + norm(weight_hh h) gain_hh + bias_hh
         c = sigmoid(f) c + sigmoid(i) tanh(g)
         h = sigmoid(o) tanh(norm(c) gain_cell + bias_cell)
 
-    The first line's norms are over all four gates together. Parameter names end as `nn.LSTM`'s
-    do, in `_l0`, `_l0_reverse` and so on. It computes in float32 or float64, and under autocast
-    returns float32. A double backward runs it again as a loop of ordinary operations.
+    The norms in the first line are taken over all four gates together. Parameter names have the
+    suffixes of `nn.LSTM`: `_l0`, `_l0_reverse` and so on. The layer computes in float32 or float64,
+    and returns float32 under autocast. A double backward recomputes the layer as a loop of ordinary
+    torch operations.
 
     Args:
-        bias: False leaves out all three biases.
-        eps: added to the variance in each norm.
+        input_size: the number of features in the input.
+        hidden_size: the number of features in the hidden state.
+        num_layers: the number of stacked LSTM layers.
+        bias: if False, the layer has none of its three biases.
+        batch_first: if True, the input and output have the batch dimension first. This does not
+            apply to the hidden and cell states.
+        dropout: the probability of dropout on the output of every layer except the last.
+        bidirectional: if True, each layer also reads the sequence in reverse.
+        eps: a value added to the variance in each layer norm.
+        device: the device of the parameters.
+        dtype: the dtype of the parameters.
+
+    Shape:
+        - Input: `input` of shape (L, N, input_size) or a `PackedSequence`, and optionally `hx = (h,
+            c)`, each of shape (D * num_layers, N, hidden_size) and zero by default. L is the
+            sequence length, and D is 2 if bidirectional and otherwise 1. Omit N for unbatched
+            input.
+        - Output: `output, (h, c)`, where `output` has shape (L, N, D * hidden_size) or is packed
+            like the input, and `(h, c)` is the final state.
+
+    Example:
+        >>> import torch
+        >>> from densenet_efficient.nn import LayerNormLSTM
+        >>> lstm = LayerNormLSTM(8, 16, batch_first=True, bidirectional=True)
+        >>> output, (h, c) = lstm(torch.randn(3, 5, 8))
+        >>> output.shape, h.shape
+        (torch.Size([3, 5, 32]), torch.Size([2, 3, 16]))
     """
 
     def __init__(
@@ -192,7 +244,9 @@ class LayerNormLSTM(_Base):
         out, h, c = self._layers(x, state, None)
         return out.transpose(0, 1) if self.batch_first else out, (h, c)
 
-    def _forward_packed(self, input: PackedSequence, hx: State | None) -> tuple[Any, State]:
+    def _forward_packed(
+        self, input: PackedSequence, hx: State | None
+    ) -> tuple[PackedSequence, State]:
         x, sizes, order, inverse = input
         self._check_input(x, (2,))
         if len(sizes) == 0:

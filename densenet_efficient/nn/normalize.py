@@ -23,16 +23,27 @@ from ..kernels.selection import layer_backend, layer_kernels
 
 
 class Normalize(nn.Module):
-    """`F.normalize(x, p, dim, eps)`, keeping only its output and the norms for backward.
+    """`F.normalize(x, p, dim, eps)`, saving only its output and the norms for backward.
 
-    float16, and bfloat16 unless `p` is 2, are computed and kept in float32, so a zero float16
-    vector stays zero. Where the sum of the powers overflows, the output is zero as torch's is, but
-    the gradient is NaN. In float32 that takes entries of 2e19 for p=2, and of 85 for p=20.
+    float16 inputs, and bfloat16 inputs unless `p` is 2, are computed and saved in float32, so a
+    zero float16 vector stays zero. If the sum of the p-th powers overflows, the output is zero, as
+    in torch, but the gradient is NaN. In float32 this happens for entries of about 2e19 with p=2,
+    and of about 85 with p=20.
 
     Args:
-        p: the norm's exponent: at least 1, or `math.inf`.
-        dim: the axis along which the vectors lie. A single vector needs 0 or -1.
-        eps: the least divisor, which keeps a zero vector zero.
+        p: the exponent of the norm: at least 1, or `math.inf`.
+        dim: the dimension to normalise over. For a single vector, use 0 or -1.
+        eps: a lower bound on the divisor, so that a zero vector stays zero.
+
+    Shape:
+        - Input: any shape that has the dimension `dim`.
+        - Output: the same shape as the input.
+
+    Example:
+        >>> import torch
+        >>> from densenet_efficient.nn import Normalize
+        >>> Normalize(p=1)(torch.tensor([[1.0, 3.0]]))
+        tensor([[0.2500, 0.7500]])
     """
 
     def __init__(self, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> None:
@@ -67,7 +78,22 @@ class Normalize(nn.Module):
 
 
 class L2Normalize(Normalize):
-    """`Normalize` to Euclidean length 1."""
+    """Scales vectors to a Euclidean length of 1. This is `Normalize` with p=2.
+
+    Args:
+        dim: the dimension to normalise over. For a single vector, use 0 or -1.
+        eps: a lower bound on the divisor, so that a zero vector stays zero.
+
+    Shape:
+        - Input: any shape that has the dimension `dim`.
+        - Output: the same shape as the input.
+
+    Example:
+        >>> import torch
+        >>> from densenet_efficient.nn import L2Normalize
+        >>> L2Normalize()(torch.tensor([[3.0, 4.0]]))
+        tensor([[0.6000, 0.8000]])
+    """
 
     def __init__(self, dim: int = 1, eps: float = 1e-12) -> None:
         super().__init__(2.0, dim, eps)

@@ -42,22 +42,39 @@ def load_weights(
     key: str | None = None,
     new_channels: Order | None = None,
 ) -> M:
-    """Load trained weights into `model`, and return `model`.
+    """Load trained weights into a model.
 
-    The weights may be under any key or prefix, or in a pickled model, and have torchvision's,
-    timm's, MONAI's or the common CIFAR DenseNets' names. Unless every layer matches it raises
-    ValueError and changes nothing. A warning names any other tensor that is left out, such as a
-    wrapper's own. No code in a file is run.
+    The weights may be under any key or prefix of a checkpoint, or inside a pickled model. They may
+    use the parameter names of torchvision, timm, MONAI or the common CIFAR DenseNets. A warning
+    lists any tensors that are not loaded, such as those of a wrapper module. Loading a file never
+    runs code from it.
 
     Args:
-        model: the network to load into.
-        path_or_state_dict: a file, a run's folder, a state dict, a name on the Hugging Face Hub
-            such as "hf-hub:timm/densenet121.ra_in1k", a snapshot from there, or torchvision's
+        model: the network to load the weights into.
+        path_or_state_dict: a file, a run folder, a state dict, a name on the Hugging Face Hub such
+            as "hf-hub:timm/densenet121.ra_in1k", a downloaded Hub snapshot, or torchvision's
             "DEFAULT".
-        head: False leaves the classifier as it is, whatever the source has.
-        key: which state dict to load, such as "state_dict_ema". Dots join nested keys.
-        new_channels: "first" if the source's layers return `cat([new, x])`, "last" if
-            `cat([x, new])`. Needed only where neither its statistics nor its names tell.
+        head: if False, keep the model's classifier and ignore the one in the weights.
+        key: which state dict of a checkpoint to load, such as "state_dict_ema". Join nested keys
+            with dots.
+        new_channels: "first" if the layers of the saved network return `cat([new, x])`, or "last"
+            if they return `cat([x, new])`. This is needed only if neither the running statistics
+            nor the parameter names show the order.
+
+    Returns:
+        `model`, changed in place.
+
+    Raises:
+        ValueError: if any layer does not match. The model is then unchanged.
+
+    Example:
+        >>> import torch
+        >>> from densenet_efficient import DenseNet, load_weights
+        >>> trained = DenseNet(block_config=(2, 2))
+        >>> torch.save({"state_dict": trained.state_dict(), "epoch": 3}, "checkpoint.pt")
+        >>> model = load_weights(DenseNet(block_config=(2, 2)), "checkpoint.pt")
+        >>> torch.equal(model.classifier.weight, trained.classifier.weight)
+        True
     """
     if new_channels not in (None, "first", "last"):
         raise InputError(f'new_channels must be "first" or "last", not {new_channels!r}')
@@ -91,7 +108,8 @@ def load_adapted(
         model.reset_classifier(classes)
         return True, loader.load(loader.choose(), wants_head)
     notes = loader.load(fit, wants_head)
-    # Another number of classes asks for a new head. Any other reason is news to the user.
+    # A different number of classes means that the user wants a new head. If the head was skipped
+    # for any other reason, tell the user.
     if wants_head and classes in (None, model.num_classes):
         notes += loader.notes_on_head()
     return False, notes

@@ -61,7 +61,7 @@ def restricted_load(file: BinaryIO, room: int) -> Contents:
                 skipped.append(name)
             return _ALLOWED.get(name, Skipped())
 
-        def restore(self, target: object, state: Any) -> None:
+        def restore(self, target: object, state: object) -> None:
             if isinstance(target, Skipped):
                 target.state = state
             # Before torch 0.4, a tensor or a Parameter was pickled empty and then given its state.

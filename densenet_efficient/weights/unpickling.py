@@ -8,12 +8,12 @@ the functions that `find_class` allows, which is why some opcodes are replaced.
 import pickle
 import struct
 from collections.abc import Callable
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 
 class RestrictedUnpickler(pickle._Unpickler):
     # pickle's own, which its type stubs leave out
-    stack: list[Any]
+    stack: list[object]
     read: Callable[[int], bytes]
     pop_mark: Callable[[], list[object]]
 
@@ -33,10 +33,12 @@ class RestrictedUnpickler(pickle._Unpickler):
         return self.stand_in(f"{module}.{name}")
 
     def _call(self) -> None:
-        arguments = self.stack.pop()
+        arguments, function = self.stack.pop(), self.stack[-1]
         if not isinstance(arguments, tuple):
             raise pickle.UnpicklingError("a call's arguments are not a tuple")
-        self.stack[-1] = self.stack[-1](*arguments)
+        if not callable(function):
+            raise pickle.UnpicklingError(f"{type(function).__name__!r} object is not callable")
+        self.stack[-1] = function(*arguments)
 
     def _call_without_keywords(self) -> None:
         self.stack.pop()
@@ -48,8 +50,8 @@ class RestrictedUnpickler(pickle._Unpickler):
 
     def _add_to_set(self) -> None:
         items = self.pop_mark()
-        if isinstance(self.stack[-1], set):
-            self.stack[-1].update(items)
+        if isinstance(target := self.stack[-1], set):
+            target.update(items)
 
     def _bytearray(self) -> None:
         (length,) = struct.unpack("<Q", self.read(8))

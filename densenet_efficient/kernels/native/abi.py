@@ -153,13 +153,13 @@ def _words(fields: Sequence[Any], out: list[int]) -> list[int]:
     return out
 
 
-def encode(fields: Sequence[Any]) -> bytes:
+def encode(fields: Sequence[object]) -> bytes:
     """A struct's bytes. The caller keeps alive the tensors that it points to."""
     words = _words(fields, [])
     return struct.pack(f"{len(words)}q", *words)
 
 
-def prepare(arguments: Sequence[Any]) -> list[bytes | c_int64]:
+def prepare(arguments: Sequence[object]) -> list[bytes | c_int64]:
     """As ctypes takes them. Structs go by reference."""
     return [encode(x) if isinstance(x, tuple) else c_int64(*_words([x], [])) for x in arguments]
 

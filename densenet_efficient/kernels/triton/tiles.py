@@ -7,7 +7,6 @@ divide every width, row stride and address of a launch, and are moved by one ins
 
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 import triton
 import triton.language as tl
@@ -16,7 +15,7 @@ import triton.language as tl
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
-def kernel(function: Callable[..., None]) -> Any:
+def kernel(function: Callable[..., None]) -> triton.KernelInterface:
     """`triton.jit`, compiled for types and constants alone.
 
     By default Triton compiles again whenever an argument becomes 1 or a multiple of 16, which for
