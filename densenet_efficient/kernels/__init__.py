@@ -1,1 +1,1 @@
-"""The primitives that every route is written over, and the backends that implement them."""
+"""The primitives of the fused operators, and the backends that implement them."""

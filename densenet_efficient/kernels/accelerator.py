@@ -1,7 +1,8 @@
-"""Whole-batch steps made of torch's own kernels, for accelerators, where launches are dear.
+"""Whole-batch operations built from torch's kernels, for accelerators, where launches are costly.
 
-A feature map is held as a matrix of positions by channels. That is channels-last in memory, which
-convolutions want, and an ordinary contiguous tensor to batch norm, whatever the spatial axes.
+A feature map is stored as a matrix of positions by channels. In memory that is channels-last, which
+convolutions prefer, while batch norm sees an ordinary contiguous 2-D tensor for any number of
+spatial axes.
 """
 
 import functools
@@ -22,14 +23,15 @@ from .torch_backend import apply_window, channels_last, filter_backward, window_
 
 aten = torch.ops.aten
 
-# Overrides `runs_on`, so that a CPU can test and count the very code that an accelerator runs.
+# Overrides `runs_on`, so that the accelerator code can be tested, and its launches counted, on a
+# CPU.
 as_on_accelerator: Setting[bool] = Setting()
-# For the counts, which stand in for cuDNN's operators on a CPU.
+# Makes `has_cudnn` true on a CPU, where the code that counts launches emulates cuDNN's operators.
 as_with_cudnn: Setting[bool] = Setting()
 
 
 def runs_on(x: Tensor) -> bool:
-    """Whether the `torch` backend takes these steps for `x`, rather than its primitives."""
+    """Whether the `torch` backend uses this module for `x`, rather than `TorchBackend`."""
     return not x.is_cpu if as_on_accelerator.value is None else as_on_accelerator.value
 
 
@@ -41,7 +43,7 @@ def statistics(x: Tensor) -> Statistics:
 
 
 def has_cudnn(x: Tensor) -> bool:
-    """Not on ROCm, where torch's cuDNN switches mean MIOpen."""
+    """Whether cuDNN can run on `x`. False on ROCm, where torch's cuDNN flags refer to MIOpen."""
     if not x.is_cuda:
         return bool(as_with_cudnn.value)
     return (
@@ -52,36 +54,38 @@ def has_cudnn(x: Tensor) -> bool:
 
 
 class Maps:
-    """Norms, convolutions and pools, on matrices that hold `batch` images of size `shape`.
+    """Norms, convolutions and pooling on matrices that hold `batch` images of size `shape`.
 
-    Views are made by `as_strided`, in one call each, as the host's time bounds a small step.
+    Each view is made by a single `as_strided` call, because CPU overhead limits small steps.
     """
 
     def __init__(self, batch: int, shape: Sequence[int], like: Tensor) -> None:
         self.batch, self.shape = batch, tuple(shape)
         self.positions = batch * math.prod(shape)
         self.channels_last = takes_channels_last(like.device)
-        # Where a convolution would transpose its operands, one of size 1 is a matrix product.
+        # On devices whose convolutions would transpose channels-last operands, run a 1x1
+        # convolution as a matrix product.
         self.multiplies = not convolves_channels_last(like.device)
         self.cudnn = has_cudnn(like) and like.dtype in (torch.float32, torch.float16)
 
     def view(self, x: Tensor) -> Tensor:
-        """A dense matrix as a channels-last feature map."""
+        """View a contiguous matrix as a channels-last feature map."""
         assert x.is_contiguous()
         return x.as_strided(*_layout(self.batch, x.shape[1], self.shape))
 
     def matrix(self, x: Tensor) -> Tensor:
-        """A feature map as a dense matrix: a view if it is channels-last, and else a copy."""
+        """Return a feature map as a contiguous matrix, copying unless it is channels-last."""
         width = x.shape[1]
         if x.stride() != _layout(self.batch, width, self.shape)[1]:
             x = x.movedim(1, -1).contiguous()
         return x.as_strided((self.positions, width), (width, 1))
 
     def _for_cudnn(self, eps: float, x: Tensor, *others: Tensor | None) -> Tensor | None:
-        """`x` as channels-last images, if cuDNN's batch norm takes these tensors.
+        """View `x` as channels-last images, or return None if cuDNN's batch norm cannot be used.
 
-        That is one launch where torch's own takes three or four. The limits are those of torch's
-        choice between the two, and cuDNN's kernels load 16 bytes at a time.
+        cuDNN needs one kernel launch where torch's own batch norm needs three or four. The size
+        limits are those that torch uses to choose between the two. The tensors must be aligned
+        because cuDNN's kernels load 16 bytes at a time.
         """
         if not (
             self.cudnn
@@ -95,7 +99,7 @@ class Maps:
         return x.as_strided(*_layout(self.batch, x.shape[1], rows))
 
     def normalise(self, x: Tensor, norm: Norm, out: Tensor | None = None) -> Tensor:
-        """A dense result, even of some columns of a wider matrix. It may be written to `out`."""
+        """Return `norm(x)`, contiguous even if `x` is a slice. It may be written to `out`."""
         vectors = norm.weight, norm.bias, norm.mean, norm.var
         if (images := self._for_cudnn(norm.eps, x, *vectors)) is None:
             return batch_norm.normalise(x, norm, out)
@@ -104,9 +108,9 @@ class Maps:
     def measure_and_normalise(
         self, x: Tensor, weight: Tensor, bias: Tensor, eps: float
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The result, the mean and the inverse standard deviation.
+        """Apply batch statistics. Returns the output, the mean and the inverse standard deviation.
 
-        It is given no running statistics to write to: before macOS 15, MPS loses what an operator
+        Running statistics are not updated here, because before macOS 15, MPS loses what an operator
         writes to a slice.
         """
         settings = weight, bias, None, None, True, 0.0, eps
@@ -118,7 +122,7 @@ class Maps:
     def norm_backward(
         self, grad: Tensor, x: Tensor, weight: Tensor, mean: Tensor, inverse_std: Tensor, eps: float
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The gradients of a norm's input, weight and bias, with the batch's statistics."""
+        """Return the input, weight and bias gradients of a norm that used batch statistics."""
         vectors = weight, None, None, mean, inverse_std
         images = self._for_cudnn(eps, x, grad, weight, mean, inverse_std)
         if images is None or _torch.cudnn_needs_reserve(images):
@@ -146,7 +150,7 @@ class Maps:
     def step_backward(
         self, grad: Tensor, x: Tensor, norm: Norm, conv: Filter, weight_grad: bool
     ) -> tuple[Tensor, Tensor | None]:
-        """Given `conv(activation(norm(x)))`'s gradient, those of `norm(x)` and of the filters."""
+        """Backward of `conv(activation(norm(x)))`: the gradients of `norm(x)` and the filters."""
         x = self.normalise(x, norm)
         grad, filters = self.conv_backward(grad, norm.activation.apply_(x), conv, weight_grad)
         return norm.activation.backward_(grad, x), filters
@@ -159,7 +163,7 @@ class Maps:
         return apply_window(self._operand(norm.activation.apply_(x)), window)
 
     def pool_backward(self, grad: Tensor, x: Tensor, norm: Norm, window: Window) -> Tensor:
-        """Given `pool`'s gradient, that of `norm(x)`."""
+        """Backward of `pool`. Returns the gradient of `norm(x)`."""
         x = self.normalise(x, norm)
         grad = channels_last(grad) if self.channels_last else grad.contiguous()
         if window.maximum and norm.activation == RELU:
@@ -187,5 +191,5 @@ def _is_aligned(x: Tensor | None) -> bool:
 
 
 def _like(other: Tensor, x: Tensor) -> Tensor:
-    """The memory of `x`, seen as `other` sees its own."""
+    """View the memory of `x` with the shape and strides of `other`."""
     return x.as_strided(other.shape, other.stride())

@@ -1,7 +1,7 @@
 """The activations that a block can fuse.
 
-A new row of `KINDS` is all that the `torch` backend needs. Another backend lists the kinds that it
-has kernels for, and leaves blocks with any other to that one.
+To add an activation to the `torch` backend, add a row to `KINDS`. Each other backend lists the
+kinds that it has kernels for, and blocks with any other kind run on the `torch` backend.
 """
 
 import functools
@@ -12,14 +12,15 @@ import torch
 from torch import Tensor, nn
 
 aten = torch.ops.aten
-# Those that C++ and Triton have, numbered as in native/src/activation.h and triton/tiles.py.
+# The kinds that have C++ and Triton kernels, numbered as in native/src/activation.h and
+# triton/tiles.py.
 KERNEL_KINDS = ("relu", "leaky_relu", "hardtanh", "elu", "silu", "gelu")
 
 
 class Kind(NamedTuple):
     modules: tuple[type[nn.Module], ...]
-    function: Callable[..., Tensor]  # of the input and the settings
-    backward: Callable[..., Tensor]  # of the gradient, the input and the settings
+    function: Callable[..., Tensor]  # takes the input and the settings
+    backward: Callable[..., Tensor]  # takes the gradient, the input and the settings
     # The function's arguments after the input, which the modules keep under the same names.
     settings: tuple[str, ...] = ()
     defaults: tuple[float | str, ...] = ()
@@ -70,11 +71,11 @@ class Activation(NamedTuple):
         return KINDS[self.kind].backward(grad, x, *self.settings)
 
     def apply_(self, x: Tensor) -> Tensor:
-        """It may overwrite `x`, though only with values that give `backward` the same slopes."""
+        """Apply the activation, in place if `backward` gives the same result on the output."""
         return x.relu_() if self.kind == "relu" else self(x)
 
     def backward_(self, grad: Tensor, x: Tensor) -> Tensor:
-        """It may overwrite `grad`."""
+        """Like `backward`, but `grad` may be overwritten."""
         if self.kind == "relu":
             return aten.threshold_backward.grad_input(grad, x, 0, grad_input=grad)
         return self.backward(grad, x)
@@ -82,7 +83,7 @@ class Activation(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def as_numbers(activation: Activation | None) -> tuple[int, float, float]:
-    """The kind and two settings, as a kernel takes them. GELU's is 1 for its tanh form."""
+    """Encode an activation for a kernel: its index and two settings (1 for GELU's tanh form)."""
     if activation is None:
         return -1, 0.0, 0.0
     settings = (*activation.settings, 0, 0)
@@ -91,7 +92,7 @@ def as_numbers(activation: Activation | None) -> tuple[int, float, float]:
 
 
 def activation(kind: str, *settings: object) -> Activation | None:
-    """None if torch itself would refuse these settings, or they are not plain values."""
+    """Build an `Activation`, or return None if the settings are invalid or not Python values."""
     if kind == "gelu":
         return Activation(kind, (str(settings[0]),)) if settings[0] in ("none", "tanh") else None
     numbers = tuple(float(s) for s in settings if isinstance(s, (int, float)))

@@ -13,12 +13,13 @@ def per_channel(vector: Tensor, like: Tensor) -> Tensor:
 
 
 def statistics(x: Tensor, spoil: bool = False) -> Statistics:
-    """Measure each channel. With `spoil` it uses `x` as scratch and allocates nothing large."""
+    """Compute each channel's mean and variance. `spoil` allows overwriting `x` to save memory."""
     if x.is_cuda or (x.is_cpu and x.dtype != sum_dtype(x.dtype)):
-        # Wide running statistics make the results wide too.
+        # Passing float32 running statistics makes the results float32 for a 16-bit input too.
         unused = x.new_zeros(2, x.shape[1], dtype=sum_dtype(x.dtype))
         return Statistics(*torch.batch_norm_update_stats(x, unused[0], unused[1], 0.0))
-    # torch's CPU batch norm adds up channels-last input naively, and loses digits to a large mean.
+    # torch's CPU batch norm sums a channels-last input naively, which loses precision if the mean
+    # is large.
     axes = [0, *range(2, x.dim())]
     x = x.to(sum_dtype(x.dtype))
     mean = x.mean(axes, keepdim=True)
@@ -41,7 +42,7 @@ def activate(x: Tensor, norm: Norm, in_place: bool = False) -> Tensor:
 def reduce(
     grad: Tensor, x: Tensor, weight: Tensor, mean: Tensor, inverse_std: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The gradients of a norm's weight and bias. `weight` only tells the kernel their type."""
+    """Return the gradients of a norm's weight and bias. `weight` only sets their dtype."""
     if takes_channels_last(x.device):
         return torch.ops.aten.native_batch_norm_backward.default(
             grad, x, weight, None, None, mean, inverse_std, True, 0.0, [False, True, True]
@@ -52,7 +53,7 @@ def reduce(
 
 
 class NormBackward:
-    """Takes a gradient back through `activate`, in as many pieces as the caller likes."""
+    """The backward of `activate`, which can be applied to a batch one slice at a time."""
 
     def __init__(self, norm: Norm) -> None:
         self.norm = norm
@@ -62,7 +63,7 @@ class NormBackward:
         self.sums: list[Tensor] = []
 
     def mask(self, grad: Tensor, x: Tensor, activation: Tensor, out: Tensor) -> Tensor:
-        """Write the gradient before the activation to `out`, and add up its sums."""
+        """Write the gradient of the norm's output to `out`, and accumulate parameter gradients."""
         norm = self.norm
         if norm.activation == RELU:
             torch.ops.aten.threshold_backward.grad_input(grad, activation, 0, grad_input=out)
@@ -73,7 +74,7 @@ class NormBackward:
         return out
 
     def absorb(self, grad: Tensor, x: Tensor, activation: Tensor, sums: Tensor, add: bool) -> None:
-        """Mask `grad` in place, and add it, scaled, to `sums` or overwrite them with it."""
+        """Apply `mask` in place, then add the scaled gradient to `sums` or overwrite `sums`."""
         self.mask(grad, x, activation, out=grad)
         if add:
             sums.addcmul_(grad, per_channel(self.scale, grad))
@@ -81,7 +82,7 @@ class NormBackward:
             torch.mul(grad, per_channel(self.scale, grad), out=sums)
 
     def close(self, into: Pending) -> tuple[Tensor, Tensor]:
-        """Add this reader's share of p and q, and return its weight's and bias's gradients."""
+        """Add this norm's terms to `p` and `q`, and return its weight and bias gradients."""
         weight_grad, bias_grad = self.sums
         if self.norm.batch:
             share = into.values.shape[1] / into.values.numel()
@@ -91,6 +92,6 @@ class NormBackward:
 
 
 def finish(grad: Pending) -> Tensor:
-    """Overwrite `grad.sums` with the gradient that `grad` stands for, and return it."""
+    """Evaluate the pending gradient in place in `grad.sums`, and return it."""
     mean, p, q = (per_channel(vector, grad.sums) for vector in (grad.mean, grad.p, grad.q))
     return grad.sums.sub_(p).addcmul_(grad.values - mean, q, value=-1)

@@ -1,4 +1,4 @@
-"""The records that a backend's primitives take. docs/design.md derives the arithmetic."""
+"""The argument types of a backend's primitives. docs/design.md derives the arithmetic."""
 
 import functools
 import math
@@ -14,7 +14,7 @@ from .lstm import TorchLSTM
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The type of statistics and gradient sums for features of this type."""
+    """Return the dtype of statistics and gradient sums for features of this dtype."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
@@ -29,29 +29,29 @@ def same_padding(size: Sequence[int], dilation: Sequence[int]) -> tuple[int, ...
 
 
 def three_axes(values: Sequence[int], fill: int = 1) -> tuple[int, ...]:
-    """Kernels take a sequence or an image as a volume whose first axes have size 1."""
+    """Pad to three axes: the kernels treat 1D and 2D inputs as volumes with leading size 1."""
     return (fill, fill, fill, *values)[-3:]
 
 
 def in_memory(x: Tensor) -> Tensor:
-    """`x` with its values at its address: torch keeps some zeros and negations as mere flags."""
+    """Materialise `x`, because torch represents some zeros and negations only by a flag."""
     return x.clone() if _torch.is_symbolic_zero(x) else x.resolve_neg()
 
 
 def dense(x: Tensor) -> Tensor:
-    """The values of `x` in row-major order, as a kernel finds them at its address."""
+    """Return `x` materialised and contiguous, so that a kernel can read it from its pointer."""
     return in_memory(x).contiguous()
 
 
 class Norm(NamedTuple):
-    """One reader's batch norm and activation. Its vectors are contiguous and of `sum_dtype`."""
+    """One layer's batch norm and activation. The vectors are contiguous and have `sum_dtype`."""
 
     mean: Tensor
     var: Tensor
     weight: Tensor | None
     bias: Tensor | None
     eps: float
-    batch: bool  # mean and var are this batch's own, so gradients flow through them
+    batch: bool  # mean and var are batch statistics, so gradients flow through them
     activation: Activation = RELU
 
     def channels(self, part: slice) -> "Norm":
@@ -62,7 +62,7 @@ class Norm(NamedTuple):
 class Filter(NamedTuple):
     """A convolution with stride 1 and no bias, padded to keep the shape."""
 
-    weight: Tensor  # dense, of size 1 or 3 on each axis, and perhaps wider than the features
+    weight: Tensor  # dense, of size 1 or 3 on each axis; its dtype may be wider than the features'
     dilation: tuple[int, ...]
 
     @property
@@ -71,7 +71,7 @@ class Filter(NamedTuple):
 
     @property
     def arguments(self) -> tuple[list[int], list[int], list[int], bool, list[int], int]:
-        """Those of `torch.convolution` after the bias."""
+        """The arguments of `torch.convolution` that follow the bias."""
         return _conv_arguments(self.weight.shape, self.dilation)
 
 
@@ -84,17 +84,17 @@ def _conv_arguments(
 
 
 class Stem(NamedTuple):
-    """The convolution in front of a max pool: of any size and stride, padded with zeros."""
+    """The convolution before a max pool, with any kernel size and stride, and zero padding."""
 
     weight_size: tuple[int, ...]
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
-    input_grad: bool = False  # whether backward must give it, which images seldom need
+    input_grad: bool = False  # whether backward must compute the input's gradient
 
     @property
     def arguments(self) -> tuple[list[int], list[int], list[int], bool, list[int], int]:
-        """Those of `torch.convolution` after the bias."""
+        """The arguments of `torch.convolution` that follow the bias."""
         zeros = [0] * len(self.stride)
         return list(self.stride), list(self.padding), list(self.dilation), False, zeros, 1
 
@@ -115,11 +115,12 @@ class Statistics(NamedTuple):
 
 
 class Pending(NamedTuple):
-    """The gradient `sums - p - q * (values - mean)` of the features `values`.
+    """The gradient of the features `values`, not yet evaluated: `sums - p - q * (values - mean)`.
 
-    Every reader adds to `sums`, `p` and `q`; the subtraction waits until the last has.
-    Sums narrower than `sum_dtype` have one reader, and come with a `scale` that is yet to
-    multiply them. Without it they would be rounded, and no longer cancel against `p`.
+    Every layer that reads the features adds to `sums`, `p` and `q`, and the subtraction is done
+    once, after the last of them. If `sums` has a narrower dtype than `sum_dtype`, only one layer
+    reads the features, and `sums` must still be multiplied by `scale`. Scaling it earlier would
+    round it, and it would no longer cancel against `p`.
     """
 
     sums: Tensor
@@ -137,7 +138,7 @@ class Pending(NamedTuple):
 
 
 class Window(NamedTuple):
-    """A pooling window, by axis. Only a maximum may have padding."""
+    """A pooling window, with one value per axis. Only max pooling may have padding."""
 
     maximum: bool
     size: tuple[int, ...]
@@ -149,7 +150,7 @@ class Window(NamedTuple):
         return tuple((n + 2 * pad - size) // stride + 1 for n, size, stride, pad in axes)
 
     def fits(self, shape: Sequence[int]) -> bool:
-        """Whether the backends take this window over a map of that shape."""
+        """Whether the backends support this window on a feature map of this shape."""
         if any(len(axes) != len(shape) for axes in (self.size, self.stride, self.padding)):
             return False
         if math.prod(self.size) > 64:  # the native kernels' scratch grows with it
@@ -161,7 +162,7 @@ class Window(NamedTuple):
 
 
 class LayerKernels(NamedTuple):
-    """What `densenet_efficient.nn` runs. torch's own operations do for those that are None."""
+    """The kernels of `densenet_efficient.nn`. Where one is None, torch's operators are used."""
 
     second_derivative: Callable[..., tuple[Tensor | None, Tensor | None, Tensor]]
     lstm: TorchLSTM

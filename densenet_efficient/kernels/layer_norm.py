@@ -20,7 +20,7 @@ from .interface import sum_dtype
 
 
 class Second(NamedTuple):
-    """The operands: contiguous matrices of one type, then vectors of its `sum_dtype` or None."""
+    """The operands: contiguous matrices of one dtype, then vectors of its `sum_dtype` or None."""
 
     x: Tensor
     g: Tensor
@@ -33,7 +33,7 @@ class Second(NamedTuple):
 def second_derivative(
     operands: Second, eps: float, want_dx: bool, want_dg: bool
 ) -> tuple[Tensor | None, Tensor | None, Tensor]:
-    """dx, dg and dw."""
+    """Return dx, dg and dw, as derived above."""
     dtype, (w, v, s) = operands.x.dtype, operands[3:]
     x, g, u = (matrix.to(sum_dtype(dtype)) for matrix in operands[:3])
     width = x.shape[1]

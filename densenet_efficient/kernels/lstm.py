@@ -27,7 +27,7 @@ class Recurrence(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """What forward keeps of each row. The norms and gates are made again from it."""
+    """What forward saves for each row. Backward recomputes the norms and gates from it."""
 
     from_input: Tensor  # [rows, 4 width]: the two projections, before their norms
     from_hidden: Tensor
@@ -49,7 +49,7 @@ def advance(
     eps: float,
     norm: Callable[..., Tensor] = F.layer_norm,
 ) -> tuple[Tensor, Tensor]:
-    """One step's hidden and cell state."""
+    """Compute the hidden and cell states of one time step."""
     input_gain, hidden_gain, bias, cell_gain, cell_bias = affine
     gates = norm(from_input, bias.shape, input_gain, bias, eps)
     i, f, g, o = (gates + norm(from_hidden, bias.shape, hidden_gain, None, eps)).chunk(4, 1)
@@ -67,7 +67,7 @@ class TorchLSTM:
     ) -> None:
         """Advance the state in place and fill `out`, given `trace.from_input`.
 
-        With `keep`, fill the rest of the trace. Without, that has the rows of one step only.
+        With `keep`, also fill the rest of `trace`. Otherwise those tensors hold only one step.
         """
         affine = split_affine(run.affine)
         for rows in run.steps():
@@ -82,12 +82,13 @@ class TorchLSTM:
     def backward(
         self, run: Recurrence, trace: Trace, d_hidden: Tensor, d_cell: Tensor, d_out: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Take the state's gradients back through the steps, in place.
+        """Backpropagate through the steps, updating `d_hidden` and `d_cell` in place.
 
         Returns the gradients of `from_input`, `from_hidden` and `affine`.
         """
         input_gain, hidden_gain, bias, cell_gain, cell_bias = split_affine(run.affine)
-        # All that does not depend on a later step's gradient is done for every row at once.
+        # Everything that does not depend on a later step's gradient is computed for all rows at
+        # once.
         gates, input_norm = _normalise(trace.from_input, input_gain, bias, run.eps)
         other, hidden_norm = _normalise(trace.from_hidden, hidden_gain, None, run.eps)
         i, f, g, o = gates.add_(other).chunk(4, 1)
@@ -126,7 +127,7 @@ class _Norm(NamedTuple):
 
     def grads(self, grad: Tensor, parameters: bool = True) -> tuple[Tensor, Tensor, Tensor]:
         x, mean, scale, gain = self
-        # The gain stands in for the bias, of which torch reads only the shape and type.
+        # The gain stands in for the bias, of which torch reads only the shape and dtype.
         return torch.ops.aten.native_layer_norm_backward(
             grad, x, gain.shape, mean, scale, gain, gain, [True, parameters, parameters]
         )

@@ -1,4 +1,4 @@
-"""Which backend runs a call."""
+"""Chooses the backend for a call."""
 
 import os
 from collections.abc import Iterable
@@ -67,7 +67,7 @@ def _require(name: str, source: str) -> None:
 def choose_backend(
     device: torch.device, dtype: torch.dtype, activations: Iterable[str] = (), layers: bool = False
 ) -> tuple[str, str]:
-    """The backend's name, and why it was chosen. `layers` asks for `densenet_efficient.nn`."""
+    """Return the backend's name and the reason. `layers` is set for `densenet_efficient.nn`."""
     name, source = _forced()
     if name:
         _require(name, source)
@@ -88,14 +88,14 @@ def choose_backend(
 
 
 def _forced() -> tuple[str | None, str]:
-    """The backend that is forced, and by what."""
+    """Return the forced backend, if any, and the name of the setting that forces it."""
     if forced_backend.value is not None:
         return forced_backend.value, "use_backend"
     return os.environ.get(VARIABLE), VARIABLE
 
 
 class BlockKernels(NamedTuple):
-    """What runs a fused block. The first three fields are those of `BlockSpec`."""
+    """The kernels chosen for a fused block. The first three fields are those of `BlockSpec`."""
 
     backend: str
     accelerator: bool
@@ -104,13 +104,14 @@ class BlockKernels(NamedTuple):
 
 
 def choose_kernels(x: torch.Tensor, activations: set[str], synchronised: bool) -> BlockKernels:
-    """The one choice that is made for a fused block. `synchronised` is for SyncBatchNorm."""
+    """Choose a fused block's kernels, once per call. `synchronised` is set for SyncBatchNorm."""
     backend, why = choose_backend(x.device, x.dtype, activations)
     # This stays true after Triton has failed, so that a repeated forward saves the same tensors.
     triton_is_default = not _forced()[0] and not _why_not_triton(x.device, x.dtype, activations)
     falls_back = triton_is_default and not synchronised
     if triton_is_default and synchronised:
-        # If Triton failed, a pass that had exchanged statistics could not start again.
+        # If Triton failed after processes had exchanged statistics, the pass could not be
+        # restarted.
         backend, why = "torch", "not triton unless forced"
     whole_batch = backend == "torch" and (falls_back or accelerator.runs_on(x))
     return BlockKernels(backend, whole_batch, falls_back, why)

@@ -1,4 +1,4 @@
-"""The primitives that `functional/passes.py` calls, in torch operations for a CPU and any type.
+"""The primitives that `functional/passes.py` calls, in torch operations, for any dtype on a CPU.
 
 The other backends subclass this one, and are tested against it. On an accelerator the `torch`
 backend is `functional/accelerator.py`, which takes only its buffers from here.
@@ -19,7 +19,7 @@ from .interface import Filter, LayerKernels, Norm, Pending, Statistics, Window, 
 from .layer_norm import second_derivative
 from .lstm import TorchLSTM
 
-PIECE_BYTES = 4 << 20  # activations are recomputed a few images at a time, which stay in cache
+PIECE_BYTES = 4 << 20  # recompute activations a few images at a time, to stay in cache
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -50,9 +50,9 @@ def filter_backward(
 class TorchBackend:
     """The primitives, for the feature maps of one call: `batch` images of size `shape`.
 
-    A buffer comes from `empty`, and here is channels-last. A subclass may lay it out in any way,
-    except that axis 1 is the channel: callers may slice that axis and combine like buffers
-    elementwise, and sum over the other axes. Autocast is off.
+    Buffers are allocated by `empty`, and in this class they are channels-last. A subclass may use
+    any layout in which axis 1 is the channel, because callers only slice that axis, combine buffers
+    of the same shape elementwise, and sum over the other axes. Callers disable autocast.
     """
 
     activations: ClassVar[tuple[str, ...]] = tuple(KINDS)
@@ -66,20 +66,23 @@ class TorchBackend:
 
     @staticmethod
     def missing() -> str | None:
-        """Why this backend is not installed, if it is not."""
+        """Return why this backend is not installed, or None if it is."""
         return None
 
     @staticmethod
     def refuses(device: torch.device, dtype: torch.dtype) -> str | None:
-        """Why it cannot take such tensors, if it cannot."""
+        """Return why this backend does not support the device or dtype, or None if it does."""
         return None
 
     def sole_reader_type(self, weight: Tensor) -> torch.dtype:
-        """The type of sums that one `conv_backward`, by `weight`, overwrites and another reads."""
+        """Return the dtype of gradient sums that only the `conv_backward` of `weight` writes."""
         return self.sum_dtype
 
     def deferring(self) -> AbstractContextManager[None]:
-        """Within it only `conv` and `conv_backward` are called, and they may wait for its end."""
+        """Return a context in which calls may be queued until it exits.
+
+        Only `conv` and `conv_backward` may be called inside it.
+        """
         return nullcontext()
 
     def layout(self, channels: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -88,36 +91,36 @@ class TorchBackend:
         return (self.batch, channels, *self.shape), (steps[0], 1, *steps[1:])
 
     def empty(self, channels: int, dtype: torch.dtype) -> Tensor:
-        """A new buffer, of the features' type or `sum_dtype`."""
+        """A new buffer, of the features' dtype or `sum_dtype`."""
         return torch.empty_strided(*self.layout(channels), dtype=dtype, device=self.device)
 
     def add_bias(self, x: Tensor, bias: Tensor) -> None:
         x.add_(batch_norm.per_channel(bias, x))
 
     def load(self, x: Tensor, out: Tensor) -> None:
-        """Copy an ordinary tensor of the features' type into a buffer."""
+        """Copy an ordinary tensor of the features' dtype into a buffer."""
         out.copy_(x)
 
     def store(self, x: Tensor, out: Tensor) -> None:
-        """Copy a buffer into a dense ordinary tensor of the features' type."""
+        """Copy a buffer into a dense ordinary tensor of the features' dtype."""
         out.copy_(x)
 
     def statistics(self, x: Tensor, out: Statistics) -> None:
-        """Measure each channel of a buffer."""
+        """Write each channel's mean and variance to `out`."""
         dense = channels_last(x)
         mean, var = batch_norm.statistics(dense, spoil=dense.data_ptr() != x.data_ptr())
         out.mean.copy_(mean)
         out.var.copy_(var)
 
     def finish(self, grad: Pending) -> None:
-        """Overwrite `grad.sums` with the gradient that `grad` stands for."""
+        """Evaluate the pending gradient in place in `grad.sums`."""
         for images in self._pieces(grad.sums):
             batch_norm.finish(grad._replace(sums=grad.sums[images], values=grad.values[images]))
 
     def conv(
         self, x: Tensor, norm: Norm, conv: Filter, out: Tensor, statistics: Statistics | None
     ) -> None:
-        """Write `conv(activation(norm(x)))` to `out`, and measure it if asked."""
+        """Write `conv(activation(norm(x)))` to `out`, and fill `statistics` if it is given."""
         weight = channels_last(conv.weight.to(self.dtype))
         for images, _, activation in self._activations(x, norm):
             out[images] = torch.convolution(activation, weight, None, *conv.arguments)
@@ -127,10 +130,11 @@ class TorchBackend:
     def conv_backward(
         self, norm: Norm, conv: Filter, grad: Pending, into: Pending, add: bool, weight_grad: bool
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Take `grad` back through `conv`, whose input was `into.values`.
+        """The backward of `conv`, whose input was `into.values`.
 
-        It adds to `into.p` and `into.q`, and adds to or overwrites `into.sums`. It may spoil
-        `grad.sums`. Returns the gradients of the norm's weight and bias and, if asked, `conv`'s.
+        It adds to `into.p` and `into.q`, and adds to `into.sums` if `add` is set, or else
+        overwrites it. It may overwrite `grad.sums`. Returns the gradients of the norm's weight and
+        bias and, if `weight_grad` is set, of the convolution's weight.
         """
         self.finish(grad)
         total = torch.zeros_like(conv.weight, dtype=self.sum_dtype) if weight_grad else None
@@ -152,7 +156,7 @@ class TorchBackend:
     def pool_backward(
         self, norm: Norm, window: Window, grad: Tensor, into: Pending
     ) -> tuple[Tensor, Tensor]:
-        """Take a pooled buffer's gradient back through `pool`, overwriting `into.sums`.
+        """The backward of `pool`, which overwrites `into.sums`.
 
         It adds to `into.p` and `into.q`, and returns the gradients of the norm's weight and bias.
         """
@@ -173,9 +177,9 @@ class TorchBackend:
 
 
 def window_backward(grad: Tensor, x: Tensor, window: Window, rectify: bool = False) -> Tensor:
-    """The gradient of `apply_window`, without autograd, which custom operators run beneath.
+    """The backward of `apply_window`, written out because custom operators run below autograd.
 
-    With `rectify`, a ReLU follows the maximum.
+    With `rectify`, it includes the backward of a ReLU that follows the max pooling.
     """
     if x.dim() == 3:
         flat = Window(window.maximum, (1, *window.size), (1, *window.stride), (0, *window.padding))

@@ -1,4 +1,4 @@
-"""The memory of a DenseNet's training step, worked out without building the network."""
+"""Estimates the memory of a DenseNet's training step without building the network."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,9 +13,9 @@ VARIANTS = ("plain", "checkpointed", "default", "recompute_bottleneck")
 
 class _Widths(NamedTuple):
     layers: int
-    reads: int  # the channels that its layers read, added up
+    reads: int  # the sum of its layers' input channels
     channels: int
-    kept: int  # by the transition after it
+    kept: int  # the output channels of the following transition
 
 
 def _blocks(network: Architecture) -> Iterator[_Widths]:
@@ -44,20 +44,20 @@ def parameter_count(network: Architecture) -> int:
 
 
 def smallest_side(network: Architecture, last: int = 1) -> int:
-    """Of an image that leaves the last block maps of side `last`."""
+    """Return the smallest image size for which the last block's feature maps have size `last`."""
     side = last * 2 ** (len(network["block_config"]) - 1)
     return side if network["small_inputs"] else 4 * side - 3
 
 
 class Estimate(NamedTuple):
-    """A step takes `fixed_bytes`, and `image_bytes` for each image of its batch."""
+    """A step needs `fixed_bytes`, plus `image_bytes` for each image in the batch."""
 
     network: Architecture
     side: int
     variant: str
     precision: str
     device: torch.device
-    state_copies: int  # tensors of the weights' size that the optimizer keeps
+    state_copies: int  # the number of state tensors that the optimizer keeps per parameter
 
     @property
     def weight_bytes(self) -> int:
@@ -70,11 +70,11 @@ class Estimate(NamedTuple):
 
     @property
     def image_bytes(self) -> int:
-        return max(self._moments()) * getattr(torch, self.precision).itemsize
+        return max(self._live_elements()) * getattr(torch, self.precision).itemsize
 
     @property
     def largest_tensor(self) -> int:
-        """Its elements for each image: the stem's convolution, or the first block's features."""
+        """Elements per image in the largest tensor: the stem's output or the first block's."""
         network, dims = self.network, self.network.get("spatial_dims", 2)
         features = next(_blocks(network)).channels
         if network["small_inputs"]:
@@ -82,8 +82,8 @@ class Estimate(NamedTuple):
         stem = WIDTH if self.variant == "recompute_bottleneck" else network["num_init_features"]
         return max(stem * ((self.side + 1) // 2) ** dims, features * ((self.side + 3) // 4) ** dims)
 
-    def _moments(self) -> Iterator[int]:
-        """The values that an image takes while backward is in the stem, and in each block."""
+    def _live_elements(self) -> Iterator[int]:
+        """Yield the elements per image that are live during the backward of each stage."""
         network, side, variant = self[:3]
         growth, middle = network["growth_rate"], _bottleneck(network)
         dims, on_cpu = network.get("spatial_dims", 2), self.device.type == "cpu"
@@ -98,22 +98,22 @@ class Estimate(NamedTuple):
             elif variant == "default" and not on_cpu:
                 yield held + 4 * width * positions + pooled
                 held += width * positions
-            else:  # it is computed again, a few channels at a time
+            else:  # the stem is recomputed, a few channels at a time
                 part = WIDTH * (positions + 2 * side**dims)
                 yield held + pooled + (padded + part if on_cpu else 4 * part)
         for block in _blocks(network):
             if variant == "plain":  # a concatenation and its norm for each layer
                 saved = 2 * (block.reads + block.layers * middle + block.channels) + block.kept
-                passing = block.channels
+                temporary = block.channels
             elif variant == "checkpointed":
                 saved = 2 * block.layers * middle + 3 * block.channels + block.kept
-                passing = block.channels
+                temporary = block.channels
             elif variant == "default":
                 saved = block.channels + block.layers * middle
-                passing = middle + (block.channels * 5 // 4 if on_cpu else 3 * block.channels)
+                temporary = middle + (block.channels * 5 // 4 if on_cpu else 3 * block.channels)
             else:
                 saved = block.channels
-                passing = 2 * middle + (block.channels * 5 // 4 if on_cpu else 2 * block.channels)
+                temporary = 2 * middle + (block.channels * 5 // 4 if on_cpu else 2 * block.channels)
             held += saved * side**dims
-            yield held + (passing + growth) * side**dims
+            yield held + (temporary + growth) * side**dims
             side //= 2

@@ -1,4 +1,4 @@
-"""The largest batch that fits in a budget, from measured steps of a few images."""
+"""Finds the largest batch that fits in a budget, by measuring steps with small batches."""
 
 import gc
 import math
@@ -21,11 +21,11 @@ from .optimizer import optimizer_bytes
 
 Loss = Callable[..., Tensor]
 
-_MARGIN = 0.025  # of the budget, left for the line's error
-# Probes end at this share of the budget or at these bytes, where what does not grow with the batch
-# no longer bends the line.
+_MARGIN = 0.025  # the fraction of the budget that is set aside for extrapolation error
+# Trial steps stop growing at this fraction of the budget or at this many bytes. By then, memory
+# that does not depend on the batch size no longer distorts the slope.
 _PROBE_SHARE, _ENOUGH_BYTES = 0.4, 2**29
-MOST_ELEMENTS = 2**31 - 1  # past this, batch norm's backward on a GPU takes a very slow kernel
+MOST_ELEMENTS = 2**31 - 1  # above this, batch norm's backward on a GPU uses a very slow kernel
 
 
 def largest_batch(
@@ -102,39 +102,41 @@ def measure_steps(
 ) -> Line:
     inputs = [example] if isinstance(example, Tensor) else list(example)
     if not inputs or not all(isinstance(x, Tensor) and x.dim() and len(x) for x in inputs):
-        raise InputError("example must be a batch of at least one item, or a tuple of such")
+        raise InputError("example must be a batch with at least one sample, or a tuple of batches")
     device = inputs[0].device
     if budget is None:  # the model is in memory already, and counts towards a budget
         budget = default_budget(device) + _bytes((*model.parameters(), *model.buffers()))
     if isinstance(model, nn.parallel.DistributedDataParallel):
-        # Its steps would wait for the other processes. Its buckets are a copy of the gradients.
+        # A DDP step would wait for the other processes, so measure the wrapped module. DDP's
+        # buckets take as much memory as the gradients.
         model = model.module
         budget -= _bytes(x for x in model.parameters() if x.requires_grad)
-    _refuse_what_a_step_changes(model)
+    _check_that_steps_change_nothing(model)
     gradients = _bytes(x for x in model.parameters() if x.requires_grad)
     room = budget - _bytes((*model.parameters(), *model.buffers()))
     if gradients > room:
         return Line(0, None)
     gc.collect()  # torch's CPU allocator prints a warning if older tensors are freed in a step
-    with _in_training(model, inputs), torch.enable_grad():
+    with _training_mode(model, inputs), torch.enable_grad():
         state, update = optimizer_bytes(optimizer, device) if optimizer else (0, 0)
         room = for_tensors(room - state, device, checkpointed)
         if gradients + update > room:
             return Line(0, None)
         limit = min(limit or math.inf, _batch_norm_limit(model, inputs))
-        steps = _Steps(model, inputs, loss or _mean_of, limit)
+        steps = _Steps(model, inputs, loss or _default_loss, limit)
         batch, slope = steps.extend(room, _MARGIN * budget, enough or _ENOUGH_BYTES)
-    # The batch is still there during the update.
+    # The batch is still in memory during the optimizer's update.
     beside_update = (room - gradients - update) // _bytes(x[:1] for x in inputs)
     return Line(int(min(batch, beside_update, limit)), slope)
 
 
 class _Steps:
-    """Measured steps of growing batches, and the line through the last two.
+    """Measures steps with growing batch sizes, and extrapolates from the last two.
 
-    A step's peak is the highest of several lines in the batch size, one for each moment. In a
-    small batch it comes late in backward, among the gradients. In a large one it may come
-    earlier, on a steeper line, which a light step without gradients shows.
+    At each point in a step, memory is linear in the batch size, and the peak is the maximum of
+    these lines. With a small batch the peak comes late in backward, when the weight gradients
+    exist. With a large batch it may come earlier, on a steeper line. A "light" step, which stores
+    no weight gradients, reveals that line.
     """
 
     def __init__(self, model: nn.Module, inputs: list[Tensor], loss: Loss, limit: float) -> None:
@@ -149,9 +151,9 @@ class _Steps:
         gradients = self.size
         try:
             self._add(1)
-        except ValueError:  # batch norm, with one value a channel
+        except ValueError:  # batch norm needs more than one value per channel
             self._add(2)
-        # Until activations outweigh the gradients, and what else does not grow.
+        # Grow the batch until activations outweigh the gradients and other fixed memory.
         while len(self.sizes) < 2 or min(self.slope * self.count, self.size / 2) < gradients:
             if not self._grow(room - margin, self.slope):
                 break
@@ -162,7 +164,7 @@ class _Steps:
             return Line(fits, None)
 
         def is_in_doubt() -> bool:
-            """Whether the measured line and the steepest are far apart where the room ends."""
+            """Whether the measured and the steepest line differ by over `margin` at the budget."""
             return (room - self.size) * (1 - self.slope / max(steepest, 1)) > margin
 
         steepest = self.size / self.count  # no line through the last step is steeper
@@ -175,7 +177,10 @@ class _Steps:
         return Line(max(fits, self.count + int((room - margin - self.size) // slope)), slope)
 
     def _grow(self, ceiling: float, slope: float, least: float = 1) -> bool:
-        """Measure twice the batch, or what stays below `ceiling` if that is `least` times it."""
+        """Measure a batch of up to twice the size, keeping the predicted peak below `ceiling`.
+
+        Returns False, without measuring, unless the batch can grow by more than a factor `least`.
+        """
         space = min(ceiling, self.free / 2) - self.size
         following = int(min(2 * self.count, self.count + space // slope, self.limit))
         if following <= least * self.count:
@@ -189,7 +194,8 @@ class _Steps:
         self.count, self.size = count, size
 
     def _measure(self, count: int, light: bool) -> int:
-        # Backward reaches as far for these alone, with hardly any gradient to keep.
+        # A light step takes gradients of the 1-D parameters only: backward still visits every
+        # layer, but stores no weight gradients.
         vectors = [x for x in self.trained if x.dim() < 2] or self.trained[:1] or None
 
         def step() -> None:
@@ -202,7 +208,7 @@ class _Steps:
             self.model.zero_grad()
 
         if self.device.type != "cpu" and torch.backends.cudnn.benchmark:
-            step()  # the autotuner's workspace is no cost
+            step()  # warm up, so that the cuDNN autotuner's workspace is not counted
         return measure_memory(step, self.device)
 
 
@@ -211,15 +217,15 @@ def _bytes(tensors: Iterable[Tensor]) -> int:
 
 
 def _repeated(batch: Tensor, count: int) -> Tensor:
-    """In the same layout, since that decides which kernels run."""
+    """Repeat the first sample, keeping the memory format, which decides which kernels run."""
     order = [0, *sorted(range(1, batch.dim()), key=lambda axis: -batch.stride()[axis])]
     first = batch.detach()[:1].permute(order)
     copies = first.expand(count, *first.shape[1:]).clone(memory_format=torch.contiguous_format)
     return copies.movedim(tuple(range(batch.dim())), order).requires_grad_(batch.requires_grad)
 
 
-def _mean_of(output: object) -> Tensor:
-    """Squared, so that the output and a gradient of its size are kept, as by a real loss."""
+def _default_loss(output: object) -> Tensor:
+    """The default loss. Like a real loss, it saves the output and allocates a full gradient."""
     means = [x.square().mean().float() for x in tensors_in(output) if x.requires_grad]
     if not means:
         raise InputError("the model's output needs no gradient; set requires_grad, or pass loss=")
@@ -238,11 +244,11 @@ def _batch_norm_limit(model: nn.Module, inputs: Sequence[Tensor]) -> float:
             model(*[_repeated(x, count) for x in inputs])
         return sizes
 
-    an_image = max([1, *(more - less for less, more in zip(saved(2), saved(3)))])
-    return max(MOST_ELEMENTS // an_image, 1)
+    per_image = max([1, *(more - less for less, more in zip(saved(2), saved(3)))])
+    return max(MOST_ELEMENTS // per_image, 1)
 
 
-def _refuse_what_a_step_changes(model: nn.Module) -> None:
+def _check_that_steps_change_nothing(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter):
             raise InputError(f"a step would initialise the lazy {name}; call the model once first")
@@ -254,15 +260,16 @@ def _refuse_what_a_step_changes(model: nn.Module) -> None:
 
 
 @contextmanager
-def _in_training(model: nn.Module, inputs: Sequence[Tensor]) -> Iterator[None]:
-    """With no gradients. Everything is put back afterwards."""
+def _training_mode(model: nn.Module, inputs: Sequence[Tensor]) -> Iterator[None]:
+    """Put the model in training mode with its gradients cleared, and restore it afterwards."""
     grads = [(parameter, parameter.grad) for parameter in model.parameters()]
     try:
         with Snapshot([model], [x[:0] for x in inputs]):
-            for module in model.modules():  # a graph that awaits backward may have saved them
+            for module in model.modules():  # a pending backward may have saved the buffers
                 for name, buffer in module.named_buffers(recurse=False):
                     setattr(module, name, buffer.clone())
-            if not model.training:  # otherwise what is in eval mode was put there on purpose
+            # Otherwise, submodules in eval mode were set that way on purpose.
+            if not model.training:
                 model.train()
             model.zero_grad()
             yield

@@ -1,4 +1,4 @@
-"""The peak of tensor memory during a call."""
+"""Measures the peak tensor memory of a call."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from torch.autograd import profiler
 from .. import _torch
 from .._device import reports_memory
 
-_START = "measure_memory"  # an event that is lost if another profiler replaces ours
+_START = "measure_memory"  # a marker event, which is lost if another profiler replaces ours
 
 
 def measure_memory(fn: Callable[[], object], device: torch.device | str | None = None) -> int:
@@ -65,12 +65,12 @@ def _accelerator_peak(fn: Callable[[], object], device: torch.device | None) -> 
 
 
 def _cpu_peak(fn: Callable[[], object], measured: Sequence[str] = ()) -> int:
-    """Given the kinds of device that are `measured`, it refuses work on any other."""
+    """If `measured` lists device types, raise if an operator runs on any other device."""
     if _torch.profiler_enabled is not None and _torch.profiler_enabled():
         raise RuntimeError("measure_memory needs torch's profiler, which is already running")
     recording = profiler.profile(profile_memory=True, record_shapes=bool(measured), use_kineto=True)
     with ExitStack() as stack:
-        if "KINETO_LOG_LEVEL" not in os.environ:  # or every start and stop is logged to stderr
+        if "KINETO_LOG_LEVEL" not in os.environ:  # otherwise Kineto logs each start and stop
             os.environ["KINETO_LOG_LEVEL"] = "6"
             stack.callback(os.environ.pop, "KINETO_LOG_LEVEL")
         profile = stack.enter_context(recording)
@@ -95,13 +95,13 @@ def _cpu_peak(fn: Callable[[], object], measured: Sequence[str] = ()) -> int:
             if kind not in measured:
                 raise ValueError(
                     f"{event.name} ran on the {kind} device, which measure_memory cannot measure. "
-                    'Move the work, or pass device="cpu" for the CPU\'s share alone'
+                    'Move the work, or pass device="cpu" to measure CPU memory only'
                 )
 
     live: dict[int, int] = {}
     total = peak = 0
     for _, size, address in sorted(changes):
-        # Freeing what was allocated before the call is no saving of the call's.
+        # Ignore frees of memory that was allocated before the call.
         total -= live.pop(address, 0)
         if size > 0:
             live[address] = size

@@ -1,4 +1,4 @@
-"""The memory of an optimizer, measured on a copy that has parameters of its own."""
+"""Measures an optimizer's memory on a copy of it that has separate parameters."""
 
 import copy
 from collections import defaultdict
@@ -12,11 +12,12 @@ from .measure import measure_memory
 
 
 def optimizer_bytes(optimizer: Optimizer, device: torch.device) -> tuple[int, int]:
-    """Its state, and what an update takes besides."""
+    """Return the bytes of the optimizer's state, and the extra bytes that one update needs."""
     optimizer = _unwrapped(optimizer)
     parameters = [x for group in optimizer.param_groups for x in group["params"]]
     if isinstance(optimizer, LBFGS):
-        # Its history fills over a hundred steps, and its other vectors outlive each forward.
+        # LBFGS's history takes many steps to fill, so compute its size. Its other vectors stay
+        # allocated during each forward, so they count as state.
         vectors = 2 * optimizer.param_groups[0]["history_size"] + 10
         return vectors * sum(x.nbytes for x in parameters), 0
     memo: dict[int, object] = {}
@@ -42,7 +43,10 @@ def _inner(optimizer: Optimizer) -> list[Optimizer]:
 
 
 def _unwrapped(optimizer: Optimizer) -> Optimizer:
-    """accelerate's and Lightning's have no groups of their own, and their step has side effects."""
+    """Return the optimizer inside a wrapper, such as accelerate's or Lightning's.
+
+    These wrappers have no `param_groups` of their own, and their `step` has side effects.
+    """
     if not isinstance(optimizer, Optimizer):
         raise _refusal(optimizer, "it is not a torch.optim.Optimizer")
     if "param_groups" in vars(optimizer):
@@ -53,7 +57,7 @@ def _unwrapped(optimizer: Optimizer) -> Optimizer:
 
 
 def _copies(optimizer: Optimizer, memo: dict[int, object]) -> list[Optimizer]:
-    """A deep copy without state or hooks, followed by those of the optimizers inside it.
+    """Return deep copies, without state or hooks, of the optimizer and of those that it wraps.
 
     `copy.deepcopy` alone would drop a subclass's attributes.
     """

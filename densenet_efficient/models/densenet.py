@@ -87,7 +87,7 @@ class DenseNet(nn.Module):
         super().__init__()
         depths = list(block_config) if isinstance(block_config, Iterable) else []
         if not depths:
-            raise ValueError(f"block_config must list each block's layers, not {block_config!r}")
+            raise ValueError(f"block_config must list the layer counts, not {block_config!r}")
         depths = [arguments.whole("each entry of block_config", depth) for depth in depths]
         compression = arguments.fraction("compression", compression)
         channels = arguments.whole("num_init_features", num_init_features)

@@ -25,7 +25,7 @@ def make_norm(channels: int, spatial_dims: int, norm_layer: NormLayer | None) ->
     norm = norm_layer(channels) if is_factory else None
     if not isinstance(norm, nn.Module):
         raise ValueError(
-            f"norm_layer must make a module from a channel count, not be {norm_layer!r}"
+            f"norm_layer must be a function from a channel count to a module, not {norm_layer!r}"
         )
     return norm
 
@@ -35,7 +35,9 @@ def make_act(act_layer: ActLayer | None) -> nn.Module:
         return nn.ReLU(inplace=True)
     act = act_layer() if callable(act_layer) and not isinstance(act_layer, nn.Module) else None
     if not isinstance(act, nn.Module):
-        raise ValueError(f"act_layer must make a module, as nn.SiLU does, not be {act_layer!r}")
+        raise ValueError(
+            f"act_layer must return a module, as nn.SiLU does, but it is {act_layer!r}"
+        )
     return act
 
 

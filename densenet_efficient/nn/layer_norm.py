@@ -1,4 +1,4 @@
-"""Layer norm with torch's own forward and backward, and a closed form for the next derivative."""
+"""Layer norm with torch's forward and backward, and a closed-form double backward."""
 
 import functools
 import math
@@ -65,7 +65,7 @@ class LayerNorm(nn.LayerNorm):
     def _normalise(self, x: Tensor) -> Tensor:
         shape = tuple(self.normalized_shape)
         if _has_shape(x) and (not shape or tuple(x.shape[-len(shape) :]) != shape):
-            # The type that torch.nn.LayerNorm raises.
+            # torch.nn.LayerNorm raises RuntimeError for this too.
             raise RuntimeError(
                 f"LayerNorm needs an input whose size ends in its normalized_shape {shape}, "
                 f"but got one of size {tuple(x.shape)}"
@@ -135,10 +135,10 @@ def layer_norm(
     channels_first: bool = False,
     backend: str | None = None,
 ) -> Tensor:
-    """`F.layer_norm`; with `channels_first`, over axis 1 and with a channels-last result."""
+    """`F.layer_norm`. With `channels_first`, normalise over dim 1 and return channels-last."""
     x = x.movedim(1, -1) if channels_first else x
     tensors = [t for t in (x, weight, bias) if t is not None]
-    if _for_torch_alone(tensors):
+    if _needs_torch_layer_norm(tensors):
         out = F.layer_norm(x, list(shape), weight, bias, eps)
         return out.movedim(-1, 1) if channels_first else out
 
@@ -154,8 +154,8 @@ def layer_norm(
     return out.movedim(-1, 1) if channels_first else out
 
 
-def _for_torch_alone(tensors: Sequence[Tensor]) -> bool:
-    """Whether to call `F.layer_norm`: in a graph, whose readers know it, or for unusual tensors."""
+def _needs_torch_layer_norm(tensors: Sequence[Tensor]) -> bool:
+    """Whether to call `F.layer_norm`: while compiling or tracing, or for unusual tensors."""
     x = tensors[0]
     return (
         torch.compiler.is_compiling()
@@ -185,7 +185,7 @@ def _plain(
 
 
 def _plain_grads(spec: _Spec, grad: Tensor, x: Tensor, weight: Tensor | None) -> Tensor:
-    """Backward's three results as the rows of one matrix."""
+    """Return the input, weight and bias gradients, stacked as the rows of one matrix."""
     width = math.prod(spec.shape)
     z, scale = _standardise(x.reshape(-1, width), [1], spec.eps)
     g = grad.reshape(-1, width).to(z.dtype)
@@ -202,7 +202,7 @@ class _LayerNorm(torch.autograd.Function):
         out, mean, scale = torch.native_layer_norm(x, spec.shape, weight, bias, spec.eps)
         ctx.spec = spec
         ctx.save_for_backward(x, weight, bias, mean, scale)
-        # Were the result a view, an in-place ReLU after it would copy its gradient.
+        # If the result were a view, an in-place ReLU after it would copy its gradient.
         return out.movedim(-1, 1).detach() if spec.channels_first else out
 
     @staticmethod

@@ -18,7 +18,7 @@ State = tuple[Tensor, Tensor]
 
 
 class _Base(nn.Module):
-    """Holds one set of parameters for each suffix, and runs a set over a sequence."""
+    """Holds one set of parameters per name suffix, and runs one such set over a sequence."""
 
     def __init__(self, input_size: int, hidden_size: int, bias: bool, eps: float) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class _Base(nn.Module):
             self.register_parameter(name + suffix, nn.Parameter(value))
 
     def reset_parameters(self) -> None:
-        """Draw the weights as `nn.LSTM` does, and set the gains to 1 and the biases to 0."""
+        """Initialise the weights as `nn.LSTM` does, the gains to 1 and the biases to 0."""
         bound = self.hidden_size**-0.5
         for name in self._shapes:
             if name.startswith("weight"):
@@ -54,13 +54,14 @@ class _Base(nn.Module):
                 nn.init.constant_(getattr(self, name), float(name.startswith("gain")))
 
     def _parameter(self, name: str, x: Tensor) -> Tensor:
-        # By attribute, so that pruning and parametrizations apply. The kernels trust the shape.
+        # Read the attribute, so that pruning and parametrizations apply. Check its shape here,
+        # because the kernels do not.
         value = getattr(self, name)
-        if _checking() and tuple(value.shape) != self._shapes[name]:
+        if _checks_sizes() and tuple(value.shape) != self._shapes[name]:
             raise ValueError(
                 f"{name} must have size {self._shapes[name]}, not {tuple(value.shape)}"
             )
-        _check_alike(name, value, x)
+        _check_device_and_dtype(name, value, x)
         return value
 
     def _run(
@@ -85,22 +86,22 @@ class _Base(nn.Module):
         if not isinstance(x, Tensor) or not x.is_floating_point():
             kind = x.dtype if isinstance(x, Tensor) else type(x).__name__
             raise TypeError(f"{name} needs a floating-point tensor as its input, not {kind}")
-        if _checking() and (x.dim() not in ranks or x.shape[-1] != self.input_size):
+        if _checks_sizes() and (x.dim() not in ranks or x.shape[-1] != self.input_size):
             raise ValueError(
                 f"{name} needs an input of {' or '.join(map(str, ranks))} dimensions, the last of "
                 f"input_size={self.input_size}, but got one of size {tuple(x.shape)}"
             )
 
-    def _first_state(self, hx: object, x: Tensor, leading: tuple[int, ...]) -> Sequence[Tensor]:
+    def _initial_state(self, hx: object, x: Tensor, leading: tuple[int, ...]) -> Sequence[Tensor]:
         shape = (*leading, self.hidden_size)
         if hx is None:
             return [x.new_zeros(shape)] * 2
         if not isinstance(hx, (tuple, list)) or [isinstance(t, Tensor) for t in hx] != [True] * 2:
             raise TypeError("hx must be a pair of tensors: the hidden state and the cell state")
         for name, value in zip(("the hidden state", "the cell state"), hx):
-            if _checking() and tuple(value.shape) != shape:
+            if _checks_sizes() and tuple(value.shape) != shape:
                 raise ValueError(f"{name} must have size {shape}, not {tuple(value.shape)}")
-            _check_alike(name, value, x)
+            _check_device_and_dtype(name, value, x)
         return hx
 
 
@@ -146,7 +147,7 @@ class LayerNormLSTMCell(_Base):
 
     def forward(self, input: Tensor, hx: State | None = None) -> State:
         self._check_input(input, (1, 2))
-        state = self._first_state(hx, input, tuple(input.shape[:-1]))
+        state = self._initial_state(hx, input, tuple(input.shape[:-1]))
         x = input.reshape(1, -1, self.input_size)
         _, h, c = self._run("", x, [t.reshape(-1, self.hidden_size) for t in state], None, False)
         return (h, c) if input.dim() == 2 else (h[0], c[0])
@@ -235,7 +236,7 @@ class LayerNormLSTM(_Base):
         self._check_input(input, (2, 3))
         batched = input.dim() == 3
         x = input.transpose(0, 1) if batched and self.batch_first else input
-        if _checking() and x.shape[0] == 0:
+        if _checks_sizes() and x.shape[0] == 0:
             raise ValueError(f"the input of size {tuple(input.shape)} has no steps")
         state = self._state_for(hx, x, *x.shape[1:-1])
         if not batched:
@@ -262,7 +263,7 @@ class LayerNormLSTM(_Base):
         return PackedSequence(out, sizes, order, inverse), (h, c)
 
     def _state_for(self, hx: State | None, x: Tensor, *batch: int) -> Sequence[Tensor]:
-        return self._first_state(
+        return self._initial_state(
             hx, x, (self.num_layers * (2 if self.bidirectional else 1), *batch)
         )
 
@@ -285,7 +286,7 @@ class LayerNormLSTM(_Base):
         return x, torch.stack(hidden), torch.stack(cells)
 
     def flatten_parameters(self) -> None:
-        """There is nothing to flatten; this lets code written for `nn.LSTM` run."""
+        """Do nothing. This method exists so that code written for `nn.LSTM` runs."""
 
     def extra_repr(self) -> str:
         names = "num_layers", "bias", "batch_first", "dropout", "bidirectional", "eps"
@@ -293,12 +294,12 @@ class LayerNormLSTM(_Base):
         return f"{self.input_size}, {self.hidden_size}, {options}"
 
 
-def _checking() -> bool:
-    """Under `torch.jit.trace` sizes are tensors, and comparing them draws a warning."""
+def _checks_sizes() -> bool:
+    """Whether to check sizes. Under `torch.jit.trace`, comparing them causes a warning."""
     return not torch.jit.is_tracing()
 
 
-def _check_alike(name: str, value: Tensor, x: Tensor) -> None:
+def _check_device_and_dtype(name: str, value: Tensor, x: Tensor) -> None:
     if value.device != x.device:
         raise ValueError(f"{name} is on {value.device}, but the input is on {x.device}")
     if value.dtype != x.dtype and (autocast_dtype(x) is None or autocast_dtype(value) is None):

@@ -23,15 +23,17 @@ from ..kernels.lstm import Recurrence, Trace, advance, split_affine
 from ..kernels.selection import BACKENDS, layer_backend, layer_kernels
 from .layer_norm import layer_norm
 
-# Backward takes about this many rows at a time, so the projections' gradients never exist whole.
+# Backward processes about this many rows at a time, so that the gradients of the input and hidden
+# projections are never allocated in full.
 _CHUNK_ROWS = 256
 _copies: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # by the id of their weight
 
 
 def private_copy(weight: Tensor) -> Tensor:
-    """A copy for backward, as autocast makes for `nn.LSTM`, so that a step may come in between.
+    """Copy a weight for backward, so that an optimizer may step between forward and backward.
 
-    Calls share it while the weight keeps its values, or a loop over time steps would keep one each.
+    Autocast has the same effect on `nn.LSTM`. Calls share one copy while the weight is unchanged;
+    otherwise a loop over time steps would keep one copy per step.
     """
     if torch.compiler.is_compiling() or needs_plain(weight):
         return weight
@@ -47,12 +49,12 @@ def private_copy(weight: Tensor) -> Tensor:
 def lstm_layer(
     tensors: Sequence[Tensor], sizes: Tensor | None, reverse: bool, eps: float
 ) -> Sequence[Tensor]:
-    """The output, and the last hidden and cell state.
+    """Run one layer in one direction. Returns the output and the final hidden and cell states.
 
     Args:
-        tensors: the input, the first hidden and cell state, the two weights and the affine vector,
-            all float32 or all float64. The caller has checked their shapes.
-        sizes: the rows of each step of a packed input; None for one of [steps, batch, features].
+        tensors: the input, the initial hidden and cell states, the two weights and the affine
+            vector, all float32 or all float64. The caller has checked their shapes.
+        sizes: a packed input's `batch_sizes`, or None for an input of [steps, batch, features].
     """
     x = tensors[0]
     if any(needs_plain(t) for t in tensors) or operators_observed():
@@ -98,7 +100,7 @@ def _step_sizes(x: Tensor, batch: int, sizes: Tensor | None) -> list[int]:
 
 
 def _allocate(tensors: Sequence[Tensor], keep: bool) -> list[Tensor]:
-    """The three results, the number of the backend that made them, and the trace."""
+    """Allocate the three results, a scalar for the backend's index, and the `Trace` tensors."""
     x, hidden = tensors[:2]
     (batch, width), rows = hidden.shape, x.numel() // x.shape[-1]
     kept = rows if keep else batch
@@ -114,7 +116,8 @@ def _forward(
     x, first_hidden, first_cell, weight_ih, weight_hh, affine = map(dense, tensors)
     run = Recurrence(weight_hh, affine, eps, _step_sizes(x, len(first_hidden), sizes), reverse)
     out, hidden, cell, backend, *saved = results = _allocate(tensors, keep)
-    # Chosen here and carried as a tensor, so that a compiled graph too follows `use_backend`.
+    # The backend is chosen here and passed on as a tensor, so that compiled graphs also follow
+    # `use_backend`.
     backend.fill_(list(BACKENDS).index(name := layer_backend(x)))
     kernels, trace = layer_kernels(name).lstm, Trace(*saved)
     hidden.copy_(first_hidden)
@@ -141,10 +144,10 @@ def _allocate_grads(tensors: Sequence[Tensor], needed: Sequence[bool]) -> list[T
 
 
 def _check_unchanged(tensor: Tensor, shape: tuple[int, ...], like: Tensor) -> None:
-    """`Module.to` swaps a parameter's data unseen by autograd, and the kernels would misread it."""
+    """Raise if `Module.to` replaced a parameter's data, which autograd does not detect."""
     if (tensor.shape, tensor.dtype, tensor.device) != (shape, like.dtype, like.device):
         raise RuntimeError(
-            "an LSTM's input or weight has changed its size, type or device since forward"
+            "an LSTM's input or weight has changed its size, dtype or device since forward"
         )
 
 
@@ -156,7 +159,7 @@ def _backward(
     eps: float,
     needed: list[bool],
 ) -> list[Tensor]:
-    # Saved-tensor hooks may hand back another layout than they were given.
+    # Saved-tensor hooks may return tensors with different strides.
     x, hidden, _, weight_ih, weight_hh, affine, backend, *trace = map(dense, saved)
     _check_unchanged(weight_ih, (trace[0].shape[1], x.shape[-1]), trace[0])
     _check_unchanged(weight_hh, (trace[0].shape[1], hidden.shape[1]), trace[0])
@@ -194,7 +197,7 @@ def _gradients(
     needed: Sequence[bool],
     kernel: Callable[..., list[Tensor]] | None,
 ) -> list[Tensor | None]:
-    """The gradients from `kernel`, or if that is None from autograd on the plain loop."""
+    """Compute the gradients with `kernel` or, if it is None, with autograd on the plain loop."""
     (reverse, eps), (sizes, *saved) = ctx.settings, ctx.saved_tensors
     x, hidden, backend = saved[0], saved[1], saved[6]
     shapes = (*x.shape[:-1], hidden.shape[1]), hidden.shape, hidden.shape
@@ -229,7 +232,8 @@ class _Layer(torch.autograd.Function):
         return None, None, None, *_gradients(ctx, grads, wanted_gradients(ctx)[3:], kernel)
 
 
-# To the compiler the layer is one operator each way, so the graph does not grow with the sequence.
+# torch.compile sees one operator for forward and one for backward, so the graph does not grow with
+# the sequence length.
 _forward_op = torch.library.custom_op("densenet_efficient::lstm", _forward, mutates_args=())
 _backward_op = torch.library.custom_op(
     "densenet_efficient::lstm_backward", _backward, mutates_args=()

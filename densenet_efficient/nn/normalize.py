@@ -108,7 +108,8 @@ def _normalize(x: Tensor, p: float, dim: int, eps: float) -> Tensor:
         return F.normalize(x, p, dim, eps)
     if x.device.type != "cpu" and autocast_dtype(x) is not None:  # as autocast treats F.normalize
         x = x.float()
-    # float16 cannot hold eps, and a power of y would magnify the rounding of either short type.
+    # float16 cannot represent eps, and a power of y would magnify the rounding error of either
+    # 16-bit dtype.
     source = x if p == 2 and x.dtype == torch.bfloat16 else x.to(sum_dtype(x.dtype))
     if is_plain:
         return F.normalize(source, p, dim, eps).to(x.dtype)
@@ -118,7 +119,7 @@ def _normalize(x: Tensor, p: float, dim: int, eps: float) -> Tensor:
 
 
 class _Normalize(torch.autograd.Function):
-    """The norms are an output too, which lets autograd differentiate backward to any order."""
+    """Also outputs the norms, which lets autograd differentiate backward to any order."""
 
     @staticmethod
     def forward(
@@ -129,7 +130,7 @@ class _Normalize(torch.autograd.Function):
         else:
             norms = torch.linalg.vector_norm(x, p, dim, keepdim=True)
             y = x / norms.clamp_min(eps)
-            # Checkpointing may repeat this on the other backend, so both keep the same type.
+            # Checkpointing may recompute this on another backend, so all save the same dtype.
             norms = norms.to(sum_dtype(x.dtype))
         ctx.settings = p, dim, eps, backend
         ctx.save_for_backward(y, norms)
@@ -165,6 +166,7 @@ def _slope(y: Tensor, clamped: Tensor, p: float, dim: int) -> Tensor:
     if p == math.inf:
         peaks = y.detach().trunc()  # only a largest entry divides to exactly 1 or -1
         return peaks.div_(peaks.abs().sum(dim, keepdim=True).clamp_min_(1))
-    # A clamped vector's slope is not used, but it and its derivative must stay finite. So must a
-    # zero entry's derivative, which for p < 2 would spread NaN over its vector through the norm.
+    # The slope of a vector whose norm was clamped is not used, but it and its derivative must stay
+    # finite. So must the derivative at a zero entry, which for p < 2 would spread NaN to the whole
+    # vector through the norm.
     return y.sign() * y.abs().masked_fill_(clamped | (y == 0), 1).pow(p - 1)

@@ -1,7 +1,8 @@
-"""Weights of a DenseNet that concatenates `[new, old]`, where ours concatenates `[old, new]`.
+"""Converts the weights of a DenseNet that concatenates `[new, old]` to our `[old, new]` order.
 
-Both have the same sizes, so the wrong order loads without complaint and computes nonsense.
-State dicts here have torchvision's names, under any prefix, and sizes that fit a model.
+The tensors have the same shapes in both orders, so weights in the wrong order load without an error
+and give wrong results. The state dicts in this file have torchvision's key names, under any prefix,
+and their shapes have already been checked against a model.
 """
 
 import re
@@ -19,10 +20,11 @@ _TRUNK = r"(conv0|norm[05]|denseblock\d+|transition\d+)\."
 
 
 def order_in_statistics(state: Mapping[str, Tensor]) -> Order | None:
-    """The order that the running statistics show, or None if they show none.
+    """Infer the concatenation order from the running statistics, or return None if it is unclear.
 
-    A layer's first norm sees the channels that the one before saw, and so has the same running
-    statistics for them: at its start if new channels go last, and at its end if they go first.
+    A layer's first norm reads all the channels that the previous layer's first norm read, so both
+    have the same running statistics for those channels. They are at the start of the later norm's
+    statistics if new channels go last, and at the end if new channels go first.
     """
     if_first = if_last = 0.0
     for layers in _blocks(state):
@@ -39,7 +41,7 @@ def order_in_statistics(state: Mapping[str, Tensor]) -> Order | None:
 
 
 def move_new_channels_last(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Permute the input channels of everything that reads a concatenation."""
+    """Permute the input channels of every layer that reads a concatenation."""
     trunk = _trunk(state)
     known = re.compile(re.escape(trunk) + _TRUNK)
     head = next((name for name in state if is_head(name)), "").rpartition(".")[0] + "."
@@ -75,7 +77,7 @@ def _trunk(state: Mapping[str, Tensor]) -> str:
 
 
 def _blocks(state: Mapping[str, Tensor]) -> Iterator[list[str]]:
-    """The prefixes of each block's layers."""
+    """Yield, for each block, the key prefixes of its layers."""
     trunk = _trunk(state)
     for block in count(1):
         names = (f"{trunk}denseblock{block}.denselayer{layer}." for layer in count(1))

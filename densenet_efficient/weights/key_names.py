@@ -1,4 +1,4 @@
-"""Other DenseNets' state-dict keys, in torchvision's words."""
+"""Translates the state-dict keys of other DenseNets to torchvision's key names."""
 
 import re
 from collections import Counter
@@ -26,7 +26,8 @@ _OF_A_LAYER = re.compile(
 _CIFAR_FIRST_LAYER = re.compile(r"(.*\.|)(?:block1\.layer|dense1)\.0\.conv1\.weight")
 _CIFAR_LAYER = re.compile(r"(?:block(\d+)\.layer|dense(\d+))\.(\d{1,6})\.((?:bn|conv)[12])")
 _CIFAR_TRANSITION = re.compile(r"trans(\d+)\.(bn|conv)1?")
-# A family is known by its first layer, its transitions' norm, its last norm and its head.
+# An implementation is recognised by the names of its first layer, its transitions' norm, its last
+# norm and its classifier.
 _FAMILIES: dict[tuple[str, ...], Order] = {
     ("block1.layer.0.bn1", "trans1.bn1", "bn1", "fc"): "last",  # andreasveit/densenet-pytorch
     ("dense1.0.bn1", "trans1.bn1", "bn1", "fc"): "last",  # bamos/densenet.pytorch
@@ -40,24 +41,25 @@ def is_head(name: str) -> bool:
 
 
 def head_prefix(name: str) -> str | None:
-    """The start of `name`, up to and with "classifier."."""
+    """Return the start of `name` up to and including "classifier.", if it has that part."""
     return head[1] if (head := _HEAD.fullmatch(name)) else None
 
 
 def is_spare_buffer(name: str) -> bool:
-    """Whether a network can do without it, as it can without a table of thresholds.
+    """Whether this is a buffer that no layer needs, such as a table of decision thresholds.
 
-    A state dict does not say which tensors are buffers, so this goes by the name.
+    A state dict does not record which tensors are buffers, so this is judged from the name.
     """
     return _OF_A_LAYER.search(name) is None
 
 
 def respelled(state: Mapping[str, T]) -> dict[str, T]:
-    """The state dict under torchvision's names, if its network is laid out as torchvision's."""
+    """Rename the keys to torchvision's, for a network that has torchvision's structure."""
     names = list(state)
     for pattern, replacement in _SPELLINGS:
         names = [pattern.sub(replacement, name) for name in names]
-    # A head with one child that has tensors, such as Sequential(Linear, Sigmoid), is that child.
+    # If only one child of the classifier has tensors, as in Sequential(Linear, Sigmoid), treat that
+    # child as the classifier.
     heads = [head for head in map(_HEAD.fullmatch, names) if head]
     children = Counter(prefix for prefix, _ in {head.group(1, 2) for head in heads})
     plain = {head[0]: head[1] + head[3] for head in heads if children[head[1]] == 1}
@@ -65,9 +67,10 @@ def respelled(state: Mapping[str, T]) -> dict[str, T]:
 
 
 def cifar_networks(keys: Collection[str]) -> dict[str, Order | None]:
-    """The prefix of each network that is named as the widely copied CIFAR DenseNets are.
+    """Find the networks that use the key names of the widely copied CIFAR DenseNets.
 
-    With it is the order of the family with exactly its names. A mixture may have either.
+    Returns each network's key prefix and its concatenation order. The order is None unless the
+    names are exactly those of one known implementation.
     """
     roots = [found[1] for found in map(_CIFAR_FIRST_LAYER.fullmatch, keys) if found]
     return dict.fromkeys(roots) | {
@@ -79,7 +82,7 @@ def cifar_networks(keys: Collection[str]) -> dict[str, Order | None]:
 
 
 def from_cifar(state: Mapping[str, T], root: str) -> dict[str, T]:
-    """The state dict with torchvision's names for the keys under `root`."""
+    """Rename the keys under the prefix `root` from a CIFAR DenseNet's names to torchvision's."""
     norm = "bn" if f"{root}bn.weight" in state else "bn1"
     head = "fc" if f"{root}fc.weight" in state else "linear"
     ends = {"conv1": "features.conv0", norm: "features.norm5", head: "classifier"}

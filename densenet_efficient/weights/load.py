@@ -1,4 +1,4 @@
-"""Loads weights saved by this package or by another DenseNet, and names what it leaves out."""
+"""Loads weights saved by this package or by another DenseNet, and reports what it skips."""
 
 import math
 import warnings
@@ -25,13 +25,13 @@ M = TypeVar("M", bound=nn.Module)
 Source = Named | Mapping[str, object]
 
 _ELSEWHERE = (
-    "For --weights or a builder's weights=, load it that way once, and give them the file that "
-    "torch.save(model.state_dict(), path) then writes"
+    "To use these weights with --weights or a builder's weights=, load them that way once, save "
+    "them with torch.save(model.state_dict(), path), and pass that file"
 )
 
 
 class MismatchError(InputError):
-    """The weights are readable, but are those of another network."""
+    """The weights could be read, but belong to a different architecture."""
 
 
 def load_weights(
@@ -88,10 +88,10 @@ def load_weights(
 def load_adapted(
     model: DenseNet, source: Source, resize_head: bool = False
 ) -> tuple[bool, list[str]]:
-    """Load with the filters adapted to the model, and without the head if it does not fit.
+    """Load weights, adapting the filters to the model and skipping a classifier that does not fit.
 
-    Returns whether the head was loaded, and notes for the user on what was left out. With
-    `resize_head` the model takes the source's number of classes.
+    With `resize_head`, the model takes the number of classes of the weights. Returns whether the
+    classifier was loaded, and messages for the user about what was skipped.
     """
     loader, wants_head = _Loader(model, source, adapt=True), model.num_classes > 0
     with suppress(MismatchError):
@@ -116,7 +116,7 @@ def load_adapted(
 
 
 class _Fit:
-    """How well a candidate suits a model that wants the tensors in `own`."""
+    """How well a candidate state dict matches `own`, the model's state dict."""
 
     def __init__(
         self, candidate: Candidate, own: dict[str, Tensor], head: bool, adapt: bool
@@ -139,7 +139,7 @@ class _Fit:
             ],
         }
         self.problems = {kind: names for kind, names in problems.items() if names}
-        # What the model has no place for, and can do without.
+        # Tensors that the model neither has nor needs.
         self.spare = [*filter(is_spare_buffer, extra), *_without_counters(candidate.outside)]
 
 
@@ -155,7 +155,7 @@ class _Loader:
         self.origin, self.contents = f"'{path}'", read_tensor_file(path)
 
     def load(self, fit: _Fit, wants_head: bool, new_channels: Order | None = None) -> list[str]:
-        """Returns notes for the user on what was left out."""
+        """Load the matched tensors, and return messages for the user about what was skipped."""
         state, tensors = self.model.state_dict(), fit.matched
         keys = respelled({key: key for key in state})
         if self._order(fit, new_channels) == "first":
@@ -166,7 +166,7 @@ class _Loader:
         return [f"{note}. The rest was loaded"] if spare else []
 
     def notes_on_head(self) -> list[str]:
-        """List what may be the source's head, which can have any name or its own state dict."""
+        """List the tensors that may be the saved classifier, under any name in any state dict."""
         matrices = [
             f"{'.'.join([*place, key])} {tuple(tensor.shape)}"
             for place, tensors, _ in dicts_of_tensors(self.contents.value)
@@ -182,12 +182,12 @@ class _Loader:
         return [note] if matrices else []
 
     def choose(self, head: bool = True, key: str | None = None) -> _Fit:
-        """The one state dict that fits the model."""
+        """Return the state dict that matches the model, or raise if there is no single choice."""
         own = respelled(self.model.state_dict())
         wanted = {name: tensor for name, tensor in own.items() if head or not is_head(name)}
         fits = [_Fit(found, wanted, head, self.adapt) for found in self._candidates(own, key)]
         good = [fit for fit in fits if not fit.problems]
-        # A model that is pickled beside a state dict is there for its architecture.
+        # If a file has both a pickled model and a state dict, the state dict has the weights.
         good = [fit for fit in good if not fit.candidate.is_whole_model] or good
         most = max(len(fit.matched) for fit in fits)
         best = good or [fit for fit in fits if len(fit.matched) == most]
@@ -222,7 +222,7 @@ class _Loader:
     def _order(self, fit: _Fit, asked: Order | None) -> Order:
         is_ours = any(isinstance(module, DenseNet) for module in self.model.modules())
         if not (asked or is_ours or fit.candidate.is_renamed):
-            return "last"  # as they are: someone else's model may itself put new channels first
+            return "last"  # do not reorder: a third-party model may itself put new channels first
         seen = order_in_statistics(fit.matched)
         if asked and seen and asked != seen:
             raise InputError(
@@ -259,7 +259,7 @@ class _Loader:
 
     def _skipped(self) -> str:
         names = [name[:200] for name in dict.fromkeys(self.contents.skipped)]
-        return f" Left unbuilt, since that could run code: {some(names, 4)}." if names else ""
+        return f" Skipped, because loading could run code: {some(names, 4)}." if names else ""
 
 
 def _name_of(model: nn.Module) -> str:
@@ -268,12 +268,12 @@ def _name_of(model: nn.Module) -> str:
 
 
 def _without_counters(names: Iterable[str]) -> list[str]:
-    """Files older than torch 0.4.1 have none."""
+    """Drop `num_batches_tracked`, which files older than torch 0.4.1 do not have."""
     return [name for name in names if not name.endswith("num_batches_tracked")]
 
 
 def _adapt_filters(name: str, given: Tensor, own: Tensor) -> Tensor:
-    """Filters for other input channels, or for volumes, that answer as the given ones did."""
+    """Adapt convolution filters to another number of input channels, or from 2D to 3D."""
     is_comparable = (
         given.dim() > 2
         and given.numel() > 0
@@ -284,12 +284,12 @@ def _adapt_filters(name: str, given: Tensor, own: Tensor) -> Tensor:
     if not is_comparable or given.shape == own.shape:
         return given
     if is_stem and given.shape[1] != own.shape[1]:
-        # A grey image gives the same answer if the filters' sum over channels stays.
+        # Keep the filters' sum over channels, so that a greyscale image gives the same output.
         given, channels = given.to(own.dtype), own.shape[1]
         tiled = torch.cat([given] * math.ceil(channels / given.shape[1]), 1)[:, :channels]
         given = tiled + (given.sum(1, keepdim=True) - tiled.sum(1, keepdim=True)) / channels
     if given.dim() < own.dim() and given.shape[1] == own.shape[1]:
-        # Likewise for a volume of equal slices, and their sum over depth.
+        # Keep the sum over depth, so that a volume of identical slices gives the same output.
         given = (given.to(own.dtype) / own.shape[2]).unsqueeze(2).expand(own.shape)
     return given
 

@@ -1,4 +1,4 @@
-"""Telling a DenseNet's architecture from the shapes of its tensors."""
+"""Infers a DenseNet's architecture from the shapes of its tensors."""
 
 import itertools
 import math
@@ -13,7 +13,7 @@ _FIRST = "features.denseblock1.denselayer1.conv1.weight"
 
 
 def architecture_of(contents: object, origin: object) -> Architecture:
-    """`contents` is a state dict, or holds one. The classifier is left out."""
+    """Infer all but the classifier from `contents`, which is or contains a state dict."""
     found = [x for x in find_candidates(contents, {_FIRST: torch.empty(0)}) if _FIRST in x.tensors]
     if not found:
         raise InputError(f"{origin} holds no DenseNet")
@@ -28,7 +28,8 @@ def architecture_of(contents: object, origin: object) -> Architecture:
         kept = [shapes[f"features.transition{n}.conv.weight"][:2] for n in blocks[:-1]]
         second = shapes.get(_FIRST.replace("conv1", "conv2"))
         growth_rate = (second or shapes[_FIRST])[0]
-        # A transition rounds its channels down, so the true share is no less than any of these.
+        # A transition rounds its channel count down, so each ratio is a lower bound on the
+        # compression.
         least = max((math.nextafter(out / wide, 1) for out, wide in kept), default=0.5)
         shares = (0.5 if second else 1.0, 0.5, 1.0, math.ceil(100 * least - 1e-9) / 100)
         fitting = (x for x in shares if all(int(wide * x) == out for out, wide in kept))

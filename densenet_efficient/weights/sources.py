@@ -19,12 +19,15 @@ _IN_TORCHVISION = re.compile(r"(?:DenseNet(\d+)_Weights\.)?(DEFAULT|IMAGENET1K_V
 
 
 def is_name(source: str) -> bool:
-    """Whether it names published weights, and no path."""
+    """Whether `source` is the name of published weights rather than a path."""
     return bool(_ON_THE_HUB.fullmatch(source) or _IN_TORCHVISION.fullmatch(source))
 
 
 def locate(source: Named, network: Callable[[], str], progress: bool = True) -> Path:
-    """The file, downloaded if need be. `network` gives a name such as densenet121, for DEFAULT."""
+    """Return the path of the weights file, downloading the file if needed.
+
+    `network` returns the model's name, such as "densenet121", which torchvision's weights need.
+    """
     if not isinstance(source, (Enum, str, os.PathLike)):
         raise InputError(
             "the weights must be a name, a path or a state dict, not " + type(source).__name__
@@ -44,7 +47,7 @@ def locate(source: Named, network: Callable[[], str], progress: bool = True) -> 
 
 
 def existing(source: Named, network: Callable[[], str], progress: bool = True) -> Path:
-    """`locate`, which explains a file that is missing."""
+    """Like `locate`, but raise an error that lists the valid sources if the file is missing."""
     if not (path := locate(source, network, progress)).exists():
         raise InputError(
             f"{source} does not exist. The weights must be a file, a run's folder, a Hub name such "
@@ -63,7 +66,7 @@ def _from_the_hub(repository: str, revision: str | None) -> Path:
             folder = Path(snapshot_download(repository, revision=revision, allow_patterns=wanted))
             if (folder / name).is_file():
                 break
-    except Exception as error:  # its kind depends on the Hub's HTTP library
+    except Exception as error:  # the exception type depends on the Hub's HTTP library
         reason = " ".join(str(error).split())[:400]
         raise InputError(
             f"cannot download {repository} from the Hugging Face Hub: {reason}"
@@ -72,7 +75,7 @@ def _from_the_hub(repository: str, revision: str | None) -> Path:
 
 
 def _from_torchvision(source: Enum | str, network: str, progress: bool) -> Path:
-    """Download into torchvision's cache. Its own function would go on to call torch.load."""
+    """Download into torchvision's cache. torchvision's own loader would also call torch.load."""
     from torchvision import models  # slow to import
 
     if not (enum := getattr(models, f"DenseNet{network.removeprefix('densenet')}_Weights", None)):

@@ -1,4 +1,4 @@
-"""Finding the networks in a checkpoint, and giving their tensors a model's names."""
+"""Finds the networks in a checkpoint, and renames their tensors to match a model's keys."""
 
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
@@ -12,17 +12,18 @@ from .key_names import Order, cifar_networks, from_cifar, head_prefix, is_head, 
 from .torch_pickle import Skipped
 
 _USUAL_KEYS = ("state_dict", "model", "model_state_dict", "net")
-_DEEPEST = 8
-# In the keys of a file's pickled models. A few bytes can put one module in very many places.
-_MOST_LETTERS = 2**23
+_MAX_DEPTH = 8
+# A limit on the total length of the keys of a file's pickled models. A small file can refer to one
+# module a very large number of times.
+_MAX_KEY_CHARACTERS = 2**23
 
 
 class Candidate(NamedTuple):
-    place: tuple[str, ...]  # the keys that lead to it, then its prefix if it has neighbours
+    place: tuple[str, ...]  # its path of keys, plus its prefix if the dict has several networks
     tensors: dict[str, Tensor]
-    outside: list[str]  # the keys beside it that belong to no DenseNet
-    is_renamed: bool  # from a CIFAR DenseNet's names
-    order: Order | None  # as far as its names tell
+    outside: list[str]  # keys in the same dict that belong to no DenseNet
+    is_renamed: bool  # its keys were translated from a CIFAR DenseNet's
+    order: Order | None  # the concatenation order, if the key names show it
     is_whole_model: bool
 
     @property
@@ -31,11 +32,11 @@ class Candidate(NamedTuple):
 
 
 def find_candidates(source: object, own: Mapping[str, Tensor]) -> Iterator[Candidate]:
-    """Whatever in `source` might be weights for a model whose respelled state dict is `own`."""
+    """Yield each possible set of weights in `source` for a model with the state dict `own`."""
     anchor = next((name for name in own if "denselayer" in name), None)
     for place, found, is_whole_model in dicts_of_tensors(source):
         state = respelled(found)
-        # A model with no dense layer of torchvision's may itself have the CIFAR names.
+        # If the model has no torchvision-style dense layer, it may use the CIFAR names itself.
         orders = cifar_networks(state) if anchor else {}
         for root in orders:
             state = from_cifar(state, root)
@@ -59,10 +60,10 @@ def _keys_of(
     state: dict[str, Tensor],
     own: Mapping[str, Tensor],
 ) -> dict[str, str]:
-    """The keys in `state` of one of its networks, by the names that the model would give them."""
+    """Map the model's key names to the keys in `state` of one of the networks in `state`."""
     ours, theirs = networks[trunk]
     others = tuple(o for _, o in networks.values() if o != theirs and o.startswith(theirs))
-    # What lies outside the prefix is a wrapper's own, unless the model is that wrapper.
+    # Keys outside the prefix belong to a wrapper module, unless the model is that wrapper.
     keys = {
         name: key
         for key in state
@@ -73,7 +74,7 @@ def _keys_of(
     if len(prefixes := {*filter(None, map(head_prefix, wanted))}) != 1:
         return keys
 
-    # A wrapper often has a head of its own, beside a trunk that has none or an unused one.
+    # A wrapper often has its own classifier, while the backbone has none or an unused one.
     (prefix,), path = prefixes, theirs.split(".")[:-1]
     heads = [{name: key for name, key in keys.items() if is_head(name)}]
     for depth in reversed(range(len(path))):
@@ -87,7 +88,7 @@ def _keys_of(
 
 
 def most_usual(candidates: list[Candidate]) -> Candidate | None:
-    """The candidate under the most usual keys, leaving out the first keys that all share."""
+    """Pick the candidate by the order of `_USUAL_KEYS`, ignoring leading keys that all share."""
     levels = zip(*(c.place for c in candidates))
     shared = len(list(takewhile(lambda keys: len(set(keys)) == 1, levels)))
     usual = [c for c in candidates if set(c.place[shared:]) <= set(_USUAL_KEYS)]
@@ -95,10 +96,10 @@ def most_usual(candidates: list[Candidate]) -> Candidate | None:
 
 
 def dicts_of_tensors(source: object) -> Iterator[tuple[tuple[str, ...], dict[str, Tensor], bool]]:
-    """Every dict of tensors, the keys that lead to it, and whether it is a pickled model's."""
+    """Yield each dict of tensors: its path of keys, the dict, and whether it is a pickled model."""
     queue: deque[tuple[tuple[str, ...], object]] = deque([((), source)])
     seen = {id(source): source}  # a pickled dict can contain itself
-    letters = 0
+    characters = 0
     while queue:
         place, value = queue.popleft()
         if isinstance(value, Mapping):
@@ -109,21 +110,21 @@ def dicts_of_tensors(source: object) -> Iterator[tuple[tuple[str, ...], dict[str
             items = []
             for key, saved in _entries_of_model(value):
                 items.append((key, saved))
-                letters += len(key) + 1
-                if letters > _MOST_LETTERS:
+                characters += len(key) + 1
+                if characters > _MAX_KEY_CHARACTERS:
                     raise InputError("a pickled model contains itself, or too many modules")
         if tensors := {k: v for k, v in items if isinstance(k, str) and isinstance(v, Tensor)}:
             yield place, tensors, isinstance(value, Skipped)
-        # Usual keys go first, so that a dict that is held twice is known by its usual one.
+        # Visit the usual keys first, so that a dict stored twice is reported under one of them.
         for key, child in sorted(items, key=lambda item: item[0] not in _USUAL_KEYS):
             is_new = isinstance(child, (Mapping, list, tuple, Skipped)) and id(child) not in seen
-            if is_new and len(place) < _DEEPEST:
+            if is_new and len(place) < _MAX_DEPTH:
                 seen[id(child)] = child
                 queue.append(((*place, str(key) if isinstance(key, (str, int)) else "?"), child))
 
 
 def _entries_of_model(model: object) -> Iterator[tuple[str, object]]:
-    """The keys of a module that was not built, with None for all that its state dict leaves out."""
+    """Yield a pickled module's keys and tensors, with None for entries that a state dict omits."""
     modules = [("", model)]
     for prefix, module in modules:
         if not (isinstance(module, Skipped) and isinstance(state := module.state, dict)):
@@ -139,7 +140,10 @@ def _entries_of_model(model: object) -> Iterator[tuple[str, object]]:
 
 
 def _networks(keys: Collection[str], anchor: str) -> dict[str, tuple[str, str]]:
-    """For each prefix under which the model's key `anchor` recurs: where the two keys differ."""
+    """Find each prefix under which the model's key `anchor` occurs in `keys`.
+
+    Each prefix maps to the leading parts in which the model's key and the saved key differ.
+    """
     start = max(anchor.find("denseblock" if "denseblock" in anchor else "denselayer"), 0)
     tail = anchor[start:]
     networks = {}

@@ -1,4 +1,4 @@
-"""The one reader of weight files and checkpoints: torch.save's two formats, and safetensors."""
+"""Reads all weight files and checkpoints: torch.save's two formats, and safetensors."""
 
 import io
 import zipfile
@@ -13,13 +13,14 @@ from ..errors import InputError, is_out_of_memory
 from .torch_pickle import Contents, Skipped, restricted_load
 
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
-# torch.save does not compress, and weights that someone has compressed shrink little.
-_MOST_EXPANSION, _FREE_EXPANSION = 20, 2**26
+# Limits on how far an archive may expand. torch.save does not compress, and weights compress
+# poorly, so a valid file stays below them.
+_MAX_EXPANSION, _FREE_EXPANSION = 20, 2**26
 _IS_FOLDER = 0x10  # in an entry's attributes
 
 
 def read_tensor_file(path: Path) -> Contents:
-    """Raises InputError for what is in the file, and OSError if it cannot be opened."""
+    """Read a file. Raises InputError if it is invalid, and OSError if it cannot be opened."""
     with path.open("rb") as file:
         start, size = file.read(32), path.stat().st_size
         try:
@@ -45,13 +46,13 @@ def read_tensor_file(path: Path) -> Contents:
 
 
 def _read_archive(file: BinaryIO, size: int) -> Contents:
-    """torch.load checks neither an archive's sizes nor its checksums."""
+    """Check the archive's sizes and checksums, which torch.load does not do, and then load it."""
     if not zipfile.is_zipfile(file):
         raise EOFError  # a zip's index is at its end
     with zipfile.ZipFile(file) as archive:
         entries = [entry for entry in archive.infolist() if not entry.is_dir()]
         claimed = sum(max(entry.file_size, entry.compress_size) for entry in entries)
-        if claimed > max(_MOST_EXPANSION * size, _FREE_EXPANSION):
+        if claimed > max(_MAX_EXPANSION * size, _FREE_EXPANSION):
             raise UnpicklingError(f"its {size} bytes claim to hold {claimed}")
         for entry in entries:
             if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):

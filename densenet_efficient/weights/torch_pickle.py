@@ -1,7 +1,8 @@
-"""`torch.load` with an allow-list: tensors and containers are built, and nothing else is.
+"""`torch.load` with an allow-list: it constructs tensors and containers, and skips other objects.
 
-`weights_only=True` would refuse a whole file for one unknown object, such as a Namespace, and from
-torch 2.16 every file older than 1.6, which the published ImageNet weights are.
+`weights_only=True` would reject a whole file because of one unknown object, such as a Namespace.
+From torch 2.16 it also rejects every file in the format from before torch 1.6, which the published
+ImageNet weights use.
 """
 
 import os
@@ -19,20 +20,20 @@ from torch import Tensor
 
 from .unpickling import RestrictedUnpickler
 
-# An expanded tensor costs the file nothing, but whoever copies it pays for every element.
+# An expanded (stride 0) tensor takes no space in the file, but a copy allocates every element.
 MOST_REPEATED_ELEMENTS = 2**24
 
 
 class Contents(NamedTuple):
     value: object  # containers, plain values and CPU tensors, with `Skipped` for all else
-    skipped: list[str]  # the names of what was not built
+    skipped: list[str]  # the names of the objects that were skipped
 
 
 class Skipped:
-    """In place of a class, function or object that was not built."""
+    """A placeholder for a class, function or object that was not loaded."""
 
     def __init__(self, state: object = None) -> None:
-        self.state = state  # what the object would have been given, such as a module's attributes
+        self.state = state  # the object's pickled state, such as a module's attributes
 
     def __call__(self, *_: object) -> "Skipped":
         return Skipped()
@@ -44,12 +45,12 @@ class Skipped:
 
 
 def restricted_load(file: BinaryIO, room: int) -> Contents:
-    """`room` is the most bytes that the file can hold for its storages."""
+    """Load `file`, whose storages may not claim more than `room` bytes in total."""
     if os.getenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "").lower() in ("1", "y", "yes", "true"):
         return Contents(torch.load(file, "cpu", weights_only=True, mmap=False), [])
     skipped: list[str] = []
-    sizes: dict[str, int] = {}  # of the storages, by their keys
-    records: list[Any] = []  # before torch 1.6: the header, and then the keys that are stored
+    sizes: dict[str, int] = {}  # the bytes of each storage, by its key
+    records: list[Any] = []  # before torch 1.6: the header, then the stored storages' keys
 
     class Unpickler(RestrictedUnpickler):
         def stand_in(self, name: str) -> object:
@@ -75,7 +76,8 @@ def restricted_load(file: BinaryIO, room: int) -> Contents:
 
     def checked(load_storage: Callable[..., object], saved: tuple[Any, ...]) -> object:
         nonlocal room
-        if saved[0] == "module":  # a class with its source, which torch would compare and warn of
+        # A class and its source code, which torch would check and warn about.
+        if saved[0] == "module":
             return saved[1]
         key, size = saved[2], saved[1].dtype.itemsize * int(saved[4])
         room -= 0 if key in sizes else size
@@ -118,7 +120,7 @@ def _container(kind: Callable[..., object], items: object = ()) -> object:
 
 
 def _unwrapped(data: object = None, *_: object) -> Tensor | Skipped:
-    """A wrapper, such as a Parameter or a compiled model, is read as what it holds."""
+    """Replace a wrapper, such as a Parameter or a compiled model, with what it wraps."""
     if data is None:
         return torch.empty(0, device="cpu")
     return data if isinstance(data, (Tensor, Skipped)) else Skipped()

@@ -1,8 +1,9 @@
-"""An unpickler that calls only the stand-ins that its subclass offers.
+"""An unpickler that calls only the stand-ins that its subclass provides.
 
-It builds on pickle's Python implementation. The C one sizes its memo and its byte strings by
-numbers in the file, so one flipped bit can ask for gigabytes. Both let a file set any attribute of
-the functions that `find_class` allows, which is why some opcodes are replaced.
+It extends pickle's Python implementation, because the C implementation allocates its memo and byte
+strings from sizes in the file, so that one flipped bit can request gigabytes. Both implementations
+let a file set any attribute of the functions that `find_class` allows, so some opcodes are replaced
+here.
 """
 
 import pickle
@@ -12,17 +13,17 @@ from typing import BinaryIO
 
 
 class RestrictedUnpickler(pickle._Unpickler):
-    # pickle's own, which its type stubs leave out
+    # Attributes of pickle's unpickler that its type stubs omit.
     stack: list[object]
     read: Callable[[int], bytes]
     pop_mark: Callable[[], list[object]]
 
     def __init__(self, stream: BinaryIO, encoding: str) -> None:
-        """`stream` is in memory, because reading a file allocates whatever length is asked for."""
+        """`stream` must be in memory, because a file's `read(n)` allocates n bytes up front."""
         super().__init__(stream, encoding=encoding, errors="replace")
 
     def stand_in(self, name: str) -> object:
-        """What takes the place of the class or function with that dotted name."""
+        """Return the replacement for the class or function with this dotted name."""
         raise NotImplementedError
 
     def restore(self, target: object, state: object) -> None:
@@ -58,7 +59,7 @@ class RestrictedUnpickler(pickle._Unpickler):
         self.stack.append(bytearray(self.read(length)))
 
     def _extension(self) -> None:
-        # Its cache is shared by the whole process, and bypasses find_class.
+        # pickle's extension cache is shared by the whole process, and bypasses find_class.
         raise pickle.UnpicklingError("it names an object by a copyreg code")
 
     dispatch: dict[int, Callable[..., None]] = {  # type: ignore[misc]  # noqa: RUF012

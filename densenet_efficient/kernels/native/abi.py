@@ -26,7 +26,7 @@ from ..interface import three_axes
 
 BUILD_VARIABLE = "DENSENET_EFFICIENT_ISA"
 _ARM = platform.machine().lower() in ("aarch64", "arm64")
-# Each needs more than the one before.
+# Each build needs more CPU features than the previous one.
 BUILDS = ("neon",) if _ARM else ("portable", "avx2", "avx512", "avx512bf16")
 FOLDER = Path(__file__).parent
 DTYPES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2}
@@ -39,7 +39,7 @@ _FUNCTIONS = (
 
 
 class Job(ctypes.Structure):
-    """Every function's first argument. It is declared because both sides write to it."""
+    """The first argument of every C++ function. Both Python and C++ write to its fields."""
 
     _fields_ = (
         ("batch", c_int64),
@@ -65,7 +65,7 @@ def _parallel_for() -> int | None:
 def new_job(
     dtype: torch.dtype, batch: int = 0, shape: Sequence[int] = (), threads: int | None = None
 ) -> Job:
-    """On that many of torch's threads, or all."""
+    """Create a job that runs on `threads` of torch's threads, or by default on all of them."""
     threads = threads or torch.get_num_threads()
     return Job(batch, three_axes(shape), DTYPES[dtype], threads, _parallel_for(), sys.maxsize)
 
@@ -99,7 +99,7 @@ def usable_builds() -> tuple[str, ...]:
 
 @constant_when_compiled
 def missing(announce: bool = False) -> str | None:
-    """Why no build can run, if none can. `announce` is for a call that would have used one."""
+    """Return why no build can run, or None. With `announce`, also warn the user once."""
     reason = _survey()[1]
     if reason and announce:
         announce_missing()
@@ -108,7 +108,7 @@ def missing(announce: bool = False) -> str | None:
 
 @functools.cache
 def announce_missing() -> None:
-    """Tell the user, once."""
+    """Warn that the CPU kernels are missing. The cache limits this to one warning."""
     warnings.warn(
         "densenet_efficient is running without its CPU kernels. Results and the saving in memory "
         f"are the same, but it is about half as fast. The native backend is missing: {missing()}. "
@@ -154,13 +154,13 @@ def _words(fields: Sequence[Any], out: list[int]) -> list[int]:
 
 
 def encode(fields: Sequence[object]) -> bytes:
-    """A struct's bytes. The caller keeps alive the tensors that it points to."""
+    """Encode a struct as bytes. The caller must keep the tensors that it points to alive."""
     words = _words(fields, [])
     return struct.pack(f"{len(words)}q", *words)
 
 
 def prepare(arguments: Sequence[object]) -> list[bytes | c_int64]:
-    """As ctypes takes them. Structs go by reference."""
+    """Convert arguments for ctypes. Structs are passed by reference."""
     return [encode(x) if isinstance(x, tuple) else c_int64(*_words([x], [])) for x in arguments]
 
 
@@ -169,8 +169,11 @@ def invoke(library: ctypes.CDLL, name: str, job: Job, prepared: Sequence[object]
 
 
 def call(library: ctypes.CDLL, name: str, job: Job, prepared: Sequence[object]) -> None:
-    """Scratch is a tensor, so that it is measured with the rest and ends with `job`."""
+    """Call a kernel, allocating scratch memory and retrying for as long as it asks for more.
+
+    The scratch is a tensor, so that memory measurements include it and it is freed with `job`.
+    """
     while wanted := invoke(library, name, job, prepared):
-        job.tensor, job.scratch_bytes = None, 0  # the old one goes first
+        job.tensor, job.scratch_bytes = None, 0  # free the old scratch first
         job.tensor = torch.empty(wanted, dtype=torch.uint8, device="cpu")
         job.scratch, job.scratch_bytes = job.tensor.data_ptr(), wanted

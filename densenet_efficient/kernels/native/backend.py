@@ -16,11 +16,11 @@ from . import abi
 from .layers import LAYER_KERNELS
 
 _LARGE_BYTES = 4 << 20
-_WAITING_BYTES = 256 << 10  # of copied weights, that deferred calls may hold
+_WAITING_BYTES = 256 << 10  # the most bytes of copied weights that queued calls may hold
 _CHANNELS_LAST = {1: torch.contiguous_format, 2: torch.channels_last, 3: torch.channels_last_3d}
 
 
-# The structs of src/ that have these names.
+# Each of these functions builds the struct of the same name in src/.
 
 
 def _view(buffer: Tensor) -> tuple:
@@ -32,7 +32,7 @@ def _pending(grad: Pending) -> tuple:
 
 
 def _filter(weight: Tensor, dilation: tuple[int, ...], dtype: torch.dtype) -> tuple:
-    """Its first field is the weight, or a copy of it that the kernels can read."""
+    """The struct's first field is the weight, copied if its dtype or layout requires that."""
     if weight.dtype != dtype:
         weight = weight.to(dtype)
     _, tap_stride, *size = weight.shape
@@ -51,18 +51,18 @@ def window_struct(window: Window) -> tuple:
 
 
 def strided_struct(x: Tensor) -> tuple:
-    """`x` with its spatial axes as one: a view if it is dense, and else perhaps a copy."""
+    """Flatten the spatial axes of `x`, which may copy it unless it is dense."""
     x = x.flatten(2)
     return x, x.stride()
 
 
 class NativeBackend(TorchBackend):
-    """Its buffers are [tiles, channels, 64]."""
+    """The C++ backend. Its buffers have the shape [tiles, channels, 64]."""
 
     activations = KERNEL_KINDS
     layers = LAYER_KERNELS
-    _waiting: list[tuple] | None = None  # calls, with the tensors that they point to
-    _copied = 0  # the bytes of weights that were copied for those
+    _waiting: list[tuple] | None = None  # queued calls, with the tensors that they point to
+    _copied = 0  # the bytes of weights that were copied for the queued calls
 
     @staticmethod
     def missing() -> str | None:
@@ -76,7 +76,7 @@ class NativeBackend(TorchBackend):
 
     @contextmanager
     def deferring(self) -> Iterator[None]:
-        """Between two kernels Python runs on cold caches, and takes three times as long."""
+        """Queue calls: Python code between kernels runs on cold caches, three times as slowly."""
         self._waiting = []
         try:
             yield
@@ -90,7 +90,7 @@ class NativeBackend(TorchBackend):
 
     def empty(self, channels: int, dtype: torch.dtype) -> Tensor:
         buffer = super().empty(channels, dtype)
-        if type(buffer) is Tensor and buffer.nbytes >= _LARGE_BYTES:  # not the compiler's fakes
+        if type(buffer) is Tensor and buffer.nbytes >= _LARGE_BYTES:  # not a FakeTensor
             self._call("de_prefer_huge_pages", buffer, buffer.nbytes)
         return buffer
 
@@ -147,7 +147,7 @@ class NativeBackend(TorchBackend):
         abi.call(library, name, job, abi.prepare(arguments))
 
     def _defer(self, name: str, arguments: tuple, filters: Tensor, weight: Tensor) -> None:
-        """Queue a call. `filters` is `weight` or a copy of it, and copies must not pile up."""
+        """Queue a call. `filters` is `weight` or a copy; too many copies flush the queue."""
         if self._waiting is None:
             self._call(name, *arguments)
             return

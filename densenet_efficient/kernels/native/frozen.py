@@ -14,7 +14,7 @@ from .backend import strided_struct
 
 DTYPES = (torch.float32, torch.float64)
 _DIRECT, _WINOGRAD, _AVERAGE, _MAXIMUM, _SKIPPING = range(5)  # as in src/frozen/stage.h
-_LANES = 16  # the most that any build's vectors have
+_LANES = 16  # the largest SIMD vector width of any build
 _WINOGRAD_TAPS = ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1))
 
 
@@ -39,8 +39,8 @@ class Stage(NamedTuple):
     maximum: bool = False
     before: Pointwise | None = None
     after: Pointwise | None = None  # folded into the weight and the bias
-    aside: bool = False  # its input outlives it, as a bottleneck's does
-    appends: bool = False  # its output joins the latest map that was not written aside
+    aside: bool = False  # its input is needed again later, as a bottleneck's input is
+    appends: bool = False  # its output is appended to the latest map not written `aside`
 
     def result(self, shape: Sequence[int]) -> tuple[int, ...]:
         axes = zip(shape, self.size, self.stride, self.padding, self.dilation)
@@ -54,7 +54,7 @@ class Stage(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """Where a map lies, as in src/frozen/stage.h."""
+    """The location of a feature map, as in src/frozen/stage.h."""
 
     buffer: int = 0
     stride: int = 0
@@ -62,7 +62,7 @@ class Slot(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """A stage in the kernels' own layout. It shares nothing with the tensors it was made from."""
+    """A stage in the kernels' layout. It shares no memory with the original tensors."""
 
     geometry: Stage  # with no tensors
     kind: int
@@ -82,7 +82,7 @@ class Packed(NamedTuple):
 
 
 def pack(stages: Sequence[Stage], channels: int, dtype: torch.dtype) -> list[Packed]:
-    """For an input with that many channels."""
+    """Pack the stages for an input with `channels` channels."""
     packed, previous = [], None
     for stage in stages:
         source = stage.before or previous
@@ -150,7 +150,7 @@ class Program:
         return self
 
     def __call__(self, x: Tensor, channels_last: bool) -> Tensor:
-        """`x` is a dense CPU tensor of the program's type, with its values in memory."""
+        """Run the stages on `x`, a dense, materialised CPU tensor of the program's dtype."""
         if x.dim() != self.axes + 2 or x.shape[1] != self.inputs:
             raise ValueError(
                 f"the input must be a batch with {self.inputs} channels and {self.axes} spatial "
@@ -172,7 +172,7 @@ class Program:
 
 
 def _lay_out(stages: Sequence[Packed]) -> tuple[tuple, int, tuple[Slot, Slot]]:
-    """Gives every map its place in one of two buffers, with room for what will be appended.
+    """Place each feature map in one of two buffers, leaving room for appended channels.
 
     Returns the stages' structs, the output's channels, and the input's and output's places.
     """
@@ -189,7 +189,7 @@ def _lay_out(stages: Sequence[Packed]) -> tuple[tuple, int, tuple[Slot, Slot]]:
         return Slot(buffer, -(-reach // _LANES) * _LANES | _LANES)
 
     structs, channels = [], stages[0].inputs
-    few = channels < _LANES and stages[0].scale is None  # colours, which are read a row at a time
+    few = channels < _LANES and stages[0].scale is None  # RGB input is read a row at a time
     first = main = latest = Slot(0, channels) if few else slot(0, channels, stages)
     for index, stage in enumerate(stages):
         source = latest

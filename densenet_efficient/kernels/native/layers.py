@@ -10,11 +10,11 @@ from ..layer_norm import Second
 from ..lstm import Recurrence, TorchLSTM, Trace
 from . import abi
 
-_ROWS_IN_A_SUM = 1024  # more would cost a float32 sum its accuracy
+_ROWS_IN_A_SUM = 1024  # longer float32 sums would lose accuracy
 
 
 def _threads(work: int, grain: int) -> int:
-    """As many as get a grain of work each: less is not worth waking a thread for."""
+    """Return a thread count that gives each thread at least `grain` units of work."""
     return max(1, min(torch.get_num_threads(), work // grain))
 
 
@@ -86,7 +86,7 @@ class NativeLSTM(TorchLSTM):
 
 
 def _matrix(x: Tensor) -> tuple:
-    """It is contiguous or transposed. torch's strides are arbitrary on an axis of size 1."""
+    """Describe a contiguous or transposed matrix. torch's stride is arbitrary for a size of 1."""
     return x, x.shape, (x.shape[1], 1) if x.is_contiguous() else (1, x.shape[0])
 
 

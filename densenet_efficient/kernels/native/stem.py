@@ -1,4 +1,4 @@
-"""Hands the stem to the C++ kernels in src/stem.h, some channels at a time."""
+"""Runs the stem with the C++ kernels in src/stem.h, one group of channels at a time."""
 
 import torch
 import torch.nn.functional as F
@@ -7,11 +7,11 @@ from torch import Tensor
 from ..interface import Norm, Stem, Window, three_axes
 from .backend import NativeBackend, norm_struct, window_struct
 
-WIDTH = 16  # the channels of a part, as in src/stem.h
+WIDTH = 16  # the channels per group, as in src/stem.h
 
 
 class NativeStem(NativeBackend):
-    """The stem of one input. Its results are views, which the next part overwrites."""
+    """The stem for one input. Its results are views, which the next channel group overwrites."""
 
     def __init__(self, x: Tensor, stem: Stem, window: Window) -> None:
         batch, _, *shape = stem.output(x.shape)
@@ -30,7 +30,7 @@ class NativeStem(NativeBackend):
         self.small = padded.new_zeros(batch, *window.pooled(shape), WIDTH)
 
     def forward(self, weight: Tensor, bias: Tensor | None, norm: Norm) -> Tensor:
-        """The pooled part. If `norm` uses the batch's statistics, it writes them there."""
+        """Return the group's pooled output. If `norm.batch`, write its statistics to `norm`."""
         wide = _widened(norm)
         self._convolve(weight, bias, wide if norm.batch else None)
         self._call("de_stem_pool", self.values, norm_struct(wide), self.window, self.small)
@@ -52,7 +52,7 @@ class NativeStem(NativeBackend):
         return _channels(self.values, count), vectors[0, :count], vectors[1, :count]
 
     def filter_grad(self, weight: Tensor, grad: Tensor) -> Tensor:
-        """The weight's gradient. `grad` is what `backward` last gave, a view of `values`."""
+        """Return the weight's gradient. `grad` is the latest `backward`'s view of `values`."""
         sums = self.small.new_empty(*weight.shape[1:], WIDTH)
         self._call("de_stem_filter_grad", self.input, self.values, sums)
         return sums.movedim(-1, 0)[: len(weight)]
@@ -65,7 +65,7 @@ class NativeStem(NativeBackend):
 
 
 def _wide(x: Tensor) -> Tensor:
-    """A dense copy, with zeros for the channels that a last, narrow part lacks."""
+    """Pad the channels with zeros to WIDTH, because the last group may be smaller."""
     return F.pad(x, (0, WIDTH - x.shape[-1])).contiguous()
 
 

@@ -1,4 +1,4 @@
-"""The primitives as launches of Triton kernels, and calls of cuDNN for convolutions of size 3."""
+"""The primitives as Triton kernels, with cuDNN for the 3x3 convolutions."""
 
 import functools
 import importlib.util
@@ -21,7 +21,7 @@ _INSTALLED = importlib.util.find_spec("triton") is not None
 
 
 class TritonBackend(TorchBackend):
-    """Its buffers are channels-last tensors, which the kernels see as positions by channels."""
+    """The Triton backend. Its buffers are channels-last: matrices of positions by channels."""
 
     activations = KERNEL_KINDS
     layers = None
@@ -46,7 +46,7 @@ class TritonBackend(TorchBackend):
         return f"it runs on CUDA, or on the CPU under TRITON_INTERPRET=1, not on {device.type}"
 
     def sole_reader_type(self, weight: Tensor) -> torch.dtype:
-        # cuDNN's gradient has the features' type already, so a wider buffer would add only bytes.
+        # cuDNN's gradient has the features' dtype already, so a wider buffer gains no precision.
         return torch.float32 if _fused_backward(weight) else self.dtype
 
     def statistics(self, x: Tensor, out: Statistics) -> None:
@@ -72,7 +72,8 @@ class TritonBackend(TorchBackend):
     def conv_backward(
         self, norm: Norm, conv: Filter, grad: Pending, into: Pending, add: bool, weight_grad: bool
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        # Narrow sums are only ever overwritten, and only by the kernel that writes their scale.
+        # 16-bit sums are never accumulated, and only the kernel that writes their scale writes
+        # them.
         weight = conv.weight
         assert into.scale is None or not (add or _fused_backward(weight))
         total = torch.empty_like(weight, dtype=torch.float32) if weight_grad else None
@@ -86,8 +87,8 @@ class TritonBackend(TorchBackend):
             backward = torch.ops.aten.convolution_backward
             return backward(outgoing, x, weight, None, *conv.arguments, wanted)
 
-        # The input's gradient depends on the input's size alone. So it can come first, and one
-        # kernel can both take it back through the norm and put the activation in its place.
+        # The input's gradient depends only on the input's shape, so it is computed first. One
+        # kernel then runs the norm's backward and overwrites that gradient with the activation.
         scratch = channels_last(through_conv(into.values, [True, False, False])[0])
         arguments = matrix(scratch), self._scale(into), int(add)
         updated = (scratch, into.sums) if add else (scratch,)
@@ -154,13 +155,13 @@ class TritonBackend(TorchBackend):
         return int(window.maximum), *itertools.chain(*axes), *three_axes(window.padding, 0)
 
     def _filters(self, weight: Tensor) -> Tensor:
-        """The weight as cuDNN wants it, in at most one copy."""
+        """Convert the weight to the dtype and memory format for cuDNN, in at most one copy."""
         moved = weight.movedim(1, -1).to(self.dtype, memory_format=torch.contiguous_format)
         return moved.contiguous().movedim(-1, 1)
 
     @functools.cached_property
     def _unused(self) -> dict[torch.dtype, Matrix]:
-        """For an argument that a launch does not touch. None would compile another kernel."""
+        """Placeholders for unused arguments. Passing None would compile another variant."""
         types = self.dtype, torch.float32, torch.int32
         return {t: Matrix(torch.empty(0, 0, dtype=t, device=self.device), 0) for t in types}
 
@@ -180,7 +181,7 @@ class TritonBackend(TorchBackend):
         updated: tuple[Tensor, ...] = (),
         tiling: Tiling = ELEMENTWISE,
     ) -> tuple[Tensor, Tensor]:
-        """A kernel that takes a gradient back through `norm`, whose own gradients it returns."""
+        """Launch a kernel that includes `norm`'s backward. Returns its parameters' gradients."""
         x, grads = into.values, (torch.empty_like(into.p), torch.empty_like(into.p))
         arguments = *first, matrix(x), _norm(norm), matrix(into.sums), int(norm.batch)
         arguments, updated = (*arguments, into.p, into.q, grads), (*updated, into.p, into.q)
@@ -196,15 +197,16 @@ class TritonBackend(TorchBackend):
         sums: int = 0,
         updated: tuple[Tensor, ...] = (),
     ) -> None:
-        """Its programs share out the tiles of `divided`. Tuples among `arguments` are spread.
+        """Launch a kernel whose programs split the tiles of `divided` among them.
 
-        A kernel that takes `sums` for each channel also gets reductions.py's shares and tickets.
+        Tuples in `arguments` are flattened. A kernel that computes `sums` reductions per channel
+        also receives the `shares` and `tickets` that reductions.py describes.
         """
         width, grid = divided.shape[1], launch.grid(divided, tiling)
         flat = [x for group in arguments for x in (group if isinstance(group, tuple) else [group])]
         if sums:
             if self._tickets is None or len(self._tickets) < grid[0]:
-                # Every launch leaves them at zero.
+                # Every launch resets the tickets to zero.
                 self._tickets = divided.new_zeros(max(2 * grid[0], 64), dtype=torch.int32)
             scratch = divided.new_empty(sums, grid[1], width, dtype=torch.float32), self._tickets
             flat, updated = [*flat, *scratch], updated + scratch

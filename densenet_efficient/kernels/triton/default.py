@@ -1,7 +1,7 @@
 """Whether Triton is the default here: what `check --save` recorded, and any failure since.
 
 A record holds for one model of GPU and one version each of torch, Triton and this package. It is
-read once in a process, so that a block is laid out alike whenever a checkpoint repeats it.
+read once in a process, so that a block saves the same tensors when checkpointing recomputes it.
 """
 
 import functools
@@ -44,13 +44,13 @@ def _machine(device: torch.device) -> dict[str, str]:
 
 
 def _path(machine: dict[str, str]) -> Path:
-    """A file for each, so that machines that share a home folder do not overwrite each other's."""
+    """One file per configuration, so that machines with a shared home folder keep their own."""
     digest = hashlib.sha256(json.dumps(machine).encode()).hexdigest()
     return _folder() / f"triton-{digest[:16]}.json"
 
 
 def save(device: torch.device, types: Sequence[str]) -> Path:
-    """Record the types, perhaps none, in which Triton is exact and faster on this device."""
+    """Record the dtypes, possibly none, in which Triton is exact and faster on this device."""
     machine = _machine(device)
     path = _path(machine)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -85,7 +85,7 @@ def failure() -> str | None:
 
 
 def disable(reason: str) -> None:
-    """Leave Triton to those who force it, for the rest of this process."""
+    """Stop using Triton by default for the rest of this process. It can still be forced."""
     _failures.append(reason)
     if len(_failures) == 1:
         warnings.warn(

@@ -42,7 +42,7 @@ def measure(
     COLUMNS: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
-    """Each channel's mean and variance, taken while it is copied to its place."""
+    """Compute each channel's mean and variance, optionally while copying `x` to `copy`."""
     columns, valid = columns_of(tl.program_id(0), width, COLUMNS, ALIGN)
     count = tl.zeros((COLUMNS,), tl.float32)
     mean = tl.zeros((COLUMNS,), tl.float32)
@@ -93,7 +93,7 @@ def norm_relu(
 def norm_relu_backward(
     grad: tl.tensor,  # the activation's gradient, which is replaced by the activation
     grad_stride: tl.int32,
-    sums_scale: tl.tensor,  # written if `sums` is narrow, and then `add` is 0
+    sums_scale: tl.tensor,  # written if `sums` is 16-bit, in which case `add` is 0
     add: tl.int32,
     x: tl.tensor,
     x_stride: tl.int32,
@@ -120,7 +120,7 @@ def norm_relu_backward(
     COLUMNS: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
-    """Mask, accumulate and reduce, and leave what the convolution's weight gradient needs."""
+    """The backward of norm and activation. It replaces `grad` with the recomputed activation."""
     columns, valid = columns_of(tl.program_id(0), width, COLUMNS, ALIGN)
     centre, scale, shift = load_norm(mean, var, gamma, beta, eps, columns, valid)
     unscaled: tl.constexpr = sums.dtype.element_ty != tl.float32
@@ -167,7 +167,7 @@ def finish(
     p: tl.tensor,
     q: tl.tensor,
     sums_scale: tl.tensor,
-    out: tl.tensor,  # `sums` itself, or a buffer of the features' type
+    out: tl.tensor,  # `sums` itself, or a buffer of the features' dtype
     out_stride: tl.int32,
     positions: tl.int64,
     width: tl.int32,
@@ -175,7 +175,7 @@ def finish(
     COLUMNS: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
-    """Write out a pending gradient."""
+    """Evaluate a `Pending` gradient into `out`."""
     columns, valid = columns_of(tl.program_id(0), width, COLUMNS, ALIGN)
     vectors = load_pending(sums, mean, p, q, sums_scale, columns, valid)
     for index in range(tl.program_id(1), tl.cdiv(positions, ROWS), tl.num_programs(1)):
@@ -187,7 +187,7 @@ def finish(
         tl.store(tile(out, out_stride, rows, columns, ALIGN), grad, mask)
 
 
-# Norm, activation and a convolution of size 1 as one matrix product, each way.
+# Norm, activation and a 1x1 convolution, fused into one kernel for forward and one for backward.
 
 
 @kernel
@@ -220,7 +220,7 @@ def pointwise(
     COLUMNS: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
-    """The input is normalised as it is loaded, and the output measured as it is stored."""
+    """Normalise the input as it is loaded, and take the output's statistics as it is stored."""
     dtype: tl.constexpr = x.dtype.element_ty
     columns, valid = columns_of(tl.program_id(0), width, COLUMNS, ALIGN)
     count = tl.zeros((COLUMNS,), tl.float32)
@@ -242,7 +242,7 @@ def pointwise(
         mask = exists[:, None] & valid[None, :]
         tl.store(tile(out, out_stride, rows, columns, ALIGN), result, mask)
         if measures != 0:
-            # Readers see the rounded values, so those are the ones to measure.
+            # Later layers read the rounded values, so take the statistics of those.
             stored = result.to(tl.float32)
             count, own_mean, squares = add_moments(count, own_mean, squares, stored, exists)
     if measures != 0:
@@ -336,7 +336,7 @@ def pointwise_backward(
     )  # fmt: skip
 
 
-# Norm, activation and an average or maximum pool, each way. A map has three axes here: depth,
+# Norm, activation and an average or max pool, forward and backward. A map has three axes: depth,
 # height and width (d, h, w). A tap is a place in a window, numbered in that order.
 
 

@@ -33,7 +33,7 @@ class Launch(NamedTuple):
     updated: tuple[Tensor, ...]  # the arguments that it both reads and writes
 
     def bytes_moved(self) -> int:
-        """If each element that it reads or writes crosses the memory bus once."""
+        """The memory traffic, if each element is read or written exactly once."""
         return sum(x.nbytes for x in (*self.arguments, *self.updated) if isinstance(x, Tensor))
 
 
@@ -74,13 +74,13 @@ def multiprocessors(device: torch.device) -> int:
 
 
 def grid(x: Tensor, tiling: Tiling) -> tuple[int, int]:
-    """Tiles of columns, and how many programs share the rows of each: enough to fill the GPU."""
+    """Return the number of column tiles, and enough programs per tile to fill the GPU."""
     across, tiles = -(-x.shape[1] // tiling.columns), -(-x.numel() // (x.shape[1] * tiling.rows))
     return across, max(1, min(tiles, multiprocessors(x.device) * tiling.resident // across))
 
 
 def matrix(x: Tensor) -> Matrix:
-    """For a buffer whose channels are adjacent, and whose positions are evenly spaced."""
+    """Describe a buffer whose channels are adjacent and whose positions are evenly spaced."""
     shape, strides = x.shape, x.stride()
     stride, rows, fits = shape[1], 1, shape[1] == 1 or strides[1] == 1
     for axis in (*range(len(shape) - 1, 1, -1), 0):
@@ -88,12 +88,12 @@ def matrix(x: Tensor) -> Matrix:
             stride = strides[axis] if rows == 1 else stride
             fits, rows = fits and strides[axis] == stride * rows, rows * shape[axis]
     if not fits:
-        raise ValueError(f"a buffer of size {tuple(shape)} has foreign strides {strides}")
+        raise ValueError(f"a buffer of size {tuple(shape)} has unsupported strides {strides}")
     return Matrix(x, stride)
 
 
 def alignment(*arguments: object) -> int:
-    """How many channels may be moved at a time in all the matrices among these."""
+    """Return how many channels one load or store can move in every `Matrix` argument."""
     for x, stride in (argument for argument in arguments if isinstance(argument, Matrix)):
         if x.shape[1] % VECTOR or stride % VECTOR or x.data_ptr() % (VECTOR * x.element_size()):
             return 1

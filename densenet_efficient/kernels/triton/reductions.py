@@ -1,8 +1,8 @@
-"""Sums over all positions, within the launch that produces their terms.
+"""Reductions over all positions, done in the kernel launch that computes their terms.
 
-Each program writes its share to `shares` and takes a ticket. The one that takes the last ticket
-of its columns adds the shares up, in an order that no schedule changes. So there is no second
-launch, no waiting, and no atomic operation on a float.
+Each program writes its partial sum to `shares` and increments an atomic counter in `tickets`. The
+last program to finish for its columns adds up the partial sums in a fixed order. This needs no
+second launch, no waiting and no floating-point atomics, and is deterministic.
 """
 
 import triton
@@ -81,7 +81,7 @@ def close_moments(
     write_share(shares, 1, mean, columns, width)
     write_share(shares, 2, squares / total, columns, width)
     if is_last(tickets):
-        # Summing differences from one share keeps the digits that a large mean would take.
+        # Sum the differences from one partial mean, to keep precision if the mean is large.
         origin = tl.load(
             shares + tl.cast(tl.num_programs(1), tl.int64) * width + columns,
             columns < width,

@@ -16,7 +16,7 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 def kernel(function: Callable[..., None]) -> triton.KernelInterface:
-    """`triton.jit`, compiled for types and constants alone.
+    """`triton.jit`, specialised only on dtypes and constexpr arguments.
 
     By default Triton compiles again whenever an argument becomes 1 or a multiple of 16, which for
     a DenseNet's many widths means many variants, none of them checked ahead of time.
@@ -34,7 +34,7 @@ def only_if(flag: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rows_of(index: tl.tensor, positions: tl.tensor, ROWS: tl.constexpr) -> tuple:
-    """A tile's rows, in 64 bits so that every offset made of them is too, and which exist."""
+    """Return a tile's row indices, as int64 so that offsets cannot overflow, and their mask."""
     rows = tl.cast(index, tl.int64) * ROWS + tl.arange(0, ROWS)
     return rows, rows < positions
 
@@ -93,7 +93,7 @@ def load_norm(
 
 @triton.jit
 def normalise(x: tl.tensor, centre: tl.tensor, scale: tl.tensor, shift: tl.tensor) -> tl.tensor:
-    """Rounded to the type of `x`, as torch's norm hands it to an activation."""
+    """Apply the norm and round to the dtype of `x`, as torch does before an activation."""
     # An explicit fma leaves the compiler no choice, so forward and backward agree on every sign.
     y = tl.fma(x.to(tl.float32) - centre[None, :], scale[None, :], shift[None, :])
     return narrow(y, x.dtype).to(tl.float32)
@@ -139,7 +139,7 @@ def activate(
     x: tl.tensor, centre: tl.tensor, scale: tl.tensor, shift: tl.tensor,
     kind: tl.constexpr, a: tl.tensor, b: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
-    """The activation of `norm(x)`, in the type of `x`."""
+    """The activation of `norm(x)`, in the dtype of `x`."""
     return narrow(curve(normalise(x, centre, scale, shift), kind, a, b)[0], x.dtype)
 
 

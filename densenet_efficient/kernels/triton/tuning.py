@@ -1,4 +1,4 @@
-"""Tile sizes. They are fixed, since timing candidates would make the host wait.
+"""Tile sizes. They are fixed, because autotuning would synchronise the CPU with the GPU.
 
 They were chosen by the compiler's report of registers and shared memory, and never timed.
 """
@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-VECTOR = 4  # channels to a load or store, where everything in a launch is a multiple of it
-MOST_OUTPUTS = 128  # of a convolution of size 1 that a backward program can hold at once
+VECTOR = 4  # channels per load or store, if all widths and strides are multiples of it
+MOST_OUTPUTS = 128  # the most output channels of a 1x1 convolution with a fused backward
 
 
 class Tiling(NamedTuple):

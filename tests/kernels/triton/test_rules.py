@@ -50,7 +50,7 @@ def test_a_buffer_to_write_must_have_adjacent_channels():
     buffer = TritonBackend(2, (3, 5), torch.float32, torch.device("cpu")).empty(7, torch.float32)
     assert launch.matrix(buffer[:, 2:5])[1] == 7
     for foreign in (buffer.contiguous(), buffer[:, :, :, :3], buffer[:, ::2]):
-        with pytest.raises(ValueError, match="foreign strides"):
+        with pytest.raises(ValueError, match="unsupported strides"):
             launch.matrix(foreign)
 
 
