@@ -117,8 +117,8 @@ class LayerNormLSTMCell(_Base):
         eps: a value added to the variance in each layer norm.
 
     Shape:
-        - Input: `input` of shape (N, input_size), and optionally `hx = (h, c)`, each of shape (N,
-            hidden_size) and zero by default. Omit N for unbatched input.
+        - Input: `input` of shape (N, input_size). Omit N everywhere for unbatched input.
+        - State: optionally `hx = (h, c)`, each of shape (N, hidden_size) and zero by default.
         - Output: the next `(h, c)`.
 
     Example:
@@ -182,10 +182,10 @@ class LayerNormLSTM(_Base):
         dtype: the dtype of the parameters.
 
     Shape:
-        - Input: `input` of shape (L, N, input_size) or a `PackedSequence`, and optionally `hx = (h,
-            c)`, each of shape (D * num_layers, N, hidden_size) and zero by default. L is the
-            sequence length, and D is 2 if bidirectional and otherwise 1. Omit N for unbatched
-            input.
+        - Input: `input` of shape (L, N, input_size), where L is the sequence length, or a
+            `PackedSequence`. Omit N everywhere for unbatched input.
+        - State: optionally `hx = (h, c)`, each of shape (D * num_layers, N, hidden_size) and zero
+            by default. D is 2 if the LSTM is bidirectional, and otherwise 1.
         - Output: `output, (h, c)`, where `output` has shape (L, N, D * hidden_size) or is packed
             like the input, and `(h, c)` is the final state.
 
