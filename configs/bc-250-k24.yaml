@@ -1,4 +1,4 @@
-# DenseNet-BC, L=250, k=24, from the paper's table: 15.3M parameters. The defaults are its recipe.
+# DenseNet-BC, L=250, k=24, from the paper: 15.3M parameters. The defaults follow the paper.
 # For the runs without augmentation, add: --no-augment --drop_rate 0.2
 depth: 250
 growth_rate: 24

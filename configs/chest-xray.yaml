@@ -1,5 +1,5 @@
-# A grey DenseNet-121 for findings in chest X-rays: add --data labels.csv, and for the usual start
-# from ImageNet, --weights. The recipe is the one for fine-tuning. It has not been run on X-rays.
+# A greyscale DenseNet-121 for multi-label chest X-rays. Add --data labels.csv, and --weights to
+# start from ImageNet. It uses the fine-tuning recipe, and has not been run on X-rays.
 model: densenet121
 in_channels: 1
 image_size: 320

@@ -1,5 +1,5 @@
-# A small network on shapes that the package generates: offline, and over in seconds.
-# It shows that training works. Its errors say nothing about any real data set.
+# A small network on shapes that the package generates. It runs offline, in seconds.
+# It shows that training works. Its error rates say nothing about any real data set.
 dataset: generated
 depth: 22
 growth_rate: 8

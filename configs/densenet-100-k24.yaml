@@ -1,4 +1,4 @@
-# DenseNet, L=100, k=24, from the paper's table: 27.2M parameters. The defaults are its recipe.
+# DenseNet, L=100, k=24, from the paper: 27.2M parameters. The defaults follow the paper.
 # For the runs without augmentation, add: --no-augment --drop_rate 0.2
 depth: 100
 growth_rate: 24

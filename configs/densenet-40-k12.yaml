@@ -1,4 +1,4 @@
-# DenseNet, L=40, k=12, from the paper's table: 1.0M parameters. The defaults are its recipe.
+# DenseNet, L=40, k=12, from the paper: 1.0M parameters. The defaults follow the paper.
 # For the runs without augmentation, add: --no-augment --drop_rate 0.2
 depth: 40
 growth_rate: 12

@@ -1,5 +1,5 @@
-# DenseNet-121 at ImageNet's size and normalisation, whatever the weights bring: add --weights and
-# --data. The recipe is the one that --weights chooses.
+# DenseNet-121 with ImageNet's image size and normalisation, even if the weights imply others. Add
+# --weights and --data. It uses the fine-tuning recipe that --weights selects.
 model: densenet121
 image_size: 224
 mean: [0.485, 0.456, 0.406]

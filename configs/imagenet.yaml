@@ -1,6 +1,6 @@
 # DenseNet-121 on ImageNet with the paper's recipe: add --data DIR, with train/ and val/ in it.
-# It has not been run in full. The rate falls at 50% and 75% of the epochs, where the paper's falls
-# after 30 and 60.
+# It has not been run in full. The learning rate drops at 50% and 75% of the epochs, whereas the
+# paper's drops after epochs 30 and 60.
 model: densenet121
 image_size: 224
 mean: [0.485, 0.456, 0.406]

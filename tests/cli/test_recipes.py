@@ -144,7 +144,7 @@ def test_auto_picks_the_fewest_pieces_and_a_resume_repeats_them(cli, tiny, run_a
     auto = [*recipe, "--accumulation_steps", "auto", "--save", "a"]
     out = cli(*auto, "--memory_budget", "4MiB").out
     pieces = saved("a")["accumulation_steps"]
-    assert 2 <= pieces <= 5 and f"batch 36 in {pieces} pieces" in out
+    assert 2 <= pieces <= 5 and f"batch 36 in {pieces} micro-batches" in out
     cli(*recipe, "--accumulation_steps", pieces, "--save", "b")
     run_at("a").assert_identical(run_at("b"))
     cli(*auto, "--resume", "--n_epochs", 2, "--memory_budget", 1)

@@ -239,7 +239,7 @@ def test_a_log_gets_plain_lines_and_a_terminal_a_bar(cli, tiny, monkeypatch):
         ("--mean 125.3,123.0,113.9", "it must be on a scale of 0 to 1"),
         ("--std 63.0,62.1,66.7", "it must be on a scale of 0 to 1"),
         ("--mean 0.5 0.4 0.3", "Join numbers with commas"),
-        ("--image_size 4 --accumulation_steps 5", "batch_size must be at least twice"),
+        ("--image_size 4 --accumulation_steps 5", "batch_size must be at least 2 x processes"),
         ("--config dmeo", "did you mean demo?"),
         ("--config demo", "add --dataset auto"),
         ("--data nowhere", "--data nowhere does not exist"),

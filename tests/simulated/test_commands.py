@@ -15,7 +15,7 @@ from densenet_efficient import DenseNet
 from densenet_efficient.app.benchmark import check
 from densenet_efficient.app.cli import main
 from densenet_efficient.app.device import memory_format, tuned_convolutions
-from densenet_efficient.app.training.budget import fewest_pieces
+from densenet_efficient.app.training.budget import fewest_micro_batches
 from densenet_efficient.app.training.config import Config
 from densenet_efficient.app.training.distributed import Group
 from densenet_efficient.app.training.learner import Learner
@@ -122,7 +122,7 @@ def test_a_budget_that_only_the_tensors_fit_is_refused_with_the_reason(sim):
     config = Config(depth=10, image_size=64, memory_budget=5 / 2**10)
     model = DenseNet(**config.architecture(2, 3)).to(sim)
     with pytest.raises(InputError, match=r"4\.. MiB plus the allocator.s fragmentation"):
-        fewest_pieces(model, torch.zeros(2, 3, 64, 64, device=sim), config, 4, 1)
+        fewest_micro_batches(model, torch.zeros(2, 3, 64, 64, device=sim), config, 4, 1)
 
 
 def test_plan_measures_the_device(sim, run):

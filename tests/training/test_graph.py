@@ -183,5 +183,5 @@ def test_a_graph_that_fails_changes_nothing_but_the_speed(gpu, fault, capsys, mo
     state, replayed = train(learner)
     (message,) = capsys.readouterr().err.splitlines()
     assert {"waits": "captur", "differs": "differed"}.get(fault, fault) in message
-    assert message.endswith("goes on eagerly") and not any(replayed)
+    assert message.endswith("continues eagerly") and not any(replayed)
     identical(state, train(make(gpu, drop_rate=0.2))[0])

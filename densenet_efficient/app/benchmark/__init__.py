@@ -1,1 +1,1 @@
-"""Measuring memory and time beside other DenseNets."""
+"""Comparing memory and time with other DenseNets."""

@@ -1,7 +1,7 @@
-"""Whether a backend computes what the plain network does, on a real device.
+"""Tests on a real device that a backend computes the same results as the plain network.
 
-The truth is the plain network in float64. A backend may be a few times as far from it as the plain
-network is in the same precision, and must give the same answer every time.
+The reference is the plain network in float64. A backend's error may be a few times the plain
+network's error in the same precision, and repeated runs must give the same result.
 """
 
 import copy
@@ -23,10 +23,10 @@ from .workload import WORKLOADS
 Results = dict[str, Tensor]  # by kind: the output, the input's gradient and so on
 
 TIMES_PLAIN = 3
-# A value this close to a ReLU's bend may fall on its other side in float32, which changes a whole
-# gradient. Small cases are drawn again until they have none. Large ones always have a few, and
-# narrower types many, so there the sharp test of gradients is the cases with a smooth activation.
-BEND_MARGIN = 1e-5
+# A ReLU input this close to zero may change sign in float32, which changes a whole gradient. Small
+# cases are sampled again until they have no such input. Large cases always have a few, and 16-bit
+# dtypes have many, so there only the cases with a smooth activation test gradients strictly.
+RELU_MARGIN = 1e-5
 LARGE_GRADIENT_ERROR = 3e-2
 
 
@@ -51,7 +51,7 @@ class Outcome(NamedTuple):
         return self.error <= self.limit
 
 
-def _ragged(growth: int, *blocks: int, **more: object) -> Mapping[str, Any]:
+def _ragged(growth: int, *blocks: int, **more: object) -> Mapping[str, object]:
     return {"growth_rate": growth, "block_config": list(blocks), "num_init_features": 13, **more}
 
 
@@ -77,19 +77,19 @@ def cases(scale: str) -> list[Case]:
 def compare(
     case: Case, backend: str, device: torch.device, precisions: Sequence[str]
 ) -> Iterator[Outcome]:
-    """A precision is float32, tf32 (float32 with cuDNN's TF32 allowed), or the type of autocast."""
+    """A precision is float32, tf32 (float32 with cuDNN's TF32 allowed), or an autocast dtype."""
     model, x = _draw(case)
-    home = device if device.type == "cuda" else torch.device("cpu")  # not all have float64
+    home = device if device.type == "cuda" else torch.device("cpu")  # some devices lack float64
     with use_route("plain"):
         exact = _step(copy.deepcopy(model).to(home, torch.float64), x.to(home, torch.float64))
-    # The large cases have the trainer's layout, and the small ones torch's default.
+    # The large cases use the trainer's memory format, and the small ones torch's default.
     layout = memory_format(device, x.dim()) if case.large else torch.contiguous_format
     model.to(device, memory_format=layout)  # type: ignore[call-overload]
     x = x.to(device, memory_format=layout)
     title = f"{case.title}, {'x'.join(map(str, case.size))}"
     for precision in precisions:
         cast = "float32" if precision == "tf32" else precision
-        with _strictly(tf32=precision == "tf32"):
+        with _deterministic(tf32=precision == "tf32"):
             with use_route("plain"):
                 plain = _step(model, x, cast)
             with use_route("fused"), use_backend(backend):
@@ -112,8 +112,8 @@ def compare(
 
 
 @contextmanager
-def _strictly(tf32: bool) -> Iterator[None]:
-    """Use deterministic kernels, and fill new memory with NaN so that reading it shows."""
+def _deterministic(tf32: bool) -> Iterator[None]:
+    """Use deterministic kernels, and fill new memory with NaN to expose uninitialized reads."""
     before = torch.are_deterministic_algorithms_enabled()
     lenient = torch.is_deterministic_algorithms_warn_only_enabled()
     torch.use_deterministic_algorithms(True, warn_only=True)
@@ -129,20 +129,20 @@ def _strictly(tf32: bool) -> Iterator[None]:
 
 
 def _draw(case: Case) -> tuple[nn.Module, Tensor]:
-    """Draw a model and its input on the CPU, so that every device gets the same numbers."""
+    """Create a model and its input on the CPU, so that every device gets the same numbers."""
     torch.manual_seed(0)
     model = DenseNet(**case.network).train(case.training)
     with torch.no_grad():
         for name, vector in model.named_parameters():
-            if "norm" in name:  # as they start, norms would hide most mistakes
+            if "norm" in name:  # the initial weights of 1 and biases of 0 would hide most mistakes
                 vector.add_(torch.randn_like(vector), alpha=0.3)
     while True:
         x = torch.randn(case.size)
-        if case.large or _nearest_bend(model, x) > BEND_MARGIN:
+        if case.large or _smallest_relu_input(model, x) > RELU_MARGIN:
             return model, x
 
 
-def _nearest_bend(model: nn.Module, x: Tensor) -> float:
+def _smallest_relu_input(model: nn.Module, x: Tensor) -> float:
     model, nearest = copy.deepcopy(model), [math.inf]
     for module in model.modules():
         if isinstance(module, nn.ReLU):
@@ -156,7 +156,7 @@ def _step(model: nn.Module, x: Tensor, precision: str = "float32") -> Results:
     model, x = copy.deepcopy(model), x.detach().requires_grad_()
     with autocast(x.device, precision):
         out = model(x)
-    # Large enough that float16's gradients do not vanish, and different for each element.
+    # The output gradient differs for each element, and is too large to underflow in float16.
     out.backward(torch.arange(out.numel()).view(out.shape).mul(1.7).cos().to(out))
     kinds: dict[str, list[Tensor | None]] = {"output": [out], "input's gradient": [x.grad]}
     for name, parameter in model.named_parameters():

@@ -1,4 +1,4 @@
-"""What fits in a memory budget: a network's largest batch and image, and the deepest like it."""
+"""Finds the largest batch size, image size and depth that fit in a memory budget."""
 
 import bisect
 from collections.abc import Callable
@@ -20,10 +20,10 @@ _CONTENDERS = {
     "recompute_bottleneck": "efficient-recompute",
 }
 _LARGEST_PROBE = 2**31  # bytes; a network whose two images take more is only estimated
-_ENOUGH_BYTES = 2**27  # a DenseNet's line is straight from there on
+_ENOUGH_BYTES = 2**27  # above this, a DenseNet's memory is linear in the batch size
 _MOST_LAYERS = 5000  # in a block
 _LONGEST_SIDE = 2**40
-_AIM = 0.96  # of the budget, for estimates, which leave out the running statistics too
+_AIM = 0.96  # the share of the budget that estimates may fill; they omit the running statistics
 
 
 class Fit(NamedTuple):
@@ -31,11 +31,11 @@ class Fit(NamedTuple):
     largest_batch: int
     measured: bool
     largest_side: int | None
-    deepest: list[int] | None  # its blocks, if any network fits
+    deepest: list[int] | None  # the deepest network's block_config, or None if none fits
 
 
 def fit(step: Estimate, batch_size: int, budget: int) -> Fit:
-    """Varies one of the step's sizes at a time. The formula is scaled to a measured step."""
+    """Vary one size of the step at a time. The estimate is scaled to match a measured step."""
     batch, scale = _most_images(step, budget, 1.0), 1.0
     affordable = min(_LARGEST_PROBE, memory_of(step.device)[0] / 2)
     measured = can_measure(step.device) and step.fixed_bytes + 2 * step.image_bytes <= affordable
@@ -49,7 +49,7 @@ def fit(step: Estimate, batch_size: int, budget: int) -> Fit:
             return _most_images(resized(size), budget, scale) < batch_size
 
         found = bisect.bisect_left(range(1, most + 1), True, key=exceeds)
-        # The answers must agree about this very step.
+        # Stay consistent with the largest batch about whether the given step itself fits.
         return max(found, own) if batch >= batch_size else min(found, own - 1)
 
     side = largest(_LONGEST_SIDE, step.side, lambda n: step._replace(side=n))
@@ -60,7 +60,8 @@ def fit(step: Estimate, batch_size: int, budget: int) -> Fit:
 
 
 def _most_images(step: Estimate, budget: int, scale: float) -> int:
-    room = _AIM * budget - step.fixed_bytes + step.weight_bytes  # the gradients come and go
+    # Gradients are allocated during the step.
+    room = _AIM * budget - step.fixed_bytes + step.weight_bytes
     room = for_tensors(room, step.device, step.variant == "checkpointed") - step.weight_bytes
     count = int(max(0, room) // (scale * step.image_bytes))
     return count if step.device.type == "cpu" else min(count, MOST_ELEMENTS // step.largest_tensor)

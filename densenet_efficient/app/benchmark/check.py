@@ -1,4 +1,4 @@
-"""One backend's part of `densenet-efficient check`: its agreement, then its costs."""
+"""Runs `densenet-efficient check` for one backend: first its results, then its time and memory."""
 
 from collections.abc import Iterator
 
@@ -19,7 +19,8 @@ from .workload import WORKLOADS, Json, Workload
 
 PEERS = ("torchvision", "torchvision-checkpoint")
 ROUNDS = {"accelerator": 15, "cpu": 3, "interpreter": 1}
-# The host bounds a step at the usual batch sizes. Triton is judged at up to this many times those.
+# At the usual batch sizes a step is bound by the host, so Triton is judged at batches up to this
+# many times larger.
 LARGER = 16
 
 
@@ -34,7 +35,7 @@ def scale_of(backend: str, device: torch.device) -> str:
 
 
 def examine(backend: str, device: torch.device) -> Json:
-    """Test and time a backend in a process of its own, since a broken kernel may kill that."""
+    """Test and time a backend in a separate process, since a broken kernel may crash it."""
     # Asking about a GPU would initialise CUDA, which is left to the workers.
     if device.type != "cuda" and (reason := unavailable(backend, device)):
         return {"status": "unavailable", "reason": reason}

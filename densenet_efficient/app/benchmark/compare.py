@@ -20,12 +20,12 @@ from .runtimes import INT8, RUNTIMES
 from .worker import in_worker
 from .workload import Json, Workload
 
-SHORTEST_ROUND = 0.25  # seconds: a quick step is repeated, so that a round outlasts the noise
+SHORTEST_ROUND = 0.25  # seconds; a quick step is repeated so that timing noise averages out
 
 
 class Settings(NamedTuple):
     rounds: int
-    formats: list[str]  # those tried for time; without times, memory is measured in the first
+    formats: list[str]  # the memory formats to time; without timing, only the first is used
     allocator: str
     memory_limit: int | None
 
@@ -37,7 +37,7 @@ class _LayerCase(NamedTuple):
 
 
 def compare_networks(workload: Workload, names: Sequence[str], settings: Settings) -> Json:
-    # Counting also refuses an input that is too small, before any process starts.
+    # Counting FLOPs also rejects an input that is too small, before any process starts.
     flops = None if workload.model else workload.flops()
     absent = {name: unavailable(name, workload) for name in names}
     try:
@@ -108,13 +108,16 @@ def _add_times(
         row |= times[name]
         if fastest:
             row["speed_up"] = fastest / row["median_seconds"]
-        if row["memory_format"] in settings.formats[1:]:  # a row's figures are of one format
+        # Measure memory in the format that was timed.
+        if row["memory_format"] in settings.formats[1:]:
             faster = settings._replace(formats=[row["memory_format"]], memory_limit=None)
             row |= in_worker(name, _memory, case, name, faster)
 
 
 def check_agreement(rows: Sequence[Json], precision: str) -> None:
-    """Any untrained network's loss is near log(classes), so the logits are compared too."""
+    """Compare the logits as well as the loss, which is near log(classes) for all untrained
+    networks.
+    """
     tolerance = 1e-3 if precision == "float32" else 0.1
     for row in rows:
         first = rows[0]
@@ -139,7 +142,7 @@ def _steps(
 
 
 def _memory(case: Workload | _LayerCase, name: str, settings: Settings) -> Json:
-    """One contender's loss and peaks."""
+    """Measure one contender's loss and peak memory."""
     device = torch.device(case.device)
     # Imports come before the baseline. Checkpointing imports the compiler at its first call.
     for module in ("torch._dynamo", MODULES.get(name.partition("-")[0], "torch")):
@@ -153,11 +156,12 @@ def _memory(case: Workload | _LayerCase, name: str, settings: Settings) -> Json:
         (step,) = _steps(case, name, settings.formats[:1]).values()
         system.reset_peak(device)  # loading weights and converting are no part of a step
         torch.manual_seed(0)  # for dropout in a user's model
-        # A step of its own, since the profiler that counts tensors takes memory too.
+        # Process memory gets a separate step, since the profiler that counts tensors takes memory
+        # too.
         result: Json = {"loss": step().item()}
     if lost := [str(x.message) for x in caught if x.category is MemoryFallbackWarning]:
         result["note"] = lost[0]
-    if name not in RUNTIMES:  # whose tensors are not torch's, and whose process also exports
+    if name not in RUNTIMES:  # a runtime has no torch tensors, and its process also runs the export
         result["process_bytes"] = system.process_peak(device) - baseline
         result["tensor_bytes"] = measure_memory(step, device)
     if isinstance(step, Contender):
@@ -167,7 +171,7 @@ def _memory(case: Workload | _LayerCase, name: str, settings: Settings) -> Json:
 
 
 def _times(case: Workload | _LayerCase, names: Sequence[str], settings: Settings) -> Json:
-    """Each contender's seconds a step, in its faster memory format."""
+    """Each contender's seconds per step, in its faster memory format."""
     device = torch.device(case.device)
     system.limit_memory(device, None)
     steps, formats, repeats = {}, {}, {}

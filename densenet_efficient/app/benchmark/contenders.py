@@ -28,7 +28,7 @@ OURS = ("efficient", "efficient-recompute", "efficient-torch")
 PEERS = ("torchvision", "torchvision-checkpoint", "timm", "timm-checkpoint", "monai", "plain")
 COMPILED = "torchvision-compile"
 FROZEN = "efficient-frozen"
-_OWN = ("efficient", "plain")  # the first words of those that need no other library
+_OWN = ("efficient", "plain")  # prefixes of the contenders that need no other library
 NAMES = (*OURS, *PEERS, COMPILED, FROZEN, *RUNTIMES)
 MODULES = {
     "torchvision": "torchvision.models",
@@ -66,7 +66,7 @@ def unavailable(name: str, workload: Workload) -> str | None:
 
 
 def default_names(workload: Workload) -> list[str]:
-    """Ours and the installed peers, less those that would repeat another's row."""
+    """This package's contenders and the installed peers, without those that would repeat a row."""
     images = workload.architecture["spatial_dims"] == 2
     wanted = [name for name in PEERS if name != "plain" and (name == "monai") != images]
     peers = [name for name in wanted if not unavailable(name, workload)] or ["plain"]
@@ -75,17 +75,21 @@ def default_names(workload: Workload) -> list[str]:
 
 
 def inference_names(workload: Workload) -> list[str]:
-    """Those for --inference. A runtime that is not installed gets a row that says so."""
+    """The contenders for --inference. A runtime that is not installed gets a row that says so."""
     return [FROZEN, *default_names(workload)[:2], *RUNTIMES]
 
 
 class Contender:
-    """A network with its batch. A call makes a step, returns the loss and leaves no gradient."""
+    """A network with its batch.
+
+    Calling it runs a step, clears the gradients and returns the loss.
+    """
 
     def __init__(self, name: str, workload: Workload, channels_last: bool = True) -> None:
-        """A `name` that ends in a backend's, as "efficient-torch" does, forces that backend."""
+        """A `name` that ends in a backend's name, such as "efficient-torch", forces that backend."""
         self.workload, self.backend = workload, name.rpartition("-")[2]
-        self.unconverts = name == "plain" and bool(workload.model)  # which may be efficient already
+        # A user's model may be efficient already.
+        self.forces_plain = name == "plain" and bool(workload.model)
         self.model = network(name, workload).to(workload.device).train(workload.training)
         generator, classes = torch.Generator().manual_seed(0), workload.architecture["num_classes"]
         self.images = workload.images(generator).to(workload.device)
@@ -109,12 +113,12 @@ class Contender:
         workload = self.workload
         with (
             use_backend(self.backend) if self.backend in BACKENDS else nullcontext(),
-            use_route("plain") if self.unconverts else nullcontext(),
+            use_route("plain") if self.forces_plain else nullcontext(),
             torch.set_grad_enabled(workload.training),
             autocast(self.images.device, workload.precision),
         ):
             logits = self.forward(self.images)
-            if workload.model:  # which may return maps, or several tensors
+            if workload.model:  # a user's model may return feature maps, or several tensors
                 logits, *others = [x for x in tensors_in(logits) if x.is_floating_point()]
                 loss = torch.stack([x.float().square().mean() for x in (logits, *others)]).sum()
             else:
@@ -136,13 +140,13 @@ def _convert(model: nn.Module, images: Tensor, recompute: bool) -> None:
         convert(
             model, example_inputs=(F.interpolate(images, side),), recompute_bottleneck=recompute
         )
-    except Exception:  # a network may take only one size; any other fault comes again
+    except Exception:  # a network may accept only one size; any other error is raised again
         convert(model, example_inputs=(images,), recompute_bottleneck=recompute)
 
 
 @torch.random.fork_rng(devices=[])
 def network(name: str, workload: Workload) -> nn.Module:
-    """With the workload's weights. A user's model is not yet converted."""
+    """Build a contender's network with the workload's weights. A user's model is not converted."""
     if workload.model is None:
         return build(name, workload.architecture, workload.weights_file)
     torch.default_generator.manual_seed(0)
@@ -185,7 +189,7 @@ def build(name: str, arguments: Architecture, weights: str | None = None) -> nn.
 
 
 def _empty_peer(library: str, arguments: Architecture, checkpoint: bool) -> nn.Module:
-    """On the meta device, so that its process never holds a second copy of the weights."""
+    """Build a peer on the meta device, so that its process never holds two copies of the weights."""
     growth, blocks = arguments["growth_rate"], tuple(arguments["block_config"])
     stem, classes = arguments["num_init_features"], arguments["num_classes"]
     kind = pkgutil.resolve_name(f"{MODULES[library]}:DenseNet")
@@ -198,7 +202,7 @@ def _empty_peer(library: str, arguments: Architecture, checkpoint: bool) -> nn.M
 
 
 def _with_blocks_of(peer: nn.Module, ours: DenseNet) -> DenseNet:
-    """torchvision's blocks around our norms and convolutions, which may have any dimensions."""
+    """Put our norms and convolutions into torchvision's blocks, which then also run in 1D or 3D."""
     for name, block in peer.get_submodule("features").named_children():
         if name.startswith("denseblock"):
             for path, module in ours.features.get_submodule(name).named_modules():

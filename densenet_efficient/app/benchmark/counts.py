@@ -1,13 +1,12 @@
-"""Counts the work of one training step on a GPU, without needing one.
+"""Counts the work of one training step on a GPU, without needing a GPU.
 
-The step runs on CPU tensors, with Triton's launches listed instead of run. docs/gpu.md states the
-model that turns operator calls into launches and bytes.
+The step runs on CPU tensors, and Triton's launches are recorded instead of run. docs/gpu.md
+states the model that turns operator calls into launches and bytes.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,7 +31,7 @@ THIN: Architecture = {"growth_rate": 2, "num_init_features": 4, "num_classes": 2
 TENSORS_PER_LAUNCH = 64  # what torch's CUDA `_foreach` and `cat` kernels take at a time
 SMALL_REDUCTION = 7 * 16 * 512  # seven blocks of 512 threads, which take 16 values each
 ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-# Arguments that give only a size or a destination, by position.
+# The position of an argument that is not read, because it gives only a size or a destination.
 UNREAD = {
     **dict.fromkeys(["copy_", "_foreach_copy_", "fill_", "zero_"], 0),
     **dict.fromkeys(["ones_like", "zeros_like", "new_zeros"], 0),
@@ -42,14 +41,14 @@ UNREAD = {
 
 @dataclass
 class Counts:
-    calls: int = 0  # of torch operators, views and allocations included, and of Triton kernels
+    calls: int = 0  # torch operators, including views and allocations, and Triton kernels
     launches: int = 0
     bytes: int = 0
     reread: int = 0  # further bytes, if batch norm makes one pass to reduce and one to apply
 
 
 class Counter(OwnMode):
-    """Adds up the torch operators that run inside it, and the launches that it is given."""
+    """Counts the torch operators that run inside it, and the launches passed to `add_launch`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -72,11 +71,11 @@ class Counter(OwnMode):
         self.counts.bytes += launch.bytes_moved()
 
 
-def _cudnn_norm(*args: Any) -> tuple[Tensor, ...]:
-    return *torch.native_batch_norm(*args), args[0].new_empty(0, dtype=torch.uint8)
+def _cudnn_norm(x: Tensor, *args: object) -> tuple[Tensor, ...]:
+    return *torch.ops.aten.native_batch_norm(x, *args), x.new_empty(0, dtype=torch.uint8)
 
 
-def _cudnn_norm_backward(x: Tensor, grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
+def _cudnn_norm_backward(x: Tensor, grad: Tensor, *args: object) -> tuple[Tensor, ...]:
     *vectors, eps, _ = args
     return torch.ops.aten.native_batch_norm_backward(grad, x, *vectors, True, eps, [True] * 3)
 
@@ -88,9 +87,9 @@ _CUDNN: dict[str, Callable[..., object]] = {
 
 
 def _norm_launches(name: str, args: Sequence) -> int:
-    """As torch's Normalization.cpp chooses, and Normalization.cu launches for channels-last."""
+    """The launches of a channels-last batch norm, following torch's Normalization.cpp and .cu."""
     x = args[0]
-    if x.dim() > 2 and x.dtype != torch.bfloat16:  # a module's, which gets cuDNN
+    if x.dim() > 2 and x.dtype != torch.bfloat16:  # called by a BatchNorm module, which uses cuDNN
         return 1
     # A reduction over eight or more blocks of rows first zeroes its semaphores.
     rows, threads = x.numel() // x.shape[1], min(32, 1 << x.shape[1].bit_length() - 1)
@@ -116,7 +115,7 @@ def _cost(name: str, args: Sequence, written: object) -> tuple[int, int]:
 
 
 def _reread(name: str, args: Sequence) -> int:
-    """What a batch norm that both reduces and applies reads a second time."""
+    """The bytes that a batch norm reads again if it reduces and normalizes in separate passes."""
     if name in ("native_batch_norm", "cudnn_batch_norm") and args[5]:
         return _bytes(args[0])
     if name == "cudnn_batch_norm_backward":
@@ -125,7 +124,7 @@ def _reread(name: str, args: Sequence) -> int:
 
 
 def _bytes(tree: object) -> int:
-    """An expanded tensor counts as the elements that it holds."""
+    """The bytes of all tensors in `tree`. An expanded tensor counts only its stored elements."""
     return sum(
         x.element_size()
         * math.prod(n if step else min(n, 1) for n, step in zip(x.shape, x.stride()))
@@ -134,7 +133,7 @@ def _bytes(tree: object) -> int:
 
 
 class CountedStep:
-    """A training step of one of `ROWS`, which runs on CPU tensors what it would on a GPU."""
+    """A training step of one of `ROWS`. It runs a GPU's operators on CPU tensors."""
 
     def __init__(self, row: str, workload: Workload, recompute: bool = False) -> None:
         ours = "efficient-recompute" if recompute else "efficient"
@@ -169,7 +168,7 @@ def compare_counts(workload: Workload, recompute: bool, host_time: bool) -> Json
     if host_time:
         shape = workload.architecture | THIN
         tiny = Workload(shape, 2, smallest_side(shape), workload.precision)
-        # Triton's launches are only listed here, so its time would flatter it.
+        # Triton's launches are only recorded here, so its time would be too low.
         steps = {row: CountedStep(row, tiny, recompute) for row in ROWS[:-1]}
         for row, seconds in median_seconds(steps, torch.device("cpu"), 30).items():
             rows[row]["host_seconds"] = seconds

@@ -46,12 +46,12 @@ def _bytes(workload: Workload, name: str, settings: Settings) -> Json:
 
 
 def most_layers(measure: Callable[[int], int | None], budget: int) -> tuple[int, int | None, bool]:
-    """The most layers a block that fit, their bytes, and whether it was the budget that ended it.
+    """Return the most layers per block that fit, their bytes, and whether the budget was the limit.
 
-    `measure` gives None if the machine runs out of memory.
+    `measure` returns None if the machine runs out of memory.
 
-    Deep steps take minutes, so each try is where a parabola through the nearest three says the
-    budget ends. The answer and the next depth are both measured.
+    A deep step takes minutes, so each depth to try is predicted from a parabola through the three
+    measurements nearest the budget. The answer and the next depth are both measured.
     """
     sizes: dict[int, int] = {}
     fits, fails = 0, None
@@ -74,6 +74,6 @@ def _guess(sizes: dict[int, int], budget: int, fits: int, fails: int | None) -> 
         return _FIRST_TRIES[len(sizes)]
     nearest = sorted(sizes, key=lambda layers: abs(sizes[layers] - budget))[:3]
     curve = np.polynomial.Polynomial.fit(nearest, [sizes[layers] for layers in nearest], 2)
-    # A far guess is a poor one, and may be far too large to run.
+    # Extrapolating far is unreliable, and may give a network that is much too large to run.
     options = range(fits + 1, fails or 4 * fits + 1)
     return next((layers for layers in options if curve(layers + 1) > budget), options[-1])

@@ -1,4 +1,4 @@
-"""The layers of `densenet_efficient.nn` beside their peers, as steps for the benchmark to time."""
+"""Benchmark steps that compare the layers of `densenet_efficient.nn` with their peers."""
 
 import functools
 from collections.abc import Callable
@@ -12,9 +12,8 @@ from ...nn import L2Normalize, LayerNorm, LayerNorm2d, LayerNormLSTM
 
 Timed = Callable[[], Tensor]
 Layer = Callable[[Tensor], Tensor]
-Backward = Callable[
-    [Layer, Tensor], Tensor
-]  # from a loss of the layer on an input, which it returns
+# Runs a layer on an input, runs backward from a loss, and returns that loss.
+Backward = Callable[[Layer, Tensor], Tensor]
 
 # These compute something else, so their loss is not comparable with the others'.
 DIFFERENT = frozenset({"nn.LSTM"})
@@ -47,7 +46,10 @@ def layer_cases(device: torch.device, dtype: torch.dtype) -> dict[str, dict[str,
         return _dot(out.detach(), weights.detach())
 
     def penalty(layer: Layer, x: Tensor) -> Tensor:
-        """On the input's gradient. As inside a network, the output's needs a gradient too."""
+        """A penalty on the input's gradient.
+
+        The output's gradient requires grad, as in a network.
+        """
         return _half_square(torch.autograd.grad(layer(x), x, weights, create_graph=True)[0])
 
     def case(backward: Backward, x: Tensor, layers: dict[str, Layer]) -> dict[str, Timed]:
@@ -96,7 +98,7 @@ def _critic_penalty(critic: Layer, x: Tensor) -> Tensor:
 
 
 def _half_square(x: Tensor) -> Tensor:
-    """Backward from half the squared length of `x`, with no temporaries to blur the comparison."""
+    """Run backward from half the squared norm of `x`, without temporaries that would add memory."""
     values = x.detach()
     x.backward(values)
     return _dot(values, values) / 2

@@ -1,9 +1,9 @@
-"""The benchmark's plots. Each is one column of a paper wide, and can be read in grey."""
+"""The benchmark's plots. Each fits one column of a paper, and is readable in greyscale."""
 
 import re
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..._text import printable
 from ...errors import InputError
@@ -14,12 +14,13 @@ from .workload import MIB, Json, sources
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.typing import RcKeyType
 
 AXES = ("depth", "growth_rate", "batch_size", "image_size")
 MEMORY, SPEED = "peak tensor memory (MiB)", "speed (images/s)"
 _COLOURS = ("#0072b2", "#009e73", "#d55e00", "#000000", "#cc79a7", "#e69f00", "#56b4e9")
 _MARKERS = "os^DvPX<>ph*d8H"
-_SETTINGS: dict[Any, object] = {
+_SETTINGS: dict["RcKeyType", object] = {
     "figure.dpi": 250,
     "font.size": 8,
     "legend.fontsize": 7,
@@ -41,7 +42,7 @@ def axis_of(varies: Callable[[str], bool]) -> str | None:
 
 
 def plot(saved: Json, file_format: str) -> bytes:
-    """A sweep has a line for each contender. One result has memory against speed, or bars."""
+    """Plot a sweep as a line per contender, and a single result as memory against speed, or bars."""
     import matplotlib.style
     from matplotlib.figure import Figure  # without pyplot: no window and no global state
 
@@ -122,7 +123,7 @@ def _lines(figure: "Figure", series: Series, panels: Sequence[str], axis: str) -
             )
         values = [x[key] for points in series.values() for x in points if x[key]] or [1]
         axes.set(ylabel=key)
-        if ticks[-1] >= 8 * ticks[0]:  # both axes, so that linear growth stays a straight line
+        if ticks[-1] >= 8 * ticks[0]:  # make both axes logarithmic, so linear growth stays straight
             axes.set(xscale="log", yscale="log", ylim=(min(values) / 1.5, max(values) * 1.7))
             axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
             axes.yaxis.set_major_formatter("{x:g}")
@@ -168,7 +169,7 @@ def _bar_label(value: float | None, failed: bool) -> str:
 
 
 def _caption(saved: Json, axis: str | None) -> str:
-    """What all the results have in common."""
+    """A caption with the settings that all the results share."""
     first = saved["results"][0]
     title, dims = (
         first["title"].partition("; ")[0],

@@ -12,7 +12,7 @@ from .runtimes import INT8
 from .workload import MIB, Json
 
 FORMAT_VERSION = 2
-# How a table shows each figure. A CSV has them unrounded.
+# The format of each column in a printed table. A CSV file has the unrounded values.
 _FORMATS = {
     "depth": "d",
     "MiB": ".0f",
@@ -43,7 +43,7 @@ def heading(machine: Json) -> str:
 
 
 def case_of(result: Json) -> dict[str, Cell]:
-    """What a result was measured on. It is empty unless the result compares networks."""
+    """The workload of a result. It is empty unless the result compares networks."""
     if (workload := result.get("workload")) is None:
         return {}
     return {
@@ -56,7 +56,10 @@ def case_of(result: Json) -> dict[str, Cell]:
 
 
 def _cells(row: Json, result: Json, machine: Json) -> dict[str, Cell]:
-    """`speed-up` is over the fastest peer; `of peak` counts the plain network's arithmetic."""
+    """A row's cells.
+
+    `speed-up` is relative to the fastest peer, and `of peak` uses the plain network's FLOPs.
+    """
     cells = {"contender": row["name"], "depth": row.get("depth")}
     sizes = {"MiB": "bytes", "tensor MiB": "tensor_bytes", "process MiB": "process_bytes"}
     sizes |= {"MiB moved": "moved_bytes", "with two-pass norms": "two_pass_bytes"}
@@ -107,7 +110,7 @@ def blaming(path: Path) -> AbstractContextManager[None]:
 
 
 def read(path: Path) -> Json:
-    """A file that `--json` wrote, in this release or an earlier one."""
+    """Read a file that `--json` wrote, in format 1 or 2."""
     with blaming(path):
         saved = json.loads(path.read_bytes())
         if saved["format_version"] > FORMAT_VERSION:

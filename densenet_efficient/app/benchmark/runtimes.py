@@ -14,8 +14,8 @@ RUNTIMES = ("onnxruntime", "openvino", INT8)
 
 
 def load(name: str, model: nn.Module, images: Tensor, scratch: Path) -> Forward:
-    """Only a measuring process calls this, since it changes that process's settings."""
-    # onnxruntime, OpenVINO and NNCF would otherwise report to their makers once imported.
+    """Load `model` into a runtime. Call it only in a worker, since it changes global settings."""
+    # onnxruntime, OpenVINO and NNCF would otherwise send telemetry once imported.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     if not (file := scratch / "model.onnx").exists():
@@ -51,7 +51,7 @@ def _openvino(model: Path) -> Forward:
 
     core = openvino.Core()
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",  # it would take bfloat16 wherever it can
+        "INFERENCE_PRECISION_HINT": "f32",  # the default is bfloat16 where the CPU has it
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "PERFORMANCE_HINT": "LATENCY",
     }

@@ -1,4 +1,4 @@
-"""What the machine is, what it can do, and how much of it this process uses."""
+"""Describes the machine, times steps, and measures and limits this process's memory."""
 
 import ctypes
 import gc
@@ -45,7 +45,7 @@ def process_peak(device: torch.device) -> int:
 
 
 def reset_peak(device: torch.device) -> None:
-    """Return freed memory to the system, and start `process_peak` again from what is left."""
+    """Return freed memory to the system, and reset `process_peak` to the current usage."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.synchronize(device)  # which also starts CUDA, as resetting needs
@@ -79,7 +79,10 @@ def take_turns(
     repeats: Mapping[K, int] | None = None,
     pause: float = 0,
 ) -> dict[K, list[float]]:
-    """Each step's seconds in each round. A `pause` is followed by a step that is not timed."""
+    """Time the steps in turn, and return each one's seconds in each round.
+
+    With `pause`, each timing is preceded by a sleep and an untimed step.
+    """
     seconds: dict[K, list[float]] = {key: [] for key in steps}
     for key, step in rounds * list(steps.items()):
         if pause:
@@ -97,7 +100,7 @@ def take_turns(
 def median_seconds(
     steps: Mapping[str, Callable[[], object]], device: torch.device, rounds: int
 ) -> dict[str, float]:
-    """Each step's median, leaving out a first round that warms up."""
+    """The median seconds of each step, after one warm-up round."""
     return {k: statistics.median(s[1:]) for k, s in take_turns(steps, device, 1 + rounds).items()}
 
 
@@ -115,7 +118,7 @@ def fma_peak() -> float | None:
 
 
 def describe(device: torch.device, dtype: torch.dtype) -> Json:
-    if device.type == "cuda":  # which only workers may initialise
+    if device.type == "cuda":  # only workers may initialise CUDA
         return in_worker("the GPU", _describe, device, dtype)
     return _describe(device, dtype)
 

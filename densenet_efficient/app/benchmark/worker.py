@@ -1,4 +1,4 @@
-"""Makes a measurement in a fresh process, so that its memory and its crashes are its own."""
+"""Runs a measurement in a fresh process, which isolates its memory use and its crashes."""
 
 import json
 import os
@@ -14,17 +14,20 @@ from ...errors import RunError, is_out_of_memory
 from .workload import Json
 
 _OUT_OF_MEMORY = {"failure": "out of memory"}
-# With these glibc keeps freed memory. Otherwise every large tensor is mapped afresh, and the page
-# faults slow whichever contender allocates most.
+# These variables make glibc keep freed memory. Otherwise every large tensor is mapped afresh, and
+# the page faults slow whichever contender allocates most.
 _WARM_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
 
 def in_worker(title: str, measure: Callable[..., Json], *args: object, warm: bool = False) -> Json:
-    """`measure(*args)`, or a "failure" if that runs out of memory. Other failures raise."""
+    """Return `measure(*args)`, or a "failure" entry if it runs out of memory.
+
+    Other errors raise.
+    """
     environment = {k: v for k, v in os.environ.items() if k not in _WARM_ALLOCATOR}
     environment |= _WARM_ALLOCATOR if warm else {}
-    # With this process's path, so that it imports this very copy of the package and not a checkout
-    # in the current folder.
+    # Pass on sys.path, so that the worker imports this copy of the package and not a checkout in
+    # the current folder.
     path = [*map(str, sys.path)]
     program = f"import sys; sys.path[:] = {path!r}; from {__name__} import main; main()"
     with tempfile.TemporaryDirectory() as folder:
@@ -34,7 +37,7 @@ def in_worker(title: str, measure: Callable[..., Json], *args: object, warm: boo
         if done.returncode == 0:
             return json.loads(answer.read_text())
     errors = done.stderr.decode(errors="replace").strip()
-    killed = done.returncode == -getattr(signal, "SIGKILL", 0)  # as the kernel does when short
+    killed = done.returncode == -getattr(signal, "SIGKILL", 0)  # by the out-of-memory killer
     if killed or "bad_alloc" in errors or "Thread creation failed" in errors:
         return _OUT_OF_MEMORY
     last = errors.rpartition("\n")[2] or f"exit status {done.returncode}"

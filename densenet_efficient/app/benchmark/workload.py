@@ -33,7 +33,7 @@ class Workload(NamedTuple):
     architecture: Architecture
     batch_size: int
     image_size: int
-    precision: str = "float32"  # or the type of autocast
+    precision: str = "float32"  # or an autocast dtype
     device: str = "cpu"
     training: bool = True  # forward and backward, rather than an eval forward with no gradients
     model: str | None = None  # "package.module:function"; `architecture` then only shapes the input
@@ -82,7 +82,7 @@ class Workload(NamedTuple):
         return self._replace(architecture=self.architecture | changes)
 
     def flops(self) -> int:
-        """The plain network's arithmetic in convolutions and the classifier, for one step."""
+        """The plain network's FLOPs in convolutions and the classifier, for one step."""
         with torch.device("meta"):
             model = DenseNet(**self.architecture, efficient=False).train(self.training)
             with FlopCounterMode(display=False) as counter, torch.set_grad_enabled(self.training):
@@ -96,7 +96,7 @@ class Workload(NamedTuple):
 
 
 def sources(workload: Json) -> str:
-    """The weights and the images, on which speed depends."""
+    """Describe the weights and the images, since speed depends on them."""
     weights = "the model's own weights" if workload.get("model") else "random weights"
     weights = f"weights {workload['weights']}" if workload.get("weights") else weights
     images = f"images in {workload['data']}" if workload.get("data") else "random images"
@@ -106,5 +106,5 @@ def sources(workload: Json) -> str:
 _BC100: Architecture = {**architecture(12, [16] * 3), "num_classes": 10, "small_inputs": True}
 PRESETS = {"bc100": Workload(_BC100, 64, 32)}
 PRESETS |= {name: Workload(network, 16, 224) for name, network in IMAGENET.items()}
-# The two steps that `check` times and `counts` counts.
+# The two steps that `check` times and `benchmark --counts` counts.
 WORKLOADS = {name: PRESETS[name] for name in ("bc100", "densenet121")}

@@ -32,7 +32,7 @@ from .outputs import add_csv, add_overwrite, check_output, is_our_plot, table_ki
 
 FORMATS = ("channels_last", "contiguous")
 PLOT_FORMATS = (".png", ".svg", ".pdf")
-# Flags by what they set, to refuse those that would have no effect.
+# The flags are grouped by what they set, so that a mode can refuse those that it would ignore.
 _NETWORK = ("depth", "growth_rate", "no_bottleneck", "deepest")
 _INPUT = ("data", "batch_size", "image_size", "in_channels", "spatial_dims")
 _STEP = (*_INPUT, "model", "weights", "eval", "inference", "contenders")
@@ -43,43 +43,68 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag = functools.partial(add_flag, parser)
     sweep = functools.partial(flag, type=int, nargs="+", metavar="N")
     presets = (*PRESETS, "layers")
-    flag("preset", "a network (bc100 by default), or the layers of our nn module", choices=presets)
-    flag("model", "your own network, plain and converted", metavar="MODULE:FUNCTION")
-    flag("weights", "as for train; they choose the network. By default they are random")
+    flag(
+        "preset",
+        "a network (default: bc100), or the layers of densenet_efficient.nn",
+        choices=presets,
+    )
+    flag("model", "measure your own network, unmodified and converted", metavar="MODULE:FUNCTION")
+    flag("weights", "weights as for train, which also set the network (default: random weights)")
     flag("data", "a folder of images; by default the input is noise", metavar="DIR")
     sweep("depth", "one depth or several, for CIFAR networks")
-    sweep("growth_rate", "one or several, in place of the preset's")
-    flag("no_bottleneck", "the network without bottlenecks", action="store_true")
-    flag("spatial_dims", "3 for volumes", type=int, choices=(1, 2, 3), default=2)
-    flag("in_channels", "3, or what --weights have", type=int, metavar="N")
-    sweep("batch_size", "one or several; 64 for CIFAR networks and 16 for others")
-    sweep("image_size", "one or several; 32 for CIFAR networks and 224 for others")
+    sweep("growth_rate", "one growth rate or several, in place of the preset's")
+    flag("no_bottleneck", "build the network without bottlenecks", action="store_true")
+    flag(
+        "spatial_dims", "spatial dimensions; 3 for volumes", type=int, choices=(1, 2, 3), default=2
+    )
+    flag("in_channels", "input channels (default: 3, or as in --weights)", type=int, metavar="N")
+    sweep("batch_size", "one size or several (default: 64 for CIFAR networks, 16 for others)")
+    sweep("image_size", "one size or several (default: 32 for CIFAR networks, 224 for others)")
     precisions = ("float32", "bfloat16", "float16")
-    flag("precision", "the halves run under autocast", choices=precisions, default="float32")
+    flag("precision", "16-bit dtypes use autocast", choices=precisions, default="float32")
     flag("device", "cpu, cuda or cuda:N; by default CUDA if there is one")
-    flag("eval", "time an eval forward with no gradients", action="store_true")
-    flag("inference", "--eval for freeze(), beside onnxruntime and OpenVINO", action="store_true")
+    flag("eval", "time a forward pass in eval mode, without gradients", action="store_true")
+    flag(
+        "inference",
+        "like --eval, comparing freeze() with onnxruntime and OpenVINO",
+        action="store_true",
+    )
     names = ", ".join(contenders.NAMES)
     flag("contenders", f"any of {names}", choices=contenders.NAMES, nargs="+", metavar="NAME")
     flag("rounds", "timed rounds; 0 measures memory only", type=int, default=7)
-    flag("memory_format", "best tries both for each", choices=("best", *FORMATS), default="best")
     flag(
-        "allocator", "warm has glibc keep freed memory", choices=("warm", "default"), default="warm"
+        "memory_format",
+        "best times each contender in its faster format",
+        choices=("best", *FORMATS),
+        default="best",
+    )
+    flag(
+        "allocator",
+        "warm makes glibc keep freed memory",
+        choices=("warm", "default"),
+        default="warm",
     )
     flag(
         "memory_limit",
-        "a contender that asks for more runs out of memory",
+        "a contender that allocates more than this is reported as out of memory",
         type=float,
         metavar="GIB",
     )
-    flag("deepest", "find each one's deepest CIFAR network within this", type=float, metavar="GIB")
-    flag("counts", "count a GPU's launches and bytes moved, without a GPU", action="store_true")
-    flag("recompute_bottleneck", "with --counts, in our rows", action="store_true")
-    flag("host_time", "with --counts, also time a step with little arithmetic", action="store_true")
-    flag("json", "write all results here", type=Path, metavar="FILE")
+    flag(
+        "deepest",
+        "find each contender's deepest CIFAR network that fits in this much memory",
+        type=float,
+        metavar="GIB",
+    )
+    flag(
+        "counts", "count GPU kernel launches and memory traffic; needs no GPU", action="store_true"
+    )
+    flag("recompute_bottleneck", "with --counts, recompute the bottlenecks", action="store_true")
+    flag("host_time", "with --counts, also time the host overhead of a step", action="store_true")
+    flag("json", "write all results to this file", type=Path, metavar="FILE")
     add_csv(parser, "a row for each contender and result")
     flag("plot", "draw memory and speed (png, svg, pdf)", type=Path, metavar="FILE")
-    flag("from_json", "measure nothing, and show these results", type=Path, metavar="FILE")
+    flag("from_json", "show saved results instead of measuring", type=Path, metavar="FILE")
     add_overwrite(parser)
     parser.set_defaults(default_of=parser.get_default)
 
@@ -109,7 +134,7 @@ def run(args: argparse.Namespace) -> int:
     for result in results:
         print("\n" + report.table(result, saved), file=tables, flush=True)
         saved["results"].append(result)
-        # After each result, so that an interrupted sweep keeps what it has.
+        # Write after each result, so that an interrupted sweep keeps its results so far.
         if args.json:
             write_atomically(args.json, json.dumps(saved, indent=1) + "\n")
         if args.csv not in (None, "-"):
@@ -198,7 +223,7 @@ def _is_results(path: Path) -> bool:
 
 
 def _workloads(args: argparse.Namespace, device: str) -> list[Workload]:
-    """One for each combination of the values that the flags give, the smallest first."""
+    """A workload for each combination of the flags' values, the smallest first."""
     base = PRESETS[
         args.preset if args.preset in PRESETS else "densenet121" if args.model else "bc100"
     ]
@@ -225,7 +250,7 @@ def _workloads(args: argparse.Namespace, device: str) -> list[Workload]:
     # Bad input is refused now, and not in the middle of a sweep.
     if args.model or args.weights:
         first, second = (contenders.network("plain", workloads[0]) for _ in range(2))
-        if set(first.parameters()) & set(second.parameters()):  # converting one would change all
+        if set(first.parameters()) & set(second.parameters()):  # converting one would change both
             raise InputError(f"--model {args.model} must build a new network at each call")
     if args.data:
         workloads[-1].images()
@@ -233,7 +258,7 @@ def _workloads(args: argparse.Namespace, device: str) -> list[Workload]:
 
 
 def _with_weights(preset: Workload, args: argparse.Namespace) -> Workload:
-    """With their network, unless a flag names one, and the preprocessing that they expect."""
+    """Apply `--weights`: their preprocessing and, unless a flag names a network, their network."""
     if args.model:
         file = existing(args.weights, lambda: args.preset or "densenet121")
         return preset._replace(weights=args.weights, weights_file=str(file))

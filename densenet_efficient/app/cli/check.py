@@ -1,4 +1,4 @@
-"""`densenet-efficient check`: proves each backend on this machine."""
+"""`densenet-efficient check`: tests each backend on this machine."""
 
 import argparse
 import json
@@ -14,12 +14,14 @@ from ..device import pick_device
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", default="auto", help="cpu, cuda, ...; auto is the best present")
+    parser.add_argument(
+        "--device", default="auto", help="cpu, cuda, ...; auto is the best available"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument(
         "--save",
         action="store_true",
-        help="make Triton the default on this GPU where it is exact and faster, and only there",
+        help="make Triton the default on this GPU for the dtypes in which it is exact and faster",
     )
 
 

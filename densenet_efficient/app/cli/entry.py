@@ -18,17 +18,17 @@ from ..text import say, warn
 COMMANDS = {
     "train": "train a DenseNet",
     "evaluate": "score trained runs, and draw a confusion matrix or ROC curves",
-    "predict": "labels, probabilities and heat maps for image files",
+    "predict": "predict labels, probabilities and heat maps for image files",
     "export": "write a trained run as ONNX or a torch.export program",
-    "plan": "the largest batch, image and network within a memory budget",
-    "benchmark": "measure memory and time beside other DenseNets",
+    "plan": "find the largest batch, image size and depth that fit a memory budget",
+    "benchmark": "compare memory and time with other DenseNets",
     "check": "test each backend's results, memory and speed on this machine",
 }
 
 _MEMORY_ADVICE = {
-    "train": "--efficient with --recompute_bottleneck needs the least. --accumulation_steps N "
-    "keeps the batch in about 1/N of the memory, and works with --resume. A smaller --batch_size "
-    "or --image_size, or --precision bfloat16, also helps",
+    "train": "--efficient with --recompute_bottleneck needs the least memory. "
+    "--accumulation_steps N runs the same batch in about 1/N of the memory, and works with "
+    "--resume. A smaller --batch_size or --image_size, or --precision bfloat16, also helps",
 }
 _WORKER_DIED = (
     "a process that reads images was killed, most likely for lack of memory or of shared memory "
@@ -52,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         words[at - 1 : at + 1] = [f"--window={words[at]}"]
     args, unknown = parser.parse_known_args(words)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot spell
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that the locale cannot encode
     try:
         if unknown and not unknown[0].startswith("-"):
             raise InputError(
@@ -83,7 +83,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _fail(_WORKER_DIED, 1)
         if not is_out_of_memory(error):
             raise
-        if str(error).startswith("out of memory while"):  # it names what was too large
+        if str(error).startswith("out of memory while"):  # the message already names the cause
             return _fail(str(error), 1)
         advice = _MEMORY_ADVICE.get(args.command, "Try a smaller --batch_size")
         return _fail(f"out of memory. {advice}", 1)

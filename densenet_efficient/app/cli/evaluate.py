@@ -4,7 +4,6 @@ import argparse
 import math
 import statistics
 from pathlib import Path
-from typing import Any
 
 from ..._files import write_atomically
 from ..._text import table
@@ -20,18 +19,20 @@ from .options import add_run_arguments, files_of_run, open_run
 from .outputs import check_output, is_our_plot, table_kind, write_csv
 
 _TEXTS = {
-    "data": "other data than the run's own",
-    "dataset": "which one, if --data holds several",
-    "image_column": "for a table under --data; by default as in training, if it has that column",
-    **dict.fromkeys(("label_columns", "split_column", "group_column"), "likewise"),
+    "data": "evaluate on this data instead of the run's own",
+    "dataset": "the data set to use, if --data holds several",
+    **dict.fromkeys(
+        ("image_column", "label_columns", "split_column", "group_column"),
+        "for a table under --data; by default as in training, if the table has that column",
+    ),
     **dict.fromkeys(
         ("label_separator", "label_pattern", "group_pattern", "blank", "uncertain", "merge_rows"),
         "for --data; by default as in training",
     ),
-    "exclude": "likewise",
-    "image_root": "the folder of the images of a table under --data; by default its own",
+    "exclude": "files and folders of --data to leave out; by default as in training",
+    "image_root": "the image folder for a table under --data; by default the table's folder",
     "include_trained": "also score the images and patients that the run was trained on",
-    "skip_missing": "go on without missing and unreadable images; by default as in training",
+    "skip_missing": "skip missing and unreadable images; by default as in training",
 }
 _TITLES = {"auroc": "AUROC", "average_precision": "average precision"}
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
@@ -44,7 +45,8 @@ _KINDS = {
     "plot": is_our_plot,
 }
 
-Table = tuple[list[str], list[list[Any]]]  # the header and the rows
+Table = tuple[list[str], list[list[Cell]]]  # the header and the rows
+FigureRows = list[list[Cell | Figure]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_arguments(parser, "the table")
     add_keys(parser, _TEXTS, _TEXTS)
     parser.add_argument(
-        "--predictions", metavar="FILE", help="write each image's truth and probabilities as CSV"
+        "--predictions", metavar="FILE", help="write each image's label and probabilities as CSV"
     )
     parser.add_argument(
         "--plot",
@@ -78,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
             check_output(f"--{name}", Path(path), kind, args.overwrite, kept)
     written = [Path(name).resolve() for name in (args.csv, args.predictions) if name]
     if len(set(written)) < len(written):
-        raise InputError("--csv and --predictions need a file each")
+        raise InputError("--csv and --predictions must name different files")
 
     results = [evaluate(trained, given) for trained in opened]
     lines = [("data", what) for what in dict.fromkeys(x.what for x in results)]
@@ -86,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
         lines += [("picture", str(path)) for path in _draw(trained, x, args.plot)]
     if len(results) > 1:
         header, rows = _side_by_side(args.runs, results)
-        cells = [[name, *(_shown(name, value) for value in values)] for name, *values in rows]
+        cells = [[name, *(_shown(str(name), value) for value in values)] for name, *values in rows]
     else:
         found = figures(results[0].scores, results[0].thresholds, results[0].groups)
         lines += _summary(results[0], found)
@@ -132,36 +134,36 @@ def _summary(result: Evaluation, found: dict[Key, Figure]) -> list[tuple[str, st
     return lines
 
 
-def _by_output(result: Evaluation, found: dict[Key, Figure]) -> Table:
+def _by_output(result: Evaluation, found: dict[Key, Figure]) -> tuple[list[str], FigureRows]:
     scores, names = result.scores, [name for name, at in found if at == 0]
     if scores.multi_label:
         header = ["finding", "known", "positive", *names]
         counts = [(int((x != UNKNOWN).sum()), int((x == 1).sum())) for x in scores.labels.T]
     else:
         header, counts = ["class", "images", "wrong", *names], scores.by_class()
-    rows: list[list[Any]] = []
+    rows: FigureRows = []
     for at, output in enumerate(result.classes):
         threshold = [result.thresholds[at]] if result.thresholds else []
         rows.append([output, *counts[at], *(found[name, at] for name in names), *threshold])
     return header + (["threshold"] if result.thresholds else []), rows
 
 
-def _with_interval_columns(header: list[str], rows: list[list[Any]]) -> Table:
-    """In a file, a figure's interval takes two more columns."""
+def _with_interval_columns(header: list[str], rows: FigureRows) -> Table:
+    """For a CSV file, put the ends of each metric's interval in two more columns."""
     ends = (("", "_low", "_high") if isinstance(x, Figure) else ("",) for x in rows[0])
     spread = [[y for x in row for y in (x if isinstance(x, Figure) else [x])] for row in rows]
     return [name + end for name, own in zip(header, ends) for end in own], spread
 
 
-def _side_by_side(runs: list[Path], results: list[Evaluation]) -> Table:
-    """The spread is the sample standard deviation."""
+def _side_by_side(runs: list[Path], results: list[Evaluation]) -> tuple[list[str], FigureRows]:
+    """A column for each run, followed by the mean and the sample standard deviation."""
     columns: list[dict[str, float | None]] = []
     for result in results:
         columns.append({"images": result.scores.count})
         for (name, at), figure in figures(result.scores, result.thresholds).items():
             title = name if at is None else f"{_TITLES.get(name, name)} {result.classes[at]}"
             columns[-1][title] = figure.value
-    rows = []
+    rows: FigureRows = []
     for name in dict.fromkeys(name for column in columns for name in column):
         values = [column.get(name) for column in columns]
         known = [value for value in values if value is not None and math.isfinite(value)]
@@ -172,7 +174,7 @@ def _side_by_side(runs: list[Path], results: list[Evaluation]) -> Table:
 
 
 def _predictions(runs: list[Path], results: list[Evaluation]) -> Table:
-    """Several runs get a column that names them, and the first one's order of outputs."""
+    """A row for each image. Several runs get a `run` column, and the first run's class order."""
     names, multi_label = results[0].classes, results[0].scores.multi_label
     header = ["file", *(names if multi_label else ["label"]), *(f"probability_{x}" for x in names)]
     rows, several, has_ids = [], len(runs) > 1, any(result.ids for result in results)

@@ -1,4 +1,4 @@
-"""`densenet-efficient export`: a run as an ONNX or torch.export file."""
+"""`densenet-efficient export`: writes a run's model as an ONNX or torch.export file."""
 
 import argparse
 from pathlib import Path
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format",
         choices=_FORMATS,
-        help="pt2 is torch.export's (default: the extension of --output, or onnx)",
+        help="pt2 is torch.export's format (default: the extension of --output, or onnx)",
     )
     parser.add_argument("--output", type=Path, metavar="FILE", help="default: RUN/model.FORMAT")
     add_overwrite(parser)

@@ -1,6 +1,6 @@
 """Config keys as flags."""
 
-from argparse import SUPPRESS, ArgumentParser, Namespace
+from argparse import SUPPRESS, ArgumentParser, Namespace, _ActionsContainer
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,13 +13,13 @@ def spellings(name: str) -> list[str]:
 
 
 def add_flag(parser: ArgumentParser, name: str, text: str, **options: Any) -> None:
-    """One that is no config key."""
+    """Add a flag that is not a config key."""
     default = "" if options.get("default") is None else " (default: %(default)s)"
     parser.add_argument(*spellings(name), help=text + default, **options)
 
 
-def add_keys(flags: Any, names: Iterable[str], texts: Mapping[str, str] = {}) -> None:
-    """`flags` is a parser or a group of one. `texts` has help in place of the keys' own."""
+def add_keys(flags: _ActionsContainer, names: Iterable[str], texts: Mapping[str, str] = {}) -> None:
+    """Add a flag for each key to a parser or argument group. `texts` overrides the keys' help."""
     for name in names:
         key = KEYS[name]
         default = "" if key.default is None else f" (default: {key.default})"

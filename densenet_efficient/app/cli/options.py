@@ -1,4 +1,4 @@
-"""What the commands that use a trained run have in common."""
+"""The options shared by the commands that use a trained run."""
 
 import argparse
 from pathlib import Path
@@ -12,7 +12,9 @@ from .outputs import add_csv, add_overwrite
 
 def add_run_arguments(parser: argparse.ArgumentParser, rows: str) -> None:
     parser.add_argument("--batch_size", "--batch-size", default="64", metavar="N")
-    parser.add_argument("--device", default="auto", help="cpu, cuda, ...; auto is the best present")
+    parser.add_argument(
+        "--device", default="auto", help="cpu, cuda, ...; auto is the best available"
+    )
     add_csv(parser, rows)
     add_overwrite(parser)
 
@@ -24,5 +26,5 @@ def open_run(path: Path, args: argparse.Namespace) -> TrainedModel:
 
 
 def files_of_run(folder: RunFolder) -> list[Path]:
-    """Those that no output may replace: all but the pictures that `evaluate` draws."""
+    """The files that no output may overwrite: all except the plots that `evaluate` draws."""
     return [*{*folder.existing(), folder.manifest} - {folder.confusion, folder.roc}]

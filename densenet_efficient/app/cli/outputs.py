@@ -1,4 +1,4 @@
-"""Writing results. A file is replaced only by an output of its own kind, or with --overwrite."""
+"""Writing results. Without --overwrite, only an earlier output of the same kind is overwritten."""
 
 import argparse
 import csv
@@ -22,14 +22,16 @@ def add_csv(parser: argparse.ArgumentParser, rows: str) -> None:
 
 def add_overwrite(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--overwrite", action="store_true", help="let an output replace a file of another kind"
+        "--overwrite",
+        action="store_true",
+        help="overwrite a file even if it is not an earlier output",
     )
 
 
 def check_output(
     flag: str, path: Path, kind: Kind, overwrite: bool, kept: Iterable[str | Path] = ()
 ) -> None:
-    """Before the work is done. The files in `kept`, such as the inputs, are never replaced."""
+    """Check an output path before any work is done. Files in `kept` are never overwritten."""
     if (path.exists() and not path.is_file()) or not path.parent.is_dir():
         raise InputError(f"{flag} {path} must name a file in a folder that exists")
     if not path.is_file():
@@ -40,13 +42,13 @@ def check_output(
         )
     if path.stat().st_size and not (overwrite or kind(path)):
         raise InputError(
-            f"{flag} names where to write, and would replace {path}, which is no earlier output of "
-            "this kind. Choose a new name, or add --overwrite"
+            f"{flag} names where to write, and would replace {path}, which is not an earlier "
+            "output of this kind. Choose a new name, or add --overwrite"
         )
 
 
 def table_kind(header: str) -> Kind:
-    """A CSV whose column names, joined with commas, match `header`."""
+    """Recognize a CSV file whose column names, joined with commas, match the regex `header`."""
 
     def matches(path: Path) -> bool:
         with path.open(encoding="utf-8-sig", errors="replace") as file:

@@ -24,9 +24,9 @@ _KEYS = (
 )
 _TEXTS = {
     "memory_budget": "GiB, or with a unit as in 512MiB (default: most of the device's free memory)",
-    "image_size": "side of the input (default: 32 for three blocks, else 224, or 96 in 3D)",
-    "batch_size": "at which the largest side and depth must fit (default: 64, or 2 in 3D)",
-    "device": "where the small steps that are measured run; auto is the best present",
+    "image_size": "the input's side length (default: 32 for three blocks, else 224, or 96 in 3D)",
+    "batch_size": "batch size for the largest image and depth (default: 64, or 2 in 3D)",
+    "device": "the device on which a few small steps are measured; auto is the best available",
 }
 
 
@@ -37,7 +37,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--budget", dest="memory_budget", metavar="X", help="the same as --memory_budget"
     )
     add_flag(parser, "num_classes", "default: 10, or 1000 above 64 pixels", type=int, metavar="N")
-    add_flag(parser, "spatial_dims", "3 for volumes", type=int, choices=(1, 2, 3), default=2)
+    add_flag(
+        parser,
+        "spatial_dims",
+        "spatial dimensions; 3 for volumes",
+        type=int,
+        choices=(1, 2, 3),
+        default=2,
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -78,9 +85,10 @@ def run(args: argparse.Namespace) -> int:
         "its block_config",
     )
     print(table(header, (_row(fit, config.bottleneck) for fit in fits), "<>>><"))
-    print("\nBatches extend measured steps; sides and depths are estimates scaled by those.")
+    print("\nBatch sizes are extrapolated from measured steps; sides and depths are estimates.")
+    print("The estimates are scaled to match the measured steps.")
     if not all(fit.measured for fit in fits):
-        print("~ is an estimate alone, since no step of that network was run here.")
+        print("~ marks a pure estimate, since no step of that network was run here.")
     return 0
 
 

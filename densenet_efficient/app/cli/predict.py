@@ -26,9 +26,9 @@ _SUFFIX = ".heatmap.png"
 _KIND = table_kind("file,rank,label,probability(,heatmap)?(,id)?")
 _TEXTS = {
     "image_column": "a table's column of image files; by default as in training",
-    "image_root": "the folder of a table's images; by default its own",
+    "image_root": "the folder of a table's images; by default the table's folder",
     "exclude": "files and folders to leave out, such as *_mask.png",
-    "skip_missing": "go on without missing and unreadable images, and exit with 0",
+    "skip_missing": "skip missing and unreadable images, and exit with status 0",
 }
 
 
@@ -38,10 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_arguments(parser, "the predictions")
     add_keys(parser, _TEXTS, _TEXTS)
     parser.add_argument(
-        "--top", type=int, metavar="K", help="labels for each image (default: 1, or all findings)"
+        "--top", type=int, metavar="K", help="labels per image (default: 1, or all if multi-label)"
     )
     parser.add_argument(
-        "--heatmaps", type=Path, metavar="DIR", help="draw where each of those labels was seen"
+        "--heatmaps", type=Path, metavar="DIR", help="write a class activation map for each label"
     )
 
 
@@ -95,7 +95,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _free_name(stem: str, label: str, taken: set[str]) -> str:
-    """One that any file system takes. Images of one name in several folders get numbers."""
+    """An unused file name that is valid on every file system. Repeated names are numbered."""
     encoding = sys.getfilesystemencoding()
     short = (x.encode(encoding, "replace")[:100].decode(encoding, "ignore") for x in (stem, label))
     stem, label = (re.sub(r"[^\w-]+", "_", x) for x in short)
@@ -106,7 +106,7 @@ def _free_name(stem: str, label: str, taken: set[str]) -> str:
 
 
 def _table_files(path: Path, run: RunFolder, given: Settings) -> dict[str, str]:
-    """Each once, with the cell that names it. The table needs no labels."""
+    """Map each image file of a table to the cell that names it. The table needs no labels."""
     sheet = Sheet(path, given.get("image_root"), given.get("exclude") or ())
     own = run.read_config().image_column if run.config.exists() else None
     column = sheet.image_column(given.get("image_column") or sheet.present(own))

@@ -22,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     keys = parser.add_argument_group(
         "config keys",
-        "Flags override the YAML file, which overrides the defaults. Hyphens may stand for "
-        "underscores. A switch is on when bare, and off as --KEY false or --no-KEY.",
+        "Flags override the YAML file, which overrides the defaults. Hyphens may replace "
+        "underscores. Turn a boolean key on with --KEY, and off with --KEY false or --no-KEY.",
     )
     add_keys(keys, KEYS)
 

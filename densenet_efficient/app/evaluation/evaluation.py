@@ -1,4 +1,4 @@
-"""Scoring a trained run: on which images, and without those that it has seen."""
+"""Chooses the images on which a run is scored, leaving out those that it was trained on."""
 
 import os
 from dataclasses import dataclass, replace
@@ -26,15 +26,15 @@ class Evaluation:
     classes: list[str]
     scores: Scores
     files: list[str]
-    ids: dict[str, str]  # by file, for those of a table
-    groups: list[str]  # of each image; one without a group is its own
-    left_out: int  # since the run was trained on them
+    ids: dict[str, str]  # for a table, the cell that names each file
+    groups: list[str]  # each image's group; an image without one is a group of its own
+    left_out: int  # the number of images left out because the run was trained on them
     thresholds: list[float | None] | None
     is_validation: bool  # some of the images are those on which the thresholds were chosen
 
 
 def evaluate(trained: TrainedModel, given: Settings) -> Evaluation:
-    """`given` has keys that name and describe other data."""
+    """Score a run on its own held-out images, or on the data that the keys in `given` describe."""
     spec, run = trained.spec, RunData(trained.folder, trained.spec)
     config: DataConfig
     if own := not given.keys() - {"skip_missing", "include_trained"}:
@@ -57,11 +57,13 @@ def evaluate(trained: TrainedModel, given: Settings) -> Evaluation:
     scored = Source(spec.classes, {"test": examples}, source.groups)
     cost = trained.read(scored, config.skip_missing)
     count = sum(map(len, scored.splits.values()))
-    # A built-in test split is scored whole, as published figures are.
+    # A built-in test split is scored in full, as it is for published results.
     if scored.test and not (config.include_trained or (own and config.built_in)):
         seen: Seen = run.seen().resolved(scored)
         if seen.groups and not source.groups and config.group_column != "none":
-            warn("these images name no patients, so only their pixels are compared with training's")
+            warn(
+                "these images name no patients, so overlap with training is checked only by pixels"
+            )
         seen.leave_out(scored, "test", "the run")
     scored.check()
     for message in scored.notes + scored.warnings:

@@ -41,7 +41,7 @@ def _program(model: nn.Module, spec: ModelSpec) -> torch.export.ExportedProgram:
 
     example = torch.zeros(2, len(spec.mean), spec.image_size, spec.image_size)
     return torch.export.export(
-        nn.Sequential(Normalize(spec.mean, spec.std), model).eval(),  # callers need no statistics
+        nn.Sequential(Normalize(spec.mean, spec.std), model).eval(),  # callers need no mean or std
         (example,),
         dynamic_shapes=({0: torch.export.Dim("batch", min=1)},),
     )

@@ -1,8 +1,9 @@
-"""The figures that `evaluate` reports, with their intervals.
+"""The metrics that `evaluate` reports, with their confidence intervals.
 
-A bootstrap resample is a weight for each group: how often it was drawn. Every figure follows from
-sums of those weights, so one sparse product serves many resamples. scikit-learn, which gives the
-AUROC and the average precision themselves, would sort the images again for each one.
+A bootstrap resample is stored as a weight for each group: how often the group was drawn. Every
+metric follows from sums of those weights, so one sparse matrix product serves many resamples. The
+AUROC and average precision themselves come from scikit-learn, but it would sort the images again
+for each resample.
 """
 
 import warnings
@@ -18,19 +19,19 @@ from .intervals import Interval, Size
 
 RESAMPLES = 1000
 _WEIGHTS_AT_A_TIME = 2**23
-_MEANS = {  # and the figure of each output that they follow from
+_MEANS = {  # each mean, and the per-output metric that it is computed from
     "balanced accuracy": "error",
     "mean AUROC": "auroc",
     "mean average precision": "average_precision",
 }
 
-Key = tuple[str, int | None]  # a figure's name, and its output if it is of one
+Key = tuple[str, int | None]  # a metric's name, and its output's index or None if it is overall
 Thresholds = Sequence[float | None] | None
 Tally = Callable[..., np.ndarray]
 
 
 class Figure(NamedTuple):
-    """With its 95% interval. None stands for what is undefined."""
+    """A metric with its 95% confidence interval. None means undefined."""
 
     value: float | None
     low: float | None
@@ -40,11 +41,11 @@ class Figure(NamedTuple):
 def figures(
     scores: Scores, thresholds: Thresholds, groups: Sequence[str] | None = None
 ) -> dict[Key, Figure]:
-    """Given each image's group, it draws whole groups for the intervals."""
+    """Compute every metric. With `groups`, also compute intervals by resampling whole groups."""
     members = np.unique(groups or [""] * scores.count, return_inverse=True)[1]
     count = int(members.max()) + 1
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)  # of 0 / 0, where a class has no images
+        warnings.simplefilter("ignore", RuntimeWarning)  # 0 / 0, for a class without images
         found = resampled(scores, thresholds, members, np.ones((count, 1)))
         ranked: dict[Key, float | None] = {("mean AUROC", None): scores.auroc}
         ranked["mean average precision", None] = scores.average_precision
@@ -60,10 +61,12 @@ def figures(
 def _intervals(
     scores: Scores, members: np.ndarray, values: dict[Key, float], draws: dict[Key, np.ndarray]
 ) -> dict[Key, Interval]:
-    """Each spans the bootstrap's percentiles and, but for the loss, a small-sample interval."""
+    """Each interval covers the bootstrap percentiles and, except for the loss, a small-sample
+    interval.
+    """
 
     def size(counted: np.ndarray) -> Size:
-        """`counted` has each image's number of labels that the figure counts."""
+        """`counted` holds, for each image, the number of its labels that the metric counts."""
         return Size(int(counted.sum()), len(np.unique(members[counted > 0])))
 
     labels = scores.labels.numpy()
@@ -85,13 +88,13 @@ def _intervals(
             low, high = intervals.mean([(values[x], *small[x]) for x in keys[is_one_curve:]])
             small[title, None] = (1 - high, 1 - low) if name == "error" else (low, high)
 
-    # A draw that lacks a rare class is left out. SciPy's bootstrap would give no interval at all.
+    # A resample that lacks a rare class is left out. SciPy's bootstrap would give no interval.
     ends = {x: [*np.nanpercentile(draws[x], [2.5, 97.5]), *small.get(x, ())] for x in values}
     return {key: (float(np.nanmin(x)), float(np.nanmax(x))) for key, x in ends.items()}
 
 
 def _bootstrap(scores: Scores, thresholds: Thresholds, members: np.ndarray) -> np.ndarray:
-    """Figures x resamples."""
+    """The bootstrapped metrics, with shape (metrics, resamples)."""
     count, random = int(members.max()) + 1, np.random.default_rng(0)
     at_a_time, found = max(1, _WEIGHTS_AT_A_TIME // scores.count), []
     for done in range(0, RESAMPLES, at_a_time):
@@ -104,11 +107,11 @@ def _bootstrap(scores: Scores, thresholds: Thresholds, members: np.ndarray) -> n
 def resampled(
     scores: Scores, thresholds: Thresholds, members: np.ndarray, weights: np.ndarray
 ) -> dict[Key, np.ndarray]:
-    """Each figure for each column of `weights`, whose rows are the groups that `members` index."""
+    """Each metric for each column of `weights`. Image i has the weights in row `members[i]`."""
     from scipy.sparse import csr_array
 
     def tally(amounts: np.ndarray, bins: np.ndarray | None = None, size: int = 1) -> np.ndarray:
-        """The weighted sum of the images' amounts, as bins x resamples."""
+        """The weighted sums of the images' amounts, with shape (bins, resamples)."""
         (used,) = amounts.nonzero()
         places = 0 * used if bins is None else bins[used], members[used]
         return csr_array((amounts[used].astype(float), places), (size, len(weights))) @ weights
@@ -130,7 +133,8 @@ def resampled(
     for output, (truth, odds) in enumerate(scores.by_output()):
         found["auroc", output], found["average_precision", output] = _areas(truth, odds, tally)
         if thresholds:
-            # Two classes share one cut, and the lower of its probabilities is the more exact.
+            # Two classes share one threshold, and the lower of its two probabilities is more
+            # precise.
             pair = outputs == 2 and not scores.multi_label
             at = int(np.argmin([x or 0 for x in thresholds])) if pair else output
             threshold, chances = thresholds[at], scores.probabilities[:, at].numpy()

@@ -1,4 +1,4 @@
-"""95% intervals that hold for small samples, where the bootstrap's are too narrow."""
+"""95% confidence intervals for small samples, where the bootstrap's intervals are too narrow."""
 
 from typing import NamedTuple
 
@@ -8,18 +8,18 @@ Interval = tuple[float, float]
 
 
 class Size(NamedTuple):
-    """Of the sample behind a figure. Images of one patient may tell no more than one would."""
+    """The size of a sample. One patient's images may carry no more information than one image."""
 
     images: int
     groups: int
 
     def effective(self, inflation: float) -> float:
-        """The independent images that would give as much variance (Korn and Graubard, 1998)."""
+        """The number of independent images with the same variance (Korn and Graubard, 1998)."""
         return float(np.clip(self.images / inflation, self.groups, self.images))
 
 
 def proportion(value: float, size: Size, variance: float) -> Interval:
-    """Clopper and Pearson's. `variance` is the bootstrap's, which allows for the groups."""
+    """The Clopper-Pearson interval. `variance` is the bootstrap's, which accounts for groups."""
     from scipy.stats import beta  # slow to import
 
     count = size.effective(_inflation(variance, value * (1 - value) / size.images))
@@ -29,7 +29,10 @@ def proportion(value: float, size: Size, variance: float) -> Interval:
 
 
 def auroc(value: float, positives: Size, negatives: Size, variance: float) -> Interval:
-    """Newcombe's (2006, method 5): the true values from which this is within 1.96 deviations."""
+    """Newcombe's interval (2006, method 5).
+
+    It holds the true AUROCs from which `value` is within 1.96 standard deviations.
+    """
     from scipy.optimize import brentq
 
     def modelled(true: float, m: float, n: float) -> float:
@@ -47,12 +50,19 @@ def auroc(value: float, positives: Size, negatives: Size, variance: float) -> In
 
 
 def mean(parts: list[tuple[float, float, float]]) -> Interval:
-    """Of independent figures, from each one's value, low and high end (Zou and Donner, 2008)."""
+    """The interval of a mean of independent metrics (Zou and Donner, 2008).
+
+    Each part is a metric's value, lower end and upper end.
+    """
     values, lows, highs = np.array(parts).T
     below, above = (float(np.linalg.norm(x - values)) / len(values) for x in (lows, highs))
     return values.mean() - below, values.mean() + above
 
 
 def _inflation(variance: float, if_independent: float) -> float:
-    """Without any variance, as when no image is wrong, only the groups can be counted on."""
+    """The design effect.
+
+    It is infinite if there is no variance, as when no image is wrong, so that only the groups
+    count.
+    """
     return variance / if_independent if variance > 0 and if_independent > 0 else np.inf

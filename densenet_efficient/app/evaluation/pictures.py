@@ -1,4 +1,4 @@
-"""Results to look at: a confusion matrix, ROC curves and heat maps."""
+"""Plots of a run's results: a confusion matrix, ROC curves and heat maps."""
 
 import io
 import warnings
@@ -23,7 +23,7 @@ _SMALLEST_HEAT_MAP = 448
 
 
 def scores_picture(scores: Scores, classes: list[str], title: str, file_format: str) -> bytes:
-    """ROC curves for findings, and otherwise a confusion matrix."""
+    """ROC curves for a multi-label run, and otherwise a confusion matrix."""
     draw = roc_curves if scores.multi_label else confusion_matrix
     figure = draw(scores, [_literal(name, 40) for name in classes])
     figure.suptitle(_literal(title, 90), fontsize="medium")
@@ -73,12 +73,12 @@ def roc_curves(scores: Scores, classes: list[str]) -> "Figure":
 
 
 def heat_map_ground(path: str, reader: ImageReader) -> np.ndarray:
-    """The square that the network saw, in grey and large enough to look at."""
+    """The network's input image, in greyscale and enlarged for viewing."""
     return replace(reader, size=max(reader.size, _SMALLEST_HEAT_MAP), channels=1).read(path)
 
 
 def heat_map(ground: np.ndarray, activations: Tensor) -> bytes:
-    """A PNG. Colour runs from none at the map's lowest value to red at its highest."""
+    """Overlay `activations` on `ground` as a PNG, from transparent at the lowest value to red."""
     from matplotlib import colormaps
 
     heat = F.interpolate(activations[None, None], ground.shape[:2], mode="bilinear")[0, 0].numpy()
@@ -91,6 +91,6 @@ def heat_map(ground: np.ndarray, activations: Tensor) -> bytes:
 
 
 def _literal(text: str, longest: int) -> str:
-    """Between dollar signs matplotlib would read a formula."""
+    """Shorten `text`, and escape dollar signs, which matplotlib would read as a formula."""
     text = printable(text)
     return (text if len(text) <= longest else text[: longest - 3] + "...").replace("$", r"\$")

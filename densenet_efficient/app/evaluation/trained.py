@@ -1,4 +1,4 @@
-"""A run's folder as a model to use: scoring a data set and classifying files."""
+"""Loads a run's model to score a data set or classify files."""
 
 import functools
 import warnings
@@ -58,13 +58,14 @@ class TrainedModel:
 
     @functools.cached_property
     def frozen(self) -> DenseNet:
-        """What scores and classifies. It has the model's methods."""
-        with warnings.catch_warnings():  # as on a GPU, where the user asked for no packing
+        """The frozen model, which scores and classifies. It has the same methods as the model."""
+        # A GPU has nothing to pack, and the user did not ask to freeze.
+        with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "freeze packed nothing")
             return cast(DenseNet, freeze(self.model))
 
     def read(self, source: Source, may_skip: bool) -> int:
-        """Check its images as training would. Returns the bytes that decoding one may take."""
+        """Check the images as training would. Returns the most bytes that decoding one takes."""
         reader = self.spec.reader
         keep = 8 * len(source.paths()) * reader.size**2 * reader.channels <= MAX_RESIDENT_BYTES
         facts = read_unchanged(source, reader, keep, may_skip)
@@ -80,7 +81,7 @@ class TrainedModel:
 
     @torch.no_grad()
     def predict(self, paths: list[str]) -> Iterator[tuple[str, Prediction]]:
-        """It names and leaves out the files that cannot be read, or that the model cannot see."""
+        """Yield each file's prediction. Warn about and skip unreadable or unusable images."""
         reader = self.spec.reader
         feed = Feed(reader, self.spec.mean, self.spec.std, self.device, 0)
         seen: dict[str, Facts] = {}
@@ -102,8 +103,8 @@ class TrainedModel:
 
     @torch.no_grad()
     def activation_map(self, prediction: Prediction, label: int) -> Tensor:
-        """What each position adds to that output's logit (Zhou and colleagues, CVPR 2016)."""
+        """The class activation map: each position's share of the logit (Zhou et al., CVPR 2016)."""
         weights = self.model.classifier.get_parameter("weight")
-        # What raises all logits alike changes no softmax.
+        # Subtract the mean weight, since raising all logits equally does not change a softmax.
         weight = weights[label] - (0 if self.spec.multi_label else weights.mean(0))
         return torch.einsum("c,chw->hw", weight, prediction.features).cpu()

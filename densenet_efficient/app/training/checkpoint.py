@@ -27,14 +27,14 @@ class DamagedFileError(InputError):
 
 @dataclass
 class Progress:
-    """Where a run stands. The sums cover the finished steps of the epoch under way."""
+    """The position of a run. The sums cover the finished steps of the current epoch."""
 
     epoch: int = 0  # epochs finished
-    step: int = 0  # steps finished in the next one
+    step: int = 0  # steps finished in the current epoch
     loss_sum: float = 0.0
     wrong: int = 0
     seen: int = 0  # images
-    known: int = 0  # labels: one an image, or its known findings
+    known: int = 0  # known labels: one per image, or several in a multi-label run
     train_seconds: float = 0.0
     peak_memory_mib: float = 0.0
     rows: list[Row] = field(default_factory=list)
@@ -56,7 +56,7 @@ class Checkpoint:
     manifest: bytes = b""  # empty for a data set that is stored as arrays
     trained_on: Seen = field(default_factory=Seen)
     inherited: Seen = field(default_factory=Seen)  # from the run that --weights named
-    origin: upgrade.Origin | None = None  # only of an older format, and never stored
+    origin: upgrade.Origin | None = None  # set only for formats 1 to 3, and never stored
 
     def to_bytes(self) -> bytes:
         state = {"format_version": FORMAT_VERSION, **vars(self), "progress": vars(self.progress)}
@@ -89,7 +89,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def read_tensors(path: Path) -> dict[str, Any]:
-    """A dictionary written by torch.save, checked for damage and read without running code."""
+    """Read a dictionary that torch.save wrote, checking for damage and running no code."""
     try:
         contents = read_tensor_file(path)
     except InputError as error:

@@ -13,12 +13,16 @@ from .config import KEYS, Config, Settings, parse_value
 
 MAX_BYTES = 64 * 1024
 _LISTS = ("mean", "std", "window", "block_config", "label_columns", "exclude")
-_NEVER_EMPTY = ("lr", "data")  # these were forgotten, and auto would train something else
+# An empty value is a mistake here, and auto would train something else.
+_NEVER_EMPTY = ("lr", "data")
 _UNSAVED = ("save", "model")  # `model` has become depth, growth_rate and the rest
 
 
 def shipped_configs() -> dict[str, Path]:
-    """By name. A wheel has them inside the package, a checkout beside it."""
+    """The shipped configs by name.
+
+    They are inside the package in a wheel, and beside it in a checkout.
+    """
     package = Path(__file__).resolve().parents[2]
     for folder in (package / "configs", package.parent / "configs"):
         if found := sorted(folder.glob("*.yaml")):
@@ -27,7 +31,9 @@ def shipped_configs() -> dict[str, Path]:
 
 
 def find_config(name: str) -> Path:
-    """A file, or else a shipped config given as `demo`, `demo.yaml` or `configs/demo.yaml`."""
+    """Find a config file, or else a shipped config named as `demo`, `demo.yaml` or
+    `configs/demo.yaml`.
+    """
     path = Path(name).expanduser()
     if path.exists() and not path.is_dir():
         return path
@@ -51,7 +57,9 @@ def read_keys(path: Path) -> Settings:
         raise InputError(f"{path} is too large for a config; the limit is {MAX_BYTES // 1024} KiB")
     root = _compose(raw, path)
     if not isinstance(root, yaml.MappingNode):
-        raise InputError(f"{path} sets no keys; write one 'key: value' a line, as in 'depth: 100'")
+        raise InputError(
+            f"{path} sets no keys; write one 'key: value' per line, as in 'depth: 100'"
+        )
 
     settings: Settings = {}
     lines: dict[str, int] = {}
@@ -80,7 +88,7 @@ def read_keys(path: Path) -> Settings:
 def dump_config(config: Config) -> str:
     """YAML that reproduces a run. It omits `save`, so the copy gets a folder of its own."""
     settings = {name: value for name, value in asdict(config).items() if name not in _UNSAVED}
-    # Escaped, a path's odd spaces survive the clean-up in `_compose`.
+    # Escaping protects unusual spaces in a path from the clean-up in `_compose`.
     readable = all(str(value).isprintable() for value in settings.values())
     return yaml.safe_dump(
         settings, sort_keys=False, allow_unicode=readable, default_flow_style=None, width=2**20
@@ -88,7 +96,7 @@ def dump_config(config: Config) -> str:
 
 
 def _compose(raw: bytes, path: Path) -> yaml.Node | None:
-    """The node tree, which has line numbers and repeated keys. Its scalars stay text."""
+    """Parse YAML into nodes, which keep line numbers and repeated keys. Scalars stay strings."""
     # PyYAML refuses a tab after a colon, and would keep pasted invisible characters in a value.
     text = decode(raw).translate({0xFEFF: "", 0x200B: "", 0xA0: " ", 0x09: " "})
     try:
@@ -97,7 +105,7 @@ def _compose(raw: bytes, path: Path) -> yaml.Node | None:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         reason = ", ".join(filter(None, (error.context, error.problem)))
         raise InputError(
-            f"{path}{line}: not valid YAML ({reason}); write one 'key: value' a line"
+            f"{path}{line}: not valid YAML ({reason}); write one 'key: value' per line"
         ) from None
     except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
         raise InputError(f"{path} is not valid YAML ({str(error).splitlines()[0]})") from None
@@ -108,7 +116,7 @@ def _text(node: yaml.Node, name: str, where: str) -> str:
     items = node.value if is_list else [node]
     if not all(isinstance(item, yaml.ScalarNode) for item in items):
         raise InputError(f"{where}: {name} must be a plain value, not a nested list or mapping")
-    if is_list and sum(len(item.value) for item in items) > MAX_BYTES:  # through aliases
+    if is_list and sum(len(item.value) for item in items) > MAX_BYTES:  # YAML aliases can expand
         raise InputError(f"{where}: {name} is too long")
     text = as_text([item.value for item in items]) if is_list else node.value
     if "\ufffd" in text:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -19,7 +19,7 @@ from ..keys import integer_variable
 
 T = TypeVar("T")
 
-# The others wait this long while one process downloads or checks the data.
+# The other processes wait this long while one of them downloads or checks the data.
 _TIMEOUT = timedelta(hours=2)
 
 
@@ -34,11 +34,11 @@ class Group:
         return self.rank == 0
 
     def share(self, indices: Tensor) -> Tensor:
-        """This process's part. Nothing is padded, so each index is in exactly one."""
+        """This process's share of `indices`. There is no padding, so each index is used once."""
         return indices.tensor_split(self.size)[self.rank]
 
     def sum(self, values: Tensor) -> Tensor:
-        """Add a CPU tensor over the processes, in the same order every time."""
+        """Sum a CPU tensor over the processes, in the same order every time."""
         if self.size == 1:
             return values
         parts = [torch.empty_like(values) for _ in range(self.size)]
@@ -46,7 +46,7 @@ class Group:
         return sum(parts[1:], start=parts[0])
 
     def gather(self, action: Callable[[], T]) -> list[T]:
-        """Each process's result. If one fails all raise, and none is left waiting."""
+        """Run `action` in every process, and return all results. If one fails, all raise."""
         if self.size == 1:
             return [action()]
         outcome: T | Exception
@@ -54,12 +54,12 @@ class Group:
             outcome = action()
         except (InputError, OSError, RunError) as error:
             outcome = error
-        outcomes: list[Any] = [None] * self.size
+        outcomes = [outcome] * self.size  # overwritten by the gather
         dist.all_gather_object(outcomes, outcome)
         for outcome in outcomes:
             if isinstance(outcome, Exception):
                 raise outcome
-        return outcomes
+        return [x for x in outcomes if not isinstance(x, Exception)]
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Run `action` in the main process alone, and give its result to all."""
@@ -80,9 +80,10 @@ class Group:
                 dist.broadcast(tensor, src=0)
 
     def average_gradients(self, model: nn.Module) -> None:
-        """In one all-reduce, for a model that `wrap` was not given."""
+        """Average the gradients in one all-reduce, for a model that is not wrapped in DDP."""
         if self.size > 1:
-            # Autograd lays a gradient out as its parameter, so the processes' orders agree.
+            # A gradient has its parameter's strides, so its memory order is the same in all
+            # processes.
             found = (parameter.grad for parameter in model.parameters())
             gradients = [x.as_strided([x.numel()], [1]) for x in found if x is not None]
             joined = torch.cat(gradients).div_(self.size)
@@ -91,9 +92,9 @@ class Group:
 
 
 def _average_in_order(group: Group, bucket):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
-    # Unannotated: DDP accepts no types in quotes, and dist.GradBucket may not exist.
-    # All-reduce adds in an order that depends on a value's place in its bucket, and DDP lays the
-    # buckets out anew after a process's first step. A resumed run would round differently.
+    # This has no annotations because DDP rejects quoted types, and dist.GradBucket may not exist.
+    # All-reduce sums in an order that depends on a value's position in its bucket, and DDP rebuilds
+    # the buckets after the first step. A resumed run would therefore round differently.
     future: torch.futures.Future[Tensor] = torch.futures.Future()
     future.set_result(group.sum(bucket.buffer()) / group.size)
     return future
@@ -114,7 +115,7 @@ def process_group() -> Iterator[Group]:
     except ValueError as error:
         raise InputError(f"WORLD_SIZE is {size}, so start the run with torchrun: {error}") from None
     # Freeing the group waits for gloo's threads, which may be waiting for the GIL. This handle
-    # lets go of the GIL meanwhile and DDP's does not, so keep it for longer than DDP.
+    # releases the GIL while it waits and DDP's handle does not, so this one must outlive DDP.
     atexit.register(lambda _handle: None, dist.group.WORLD)
     try:
         yield Group(dist.get_rank(), size, integer_variable("LOCAL_RANK", 0))

@@ -1,4 +1,4 @@
-"""Starting a run from `--weights`: the network, inputs and recipe that they bring."""
+"""Starting a run from `--weights`, which set the network, the preprocessing and the recipe."""
 
 import json
 from dataclasses import dataclass
@@ -40,10 +40,10 @@ _INPUT_KEYS = ("image_size", "mean", "std", "window", "fit", "background")
 class Start:
     name: str  # as config.yaml records it
     file: Path
-    settings: Settings  # the given ones, over what the weights bring
+    settings: Settings  # the user's settings, over those that the weights imply
     notes: list[str]
     seen: Seen
-    classes: list[str] | None  # those of a run
+    classes: list[str] | None  # known only if the weights come from a run
 
     @classmethod
     def of(cls, given: Settings) -> "Start":
@@ -62,24 +62,24 @@ class Start:
             origin, inputs = _published_inputs(file, network["small_inputs"])
         if "image_size" in inputs and (channels := given.get("in_channels")) == 3:
             inputs |= {key: [*inputs[key] * 3][:channels] for key in ("mean", "std")}
-        brought = {**network_settings(network), "in_channels": network["in_channels"], **inputs}
-        # A config may spell out auto, which here means what the weights bring.
-        chosen = {k: x for k, x in given.items() if x is not None or k not in brought}
+        implied = {**network_settings(network), "in_channels": network["in_channels"], **inputs}
+        # An explicit auto in a config means the value that the weights imply.
+        chosen = {k: x for k, x in given.items() if x is not None or k not in implied}
         if network["in_channels"] not in (1, 3):
-            brought["in_channels"] = None
+            implied["in_channels"] = None
         taken = [f"{key} {as_text(x)}" for key, x in inputs.items() if key not in chosen]
-        notes = [f"inputs as {origin} has them: {'; '.join(taken)}"] if taken else []
+        notes = [f"preprocessing from {origin}: {'; '.join(taken)}"] if taken else []
         return cls(
             name if is_name(name) else str(Path(name).resolve()),
             file,
-            overlay(RECIPE | brought, chosen),
+            overlay(RECIPE | implied, chosen),
             notes,
             run.seen() if run else Seen(),
             run.spec.classes if run else None,
         )
 
     def load(self, model: DenseNet, config: Config, classes: list[str]) -> str:
-        """Returns a note for the user."""
+        """Load the weights into `model`, and return a note for the user."""
         try:
             has_head, notes = load_adapted(model, self.file)
         except MismatchError as error:
@@ -107,7 +107,7 @@ def _torchvision_name(given: Settings) -> str:
 
 
 def _published_inputs(file: Path, small_inputs: bool) -> tuple[str, Settings]:
-    """Where they come from, and the keys that prepare images as these weights expect."""
+    """The source of the preprocessing that these weights expect, and its config keys."""
     described = file.with_name("config.json")
     if file.name in HUB_FILES and described.is_file():
         with reading(described, "is not a timm config ({!r})"):
@@ -115,14 +115,15 @@ def _published_inputs(file: Path, small_inputs: bool) -> tuple[str, Settings]:
             keys = whole.get("pretrained_cfg", whole)
             if "input_size" in keys:
                 inputs = {"image_size": max(keys["input_size"][1:]), "mean": keys["mean"]}
-                # A central crop suits ImageNet's photographs, and would cut off a user's.
+                # The Hub's center crop is ignored: it suits ImageNet, but would cut off parts of a
+                # user's images.
                 fit = {"fit": "stretch"} if keys.get("crop_mode") == "squash" else {}
                 return "the Hub's config", inputs | {"std": keys["std"]} | fit
     return "ImageNet", {} if small_inputs else dict(_IMAGENET)
 
 
 def _outputs_by_name(old: list[str], new: list[str]) -> list[int]:
-    """The old output for each new class: a table's order changes when its rows are sorted."""
+    """The index of the old output for each new class. Sorting a table can reorder its classes."""
     places = {name: place for place, name in enumerate(old)}
     spare = iter(sorted(set(range(len(new))) - {places.get(name) for name in new}))
     return [places[name] if name in places else next(spare) for name in new]

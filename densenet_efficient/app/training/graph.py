@@ -11,15 +11,15 @@ from torch import Tensor, nn
 
 from ..text import warn
 
-# Runs forward and backward from gradients of None, and returns the step's totals.
+# Runs forward and backward, starting with gradients of None, and returns the step's totals.
 Passes = Callable[[Sequence[Tensor]], Tensor]
 
 
 class Graphed:
-    """`passes`, which is captured when two calls in a row have the same shapes.
+    """Wraps `passes`, and captures it as a CUDA graph when two calls in a row have the same shapes.
 
-    The graph has memory of its own, as much as a step needs. It is freed when the shapes change,
-    so that a short last batch has that memory to run eagerly in.
+    The graph has its own memory pool, as large as a step needs. The pool is freed when the shapes
+    change, so that a short last batch can run eagerly in that memory.
     """
 
     def __init__(self, passes: Passes, model: nn.Module, precision: str) -> None:
@@ -55,7 +55,7 @@ class Graphed:
         try:
             expected = self._effects(self.passes, inputs)  # which also warms up the stream
             if not all(x.isfinite().all() for x in expected):
-                return None  # the loss scale is too high yet, so a later step is compared
+                return None  # the loss scale is still too high, so try again at a later step
             replay = self._capture(inputs)
             for found, x in zip(self._effects(replay, inputs), expected, strict=True):
                 if not torch.dist(found, x) <= self.tolerance * x.norm():
@@ -63,17 +63,18 @@ class Graphed:
         except RuntimeError as error:
             # An error inside a capture makes the end of the capture fail too.
             reason = str(error.__context__ or error).strip().partition("\n")[0]
-            warn(f"--compile could not use a CUDA graph ({reason}); training goes on eagerly")
+            warn(f"--compile could not use a CUDA graph ({reason}); training continues eagerly")
             self.failed = True
             self.model.zero_grad()
-            # In torch 2.11 the old state refuses to draw after a failed capture.
+            # In torch 2.11 the generator's old state is unusable after a failed capture.
             generator = torch.cuda.default_generators[self.device.index]
             generator.graphsafe_set_state(generator.clone_state())
             return None
         return replay
 
     def _capture(self, like: Sequence[Tensor]) -> Passes:
-        # With zeros for inputs, a kernel that ran instead of being captured fails the comparison.
+        # The inputs are zeros, so a kernel that runs instead of being captured fails the
+        # comparison.
         graph, static = torch.cuda.CUDAGraph(), [torch.zeros_like(x) for x in like]
         # By default CUDA would forbid the calls of the data loader's and NCCL's threads.
         with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
@@ -91,7 +92,7 @@ class Graphed:
         return replay
 
     def _effects(self, passes: Passes, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """The totals, gradients and changes to the buffers of a run that is then undone."""
+        """Run `passes` and undo it. Return its totals, gradients and changes to the buffers."""
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
         try:
             with torch.random.fork_rng([self.device], device_type=self.device.type):
@@ -102,5 +103,5 @@ class Graphed:
             self.model.zero_grad()
             for buffer, before in buffers:
                 buffer.copy_(before)
-        # On the CPU, so that they take none of the memory that the capture needs.
+        # Move them to the CPU, so that they take none of the memory that the capture needs.
         return [x.cpu() for x in (totals, torch.cat(gradients), torch.cat(changes))]

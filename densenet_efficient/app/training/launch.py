@@ -1,4 +1,4 @@
-"""From settings to a finished run. Everything is checked before the folder is touched."""
+"""Sets up and runs training. Everything is checked before the run's folder is modified."""
 
 import functools
 import math
@@ -18,7 +18,7 @@ from ..data.prepare import Data, load_data
 from ..data.sources import located
 from ..device import autocast, memory_format, pick_device
 from ..text import say, warn
-from .budget import check_fits, fewest_pieces
+from .budget import check_fits, fewest_micro_batches
 from .checkpoint import Checkpoint
 from .config import Config, Settings, with_named_network
 from .distributed import Group, process_group
@@ -36,8 +36,8 @@ from .summary import conclude, summarise, summarise_data
 def train(settings: Settings, name: str, resume: bool, overwrite: bool) -> int:
     """Run with `settings` over the defaults, or over a resumed run's config.
 
-    `name` prefixes an automatic folder. Returns the exit status: 0, or 128 plus the number of
-    the signal that stopped the run.
+    `name` is the prefix of the folder if `save` is not set. Returns the exit status: 0, or 128
+    plus the number of the signal that stopped the run.
     """
     if overwrite and not settings.get("save"):
         raise InputError("--overwrite needs --save to name the run that it replaces")
@@ -56,7 +56,7 @@ def train(settings: Settings, name: str, resume: bool, overwrite: bool) -> int:
 
 
 def dry_run(settings: Settings, name: str) -> None:
-    """Read and check the data, say what it holds, and write the manifest."""
+    """Read and check the data, print a summary of it, and write the manifest."""
     with claim(settings.get("save"), name, resume=False, overwrite=False) as folder:
         start = Start.of(settings) if settings.get("weights") else None
         config = Config(**with_named_network(start.settings if start else settings))
@@ -77,10 +77,10 @@ def _prepare(
         start = group.on_main(lambda: Start.of(settings)) if settings.get("weights") else None
         settings = with_named_network(start.settings if start else settings)
     config = Config(**{**settings, "save": str(folder.path)})
-    if config.batch_size < (pieces := group.size * config.pieces):
+    if config.batch_size < (micro_batches := group.size * config.micro_batches):
         raise InputError(
-            f"batch_size is {config.batch_size}; it must be at least {pieces}, the number of "
-            "processes times accumulation_steps"
+            f"batch_size is {config.batch_size}; it must be at least {micro_batches}, the number "
+            "of processes times accumulation_steps"
         )
     if config.tensorboard:
         require("--tensorboard", "tensorboard")
@@ -95,10 +95,12 @@ def _prepare(
     else:
         seen = start.seen if start else None
         config, data = _load_everywhere(functools.partial(load_data, config, seen), group)
-    if len(data.train) < pieces:
-        raise InputError(f"{len(data.train)} training images cannot be cut into {pieces} pieces")
+    if len(data.train) < micro_batches:
+        raise InputError(
+            f"{len(data.train)} training images cannot fill {micro_batches} micro-batches"
+        )
     if config.best_by == "balanced_accuracy" and data.multi_label:
-        raise InputError("balanced_accuracy is for classes; give findings another --best_by")
+        raise InputError("balanced_accuracy is not for multi-label data; choose another --best_by")
     if config.best_by and not data.valid:
         raise InputError(
             "best_by needs validation images; raise valid_size, or set best_by to auto"
@@ -110,7 +112,7 @@ def _prepare(
     group.gather(lambda: check_fits(config, device, share))
 
     spec, data, notes = _spec(config, data), data.to(device), list(data.notes)
-    if checkpoint:  # it reads images as it did, but its dropout may change
+    if checkpoint:  # keep the run's preprocessing; only its dropout may change
         spec = replace(ModelSpec(**checkpoint.spec), architecture=spec.architecture)
     if spec.image_size < (smallest := smallest_side(spec.architecture)):
         raise InputError(
@@ -120,21 +122,24 @@ def _prepare(
     torch.manual_seed(config.seed)
     model = spec.build(config.efficient, config.recompute_bottleneck)
     if start:
-        # DDP copies them to the other processes.
+        # DDP copies the weights to the other processes.
         notes += [group.on_main(lambda: start.load(model, config, spec.classes)), *start.notes]
         config = replace(config, weights=start.name)
-    # The layout of the batches, and so of torch's weight gradients, which DDP wants to match.
+    # Use the memory format of the batches. The weight gradients have it too, and DDP wants the
+    # parameters to match.
     model.to(device, memory_format=memory_format(device))  # type: ignore[call-overload]
     size = (2, spec.image_size, spec.image_size, data.reader.channels)
     example = torch.zeros(size, device=device).permute(0, 3, 1, 2)
     if config.accumulation_steps is None:
-        found = group.gather(lambda: fewest_pieces(model, example, config, share, group.size))
+        found = group.gather(
+            lambda: fewest_micro_batches(model, example, config, share, group.size)
+        )
         config = replace(config, accumulation_steps=min(max(found), batch // group.size))
     is_one_pixel = spec.image_size < smallest_side(spec.architecture, last=2)
-    if is_one_pixel and batch < 2 * group.size * config.pieces:
+    if is_one_pixel and batch < 2 * group.size * config.micro_batches:
         raise InputError(
             f"image_size {config.image_size} shrinks to one pixel, so batch norm needs two images "
-            "in each piece; batch_size must be at least twice processes times accumulation_steps"
+            "in each micro-batch; batch_size must be at least 2 x processes x accumulation_steps"
         )
 
     with autocast(device, config.precision):
@@ -169,7 +174,7 @@ def _spec(config: Config, data: Data) -> ModelSpec:
 
 
 def _load_everywhere(read: Callable[[], tuple[Config, Data]], group: Group) -> tuple[Config, Data]:
-    """One process of each node goes first, so that only one downloads."""
+    """Load the data in every process. One per node goes first, so that only it downloads."""
     load = functools.cache(read)
     group.gather(lambda: load()[1].fingerprint if group.local_rank == 0 else None)
     if len(set(group.gather(lambda: load()[1].fingerprint))) > 1:

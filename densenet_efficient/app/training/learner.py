@@ -1,9 +1,9 @@
-"""A network with all that changes it: optimizer, loss scaler and moving average."""
+"""A network together with its optimizer, gradient scaler and moving average."""
 
 import copy
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -18,10 +18,20 @@ from .distributed import Group
 from .graph import Graphed
 from .objective import Objective
 
-# On these devices one kernel updates all parameters, and takes the loss scale without a wait.
+# On these devices the optimizer is fused: one kernel updates all parameters, and reads the loss
+# scale without a host synchronization.
 FUSED_ON = ("cuda",)
-# On these, `compile` replays an efficient network as a graph. The compiler cannot enter its blocks.
+# On these devices `compile` replays an efficient network as a CUDA graph, because torch.compile
+# cannot trace into its dense blocks.
 GRAPHED_ON = ("cuda",)
+
+
+class LearnerState(TypedDict):
+    model: dict[str, Tensor]
+    ema: dict[str, Tensor]
+    momentum: dict[str, Tensor]
+    adam: dict[str, dict[str, Tensor]]
+    scaler: dict[str, float]
 
 
 class Learner:
@@ -38,47 +48,51 @@ class Learner:
             # A replay runs none of DDP's hooks, so the learner does DDP's work.
             self.graph = Graphed(self._passes, model, config.precision)
             group.copy_from_main(model.state_dict().values())
-        self.begin_epoch(0)  # DDP gives every process the first one's weights
-        # The network that is scored and saved.
+        self.begin_epoch(0)  # DDP broadcasts the weights of the first process
+        # The network that is evaluated and saved.
         self.result = copy.deepcopy(model).requires_grad_(False) if config.ema else model
 
     def begin_epoch(self, epoch: int) -> None:
         if (head_only := epoch < self.config.freeze_epochs) != self.head_only:
             self.head_only = head_only
             self.model.features.requires_grad_(not head_only)
-            if not self.graph:  # DDP settles which parameters it exchanges when it is made
+            if not self.graph:  # DDP chooses the parameters to synchronize when it is constructed
                 self.parallel = wrapped = self.group.wrap(self.model, self.device)
                 self.forward = torch.compile(wrapped) if self.config.compile else wrapped
         self.parallel.train()
         self.model.features.train(not head_only)
 
     def end_epoch(self) -> None:
-        """Evaluation needs the graph's memory, and the next epoch may train other parameters."""
+        """Release the CUDA graph.
+
+        Evaluation needs its memory, and the next epoch may train other parameters.
+        """
         if self.graph:
             self.graph.release()
 
     def step(
         self,
-        pieces: Sequence[tuple[Tensor, Tensor]],
+        micro_batches: Sequence[tuple[Tensor, Tensor]],
         known: int,
         rate: float,
         position: tuple[int, int],
         updates: int,
     ) -> Tensor:
-        """One update from a global batch with `known` labels, after `updates` earlier ones.
+        """Make one optimizer step, after `updates` earlier ones, on a batch with `known` labels.
 
-        Returns this process's loss sum, misses and known labels. It reads nothing back from the
-        device, so the host can run ahead.
+        `known` counts over all processes. Returns this process's loss sum, number of errors and
+        number of known labels. Nothing is read back from the device, so the host can run ahead.
         """
         config, group = self.config, self.group
         if config.drop_rate:
             torch.manual_seed(derive_seed(config.seed, "dropout", *position, group.rank))
-        # Gradients are averaged over processes. This weighs all labels alike in uneven pieces.
+        # Gradients are averaged over processes. This factor gives every label the same weight, even
+        # if the micro-batches differ in size.
         weight = torch.full((), group.size / max(known, 1), device=self.device)
         inputs = [self.scaler.scale(weight)]
-        for index, piece in enumerate(pieces, group.rank * len(pieces)):
+        for index, micro_batch in enumerate(micro_batches, group.rank * len(micro_batches)):
             seed = derive_seed(config.seed, "mix", *position, index)
-            inputs += self.objective.targets(*piece, seed)
+            inputs += self.objective.targets(*micro_batch, seed)
         totals = (self.graph or self._passes)(inputs)
         if self.graph:
             group.average_gradients(self.model)
@@ -91,20 +105,22 @@ class Learner:
         self.optimizer.zero_grad()
         if config.ema:
             # The decay starts low, or the initial weights would linger for thousands of steps.
-            _move_average(self.result, self.model, min(config.ema, (1 + updates) / (10 + updates)))
+            _update_average(
+                self.result, self.model, min(config.ema, (1 + updates) / (10 + updates))
+            )
         return totals
 
     def _passes(self, inputs: Sequence[Tensor]) -> Tensor:
-        """Forward and backward, given the loss's weight and then each piece's images and targets.
+        """Run forward and backward on `inputs`: the loss weight, then images and targets in turn.
 
-        A graph would keep the first value of any number that is not among these tensors. Autocast
-        begins and ends in here, so that a graph holds the casts and not their cached results.
+        A CUDA graph would freeze any value that is not among these tensors. Autocast is entered and
+        left in here, so that a graph records the casts and not their cached results.
         """
-        weight, pieces = inputs[0], list(zip(inputs[1::2], inputs[2::2]))
+        weight, micro_batches = inputs[0], list(zip(inputs[1::2], inputs[2::2]))
         totals = torch.zeros(3, device=self.device)
         no_sync = getattr(self.parallel, "no_sync", nullcontext)
-        for index, (images, targets) in enumerate(pieces):
-            with no_sync() if index < len(pieces) - 1 else nullcontext():
+        for index, (images, targets) in enumerate(micro_batches):
+            with no_sync() if index < len(micro_batches) - 1 else nullcontext():
                 with autocast(self.device, self.config.precision):
                     logits = self.forward(images).float()
                 loss, counts = self.objective(logits, targets)
@@ -112,8 +128,8 @@ class Learner:
             totals += torch.cat([loss.detach()[None], counts])
         return totals
 
-    def state_dict(self) -> dict[str, Any]:
-        """Its entries in a checkpoint. The optimizer's state goes by parameter name."""
+    def state_dict(self) -> LearnerState:
+        """The learner's entries in a checkpoint. Optimizer state is keyed by parameter name."""
         state = {
             name: {key: value.cpu() for key, value in own.items()}
             for name, parameter in self.model.named_parameters()
@@ -137,7 +153,7 @@ class Learner:
         }
         whole = self.optimizer.state_dict()
         for index, (name, parameter) in enumerate(self.model.named_parameters()):
-            if name in saved:  # in the parameter's layout; `step` is a scalar
+            if name in saved:  # use the parameter's memory format; `step` is a scalar
                 whole["state"][index] = {
                     key: torch.empty_like(parameter).copy_(value) if value.dim() else value
                     for key, value in saved[name].items()
@@ -164,15 +180,18 @@ def _optimizer(config: Config, model: nn.Module, fused: bool) -> torch.optim.Opt
     optimizer = torch.optim.SGD(
         model.parameters(), rate, momentum, 0, decay, momentum > 0, fused=fused or None
     )
-    # The fused one needs buffers for all parameters or for none, and leaves them unwritten if
-    # the loss scaler skips the first step. Starting from zeros is the same arithmetic.
+    # Fused SGD needs momentum buffers for all parameters or for none, and leaves them uninitialized
+    # if the gradient scaler skips the first step. Starting from zeros gives the same result.
     for parameter in model.parameters() if fused and momentum else ():
         optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return optimizer
 
 
-def _move_average(average: nn.Module, model: nn.Module, decay: float) -> None:
-    """Running statistics are averaged too. AveragedModel would read its counter off the device."""
+def _update_average(average: nn.Module, model: nn.Module, decay: float) -> None:
+    """Update the moving average, including the running statistics.
+
+    AveragedModel is not used because it reads its counter back from the device.
+    """
     old, new = (
         [x for x in (*module.parameters(), *module.buffers()) if x.is_floating_point()]
         for module in (average, model)

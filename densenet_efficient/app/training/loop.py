@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from itertools import islice, takewhile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -38,7 +38,10 @@ from .run_folder import RunFolder
 from .schedule import epoch_batches, learning_rate
 from .spec import ModelSpec
 
-# Steps between two readings of the loss. On an accelerator each makes the host wait.
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
+
+# The loss is read every this many steps. On an accelerator each read synchronizes the host.
 READ_EVERY = {"cpu": 1, "accelerator": 50}
 
 
@@ -56,12 +59,15 @@ class Trainer:
         self.progress = Progress()
         self.best_model: dict[str, Tensor] = {}
         self.unread: list[Tensor] = []  # totals of the latest steps, still on the device
-        self.unwritten: set[Path] = set()  # held open by another program
-        self.tensorboard: Any = None
-        self.signal = 0  # the one that asked for a stop
+        self.unwritten: set[Path] = set()  # files that another program holds open
+        self.tensorboard: SummaryWriter | None = None
+        self.signal = 0  # the number of the signal that asked for a stop, if any
 
     def fit(self, checkpoint: Checkpoint | None) -> bool:
-        """Train to the last epoch. False if a signal ended it sooner, with a checkpoint."""
+        """Train to the last epoch.
+
+        If a signal stops it sooner, save a checkpoint and return False.
+        """
         if checkpoint:
             self.learner.restore(checkpoint)
             self.progress, self.best_model = checkpoint.progress, checkpoint.best_model
@@ -84,7 +90,7 @@ class Trainer:
                     if is_compiler_failure(error):
                         reason = str(error).strip().partition("\n\n")[0]
                         raise RunError(
-                            f"--compile failed ({reason}); go on with --resume --no-compile"
+                            f"--compile failed ({reason}); continue with --resume --no-compile"
                         ) from None
                     raise
                 self.group.on_main(self._save_checkpoint)
@@ -97,7 +103,7 @@ class Trainer:
         self.signal = number
 
     def _begin(self, checkpoint: Checkpoint | None, stack: ExitStack) -> None:
-        # First, so that there is something to resume, and a kill undoes no changed setting.
+        # Save a checkpoint first, so that a killed run can resume and keeps any changed settings.
         if checkpoint is None or checkpoint.origin or checkpoint.config != asdict(self.config):
             self._save_checkpoint(rotate=False)
         if not (self.progress.epoch or self.progress.step):
@@ -105,7 +111,7 @@ class Trainer:
         if self.config.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            # This hides whatever a stopped run logged past its checkpoint.
+            # purge_step hides whatever a stopped run logged after its last checkpoint.
             writer = SummaryWriter(self.folder.tensorboard, purge_step=max(self.progress.epoch, 1))
             self.tensorboard = stack.enter_context(writer)
         if self.folder.read_manifest() != self.manifest:  # the data may have moved
@@ -131,7 +137,7 @@ class Trainer:
         write_atomically(self.folder.checkpoint, checkpoint.to_bytes(), keep_as)
 
     def _save_outputs(self) -> None:
-        """Everything here follows from the checkpoint, so a resume can write it again."""
+        """Write the files that derive from the checkpoint. A resumed run can write them again."""
         self.folder.describe(self.config, self.spec)
         if not self.folder.manifest.exists():
             self.folder.write_manifest(self.manifest)
@@ -149,7 +155,7 @@ class Trainer:
                 self.unwritten.discard(path)
             except NotPermittedError:
                 if path not in self.unwritten:
-                    warn(f"{path} is open in another program; it will catch up once it is closed")
+                    warn(f"{path} is open in another program; it is updated once it is closed")
                 self.unwritten.add(path)
         if self.tensorboard:
             for name, value in rows[-1].items():
@@ -158,12 +164,14 @@ class Trainer:
             self.tensorboard.flush()
 
     def _train_epoch(self) -> float:
-        """Run the epoch's remaining steps, and return the learning rate of its last."""
+        """Run the epoch's remaining steps, and return the learning rate of the last one."""
         config, group, progress, train = self.config, self.group, self.progress, self.data.train
         epoch = progress.epoch
         batches = epoch_batches(config, len(train), epoch, group.size)
         steps, remaining = len(batches), batches[progress.step :]
-        pieces = [x for batch in remaining for x in group.share(batch).tensor_split(config.pieces)]
+        micro_batches = [
+            x for batch in remaining for x in group.share(batch).tensor_split(config.micro_batches)
+        ]
         augment = None
         if config.augment:
             source = generator(config.seed, "augment", epoch)
@@ -173,10 +181,10 @@ class Trainer:
         self.learner.begin_epoch(epoch)
         meter = report.epoch_meter(progress, config.n_epochs, steps, group.is_main)
         read_every = READ_EVERY["cpu" if self.device.type == "cpu" else "accelerator"]
-        with meter as show_progress, closing(self._batches(train, pieces, augment)) as feed:
+        with meter as show_progress, closing(self._batches(train, micro_batches, augment)) as feed:
             clock = time.perf_counter()
             for batch in remaining:
-                inputs = list(islice(feed, config.pieces))
+                inputs = list(islice(feed, config.micro_batches))
                 known = int((train.labels[batch] != UNKNOWN).sum())
                 rate = learning_rate(config, epoch, progress.step, steps)
                 position, updates = (epoch, progress.step), epoch * steps + progress.step
@@ -194,19 +202,19 @@ class Trainer:
         return learning_rate(config, epoch, steps - 1, steps)
 
     def _batches(
-        self, examples: Examples, pieces: list[Tensor], augment: Augmentation | None = None
+        self, examples: Examples, micro_batches: list[Tensor], augment: Augmentation | None = None
     ) -> Generator[tuple[Tensor, Tensor], None, None]:
         try:
-            yield from self.feed.batches(examples, pieces, augment)
+            yield from self.feed.batches(examples, micro_batches, augment)
         except (RuntimeError, OSError) as error:
-            # A signal may take the workers with it, as on Windows while they start.
+            # A signal may also kill the data loader's workers, as on Windows while they start.
             lost = is_worker_death(error) or isinstance(error, OSError)
             if self.signal and lost and self.group.size == 1:
                 raise _Stopped from None
             raise
 
     def _read_totals(self) -> None:
-        """Move the latest steps' totals into the progress."""
+        """Read the totals of the latest steps from the device, and add them to the progress."""
         progress, unread = self.progress, self.unread
         totals = self.group.sum(torch.stack(unread).cpu().double()).tolist() if unread else []
         for step, (loss, wrong, known) in enumerate(totals, progress.step - len(totals) + 1):
@@ -221,7 +229,7 @@ class Trainer:
     def _finish_epoch(self, rate: float) -> None:
         start, done = time.perf_counter(), self.progress
         self.learner.end_epoch()
-        # Every process evaluates the running statistics that get saved.
+        # Every process must evaluate with the running statistics that get saved.
         self.group.copy_from_main(self.learner.result.buffers())
         valid, test = self._score(self.data.valid), self._score(self.data.test)
         for name, scores in (("validation", valid), ("test", test)):
@@ -247,19 +255,21 @@ class Trainer:
         if f"valid_{by}" not in row:
             row |= {f"{split}_{by}": getattr(x, by) if x else None for split, x in splits.items()}
         best_epoch = done.best_epoch
-        if not best_epoch or _badness(row, by) <= _badness(done.rows[best_epoch - 1], by):
+        if not best_epoch or _selection_score(row, by) <= _selection_score(
+            done.rows[best_epoch - 1], by
+        ):
             best_epoch, self.best_model = done.epoch + 1, weights_of(self.learner.result)
             self.spec = replace(self.spec, thresholds=valid.thresholds() if valid else None)
         self.progress = Progress(done.epoch + 1, rows=[*done.rows, row], best_epoch=best_epoch)
 
     def _score(self, examples: Examples | None) -> Scores | None:
-        """In float32 whatever the training precision, as `evaluate` does."""
+        """Score `examples` in float32, as `evaluate` does, whatever the training precision."""
         if examples is None:
             return None
         config, group = self.config, self.group
-        size = math.ceil(config.batch_size / (group.size * config.pieces))
-        pieces = [p for p in group.share(torch.arange(len(examples))).split(size) if len(p)]
-        with closing(self._batches(examples, pieces)) as batches:
+        size = math.ceil(config.batch_size / (group.size * config.micro_batches))
+        micro_batches = [p for p in group.share(torch.arange(len(examples))).split(size) if len(p)]
+        with closing(self._batches(examples, micro_batches)) as batches:
             local = score(self.learner.result, takewhile(lambda _: not self.signal, batches))
         parts = [part for parts in group.gather(lambda: local) for part in parts]
         if sum(part.count for part in parts) < len(examples):
@@ -278,8 +288,12 @@ class Trainer:
         )
 
 
-def _badness(row: Row, by: str) -> float:
-    """On validation, by the loss if that has no such figure. Without any, the last epoch wins."""
+def _selection_score(row: Row, by: str) -> float:
+    """The validation metric `by`, signed so that lower is better.
+
+    The validation loss stands in if the metric is undefined. Without validation images all epochs
+    tie, and the last one wins.
+    """
     if (value := row[f"valid_{by}"]) is None:
         return row["valid_loss"] or 0
     return value if by in ("error", "loss") else -value

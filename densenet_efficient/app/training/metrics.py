@@ -15,9 +15,10 @@ from ..data.examples import UNKNOWN
 
 @dataclass(frozen=True)
 class Scores:
-    """A row for each image. `best_by` names one of the properties.
+    """A model's results, with a row for each image. `best_by` names one of the properties.
 
-    Loss and error are means over the known labels; AUROC and average precision over the outputs.
+    Loss and error are means over the known labels. AUROC and average precision are means over the
+    outputs.
     """
 
     labels: Tensor
@@ -59,7 +60,9 @@ class Scores:
 
     @cached_property
     def log_odds(self) -> Tensor:
-        """In the order of the probabilities, but apart where those round to 0 or 1."""
+        """The log odds, which rank like the probabilities but stay distinct where those round to 0
+        or 1.
+        """
         if self.multi_label:
             return self.logits.double()
         logs, top = self.logits.double().log_softmax(1), self.logits.argmax(1, keepdim=True)
@@ -68,7 +71,10 @@ class Scores:
 
     @property
     def misses(self) -> Tensor:
-        """Of each image. A finding is taken to be present if its probability is above a half."""
+        """The errors of each image.
+
+        A multi-label output is positive if its probability exceeds 0.5.
+        """
         if self.multi_label:
             return (((self.logits > 0) != self.labels) & (self.labels != UNKNOWN)).sum(1)
         return self.logits.argmax(1) != self.labels
@@ -88,22 +94,25 @@ class Scores:
 
     @property
     def balanced_accuracy(self) -> float:
-        """The mean, over the classes that have images, of the share that is right."""
+        """The mean accuracy of the classes that have images."""
         return statistics.fmean(1 - wrong / count for count, wrong in self.by_class() if count)
 
     def by_class(self) -> list[tuple[int, int]]:
-        """Images and top-1 misses."""
+        """The number of images and of top-1 errors in each class."""
         classes, missed = self.logits.shape[1], self.labels[self.misses]
         return list(zip(*(x.bincount(minlength=classes).tolist() for x in (self.labels, missed))))
 
     def by_output(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Each finding, or each class against the rest: 1, 0 or UNKNOWN, and the log odds."""
+        """Yield each output's targets (1, 0 or UNKNOWN) and log odds. Classes are one-vs-rest."""
         for index, odds in enumerate(self.log_odds.T.numpy()):
             truth = self.labels[:, index] if self.multi_label else (self.labels == index).char()
             yield truth.numpy(), odds
 
     def known(self) -> Iterator[tuple[np.ndarray, np.ndarray] | None]:
-        """Likewise, without the unknown. None for an output that lacks positives or negatives."""
+        """Like `by_output`, without the unknown labels.
+
+        Yields None for an output that lacks positives or negatives, or has non-finite log odds.
+        """
         for truth, odds in self.by_output():
             usable = (truth == 1).any() and (truth == 0).any() and np.isfinite(odds).all()
             yield (truth[truth != UNKNOWN], odds[truth != UNKNOWN]) if usable else None
@@ -129,10 +138,13 @@ class Scores:
         return _mean_of_defined(self.average_precisions)
 
     def thresholds(self) -> list[float | None] | None:
-        """Where sensitivity plus specificity is highest (Youden). None for over two classes."""
+        """The thresholds that maximize sensitivity plus specificity (Youden's index).
+
+        Returns None for a softmax over more than two classes.
+        """
         from scipy.special import expit
 
-        # Past these log odds, a probability rounds to 1, or else its mirror to 0.
+        # Beyond log odds of 36 a probability rounds to 1, and beyond 700 its complement underflows.
         if self.multi_label:
             return [float(expit(_youden(*x, 36))) if x else None for x in self.known()]
         if self.logits.shape[1] > 2:
@@ -150,18 +162,18 @@ def _mean_of_defined(values: list[float | None]) -> float | None:
 
 
 def _youden(truth: np.ndarray, odds: np.ndarray, highest: float) -> float:
-    """In log odds."""
+    """The threshold that maximizes Youden's index, in log odds."""
     from sklearn.metrics import roc_curve
 
     curve = roc_curve(truth, odds.clip(-700, highest), drop_intermediate=False)
     false, true, cuts = (x[1:] for x in curve)
     best = int((true - false).argmax())
-    # Halfway to the next image, so that rounding moves none across.
+    # Go halfway to the next image's score, so that rounding moves no image across the threshold.
     return float(np.append(cuts, cuts[-1] - 2)[best : best + 2].mean())
 
 
 @torch.no_grad()
 def score(model: nn.Module, batches: Iterable[tuple[Tensor, Tensor]]) -> list[Scores]:
-    """Each batch's, to be joined."""
+    """The scores of each batch, for `Scores.join`."""
     model.eval()
     return [Scores.of(model(images), labels) for images, labels in batches]

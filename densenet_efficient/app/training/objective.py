@@ -1,4 +1,4 @@
-"""What a step minimises: the loss, with its class weights, and the mixing of images."""
+"""The training loss, with class weights, mixup and cutmix."""
 
 from collections.abc import Callable
 
@@ -20,7 +20,10 @@ class Objective:
         self.mixer = _mixer(config)
 
     def targets(self, images: Tensor, labels: Tensor, seed: int) -> tuple[Tensor, Tensor]:
-        """Mixed, if the recipe says so. An unknown finding is NaN, and so is any mix of it."""
+        """Return the images and their targets, after any mixup or cutmix.
+
+        An unknown label of a multi-label image is NaN, and so is any mix that includes it.
+        """
         if self.multi_label:
             labels = labels.float().masked_fill(labels == UNKNOWN, torch.nan)
         if self.mixer is None:
@@ -33,7 +36,7 @@ class Objective:
         return images.contiguous(memory_format=memory_format(images.device)), labels
 
     def __call__(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """The sum of the losses, and how many labels were missed and how many known."""
+        """Return the summed loss, and the numbers of wrong predictions and of known labels."""
         if self.multi_label:
             known = ~targets.isnan()
             smoothed = targets.nan_to_num() * (1 - self.smoothing) + self.smoothing / 2
@@ -51,7 +54,10 @@ class Objective:
 
 
 def _balanced(labels: Tensor, classes: int) -> Tensor:
-    """Every class weighs the same in all, and so do a finding's positives and negatives."""
+    """Loss weights that give each class the same total weight.
+
+    For multi-label data they balance each label's positives and negatives.
+    """
     if labels.dim() == 2:
         return (labels == 0).sum(0).clamp(min=1) / (labels == 1).sum(0).clamp(min=1)
     counts = labels.bincount(minlength=classes)

@@ -1,4 +1,4 @@
-"""What a run shows: progress, results.csv and learning curves."""
+"""A run's progress bar, results.csv and learning curves."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ from .metrics import Scores
 def epoch_meter(
     now: Progress, n_epochs: int, steps: int, visible: bool
 ) -> Iterator[Callable[[], None]]:
-    """Yields the function to call after each step."""
+    """Show an epoch's progress bar. Yields the function to call after each step."""
 
     def show() -> None:
         bar.set_postfix_str(_status(now, n_epochs, steps), refresh=False)
@@ -45,7 +45,7 @@ def auroc_columns(findings: list[str], splits: dict[str, Scores | None]) -> Row:
 
 
 def headline(row: Row) -> str:
-    """An epoch's errors or, for findings, its mean AUROCs."""
+    """An epoch's error rates or, for a multi-label run, its mean AUROCs."""
     title, key, style = "error", "error", ".2%"
     if row.get("valid_auroc") is not None or row.get("test_auroc") is not None:
         title, key, style = "mean AUROC", "auroc", ".4f"

@@ -1,4 +1,4 @@
-"""What a resumed run may change, and what it may not."""
+"""Checks which settings a resumed run may change."""
 
 from dataclasses import asdict
 
@@ -9,7 +9,7 @@ from .checkpoint import Checkpoint
 from .config import KEYS, Config, Settings, overlay
 from .run_folder import RunFolder
 
-# These decide the network, its inputs, or which images the checkpoint's position stands for.
+# These keys determine the network, its preprocessing, or the order and splits of the images.
 FIXED_ON_RESUME = (
     *("depth", "block_config", "growth_rate", "bottleneck", "small_inputs", "optimizer"),
     *("bn_size", "compression", "num_init_features", "background", "first_page"),
@@ -17,14 +17,14 @@ FIXED_ON_RESUME = (
     *("valid_size", "folds", "fold", "batch_size", "seed", "best_by", "include_trained"),
     *("label_pattern", "group_pattern", "exclude", *(x for x in TABLE_KEYS if x != "image_root")),
 )
-# For these, auto means what it came to when the run began.
-_SETTLED = (*FIXED_ON_RESUME, "accumulation_steps", "lr", "augmentation", "dataset")
+# For these keys, auto means the value that was chosen when the run began.
+_AUTO_KEEPS_VALUE = (*FIXED_ON_RESUME, "accumulation_steps", "lr", "augmentation", "dataset")
 
 
 def resumed_settings(checkpoint: Checkpoint, given: Settings, folder: RunFolder) -> Settings:
     saved = {k: v for k, v in checkpoint.config.items() if k in KEYS}
-    given = {k: v for k, v in given.items() if v is not None or k not in _SETTLED}
-    given.pop("weights", None)  # the saved config goes on naming what the run began with
+    given = {k: v for k, v in given.items() if v is not None or k not in _AUTO_KEEPS_VALUE}
+    given.pop("weights", None)  # the saved config keeps the run's initial weights
     settings = overlay(saved, given)
     old, new = (
         {**asdict(config), "block_config": config.blocks}
@@ -43,7 +43,7 @@ def resumed_settings(checkpoint: Checkpoint, given: Settings, folder: RunFolder)
 
 
 def check_resumable(checkpoint: Checkpoint, config: Config, folder: RunFolder, found: str) -> None:
-    """`found` is the fingerprint of the run's data."""
+    """Raise if the run cannot be resumed. `found` is the fingerprint of the run's data."""
     spec, begun = checkpoint.spec, checkpoint.progress.epoch or checkpoint.progress.step
     if begun and (content := folder.read_manifest()):
         listed = manifest.from_bytes(content, spec["classes"], spec["multi_label"], folder.manifest)

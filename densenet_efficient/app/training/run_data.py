@@ -1,4 +1,4 @@
-"""What a run's folder tells of its data: its splits, and what its weights were trained on."""
+"""Recovers a run's data from its folder: the splits, and the images that it was trained on."""
 
 import os
 from contextlib import suppress
@@ -32,14 +32,14 @@ class RunData:
 
     @cached_property
     def source(self) -> Source:
-        """If its training images are not known for certain, it has only the test split."""
+        """The run's data. It has only the test split if the training images cannot be confirmed."""
         spec, checkpoint = self.spec, self.checkpoint
         if content := self.folder.read_manifest() or (checkpoint and checkpoint.manifest):
             return manifest.from_bytes(
                 content, spec.classes, spec.multi_label, self.folder.manifest
             )
         config = self.config
-        if config.data and not os.path.exists(config.data):  # rather than download it
+        if config.data and not os.path.exists(config.data):  # do not download it again
             raise InputError(f"the run's data is no longer in {config.data}; name it with --data")
         if origin := upgrade.origin_of(read_keys(self.folder.config)):
             source, fingerprint = upgrade.rebuild(config, origin, spec.classes, spec.reader)
@@ -84,7 +84,7 @@ class RunData:
 
 
 def resumed_data(checkpoint: Checkpoint, config: Config) -> Data:
-    """The run's own images, splits and order, wherever `config` says that they are now."""
+    """Load the run's own images, with their splits and order, from the paths in `config`."""
     spec = ModelSpec(**checkpoint.spec)
     try:
         if checkpoint.origin:
@@ -117,7 +117,7 @@ def resumed_data(checkpoint: Checkpoint, config: Config) -> Data:
 
 
 def _check_table(source: Source, config: Config) -> None:
-    """Another table beside the same images is not the run's table in a new place."""
+    """Raise if the table lists other images or labels, and so is not the run's table moved."""
     listed, labels = open_source(config, source.classes)[1], dict[str, object]()
     for own in listed.splits.values():
         own = relabel(own, listed, source.classes, source.multi_label)
@@ -127,7 +127,7 @@ def _check_table(source: Source, config: Config) -> None:
 
 
 def _moved(source: Source, old: DataConfig, new: DataConfig) -> Source:
-    """With each path below the place to which its folder has moved."""
+    """Return `source` with its paths moved from the folders of `old` to those of `new`."""
     moves = {}
     for key in PATH_KEYS:
         if (before := getattr(old, key)) and (after := getattr(new, key)):

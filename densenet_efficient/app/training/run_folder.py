@@ -38,22 +38,22 @@ class RunFolder:
 
     @classmethod
     def named(cls, path: Path) -> "RunFolder":
-        """By its own path, or by its model.pt."""
+        """Open a run's folder, given its own path or that of its model.pt."""
         return cls(path.parent if path.name == "model.pt" else path)
 
     def existing(self) -> list[Path]:
-        """What an earlier run left. Checkpoints come last."""
+        """The files that an earlier run left, with the checkpoints last."""
         pictures = (self.curves, self.confusion, self.roc)
         outputs = (self.model, self.results, *pictures, self.tensorboard, self.spec, self.config)
         return [path for path in (*outputs, self.previous, self.checkpoint) if path.exists()]
 
     def clear_all_but_checkpoint(self) -> None:
-        """With the exports, which would go on answering as the old model."""
+        """Delete an earlier run's files, including its exports, which hold the old model."""
         exports = [x for x in self.path.iterdir() if x.suffix in (".onnx", ".pt2") and x.is_file()]
         is_replaced = self.model.exists()
         exports = [x for x in exports if is_replaced and (x.stem == "model" or is_export(x))]
         listed = [self.manifest] if self.manifest.exists() else []
-        # The old checkpoint goes before the old outputs, so that it cannot be resumed.
+        # Delete the old checkpoint before the old outputs, so that it cannot be resumed.
         for path in (*exports, *listed, *reversed(self.existing())):
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
@@ -61,7 +61,7 @@ class RunFolder:
                 path.unlink()
 
     def describe(self, config: Config, spec: ModelSpec) -> None:
-        """Write the two files where they are missing or out of date."""
+        """Write config.yaml and model.json if they are missing or out of date."""
         texts = {
             self.config: dump_config(config),
             self.spec: json.dumps(asdict(spec), indent=2) + "\n",
@@ -74,7 +74,7 @@ class RunFolder:
         return Config(**upgrade.config_of_run(read_keys(self.config)))
 
     def read_manifest(self) -> bytes:
-        """Nothing if the file is missing, or is a user's own table of that name."""
+        """The manifest's bytes. Empty if the file is missing, or is a user's table of that name."""
         return self.manifest.read_bytes() if manifest.is_manifest(self.manifest) else b""
 
     def write_manifest(self, content: bytes) -> None:
@@ -82,7 +82,7 @@ class RunFolder:
             write_atomically(self.manifest, content)
 
     def read_checkpoint(self) -> tuple[Checkpoint | None, list[str]]:
-        """The newest one that is whole, and what is wrong with the newer ones."""
+        """Return the newest intact checkpoint, and the errors from any newer ones."""
         damage: list[str] = []
         for path in (self.checkpoint, self.previous):
             try:
@@ -94,7 +94,7 @@ class RunFolder:
         return None, damage
 
     def resume(self) -> Checkpoint | None:
-        """None if the run never got as far as writing a checkpoint."""
+        """The checkpoint to resume from, or None if the run stopped before it wrote one."""
         checkpoint, damage = self.read_checkpoint()
         if checkpoint is None and self.existing():
             raise InputError(
@@ -104,7 +104,8 @@ class RunFolder:
         if checkpoint is None:
             warn(f"{self.path} has no checkpoint to resume; starting from the first epoch")
         elif damage:
-            # Left in place, the next write would rotate it over the good one.
+            # Move the damaged file aside, or the next save would rotate it over the good
+            # checkpoint.
             self.checkpoint.replace(self.path / "checkpoint-damaged.pt")
             warn(f"{damage[0]}; continuing from {self.previous}")
         return checkpoint
@@ -148,7 +149,7 @@ def claim(save: str | None, name: str, resume: bool, overwrite: bool) -> Iterato
 
 
 def _numbered(name: str, latest: bool) -> Path:
-    """runs/NAME-N for the highest N so far, or else for the next."""
+    """Return runs/NAME-N with the highest existing N if `latest`, or else create the next one."""
     matches = (re.fullmatch(rf"{re.escape(name)}-(\d+)", path.name) for path in RUNS.glob("*"))
     number = max((int(match[1]) for match in matches if match), default=0)
     if latest and number:

@@ -1,6 +1,6 @@
-"""What each step does: its images, its random numbers and its learning rate.
+"""The images and the learning rate of each step.
 
-All are functions of the seed and the position in the run. A checkpoint therefore holds no
+Both are functions of the seed and the position in the run. A checkpoint therefore holds no
 generator state, and the images of a step do not depend on the number of processes or workers.
 """
 
@@ -14,18 +14,18 @@ from .config import Config
 
 
 def epoch_batches(config: Config, count: int, epoch: int, processes: int) -> list[Tensor]:
-    """Indices of each global batch.
+    """The image indices of each global batch.
 
-    A short last batch is kept, unless some piece of it would have fewer than two images.
+    A short last batch is kept, unless one of its micro-batches would have fewer than two images.
     """
     order = torch.randperm(count, generator=generator(config.seed, "order", epoch))
     batches = list(order.split(config.batch_size))
-    smallest = min(config.batch_size, 2 * processes * config.pieces)
+    smallest = min(config.batch_size, 2 * processes * config.micro_batches)
     return batches[:-1] if len(batches) > 1 and len(batches[-1]) < smallest else batches
 
 
 def learning_rate(config: Config, epoch: int, step: int, steps_per_epoch: int) -> float:
-    """The rate of a step. Epochs and steps count from 0."""
+    """The learning rate of a step. Epochs and steps count from 0."""
     assert config.lr
     done = epoch * steps_per_epoch + step
     warmup = round(config.warmup_epochs * steps_per_epoch)

@@ -1,4 +1,4 @@
-"""What it takes to rebuild a trained network and feed it: the contents of `model.json`."""
+"""The contents of `model.json`: a trained network's architecture, classes and preprocessing."""
 
 import json
 import math
@@ -23,15 +23,15 @@ class ModelSpec:
     image_size: int
     mean: list[float]
     std: list[float]
-    multi_label: bool  # each output is a finding with a sigmoid of its own
+    multi_label: bool  # each output has its own sigmoid, in place of one softmax
     fit: str
     window: list[float] | str | None
-    min_contrast: float  # a deep image that spans less of the window gets no prediction
+    min_contrast: float  # a 16-bit or float image that spans less of the window gets no prediction
     max_clipped: float  # nor does one with a larger share of its pixels outside the window
     background: str = "white"
     first_page: bool = False
     raw_dicom: bool = False
-    # For each output, the probability from which it counts as present. Chosen on validation.
+    # Each output's decision threshold, as a probability. It is chosen on the validation images.
     thresholds: list[float | None] | None = None
 
     @classmethod
@@ -55,7 +55,7 @@ class ModelSpec:
             raise ValueError(f"image_size must be from 1 to {MAX_IMAGE_SIZE}")
         finite = all(map(math.isfinite, (*self.mean, *self.std)))
         if not (finite and len(self.mean) == len(self.std) == channels and min(self.std) > 0):
-            raise ValueError("mean and std must have one number a channel, and std be above 0")
+            raise ValueError("mean and std must have one number per channel, and std must exceed 0")
         if self.fit not in FITS or not isinstance(self.multi_label, bool):
             raise ValueError(f"fit must be one of {', '.join(FITS)}, and multi_label true or false")
         if self.background not in BACKGROUNDS or not 0 <= min(self.limits) <= max(self.limits) <= 1:

@@ -1,4 +1,4 @@
-"""What a run says as it starts and as it ends."""
+"""The messages that a run prints when it starts and when it ends."""
 
 import os
 import re
@@ -26,7 +26,8 @@ def summarise(trainer: Trainer, routes: Explanation, notes: list[str]) -> None:
     hardware = f"threads: {torch.get_num_threads()}"
     if device.type == "cuda":
         hardware = torch.cuda.get_device_name(device)
-    # A fused block's reason starts with what it pairs with, which differs from block to block.
+    # Drop the start of a fused block's reason, which names its neighbours and differs between
+    # blocks.
     taken = (f"{x.backend} ({x.route} route): {x.reason.split('; ', 1)[-1]}" for x in routes)
     mode = ", as a CUDA graph" if trainer.learner.graph else ", compiled" if config.compile else ""
     lines = [
@@ -42,7 +43,7 @@ def summarise(trainer: Trainer, routes: Explanation, notes: list[str]) -> None:
 
 
 def summarise_data(config: Config, data: Data, notes: list[str]) -> None:
-    """For a dry run, with each output's images in each split."""
+    """Print a dry run's summary, with the number of images of each class in each split."""
     lines = [*_data_lines(config, data), *(("note", note) for note in data.notes + notes)]
     say_table((), lines, "<<")
     splits = {name: x.labels for name in SPLITS if (x := data.splits.get(name))}
@@ -71,9 +72,9 @@ def _data_lines(config: Config, data: Data) -> list[tuple[str, str]]:
 
 
 def _recipe(config: Config) -> str:
-    pieces = f" in {config.pieces} pieces" if config.pieces > 1 else ""
+    micro_batches = f" in {config.micro_batches} micro-batches" if config.micro_batches > 1 else ""
     parts = [
-        f"{config.n_epochs} epochs, batch {config.batch_size}{pieces}",
+        f"{config.n_epochs} epochs, batch {config.batch_size}{micro_batches}",
         f"{config.optimizer}, lr {config.lr:g} ({config.schedule})",
         *(f"{key} {value:g}" for key in _EXTRAS if (value := getattr(config, key))),
         *([f"{config.augmentation} augmentation" + ", mirrored" * config.mirrors] * config.augment),
@@ -83,12 +84,12 @@ def _recipe(config: Config) -> str:
 
 
 def _at_chance(row: Row, data: Data, epochs: int) -> str | None:
-    """The figure of the best epoch, if guessing could well have reached it."""
+    """Describe the best epoch's result if it is not significantly better than chance."""
     from scipy.special import bdtrc, ndtr
 
     split = max(data.splits, key=SPLITS.index)
     labels, auroc = data.splits[split].labels, row.get(f"{split}_auroc")
-    level = 0.05 / (epochs if split == "valid" else 1)  # the best of several epochs is lucky
+    level = 0.05 / (epochs if split == "valid" else 1)  # correct for picking the best epoch
     if (auroc or 0) >= 0.75 or (data.multi_label and auroc is None):
         return None
     if data.multi_label and auroc is not None:
@@ -98,7 +99,7 @@ def _at_chance(row: Row, data: Data, epochs: int) -> str | None:
         return f"mean {split} AUROC is {auroc:.3f}, where guessing gets 0.5" if is_luck else None
     accuracy, usual = 1 - (row[f"{split}_error"] or 0), float(labels.bincount().max()) / len(labels)
     is_luck = bdtrc(round(accuracy * len(labels)) - 1, len(labels), usual) > level
-    text = f"{split} accuracy is {accuracy:.1%}, where naming the commonest class gets {usual:.1%}"
+    text = f"{split} accuracy is {accuracy:.1%}, where the majority class gets {usual:.1%}"
     return text if is_luck and accuracy < (1 + usual) / 2 else None
 
 
@@ -126,13 +127,13 @@ def conclude(trainer: Trainer, finished: bool) -> None:
     say(f"finished: {folder.model} is epoch {progress.best_epoch}, {why}. {result}")
     if figure := _at_chance(row, trainer.data, len(progress.rows)):
         warn(
-            f"the run ended at chance, or too near it to tell: its {figure}. Check the labels with "
+            f"the run ended at chance, or too close to it to tell: its {figure}. Check the labels with "
             "--dry_run, and try more --n_epochs, another --lr, or trained --weights"
         )
 
 
 def resume_command(folder: str, under_torchrun: bool = False) -> str:
-    """Started as this run was, and quoted for this system's shell."""
+    """The command that resumes the run, in the form that started it and quoted for this shell."""
     quote = _quote_for_cmd if sys.platform == "win32" else shlex.quote
     save = f"--save{'=' if folder.startswith('-') else ' '}{quote(folder)}"
     if under_torchrun:
@@ -148,5 +149,5 @@ def _quote_for_cmd(text: str) -> str:
     """cmd.exe knows only double quotes, and expands %NAME% even inside them."""
     if re.fullmatch(r"[\w.:\\/-]+", text):
         return text
-    # The program takes backslashes before a quote for escapes, unless they are doubled.
+    # Backslashes before a quote are read as escapes unless they are doubled.
     return "^%".join('"' + re.sub(r"(\\+)$", r"\1\1", part) + '"' for part in text.split("%"))

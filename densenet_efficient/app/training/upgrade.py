@@ -1,13 +1,12 @@
-"""Runs of checkpoint formats 1 to 3. No other module knows how those were made.
+"""Reads runs with checkpoint formats 1 to 3. No other module knows about those formats.
 
-Such a run stored only a hash of its data. `rebuild` lists, orders and splits the data as its
-release did, and the hash confirms the result, which then becomes the run's manifest.
+Such a run stored only a hash of its data. `rebuild` lists, orders and splits the data as the code
+that wrote the run did. The hash confirms the result, which then becomes the run's manifest.
 """
 
 import hashlib
 import os
 import unicodedata
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,12 +35,15 @@ RETIRED_KEYS: dict[str, Parser[object]] = {"legacy_reading": boolean, "reading_v
 class Origin(NamedTuple):
     """How an old run read its data."""
 
-    plain_folders: bool  # just as they are named, as in format 1
-    plain_tables: bool  # an image for each row, and classes in the table's order, as in format 2
+    plain_folders: bool  # classes and splits are exactly the folder names, as in format 1
+    plain_tables: bool  # one image per row, and classes in table order, as in format 2
 
 
-def origin_of(config: Mapping[str, Any]) -> Origin | None:
-    """A run's config has every key that its release knew. None for a run of today's format."""
+def origin_of(config: Keys) -> Origin | None:
+    """Tell how an old run read its data from the keys in its config.
+
+    None for the current format.
+    """
     if "valid_data" in config:
         return None
     return Origin(config.get("legacy_reading", True), config.get("reading_version", 2) < 3)
@@ -55,8 +57,8 @@ def config_of_run(config: Keys) -> Keys:
 def config_for_new_run(config: Keys, path: Path) -> Keys:
     if config.get("legacy_reading") or config.get("reading_version", 3) < 3:
         warn(
-            f"{path} asks for the reading of an earlier release, which a new run does not get. For "
-            "the old run's images and splits, evaluate it, and pass its manifest.csv to --data"
+            f"{path} asks to read data as early runs of release 0.1.0 did, and a new run does not. "
+            "For the old run's images and splits, evaluate it, and pass its manifest.csv to --data"
         )
     return _without_retired(config)
 
@@ -66,12 +68,12 @@ def _without_retired(config: Keys) -> Keys:
 
 
 def spec(stored: Keys) -> Keys:
-    """The contents of model.json."""
+    """Upgrade the contents of model.json."""
     if "min_contrast" in stored:
         return stored
     keys = {"multi_label": False, "fit": "crop", "window": None, **stored}
     keys["raw_dicom"] = keys.pop("reading_version", 2) < 3 and keys["window"] is not None
-    # It may have been trained on faint images. Without a window, its deviation tells.
+    # The run may have been trained on low-contrast images. Without a window, its std shows that.
     min_contrast = BLANK if keys["window"] else min(FAINT, min(keys["std"]) / 2)
     return keys | {"first_page": True, "min_contrast": min_contrast, "max_clipped": 1.0}
 
@@ -94,7 +96,9 @@ def checkpoint(state: Keys, version: object) -> Keys:
 
 @dataclass(frozen=True)
 class SeenAtScale(Seen):
-    """Format 3 hashed all channels of a grey image, and a large JPEG at the scale of its run."""
+    """Format 3's digests, which cover all channels of a grey image, and a large JPEG at the scale
+    at which the run decoded it.
+    """
 
     reader: ImageReader | None = None
 
@@ -109,14 +113,14 @@ class SeenAtScale(Seen):
 @dataclass
 class _Listed:
     source: Source
-    groups: dict[str, str]  # by path, as they were spelled then
-    table_order: list[int]  # the classes as the table first names them, where that ordered images
+    groups: dict[str, str]  # each path's group, spelled as the old run did
+    table_order: list[int]  # the classes in table order, if the old run sorted its images by that
 
 
 def rebuild(
     config: DataConfig, origin: Origin, classes: list[str], reader: ImageReader
 ) -> tuple[Source, str]:
-    """The run's splits, in their order but without digests, and its old hash of them."""
+    """Return the run's splits in their original order, without digests, and their old-style hash."""
     listed = _list(config, origin, classes)
     source, digest = listed.source, hashlib.sha256()
     if config.test_data:
@@ -247,7 +251,7 @@ def _table(path: Path, config: DataConfig, origin: Origin, classes: list[str]) -
     worded = [column.name for column in columns.worded_split_columns(sheet) if _is_plain(column)]
     splits = columns.splits_of_rows(sheet, config.split_column or [*worded, "none"][0])
 
-    # Where the run inferred its label columns, its classes tell which they were.
+    # If the run inferred its label columns, its class names identify them.
     findings = [x for x in asked or sheet.unused() if x.name in classes and columns.is_finding(x)]
     chosen = findings or asked or [max(sheet.unused(), key=lambda x: _agreement(x, classes))]
     keys = replace(config, blank=config.blank or "unknown")
@@ -289,7 +293,7 @@ def _is_plain(column: Column) -> bool:
 
 
 def _agreement(column: Column, classes: list[str]) -> tuple[bool, float, bool]:
-    """Of several columns, the one that held `classes` has the highest."""
+    """A sort key that is highest for the column that `classes` came from."""
     printed = column.mostly(lambda cell: cell.startswith("["))
     own = {
         x
