@@ -71,7 +71,7 @@ def test_default_is_torchvisions_densenet_121(cli, images, monkeypatch):
     cached.parent.mkdir(parents=True)
     torch.save(densenet121().state_dict(), cached)
     out = cli("train", "--data", images, "--weights", "DEFAULT", "--dry_run").out
-    assert "224x224" in out and "inputs as ImageNet has them" in out
+    assert "224x224" in out and "preprocessing from ImageNet" in out
 
 
 def test_a_hub_name_brings_its_config(cli, images, monkeypatch):

@@ -115,9 +115,7 @@ def _add_times(
 
 
 def check_agreement(rows: Sequence[Json], precision: str) -> None:
-    """Compare the logits as well as the loss, which is near log(classes) for all untrained
-    networks.
-    """
+    """Compare the logits too, since every untrained network's loss is near log(classes)."""
     tolerance = 1e-3 if precision == "float32" else 0.1
     for row in rows:
         first = rows[0]

@@ -80,13 +80,10 @@ def inference_names(workload: Workload) -> list[str]:
 
 
 class Contender:
-    """A network with its batch.
-
-    Calling it runs a step, clears the gradients and returns the loss.
-    """
+    """A network and its batch. A call runs a step, clears the gradients and returns the loss."""
 
     def __init__(self, name: str, workload: Workload, channels_last: bool = True) -> None:
-        """A `name` that ends in a backend's name, such as "efficient-torch", forces that backend."""
+        """A `name` that ends in a backend, such as "efficient-torch", forces that backend."""
         self.workload, self.backend = workload, name.rpartition("-")[2]
         # A user's model may be efficient already.
         self.forces_plain = name == "plain" and bool(workload.model)
@@ -189,7 +186,7 @@ def build(name: str, arguments: Architecture, weights: str | None = None) -> nn.
 
 
 def _empty_peer(library: str, arguments: Architecture, checkpoint: bool) -> nn.Module:
-    """Build a peer on the meta device, so that its process never holds two copies of the weights."""
+    """Build a peer on the meta device, so that its process holds the weights only once."""
     growth, blocks = arguments["growth_rate"], tuple(arguments["block_config"])
     stem, classes = arguments["num_init_features"], arguments["num_classes"]
     kind = pkgutil.resolve_name(f"{MODULES[library]}:DenseNet")

@@ -42,7 +42,7 @@ def axis_of(varies: Callable[[str], bool]) -> str | None:
 
 
 def plot(saved: Json, file_format: str) -> bytes:
-    """Plot a sweep as a line per contender, and a single result as memory against speed, or bars."""
+    """Plot a sweep as a line per contender, and one result as memory against speed, or as bars."""
     import matplotlib.style
     from matplotlib.figure import Figure  # without pyplot: no window and no global state
 

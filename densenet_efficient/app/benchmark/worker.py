@@ -20,10 +20,7 @@ _WARM_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 4
 
 
 def in_worker(title: str, measure: Callable[..., Json], *args: object, warm: bool = False) -> Json:
-    """Return `measure(*args)`, or a "failure" entry if it runs out of memory.
-
-    Other errors raise.
-    """
+    """Return `measure(*args)`, or a "failure" if it runs out of memory. Other errors raise."""
     environment = {k: v for k, v in os.environ.items() if k not in _WARM_ALLOCATOR}
     environment |= _WARM_ALLOCATOR if warm else {}
     # Pass on sys.path, so that the worker imports this copy of the package and not a checkout in

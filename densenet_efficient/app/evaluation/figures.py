@@ -61,9 +61,7 @@ def figures(
 def _intervals(
     scores: Scores, members: np.ndarray, values: dict[Key, float], draws: dict[Key, np.ndarray]
 ) -> dict[Key, Interval]:
-    """Each interval covers the bootstrap percentiles and, except for the loss, a small-sample
-    interval.
-    """
+    """Each interval spans the bootstrap's and, except for the loss, a small-sample interval."""
 
     def size(counted: np.ndarray) -> Size:
         """`counted` holds, for each image, the number of its labels that the metric counts."""

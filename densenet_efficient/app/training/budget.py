@@ -53,8 +53,9 @@ def check_fits(config: Config, device: torch.device, images: int) -> None:
     if not config.recompute_bottleneck:
         advice += ", or try " + ("--recompute_bottleneck" if config.efficient else "--efficient")
     raise InputError(
-        f"{flags}--image_size {config.image_size} takes about {gib(weights + micro_batch * image)} in "
-        f"{config.model_name}, {micro_batch} at a time, and {source} {gib(available)}. {advice}"
+        f"{flags}--image_size {config.image_size} takes about "
+        f"{gib(weights + micro_batch * image)} in {config.model_name}, {micro_batch} at a time, "
+        f"and {source} {gib(available)}. {advice}"
     )
 
 

@@ -31,9 +31,7 @@ def shipped_configs() -> dict[str, Path]:
 
 
 def find_config(name: str) -> Path:
-    """Find a config file, or else a shipped config named as `demo`, `demo.yaml` or
-    `configs/demo.yaml`.
-    """
+    """Find a file, or else a shipped config named as `demo`, `demo.yaml` or `configs/demo.yaml`."""
     path = Path(name).expanduser()
     if path.exists() and not path.is_dir():
         return path

@@ -60,9 +60,7 @@ class Scores:
 
     @cached_property
     def log_odds(self) -> Tensor:
-        """The log odds, which rank like the probabilities but stay distinct where those round to 0
-        or 1.
-        """
+        """The log odds, which stay distinct where the probabilities round to 0 or 1."""
         if self.multi_label:
             return self.logits.double()
         logs, top = self.logits.double().log_softmax(1), self.logits.argmax(1, keepdim=True)

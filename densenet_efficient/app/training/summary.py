@@ -127,8 +127,8 @@ def conclude(trainer: Trainer, finished: bool) -> None:
     say(f"finished: {folder.model} is epoch {progress.best_epoch}, {why}. {result}")
     if figure := _at_chance(row, trainer.data, len(progress.rows)):
         warn(
-            f"the run ended at chance, or too close to it to tell: its {figure}. Check the labels with "
-            "--dry_run, and try more --n_epochs, another --lr, or trained --weights"
+            f"the run ended at chance, or too close to it to tell: its {figure}. Check the labels "
+            "with --dry_run, and try more --n_epochs, another --lr, or trained --weights"
         )
 
 

@@ -40,10 +40,7 @@ class Origin(NamedTuple):
 
 
 def origin_of(config: Keys) -> Origin | None:
-    """Tell how an old run read its data from the keys in its config.
-
-    None for the current format.
-    """
+    """How an old run read its data, which its config's keys show. None for the current format."""
     if "valid_data" in config:
         return None
     return Origin(config.get("legacy_reading", True), config.get("reading_version", 2) < 3)
@@ -120,7 +117,7 @@ class _Listed:
 def rebuild(
     config: DataConfig, origin: Origin, classes: list[str], reader: ImageReader
 ) -> tuple[Source, str]:
-    """Return the run's splits in their original order, without digests, and their old-style hash."""
+    """Return the run's splits in their original order, without digests, and their old hash."""
     listed = _list(config, origin, classes)
     source, digest = listed.source, hashlib.sha256()
     if config.test_data:
