@@ -14,13 +14,12 @@ from .workload import MIB, Json, sources
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-    from matplotlib.typing import RcKeyType
 
 AXES = ("depth", "growth_rate", "batch_size", "image_size")
 MEMORY, SPEED = "peak tensor memory (MiB)", "speed (images/s)"
 _COLOURS = ("#0072b2", "#009e73", "#d55e00", "#000000", "#cc79a7", "#e69f00", "#56b4e9")
 _MARKERS = "os^DvPX<>ph*d8H"
-_SETTINGS: dict["RcKeyType", object] = {
+_SETTINGS: dict[str, object] = {
     "figure.dpi": 250,
     "font.size": 8,
     "legend.fontsize": 7,

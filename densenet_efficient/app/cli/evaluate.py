@@ -88,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
         lines += [("picture", str(path)) for path in _draw(trained, x, args.plot)]
     if len(results) > 1:
         header, rows = _side_by_side(args.runs, results)
-        cells = [[name, *(_shown(str(name), value) for value in values)] for name, *values in rows]
+        cells = [[_shown(str(row[0]), value) for value in row] for row in rows]
     else:
         found = figures(results[0].scores, results[0].thresholds, results[0].groups)
         lines += _summary(results[0], found)
