@@ -10,16 +10,16 @@ import torch
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# Where runs go by default, and the files by which the folder reader knows to skip one.
+# The default folder for runs, and the files by which the folder reader recognises and skips a run.
 RUNS = Path("runs")
 SPEC, LOCK = "model.json", ".lock"
 PICTURES = CURVES, CONFUSION, ROC = "curves.png", "confusion.png", "roc.png"
-# In the metadata of plots, by which a later command knows that it may replace one.
+# Stored in a plot's metadata, so that a later command knows that it may overwrite the plot.
 CREATOR = "densenet-efficient plot"
 
 
 def figure_bytes(figure: "Figure", file_format: str) -> bytes:
-    """A PDF or SVG embeds a TrueType font. Publishers reject matplotlib's default, Type 3."""
+    """Renders a figure. PDF and SVG embed TrueType fonts, since publishers reject Type 3 fonts."""
     import matplotlib
 
     image = io.BytesIO()
@@ -34,12 +34,12 @@ def _with_font(svg: str) -> str:
     from fontTools import subset, ttLib
     from matplotlib.font_manager import FontProperties, findfont
 
-    cutter, file = subset.Subsetter(), io.BytesIO()
-    cutter.options.drop_tables += ["FFTM"]  # or it logs that it cannot subset this table
-    cutter.populate(text=svg)
+    subsetter, file = subset.Subsetter(), io.BytesIO()
+    subsetter.options.drop_tables += ["FFTM"]  # or it logs that it cannot subset this table
+    subsetter.populate(text=svg)
     with ttLib.TTFont(str(findfont(FontProperties())), fontNumber=0) as font:
         family = font["name"].getBestFamilyName()
-        cutter.subset(font)
+        subsetter.subset(font)
         font.save(file)
     source = f"url(data:font/ttf;base64,{base64.b64encode(file.getvalue()).decode()})"
     rule = f"@font-face{{font-family: '{family}'; src: {source}}}"
@@ -47,7 +47,7 @@ def _with_font(svg: str) -> str:
 
 
 def is_export(path: Path) -> bool:
-    """Whether it has the metadata that `export` writes, which both formats store as it is."""
+    """Whether the file has the metadata that `export` writes, as plain text in both formats."""
     return b'{"architecture": {"' in path.read_bytes()
 
 

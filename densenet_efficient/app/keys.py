@@ -1,7 +1,7 @@
-"""Config keys and their parsers. Flags, YAML and Python callers share them, so all read alike.
+"""Config keys and their parsers. Flags, YAML files and Python callers use the same parsers.
 
-A parser raises a ValueError whose message is what would have been valid. Most of these keys have
-a grammar of their own, and pydantic reads `5.000`, which may be thousands, as 5.
+A parser raises a ValueError whose message describes the valid values. pydantic is not used: most
+keys have their own syntax, and it reads `5.000`, which may mean five thousand, as 5.
 """
 
 import csv
@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import Field, dataclass, field, fields
 from decimal import Decimal
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ..errors import InputError
 
@@ -23,13 +23,13 @@ _NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASC
 
 
 def key(default: T, parser: Parser[object], doc: str, auto: bool = False) -> T:
-    """A key can be `auto`, which is None, if that is its default or `auto` says so."""
+    """Declares a config key. It accepts `auto` (None) if `auto` is set or the default is None."""
     metadata = {"parse": parser, "doc": doc, "auto": auto or default is None}
     return field(default=default, metadata=metadata)
 
 
 def as_text(value: object) -> str:
-    """As it would follow its flag."""
+    """Formats a value as it would be written on the command line."""
     if not isinstance(value, (list, tuple)):
         return str(value)
     line = io.StringIO()
@@ -37,7 +37,7 @@ def as_text(value: object) -> str:
     return line.getvalue()
 
 
-def parse(entry: Field[Any], text: str, where: str) -> object:
+def parse(entry: Field[object], text: str, where: str) -> object:
     parser = entry.metadata["parse"]
     text = text if parser is path else text.strip()
     try:
@@ -149,7 +149,7 @@ def window(text: str) -> tuple[float, ...] | str:
 
 def blocks(text: str) -> tuple[int, ...]:
     if not 1 <= len(_parts(text)) <= 12:
-        raise ValueError("the layers of 1 to 12 blocks, such as 6,12,24,16")
+        raise ValueError("the layer counts of 1 to 12 blocks, such as 6,12,24,16")
     return tuple(map(integer(1, 5000), _parts(text)))
 
 
@@ -165,7 +165,7 @@ def column(text: str) -> str:
 
 
 def separator(text: str) -> str:
-    word = text.lower() or "space"  # a space has been stripped
+    word = text.lower() or "space"  # a literal space arrives stripped, as empty text
     if word not in ("none", "space") and (len(text) > 1 or text.isalnum()):
         raise ValueError("one character, such as ; or |, or space, or none")
     return word
@@ -202,7 +202,7 @@ def path(text: str) -> str:
     try:
         os.fsencode(text)
     except UnicodeEncodeError:
-        raise ValueError("a path that this locale can spell (set PYTHONUTF8=1)") from None
+        raise ValueError("a path that this locale can encode (set PYTHONUTF8=1)") from None
     return os.path.expanduser(text)
 
 

@@ -1,4 +1,4 @@
-"""Messages, progress bars and CSV files, in which users' file and class names stay text."""
+"""Messages, progress bars and CSV files, with users' file and class names safely escaped."""
 
 import csv
 import io
@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any, TextIO
+from typing import TextIO
 
 from tqdm import tqdm
 
@@ -18,19 +18,19 @@ Cell = str | int | float | None
 QUIET_SECONDS = 2.0  # work that takes longer shows its progress
 LOG_EVERY_SECONDS = 30.0
 
-# A spreadsheet runs what starts like this, unless it is a number or only signs. An apostrophe of
-# the name's own in front of that gets another, so that `from_cell` can tell the two apart.
+# A spreadsheet evaluates a cell that starts like this, unless it is a number or only signs. Names
+# that already have apostrophes in front are escaped too, so that `from_cell` can undo the escape.
 _FORMULA = re.compile(r"'*(\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n])")
 _HARMLESS = re.compile(r"[+-]+|[+-](\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+|%)?")
 
 
 def decode(raw: bytes) -> str:
-    """UTF-8, 16 or 32. Other bytes become U+FFFD, which readers refuse where it matters."""
+    """Decodes UTF-8, 16 or 32. Invalid bytes become U+FFFD, which callers can then reject."""
     return raw.decode(json.detect_encoding(raw), errors="replace")
 
 
 def bullets(lines: Sequence[str], most: int = 20) -> str:
-    """Each on an indented line of its own."""
+    """Puts each item on its own indented line, and shows at most `most` of them."""
     shown = [*lines[:most], *["..."] * (len(lines) > most)]
     return "".join("\n  " + line.replace("\n", "\n  ") for line in shown)
 
@@ -43,8 +43,8 @@ class _LogLines(tqdm):
             say(str(self), file=sys.stderr)
 
 
-def progress_bar(items: Iterable[object] | None, title: str, **options: Any) -> tqdm:
-    """On standard error: a bar on a terminal, and in a log a line now and then."""
+def progress_bar(items: Iterable[object] | None, title: str, **options: object) -> tqdm:
+    """Shows progress on standard error: a bar on a terminal, or an occasional line in a log."""
     options |= {"leave": False, "delay": QUIET_SECONDS, "miniters": 1}
     if sys.stderr.isatty():
         return tqdm(items, title, dynamic_ncols=True, **options)
@@ -80,12 +80,12 @@ def to_csv(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> str:
 
 
 def csv_bytes(text: str) -> bytes:
-    """Without the mark, Excel reads accents in a legacy code page."""
+    """Adds a byte order mark to non-ASCII text, or Excel would read it in a legacy code page."""
     return text.encode("ascii" if text.isascii() else "utf-8-sig")
 
 
 def as_cell(name: str) -> str:
-    """With an apostrophe in front if a spreadsheet would run it as a formula."""
+    """Prefixes an apostrophe if a spreadsheet would evaluate the name as a formula."""
     return "'" + name if _FORMULA.match(name) and not _HARMLESS.fullmatch(name) else name
 
 

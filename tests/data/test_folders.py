@@ -132,7 +132,7 @@ def test_a_class_may_be_called_train(tmp_path):
 
 def test_folders_beside_the_splits_are_named(tmp_path):
     write(tmp_path, "bus/1.png", "train/steam/1.png", "train/diesel/1.png")
-    assert load(tmp_path)[1].notes == ["skipped, as folders beside train: bus"]
+    assert load(tmp_path)[1].notes == ["skipped the folders beside train: bus"]
 
 
 def test_classes_may_resemble_splits_and_runs(tmp_path):

@@ -85,9 +85,9 @@ def test_tiny_imagenet(tmp_path, clean):
 @pytest.mark.parametrize(
     ("link", "target", "words"),
     [
-        ("train/cat/up", "..", "above it"),
-        ("train/up", "../..", "above it"),
-        ("train/bird", "../../unmounted", "leads nowhere"),
+        ("train/cat/up", "..", "own parent folders"),
+        ("train/up", "../..", "own parent folders"),
+        ("train/bird", "../../unmounted", "broken links"),
     ],
 )
 def test_a_link_that_is_not_followed_is_named(tmp_path, clean, link, target, words):

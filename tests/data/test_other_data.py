@@ -89,5 +89,5 @@ def test_test_data_without_groups_or_with_other_splits_is_said(root):
     (root / "one.csv").write_text(table("file,patient,label", "1,a", "2,b", "3,a", "4,b"))
     (root / "two.csv").write_text("file,split,label\n7.png,test,a\n8.png,val,b\n9.png,train,a")
     data = load_data(DataConfig(data=root / "one.csv", test_data=root / "two.csv"))[1]
-    assert "test images name no patients" in data.warnings[0]
+    assert "test images have no patient IDs" in data.warnings[0]
     assert any("without the 2 of its other splits" in note for note in data.notes)

@@ -28,7 +28,7 @@ def test_a_column_of_classes_keeps_its_order(read):
         (["a", "b", "['a', 'b']"], "a list", {"label_separator": ","}, ["a", "b"]),
         (["2 0", "2", "0"], '"space"', {"label_separator": " "}, ["0", "2"]),
         (["a b", "b c", "c a"], '"space"', {"label_separator": "space"}, ["a", "b", "c"]),
-        (["cat", "cat."], "but for a mark", {"label_separator": "none"}, ["cat", "cat."]),
+        (["cat", "cat."], "only in punctuation", {"label_separator": "none"}, ["cat", "cat."]),
         (["a;b", "c"], "separator none", {"label_separator": "none"}, ["a;b", "c"]),
         (["[1, 1]", "[0, 1]"], "multi-hot", {"label_separator": "none"}, ["[1, 1]", "[0, 1]"]),
         (["0 1 1", "1 0 0"], "multi-hot", {"label_separator": "none"}, ["0 1 1", "1 0 0"]),

@@ -84,7 +84,7 @@ def test_text_stays_text_and_a_legacy_comment_is_harmless(read):
         ("data: café".encode("cp1252"), "save the file as UTF-8"),
         (r'save: "C:\temp"', "without control characters"),
         (r'save: "\UFFFFFFFF"', "not valid YAML"),
-        (r'save: "\ud800"', "this locale can spell"),
+        (r'save: "\ud800"', "this locale can encode"),
         ("lr: 'open", "not valid YAML"),
         ("lr: 1\n---\nlr: 2", "expected a single document"),
         (f"```yaml\n{CLEAN}```\n", "found character '`'"),

@@ -1,4 +1,4 @@
-"""Data sets that are stored as arrays: the checks that all share, SVHN and Fashion-MNIST."""
+"""Readers for SVHN and Fashion-MNIST, and the checks for any data set stored as arrays."""
 
 import gzip
 import math
@@ -18,7 +18,7 @@ Part = tuple[np.ndarray, np.ndarray]  # N x H x W x C images, in any strides, an
 
 
 def labelled(images: np.ndarray, labels: object, classes: int, where: Path) -> Part:
-    """Checks that `labels` has a whole number below `classes` for each image."""
+    """Checks that `labels` has one integer from 0 to `classes - 1` for each image."""
     if isinstance(labels, (list, tuple)) and all(isinstance(x, (int, float)) for x in labels):
         labels = np.asarray(labels)
     if not isinstance(labels, np.ndarray) or labels.dtype.kind not in "iuf":
@@ -63,7 +63,7 @@ def read_svhn(folder: Path, train: tuple[str, ...] = ("train",)) -> Source:
 
 
 def is_fashion(folder: Path) -> bool:
-    """MNIST and its other relatives use the same file names."""
+    """Checks the first labels and the path, since MNIST uses the same file names."""
     start = _read_idx(folder / "train-labels-idx1-ubyte", ())[0][:10].tolist()
     named = "fashion" in "/".join(folder.resolve().parts[-2:]).lower()
     return start == [9, 0, 0, 3, 0, 2, 7, 2, 5, 5] or named

@@ -1,4 +1,4 @@
-"""The checks of a data set as a whole. Each problem is recorded with the flag that settles it."""
+"""Checks of a whole data set. Each problem is recorded with the flag that resolves it."""
 
 import os
 import re
@@ -23,26 +23,28 @@ _WORDS = {"train": "training", "valid": "validation", "test": "test"}
 
 
 def check_masks(source: Source) -> None:
-    """A mask is named after an image, or lies in a folder of masks beside images."""
+    """Reports segmentation masks among the images, found by their file or folder names."""
     globs: dict[str, list[str]] = {}
     files = [os.path.split(path) for path in source.paths()]
     folders = dict.fromkeys(folder for folder, _ in files)
     if suspects := [file for file in files if _MASK_WORD.search(file[1])]:
         labels = dict(source.labelled_files())
 
-        def twins(folder: str, name: str) -> set[object]:
+        def pairing_keys(folder: str, name: str) -> set[object]:
             """Keys that a mask shares with its image: the start of the name, or its numbers."""
             stem, label = name.rpartition(".")[0], str(labels[os.path.join(folder, name)])
             word = _MASK_WORD.search(stem)
             rest = (stem[: word.start()] or stem[word.end() + 1 :]) if word else stem
             return {(folder, label, x) for x in (rest, tuple(re.findall(r"\d+", stem))) if x}
 
-        images = {key for file in files if not _MASK_WORD.search(file[1]) for key in twins(*file)}
+        images = {
+            key for file in files if not _MASK_WORD.search(file[1]) for key in pairing_keys(*file)
+        }
         for folder, name in suspects:
-            if twins(folder, name) & images and (word := _MASK_WORD.search(name)):
+            if pairing_keys(folder, name) & images and (word := _MASK_WORD.search(name)):
                 glob = f"*{word[0]}*" if word.start() else name[: word.end() + 1] + "*"
                 globs.setdefault(glob, []).append(os.path.join(folder, name))
-    # A class may be called mask, but hardly one beside a class called images.
+    # A folder named mask may be a real class, unless another class is named images.
     classes = () if {"images", "imgs"} & {x.lower() for x in source.classes} else source.classes
     others = [x for x in folders if not _MASK_FOLDER.fullmatch(os.path.basename(x))]
     beside_images = {*others, *map(os.path.dirname, others)}
@@ -51,15 +53,18 @@ def check_masks(source: Source) -> None:
         is_class = own in classes or (source.ids and own.lower().endswith("mask"))
         if _MASK_FOLDER.fullmatch(own) and parent in beside_images and not is_class:
             globs.setdefault(own, []).append(folder)
-    if globs:
+    if masks := [path for paths in globs.values() for path in paths]:
         source.problems.append(
-            f"these look like the images' masks: {some([x for xs in globs.values() for x in xs])}. "
+            f"these look like segmentation masks: {some(masks)}. "
             f'Leave them out with --exclude "{",".join(list(globs)[:5])}", or rename them'
         )
 
 
 def check_groups(source: Source, merged: bool) -> None:
-    """With `merged`, training and validation are about to become one split."""
+    """Reports patients or other groups that appear in two splits.
+
+    With `merged`, training and validation will be pooled for cross-validation, so they may overlap.
+    """
     groups = {
         name: {*map(source.groups.get, x.paths)} - {None} for name, x in source.splits.items()
     }
@@ -67,23 +72,23 @@ def check_groups(source: Source, merged: bool) -> None:
         if shared := sorted(map(str, groups.get(one, set()) & groups.get(other, set()))):
             source.problems.append(
                 f"{len(shared):,} patients or other groups are in both the {_WORDS[one]} and the "
-                f"{_WORDS[other]} split: {some(shared)}. Keep each in one split, or if their names "
-                "only coincide, add --group_column none"
+                f"{_WORDS[other]} split: {some(shared)}. Keep each group in one split. If these "
+                "are different groups that share a name, add --group_column none"
             )
     for name, own in groups.items():
         if groups.get("train") and not own:
             source.warnings.append(
-                f"the {_WORDS[name]} images name no patients, so only their pixels were compared "
-                "with the training images"
+                f"the {_WORDS[name]} images have no patient IDs, so they were checked for overlap "
+                "with the training images by their pixels only"
             )
 
 
 def read_images(
     source: Source, reader: ImageReader, keep: bool, may_skip: bool
 ) -> dict[str, Facts]:
-    """Decode every file, and drop those that fail. The splits get their digests."""
+    """Decodes every file, drops the unreadable ones, and stores each image's digest."""
     paths = source.paths()
-    if source.problems and len(paths) > 2 * _SAMPLE:  # the answer should not take an hour
+    if source.problems and len(paths) > 2 * _SAMPLE:  # the run will stop, so check only a sample
         source.keep_files(set(paths[:: len(paths) // _SAMPLE]).__contains__)
     facts, broken = survey(source.paths(), reader, keep)
     _drop(source, facts, broken, "cannot be read", may_skip)
@@ -97,7 +102,11 @@ def check_pixels(
     faults = {path: fault for path, x in facts.items() if (fault := x.fault(reader, limits))}
     lines = [f"{path}: {fault}" for path, fault in faults.items()]
     _drop(
-        source, facts.keys() - faults.keys(), lines, "would not reach the network whole", may_skip
+        source,
+        facts.keys() - faults.keys(),
+        lines,
+        "would lose their content when converted",
+        may_skip,
     )
     source.warnings += cautions({x: facts[x] for x in facts if x not in faults}, reader)
 
@@ -112,12 +121,15 @@ def _drop(
     if may_skip and source.splits:
         source.warnings.append(f"skipped {text}, which {what}: {some(faults)}")
     else:
-        hint = " (--skip_missing goes on without them)" * bool(source.splits)
+        hint = " (--skip_missing skips them)" * bool(source.splits)
         source.problems.append(f"{text} {what}{hint}:{bullets(sorted(faults), 10)}")
 
 
 def automatic_window(source: Source, facts: dict[str, Facts], reader: ImageReader) -> ImageReader:
-    """The training images' range, but no further than a quarter beyond their usual values."""
+    """Sets the reader's intensity window to the range of the training images' values.
+
+    To ignore outliers, it extends at most 25% beyond the range of their typical values.
+    """
     paths = source.train.paths if "train" in source.splits else []
     levels = [x for path in paths if (x := facts[path].levels)]
     low, high = (
@@ -126,7 +138,9 @@ def automatic_window(source: Source, facts: dict[str, Facts], reader: ImageReade
     )
     if not low < high or max(-low, high) >= 1e30:
         found = f"run from {low:g} to {high:g}" if levels else "are not in the training split"
-        source.problems.append(f"the values of the deep images {found}; add --window LOW,HIGH")
+        source.problems.append(
+            f"the values of the high-bit-depth images {found}; add --window LOW,HIGH"
+        )
         return replace(reader, window="image")
     bottom, top = min(x.usual[0] for x in levels), max(x.usual[1] for x in levels)
     if margin := (top - bottom) / 4:
@@ -137,7 +151,7 @@ def automatic_window(source: Source, facts: dict[str, Facts], reader: ImageReade
         for path, x in facts.items()
         if x.levels and 0 < x.contrast(reader) < FAINT and x.levels.usual[1] < FAINT * high
     ]
-    # Where no header tells, a depth shows as values that fill it, with none for a bit above.
+    # Without a header, infer n bits if an image nearly reaches 2**n and none needs n + 1 bits.
     tops = [int(x.usual[1]) for x in levels if x.usual[1] > 0]
     lengths = {top.bit_length() for top in tops}
     filled = {n for top in tops if top >= 0.9 * 2 ** (n := top.bit_length()) and n in _DEPTHS}
@@ -157,7 +171,7 @@ def automatic_window(source: Source, facts: dict[str, Facts], reader: ImageReade
 
 
 def leave_out_copies(source: Source) -> None:
-    """An image stays only in the last of training, validation and test that has its pixels."""
+    """Keeps an image that is in several splits only in the last of train, valid and test."""
     for at, name in enumerate(SPLITS):
         for other in filter(source.splits.__contains__, SPLITS[at + 1 :]):
             if own := source.splits.get(name):
@@ -172,18 +186,18 @@ def leave_out_copies(source: Source) -> None:
 
 def warn_of_labels(source: Source) -> None:
     first: dict[int, tuple[object, str]] = {}
-    twins, names = [], source.classes
+    conflicts, names = [], source.classes
     for split, own in source.splits.items():
         for path, label, digest in zip(own.paths, own.labels.tolist(), own.digests.tolist()):
             if (before := first.setdefault(digest, (label, path)))[0] != label:
-                twins.append(f"{before[1]} = {path}")
+                conflicts.append(f"{before[1]} = {path}")
         if source.multi_label:
             has = (own.labels == 0).any(0) & (own.labels == 1).any(0)
         else:
             has = own.labels.bincount(minlength=len(names))
-        if lacking := some([name for name, some_of in zip(names, has) if not some_of], 10):
+        if lacking := some([name for name, found in zip(names, has) if not found], 10):
             what = "both a 1 and a 0 for" if source.multi_label else "images of"
             result = "they cannot be learnt" if split == "train" else "its scores leave them out"
             source.warnings.append(f"the {_WORDS[split]} split lacks {what} {lacking}, so {result}")
-    if twins:
-        source.warnings.append(f"the same image appears under two labels: {some(twins, 5)}")
+    if conflicts:
+        source.warnings.append(f"the same image appears under two labels: {some(conflicts, 5)}")

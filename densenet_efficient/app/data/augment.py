@@ -1,4 +1,4 @@
-"""Random changes to training images, made a whole batch at a time."""
+"""Data augmentation, applied to a whole batch at a time."""
 
 import math
 
@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-SMALL_IMAGE = 64  # up to this side, images get the CIFAR stem and the CIFAR augmentation
+SMALL_IMAGE = 64  # up to this side length, images get the CIFAR stem and the CIFAR augmentation
 _DEGREES, _SHRINK = 7.0, 0.1
 
 
 class Augmentation:
-    """An epoch's random numbers, so that no image's depend on its batch or its worker."""
+    """One epoch's random numbers, drawn up front so that batching and workers cannot alter them."""
 
     def __init__(
         self,
@@ -22,15 +22,15 @@ class Augmentation:
         flip_vertical: bool = False,
     ) -> None:
         self.gentle, self.flip_vertical = gentle, flip_vertical
-        # Six uniform ones an image: mirror (if below a half), top, left, area, aspect or angle,
-        # and upside down (likewise).
+        # Six uniform numbers per image: horizontal flip (if below 0.5), top offset, left offset,
+        # area, aspect ratio or angle, and vertical flip (if below 0.5).
         self.draws = torch.cat([torch.rand(count, n, generator=source) for n in (5, 1)], 1)
         if not flip:
             self.draws[:, 0] = 1
 
 
 def flip_and_crop(images: Tensor, draws: Tensor) -> Tensor:
-    """Mirror, pad with zeros by an eighth of the side, and crop: one gather over N x H x W x C."""
+    """Flips, zero-pads by an eighth of the side and crops N x H x W x C images, in one gather."""
     count, side, _, channels = images.shape
     pad = max(1, round(side / 8))
     padded_side = side + 2 * pad
@@ -45,11 +45,11 @@ def flip_and_crop(images: Tensor, draws: Tensor) -> Tensor:
 
 
 def turn_and_shift(images: Tensor, draws: Tensor) -> Tensor:
-    """Mirror, turn a little, and shrink and shift within the frame: of N x C x H x W."""
+    """Flips, slightly rotates, shrinks and shifts N x C x H x W images, without cropping them."""
     flip, top, left, area, angle = draws[:, :5].unbind(1)
     angle = (2 * angle - 1) * math.radians(_DEGREES)
     cos, sin = angle.cos(), angle.sin()
-    # Far enough out for the turned corners, and then some more, which the shift may use.
+    # Zoom out until the rotated corners fit, and then by `slack`, to leave room for the shift.
     slack = _SHRINK * area
     zoom, mirror = (cos + sin.abs()) * (1 + slack), torch.where(flip < 0.5, -1, 1)
     across = [mirror * zoom * cos, -mirror * zoom * sin, slack * (2 * left - 1)]

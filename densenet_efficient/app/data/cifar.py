@@ -29,7 +29,7 @@ class Cifar:
     meta: str
     names_file: str  # the binary version's class names
     key_prefix: str
-    label_bytes: int  # before each binary image; the last is the label that is used
+    label_bytes: int  # label bytes before each binary image; the last one is used
 
     @property
     def batch_files(self) -> list[str]:
@@ -40,7 +40,7 @@ class Cifar:
         return {*self.batch_files, self.meta, self.names_file}
 
     def archive(self, path: Path) -> Path | None:
-        """`path` itself if it is this data set's archive, or one directly in it."""
+        """Finds this data set's archive: `path` itself, or a file directly inside that folder."""
         if path.is_file():
             with reading(path, _NOT_A_TAR), tarfile.open(path) as archive:
                 names = (PurePosixPath(member.name).name for member in archive if member.isfile())
@@ -59,7 +59,7 @@ class Cifar:
         names = [name + end for name in self.batches]
         if missing := [name for name in names if name not in files]:
             raise InputError(f"{path} lacks {', '.join(missing)}; use a complete copy")
-        # Cut at the end of a record, a binary batch is well formed but for its length.
+        # A binary batch that is truncated between two records can be detected only by its length.
         sizes = {name: len(files[name]) for name in names[:-1]}
         short, full = min(sizes, key=sizes.__getitem__), max(sizes.values())
         if end and full - sizes[short] > self.label_bytes + _IMAGE_BYTES:
@@ -73,7 +73,7 @@ class Cifar:
     def _read_files(self, path: Path) -> dict[str, bytes]:
         if path.is_dir():
             return {x: (path / x).read_bytes() for x in self.files if (path / x).is_file()}
-        # Members are read into memory. Nothing is extracted, so no name can reach the disk.
+        # Members are read into memory. Nothing is extracted, so their paths cannot do harm.
         files = {}
         with reading(path, _NOT_A_TAR), tarfile.open(path) as archive:
             for member in archive:
@@ -99,9 +99,9 @@ class Cifar:
             rows, labels = records[:, self.label_bytes :], records[:, self.label_bytes - 1]
         else:
             batch = read_pickle(content, where)
-            rows, labels = batch.get("data", ()), batch.get(f"{self.key_prefix}labels")
-            is_bytes = isinstance(rows, np.ndarray) and rows.dtype == np.uint8
-            if not is_bytes or rows.shape[1:] != (_IMAGE_BYTES,):
+            data, labels = batch.get("data"), batch.get(f"{self.key_prefix}labels")
+            rows = data if isinstance(data, np.ndarray) else np.empty(0)
+            if rows.dtype != np.uint8 or rows.shape[1:] != (_IMAGE_BYTES,):
                 raise InputError(f"{where}: 'data' must be a uint8 array of N x {_IMAGE_BYTES}")
         images = rows.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
         return labelled(images, labels, self.num_classes, where)

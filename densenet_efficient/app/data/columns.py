@@ -1,4 +1,7 @@
-"""Telling which of a table's columns hold the labels, the splits and the patients."""
+"""Infers which columns of a table hold the labels, the splits and the patient IDs.
+
+A finding is one binary label of a multi-label task, such as a column of 1s and 0s.
+"""
 
 import re
 from contextlib import suppress
@@ -10,16 +13,16 @@ from .examples import SPLITS, UNKNOWN
 from .layouts import MORE_SPLIT_NAMES
 from .sheet import IMAGE_NAMES, LABEL_NAMES, Column, Sheet, name_key, plain_integer, plain_number
 
-# Columns' names, as `name_key` spells them.
+# These patterns match column names that `name_key` has normalised.
 _ID = r"\W?((uu?)?id[a-z]*|index|number|num|no\.?|nr|#|hash|ref)"
 _PEOPLE = "(patient|subject|participant|person|donor|mrn|medicalrecord)s?"
 PATIENT_NAMES = re.compile(
     rf"(id|anon[a-z]*)?{_PEOPLE}(name|code|key)?|[a-z]*{_PEOPLE}{_ID}|(pat|pt?|subj?)(id|no|num)"
 )
-_PART_NAMES = re.compile(  # they belong to one patient
+_PART_NAMES = re.compile(  # IDs of things that belong to one patient
     rf"(lesion|case|study|exam|series|accession|slide|specimen|animal|group)(instance)?({_ID})?"
 )
-_ABOUT = re.compile(  # they describe an image, and are labels only if a flag says so
+_METADATA = re.compile(  # metadata, which is a label only if --label_columns names it
     r"id|index|(patient)?(sex|gender|age)|(is)?(fe)?male|k?fold|notes?|comments?|date"
     r"|followup#?|width|height|frontal/lateral|ap/pa|view(position)?"
 )
@@ -27,7 +30,7 @@ _SPLITS = "|".join(MORE_SPLIT_NAMES)
 _SPLIT_FLAG = re.compile(rf"(is|in|used?for|for)?({_SPLITS})(set|split|flag|image|data|sample)?")
 _SPLIT_WORD = re.compile(rf"({_SPLITS})(set|[a-z]?\d*)")  # as in test_a or val2017
 
-# Of an image's rows the highest counts: 1 outranks uncertain, then 0, then blank.
+# Merging an image's rows takes the maximum, so the order is 1 > uncertain > 0 > blank.
 UNCERTAIN, BLANK = 0.5, UNKNOWN
 _NUMBERS = {1.0: 1, 0.0: 0, -1.0: UNCERTAIN}
 _WORDS = {
@@ -40,7 +43,7 @@ _TICKS = {"x", "X", "\u2713", "\u2714"}
 
 @lru_cache(4096)
 def state(cell: str) -> float | None:
-    """What a cell says of a finding, if it says anything."""
+    """Parses a cell as a finding: 1, 0, UNCERTAIN or BLANK, or None if it is none of these."""
     text = name_key(cell) if cell.isalpha() else plain_number(cell).lower()
     with suppress(ValueError):
         return _NUMBERS.get(float(text.replace(",", ".")), _WORDS.get(text))
@@ -48,7 +51,7 @@ def state(cell: str) -> float | None:
 
 
 def states(column: Column) -> dict[str, float | None]:
-    """Likewise for each distinct cell. In a column of nothing else, a tick is a 1."""
+    """The `state` of each distinct cell. In a column of only ticks and blanks, a tick is 1."""
     ticked = column.counts.keys() - _TICKS == {""}
     return {cell: 1 if ticked and cell else state(cell) for cell in column.counts}
 
@@ -59,9 +62,8 @@ def is_finding(column: Column, strictly: bool = False) -> bool:
 
 
 def is_missing(cell: str) -> bool:
-    return (
-        state(cell) == BLANK or cell == "?" or (cell.startswith("#") and cell.isupper())
-    )  # as #REF! is
+    is_spreadsheet_error = cell.startswith("#") and cell.isupper()  # such as #REF!
+    return state(cell) == BLANK or cell == "?" or is_spreadsheet_error
 
 
 def is_fraction(cell: str) -> bool:
@@ -69,7 +71,7 @@ def is_fraction(cell: str) -> bool:
 
 
 def names_groups(column: Column) -> bool:
-    """Whether it plainly identifies patients, or their lesions, studies or the like."""
+    """Whether the column clearly holds IDs of patients, or of lesions, studies or the like."""
     if not any(column.counts):
         return False
     if PATIENT_NAMES.fullmatch(column.key):
@@ -80,13 +82,13 @@ def names_groups(column: Column) -> bool:
 
 
 def may_be_labels(column: Column) -> bool:
-    describes = _ABOUT.fullmatch(column.key) or IMAGE_NAMES.fullmatch(column.key)
+    describes = _METADATA.fullmatch(column.key) or IMAGE_NAMES.fullmatch(column.key)
     is_filled = any(column.counts) or LABEL_NAMES.fullmatch(column.key)
     return bool(is_filled) and not (describes or names_groups(column))
 
 
 def label_columns(sheet: Sheet) -> list[Column]:
-    """The unused columns that hold the labels. If that is unclear, none, and a problem."""
+    """Finds the label columns among the unused ones. If that is ambiguous, records a problem."""
     rest = sheet.unused()
     possible = [*filter(may_be_labels, rest)]
     named = [column for column in possible if LABEL_NAMES.fullmatch(column.key)]
@@ -94,13 +96,13 @@ def label_columns(sheet: Sheet) -> list[Column]:
     rivals = (x for x in possible if x not in findings and (_repeats(x) or _is_soft(x)))
     classes = named or list(rivals)
     choices = [[column] for column in classes] + [findings] * bool(findings)
-    # One column with no telling name is the label only where there is no other.
+    # A single column that is not named like a label is taken only if it is the only candidate.
     if len(choices) != 1 or not (named or findings[1:] or len(possible) == 1):
         flags = (f'--label_columns "{as_text([x.name for x in xs])}"' for xs in choices[:6])
         names = some([column.name for column in possible or rest], 30) or "it has no other columns"
         sheet.problems.append(
             f"{sheet.path}: cannot tell which columns hold the labels ({names}). Name one column "
-            "of classes or of lists, or several of findings, with "
+            "of classes or of label lists, or one 0/1 column for each finding, with "
             + (" or ".join(flags) or "--label_columns")
         )
         return []
@@ -108,7 +110,7 @@ def label_columns(sheet: Sheet) -> list[Column]:
 
 
 def _has_odd_cell(column: Column) -> bool:
-    """Whether it is a finding but for a cell or two, which a column with few marks may hide."""
+    """Whether the column is a finding with one or two invalid cells, even if mostly blank."""
     own = states(column)
     odd = sum(column.counts[cell] for cell, value in own.items() if value is None)
     return odd < min(3, len(column.cells) / 2) and bool({0, 1} & set(own.values()))
@@ -119,7 +121,7 @@ def _is_soft(column: Column) -> bool:
 
 
 def _repeats(column: Column) -> bool:
-    """Whether its values repeat as classes do, unlike measurements or names."""
+    """Whether the column's values repeat like class names, rather than like measurements or IDs."""
     parts = {cell: re.split("[|;]", cell) for cell in column.counts if cell}
     names = {name for own in parts.values() for name in own}
     total = sum(column.counts[cell] * len(own) for cell, own in parts.items())
@@ -137,15 +139,15 @@ def worded_split_columns(sheet: Sheet) -> list[Column]:
 
 
 def splits_of_rows(sheet: Sheet, name: str | None) -> list[str]:
-    """From a column of train, val and test, or from yes/no columns such as is_test."""
+    """Each row's split, from a column of train, val and test, or yes/no columns like is_test."""
     if name:
         columns = [] if name == "none" else [sheet.column(name, "--split_column")]
     else:
         flags = [x for x in sheet.unused() if _marked_split(x)]
         columns = worded_split_columns(sheet)
-        if columns[1:] or any(x.key == "train" for x in flags):  # that one may be a finding
+        if columns[1:] or any(x.key == "train" for x in flags):  # "train" may be a finding
             sheet.problems.append(
-                f"{sheet.path}: choose the splits' column with --split_column "
+                f"{sheet.path}: choose the split column with --split_column "
                 f"({some([x.name for x in columns + flags])}, or none)"
             )
         columns = [*map(sheet.use, columns[:1] + flags)]
@@ -155,7 +157,7 @@ def splits_of_rows(sheet: Sheet, name: str | None) -> list[str]:
         odd = (cell for cell in column.counts if not (marked or _split_named(cell)))
         sheet.fault(column, odd, "; it must be train, val or test")
         splits = {cell: _split_named(cell) or "train" for cell in column.counts}
-        if marked:  # what is not marked for training is for testing, unless a column says more
+        if marked:  # if is_train is the only split column, its other rows are test rows
             other = "test" if marked == "train" and not columns[1:] else "train"
             splits = {cell: marked if x == 1 else other for cell, x in states(column).items()}
         ranks = [max(old, SPLITS.index(splits[x])) for old, x in zip(ranks, column.cells)]

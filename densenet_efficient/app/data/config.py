@@ -33,89 +33,127 @@ class DataConfig(v.Checked):
     )
     data: str | None = key(None, v.path, "folder, archive or label table; auto is ./data")
     valid_data: str | None = key(
-        None, v.path, "a table or folder to validate on, or a list of files"
+        None, v.path, "validation data: a label table, a folder or a list of files"
     )
-    test_data: str | None = key(None, v.path, "a table or folder to test on, or a list of files")
-    image_root: str | None = key(None, v.path, "the folder of the table's images; auto is its own")
-    valid_image_root: str | None = key(None, v.path, "likewise for valid_data; auto is image_root")
-    test_image_root: str | None = key(None, v.path, "likewise for test_data; auto is image_root")
+    test_data: str | None = key(
+        None, v.path, "test data: a label table, a folder or a list of files"
+    )
+    image_root: str | None = key(
+        None, v.path, "folder that holds the table's images; auto is the table's folder"
+    )
+    valid_image_root: str | None = key(
+        None, v.path, "folder that holds the images of valid_data; auto is image_root"
+    )
+    test_image_root: str | None = key(
+        None, v.path, "folder that holds the images of test_data; auto is image_root"
+    )
     exclude: tuple[str, ...] | None = key(
         None, v.names, "files and folders to leave out, such as *_mask.png or masks"
     )
-    skip_missing: bool = key(False, v.boolean, "go on without missing and unreadable images")
-    download: bool = key(False, v.boolean, "fetch CIFAR-10 into a data folder that does not exist")
-    image_column: str | None = key(None, v.name, "the table's column of image files")
+    skip_missing: bool = key(False, v.boolean, "skip missing and unreadable images")
+    download: bool = key(
+        False, v.boolean, "download the data set if the data folder does not exist"
+    )
+    image_column: str | None = key(None, v.name, "the table column that names the image files")
     label_columns: tuple[str, ...] | None = key(
-        None, v.names, "its column of classes or of a|b lists, or its columns of findings"
+        None, v.names, "one column of classes or of a|b label lists, or one 0/1 column per finding"
     )
     label_separator: str | None = key(
-        None, v.separator, "what separates a cell's labels, such as ; or space; none is one class"
+        None,
+        v.separator,
+        "separator between the labels in a cell, such as ; or space; none reads each cell as "
+        "one class",
     )
     label_pattern: str | None = key(
         None, v.pattern, "a regular expression that finds the class in an image's path"
     )
-    blank: str | None = key(None, v.label, "what a blank or NA label is: 0, 1, unknown or class")
-    uncertain: str | None = key(None, v.label, "what a label of -1 is: 0, 1, unknown or class")
-    merge_rows: bool = key(False, v.boolean, "an image has every label that any of its rows has")
-    split_column: str | None = key(None, v.column, "its column of train, val and test, or none")
+    blank: str | None = key(
+        None, v.label, "how to read a blank or NA label: 0, 1, unknown or class"
+    )
+    uncertain: str | None = key(None, v.label, "how to read a label of -1: 0, 1, unknown or class")
+    merge_rows: bool = key(
+        False, v.boolean, "give an image with several rows the labels of all of them"
+    )
+    split_column: str | None = key(
+        None, v.column, "the table column that holds train, val or test; none ignores it"
+    )
     group_column: str | None = key(
-        None, v.column, "its column of patients, each kept in one split; none is no grouping at all"
+        None,
+        v.column,
+        "the table column of patient IDs, used to keep each patient in one split; none disables "
+        "all grouping",
     )
     group_pattern: str | None = key(
-        None, v.pattern, "a regular expression that finds the patient in an image's path"
+        None, v.pattern, "a regular expression that finds the patient ID in an image's path"
     )
     include_trained: bool = key(
         False, v.boolean, "also score images and patients that the weights were trained on"
     )
     image_size: int | None = key(
-        None, v.integer(1, MAX_IMAGE_SIZE), "side of the input; auto is the data's, up to 224"
+        None,
+        v.integer(1, MAX_IMAGE_SIZE),
+        "input side length in pixels; auto is the images' size, up to 224",
     )
     fit: str | None = key(
         None, v.choice(*FITS), "crop, pad or stretch an image file to a square; auto is pad"
     )
     in_channels: int | None = key(
-        None, v.channels, "1 for a grey network or 3; auto is 3, or 1 for Fashion-MNIST"
+        None, v.channels, "input channels, 1 (greyscale) or 3; auto is 3, or 1 for Fashion-MNIST"
     )
     window: tuple[float, ...] | str | None = key(
         None,
         v.window,
-        "LOW,HIGH: black and white in images deeper than 8 bits; image takes each image's own "
-        "range, and auto the training split's",
+        "LOW,HIGH: the values that become black and white in images of more than 8 bits; image "
+        "uses each image's own range, and auto uses the training split's range",
     )
     background: str = key(
-        "white", v.choice(*BACKGROUNDS), "behind transparent pixels: white, black, or none"
+        "white",
+        v.choice(*BACKGROUNDS),
+        "colour behind transparent pixels: white, black, or none to ignore alpha",
     )
-    first_page: bool = key(False, v.boolean, "read the first page of a file that has several")
+    first_page: bool = key(
+        False, v.boolean, "read the first page of multi-page files, which are otherwise refused"
+    )
     valid_size: int | None = key(
-        None, v.integer(0), "training images held out; auto is a tenth, up to 5000"
+        None,
+        v.integer(0),
+        "number of training images held out for validation; auto is a tenth, up to 5000",
     )
-    folds: int | None = key(None, v.integer(2, 1000), "cut the training images into this many")
-    fold: int | None = key(None, v.integer(0, 999), "the one of them to validate on, from 0")
-    augment: bool = key(True, v.boolean, "change the training images at random")
+    folds: int | None = key(None, v.integer(2, 1000), "number of cross-validation folds")
+    fold: int | None = key(None, v.integer(0, 999), "the fold to validate on, counted from 0")
+    augment: bool = key(True, v.boolean, "apply random augmentation to the training images")
     augmentation: str | None = key(
         None,
         v.choice("standard", "gentle"),
-        "standard crops; gentle turns, shrinks and shifts a little, and keeps the edges; auto is "
-        "standard for the built-in data sets, and otherwise gentle",
+        "standard takes random crops; gentle slightly rotates, shrinks and shifts without "
+        "cropping; auto is standard for the built-in data sets, and otherwise gentle",
     )
     flip: bool | None = key(
-        None, v.boolean, "mirror at random; auto is on for standard augmentation, but for SVHN"
+        None,
+        v.boolean,
+        "random horizontal flips; auto is on with standard augmentation, except for SVHN",
     )
-    flip_vertical: bool = key(False, v.boolean, "also turn upside down at random")
+    flip_vertical: bool = key(False, v.boolean, "random vertical flips")
     mean: tuple[float, ...] | None = key(
         None, v.per_channel(v.number(0)), "channel means on a scale of 0 to 1; auto measures them"
     )
     std: tuple[float, ...] | None = key(
-        None, v.per_channel(v.number(0, above=True)), "channel deviations; auto measures them"
+        None,
+        v.per_channel(v.number(0, above=True)),
+        "channel standard deviations; auto measures them",
     )
     workers: int | None = key(
-        None, v.integer(0, 1024), "processes that stream image files; auto is up to 8"
+        None, v.integer(0, 1024), "number of data loader processes; auto is up to 8"
     )
-    seed: int = key(0, v.integer(0, 2**63 - 1), "decides weights, split, order and augmentation")
+    seed: int = key(
+        0,
+        v.integer(0, 2**63 - 1),
+        "random seed for initial weights, split, data order and augmentation",
+    )
 
     @property
     def built_in(self) -> bool:
-        """Whether the data set has a published recipe and split, which are kept."""
+        """Whether the data set is a standard one, whose published recipe and split are followed."""
         return self.dataset not in (None, "folder", "table")
 
     @property
@@ -132,6 +170,6 @@ class DataConfig(v.Checked):
                 raise InputError(
                     "folds chooses the validation images; drop valid_size and valid_data"
                 )
-        for name in ("mean", "std"):  # so that a config with ImageNet's serves a grey network
+        for name in ("mean", "std"):  # so that ImageNet's RGB statistics also work with 1 channel
             if self.in_channels == 1 and len(values := getattr(self, name) or ()) == 3:
                 object.__setattr__(self, name, (round(sum(values) / 3, 6),))

@@ -1,9 +1,9 @@
-"""Opening an image file of any format, mode or depth."""
+"""Opening an image file of any format, colour mode or bit depth."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -13,7 +13,10 @@ from .dicom import Dicom
 from .listing import ONLY_2D, VOLUME_EXTENSIONS, is_dicom
 from .picture import FAINT, MAX_PIXELS, Picture
 
-# Pillow goes by content, not extension, and some of its other readers start programs.
+if TYPE_CHECKING:
+    from tifffile import TiffPage
+
+# Pillow detects the format from the content, and some of its other readers run external programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _BYTES_PER_PIXEL = {"1": 1, "L": 1, "P": 1, "I;16": 2, "I;16B": 2, "I;16L": 2}  # otherwise 4
 
@@ -22,13 +25,13 @@ _BYTES_PER_PIXEL = {"1": 1, "L": 1, "P": 1, "I;16": 2, "I;16B": 2, "I;16L": 2}  
 def open_picture(
     path: str, side: int | None = None, background: str = "white", raw_dicom: bool = False
 ) -> Iterator[Picture]:
-    """Whatever fails inside names the file. A JPEG may be decoded smaller, down to `side`."""
+    """Errors in the `with` block get the file's name. A JPEG may be downscaled to `side` pixels."""
     try:
         if not os.path.isfile(path):  # opening a pipe would wait for ever
-            raise OSError("a link that leads nowhere" if os.path.islink(path) else "not a file")
+            raise OSError("a broken link" if os.path.islink(path) else "not a file")
         if path.lower().endswith(VOLUME_EXTENSIONS):
             raise InputError(f"it is a volume, and {ONLY_2D}")
-        # Given a name, Pillow maps the file, and then garbles a TIFF with an EXIF rotation.
+        # Given a path, Pillow memory-maps the file, which garbles a TIFF with an EXIF rotation.
         with open(path, "rb") as file:
             yield Dicom(file, raw_dicom) if is_dicom(path) else _picture(file, side, background)
     except Image.DecompressionBombError:
@@ -60,9 +63,9 @@ def _picture(file: BinaryIO, side: int | None, background: str) -> Picture:
 
     pages = TiffFile(file, offset=0).pages
     dtype, kind = pages.first.dtype, pages.first.tags.valueof("PhotometricInterpretation", 1)
-    stack = any(page.shape == pages.first.shape for page in pages[1:4])  # unlike a thumbnail
+    stack = any(page.shape == pages.first.shape for page in pages[1:4])  # ignore thumbnails
     if dtype is not None and kind <= 2 and (dtype.itemsize > 1 or dtype.kind == "i"):
-        picture = _DeepTiff(pages.first, kind)
+        picture = _DeepTiff(pages.first, dtype, kind)
     else:
         picture = _Ordinary(Image.open(file, formats=_FORMATS), side, background)
     picture.stack = stack
@@ -82,9 +85,9 @@ class _Ordinary(Picture):
 
     def load(self) -> np.ndarray:
         image = self.image
-        image.load()  # a TIFF turns itself here, and drops the tag
+        image.load()  # Pillow rotates a TIFF here, and removes its orientation tag
         if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-            image.info.pop("exif", None)  # or Pillow rewrites the tags, and fails on odd ones
+            image.info.pop("exif", None)  # or Pillow rewrites the tags, and fails on invalid ones
             ImageOps.exif_transpose(image, in_place=True)
         if self.deep:
             return np.asarray(image, np.float32)[..., None]
@@ -98,12 +101,12 @@ class _Ordinary(Picture):
         return np.atleast_3d(np.asarray(image))
 
 
-def _contrast(image: Any) -> float:
-    return max(high - low for low, high in image.getextrema()) / 255
+def _contrast(image: Image.Image) -> float:
+    return float(np.ptp(image.getextrema(), axis=1).max()) / 255
 
 
 class _DeepPng(Picture):
-    """With colour or transparency. Pillow would keep only the high bytes."""
+    """A 16-bit PNG with colour or transparency, of which Pillow would keep only 8 bits."""
 
     def __init__(self, file: BinaryIO, image: Image.Image) -> None:
         super().__init__(*image.size, 12)
@@ -117,26 +120,26 @@ class _DeepPng(Picture):
         values = png_decode(self.file.read())
         varies, colours = np.ptp(values, (0, 1)) > 0, 3 if values.shape[2] > 2 else 1
         self.hidden = varies.any() and not varies[:colours].any()
-        return _turned(values[..., :colours], turn).astype(np.float32)
+        return _upright(values[..., :colours], turn).astype(np.float32)
 
 
 class _DeepTiff(Picture):
-    """Grey or RGB, and signed or of more than 8 bits. Its `kind` is 0 where zero is white."""
+    """A TIFF that is signed or has over 8 bits. `kind` is its PhotometricInterpretation tag."""
 
-    def __init__(self, page: Any, kind: int) -> None:
+    def __init__(self, page: "TiffPage", dtype: np.dtype, kind: int) -> None:
         if page.imagedepth > 1:
             raise InputError(f"it is a volume, and {ONLY_2D}")
-        if (dtype := page.dtype).kind == "c":
+        if dtype.kind == "c":
             raise InputError("its values are complex; save their magnitudes")
         super().__init__(page.imagewidth, page.imagelength, page.samplesperpixel * dtype.itemsize)
         self.page, self.kind = page, kind
         self.deep, self.floating = dtype.itemsize > 1, dtype.kind == "f"
 
     def load(self) -> np.ndarray:
-        # Samples lie in planes, along the first axis, or side by side, along the last.
+        # The channels are on the first axis in a planar TIFF, and on the last otherwise.
         values = np.moveaxis(self.page.asarray(squeeze=False, maxworkers=1)[:, 0], 0, 2)
         values = values.reshape(*values.shape[:2], -1)[..., : 3 if self.kind == 2 else 1]
-        values = _turned(values, self.page.tags.valueof("Orientation", 1))
+        values = _upright(values, self.page.tags.valueof("Orientation", 1))
         if not self.deep:
             return values.view(np.uint8) ^ 128
         if self.kind == 0 and values.dtype.kind == "u":
@@ -144,8 +147,8 @@ class _DeepTiff(Picture):
         return values.astype(np.float32)
 
 
-def _turned(values: np.ndarray, orientation: object) -> np.ndarray:
-    """Upright, by EXIF's number."""
+def _upright(values: np.ndarray, orientation: object) -> np.ndarray:
+    """Applies an EXIF orientation."""
     values = values.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else values
     values = values[::-1] if orientation in (3, 4, 7, 8) else values
     return values[:, ::-1] if orientation in (2, 3, 6, 7) else values

@@ -1,6 +1,6 @@
-"""A DICOM file's pixels as the values that they stand for."""
+"""Reads a DICOM file's pixels, with its rescale or lookup table (LUT) applied."""
 
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
@@ -8,9 +8,12 @@ from ...errors import InputError, require
 from .listing import ONLY_2D
 from .picture import Picture
 
+if TYPE_CHECKING:
+    from pydicom import Dataset
+
 
 class Dicom(Picture):
-    """With `raw`, 8-bit values count as deep, and MONOCHROME1 is inverted before any table."""
+    """With `raw`, 8-bit greyscale is windowed too, and MONOCHROME1 is inverted before the LUT."""
 
     def __init__(self, file: BinaryIO, raw: bool) -> None:
         require("DICOM", "pydicom")
@@ -22,7 +25,7 @@ class Dicom(Picture):
             raise InputError("this DICOM file holds no image")
         if (frames := int(header.get("NumberOfFrames") or 1)) > 1:
             raise InputError(f"it has {frames} frames, and {ONLY_2D}")
-        # The file's bytes and the array made of them.
+        # Bytes per pixel, doubled because both the file's bytes and the array are in memory.
         depth = 2 * header.SamplesPerPixel * -(-header.BitsAllocated // 8)
         super().__init__(header.Columns, header.Rows, depth)
         self.kind, self.modality = header.PhotometricInterpretation, _modality(header)
@@ -41,7 +44,7 @@ class Dicom(Picture):
         from pydicom import dcmread
         from pydicom.pixels import apply_color_lut
 
-        # pydicom's reader of pixels alone fails on deflated files, and on a wrong transfer syntax.
+        # pydicom's pixel-only reader fails on deflated files and on a wrong transfer syntax.
         self.file.seek(0)
         try:
             stored = dcmread(self.file).pixel_array
@@ -60,10 +63,10 @@ class Dicom(Picture):
         from pydicom.pixels import apply_modality_lut
 
         signed, inverted = self.header.get("PixelRepresentation"), self.kind == "MONOCHROME1"
-        if self.table is not None and not self.raw:  # the standard inverts last
+        if self.table is not None and not self.raw:  # the DICOM standard inverts after the LUT
             values = apply_modality_lut(stored, self.modality)
             return 2 ** self.table.LUTDescriptor[2] - 1 - values if inverted else values
-        if inverted:  # mirroring the range that can be stored also mirrors a rescaled one
+        if inverted:  # inverting the stored values also inverts the rescaled ones
             stored = (-1 if signed else 2**self.stored_bits - 1) - stored.astype(np.int64)
         if self.deep:
             return apply_modality_lut(stored, self.modality)
@@ -71,8 +74,8 @@ class Dicom(Picture):
         return from_zero * 255 // (2**self.stored_bits - 1)
 
 
-def _modality(header: Any) -> Any:
-    """Where the rescale or the modality table is. An enhanced file has it in a functional group."""
+def _modality(header: "Dataset") -> "Dataset":
+    """Finds the rescale or modality LUT: in the header, or in one of its functional groups."""
     modality = header
     for name in ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"):
         for group in header.get(name) or ():

@@ -1,4 +1,4 @@
-"""Fetching a data set from the addresses, and with the checksums, that torchvision lists."""
+"""Downloads a data set, using the URLs and checksums that torchvision lists."""
 
 import tempfile
 from pathlib import Path
@@ -31,7 +31,7 @@ def download(dataset: str, folder: Path) -> None:
 
 
 def resources(dataset: str) -> list[tuple[str, str, str]]:
-    """Address, file name and MD5. The file that marks a copy as present comes last."""
+    """Each file's URL, name and MD5. The file by which a copy is detected is downloaded last."""
     from torchvision import datasets  # slow to import
 
     if dataset == "fashion-mnist":

@@ -1,4 +1,4 @@
-"""Labelled images, a data set made of them, and what its readers report."""
+"""Containers for labelled images, for a data set's splits, and for its reader's messages."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from ..text import bullets
 
 UNKNOWN = -1
 SPLITS = ("train", "valid", "test")
-_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # as East Asian keyboards type
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # full-width forms to ASCII
 
 
 @dataclass(kw_only=True)
@@ -20,7 +20,7 @@ class Report:
 
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)  # each names its remedy
+    problems: list[str] = field(default_factory=list)  # each says how to fix it
 
     def include(self, other: "Report", prefix: str = "") -> None:
         for kind in ("notes", "warnings", "problems"):
@@ -35,12 +35,12 @@ class Report:
 
 @dataclass(frozen=True)
 class Examples:
-    """They have `paths` if they come from image files, and `images` if they are in memory."""
+    """Labelled images. `paths` is set if they are files, and `images` if they are in memory."""
 
     labels: Tensor  # integers: N classes, or N x findings with 1, 0 and UNKNOWN
     paths: list[str] = field(default_factory=list)
-    images: Tensor | None = None  # N x H x W x C from 0 to 255: uint8, or float32 for deep images
-    digests: Tensor = field(default_factory=lambda: torch.zeros(0).long())  # once they are read
+    images: Tensor | None = None  # N x H x W x C from 0 to 255: uint8, or float32 if windowed
+    digests: Tensor = field(default_factory=lambda: torch.zeros(0).long())  # pixel hashes
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -66,11 +66,11 @@ class Source(Report):
     """A data set. Labels index `classes` in every split."""
 
     classes: list[str] = field(default_factory=list)
-    splits: dict[str, Examples] = field(default_factory=dict)  # those of SPLITS that have images
-    groups: dict[str, str] = field(default_factory=dict)  # by path: the patient, if one is known
-    ids: dict[str, str] = field(default_factory=dict)  # by path: the table's cell that names it
-    lists: bool = False  # the labels list what is present, so any other finding is absent
-    test_is_valid: bool = False  # a validation folder stands in for a missing test one
+    splits: dict[str, Examples] = field(default_factory=dict)  # only the non-empty splits
+    groups: dict[str, str] = field(default_factory=dict)  # image path to patient ID, if known
+    ids: dict[str, str] = field(default_factory=dict)  # image path to the table cell that names it
+    lists: bool = False  # labels came as lists, so a finding that is not listed is absent
+    test_is_valid: bool = False  # the validation folder is used because there is no test folder
 
     @property
     def train(self) -> Examples:
@@ -104,7 +104,7 @@ class Source(Report):
         }
 
     def keep(self, split: str, mask: Tensor | list[bool]) -> int:
-        """Drop a split's other images, and return how many they were."""
+        """Keeps the split's images where `mask` is true, and returns the number dropped."""
         before, kept = len(self.splits[split]), self.splits[split].where(mask)
         self.splits[split] = kept
         if not kept:
@@ -117,11 +117,11 @@ class Source(Report):
                 self.keep(name, [*map(keep, split.paths)])
 
     def held_out(self) -> tuple[str, Examples]:
-        """What to score a model on, and its name."""
+        """The name and images of the split to evaluate on: test, else validation, else all."""
         name = max(self.splits, key=SPLITS.index)
         return {"valid": "validation", "train": "all"}.get(name, name), self.splits[name]
 
 
 def class_key(name: str) -> str:
-    """Equal for names that differ only in letter case, width, or the kind and number of spaces."""
+    """Normalises a class name's letter case, full-width characters and whitespace."""
     return " ".join(name.translate(_FULL_WIDTH).split()).casefold()

@@ -28,8 +28,8 @@ class Feed:
         self.workers = Workers(reader, workers, pin=device.type == "cuda")
 
     def inputs(self, images: Tensor, crops: Tensor | None = None) -> Tensor:
-        """From N x H x W x C, from 0 to 255, to what the network takes, channels-last."""
-        # A mean for each value of a row keeps the inner loop long enough to vectorise.
+        """Converts N x H x W x C images from 0 to 255 into normalised N x C x H x W inputs."""
+        # Repeating the mean along a whole row makes the inner loop long enough to vectorise.
         width = images.shape[2]
         rows = upload(images, self.device).flatten(2).to(torch.float32, copy=True)
         batch = rows.sub_(self.mean.repeat(width)).div_(self.std.repeat(width)).view(images.shape)
@@ -43,7 +43,7 @@ class Feed:
     def batches(
         self, examples: Examples, pieces: list[Tensor], augment: Augmentation | None = None
     ) -> Generator[tuple[Tensor, Tensor], None, None]:
-        """Inputs and labels for each tensor of indices. `augment` has a row for each example."""
+        """Yields inputs and labels for each tensor of indices in `pieces`."""
         crop = augment if augment and not augment.gentle else None
         fetched: Iterator[Tensor]
         if (images := examples.images) is not None:
@@ -62,8 +62,8 @@ class Feed:
                 if augment.gentle:
                     inputs = turn_and_shift(inputs, draws)
                 if augment.flip_vertical:
-                    upend = draws[:, 5, None, None, None] < 0.5
-                    inputs = torch.where(upend, inputs.flip(2), inputs)
+                    flipped = draws[:, 5, None, None, None] < 0.5
+                    inputs = torch.where(flipped, inputs.flip(2), inputs)
             inputs = inputs.contiguous(memory_format=memory_format(self.device))
             yield inputs, upload(examples.labels[piece], self.device)
 

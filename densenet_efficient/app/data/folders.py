@@ -27,7 +27,7 @@ class NoImagesError(InputError):
 
 
 def read_folders(root: Path, config: DataConfig, known: Collection[str] = ()) -> Source:
-    """List the files without decoding them. `known` has names that are certainly classes."""
+    """Lists the files without decoding them. `known` holds names that are known to be classes."""
     if not root.is_dir():
         raise NoImagesError(
             f"--data {root} must be a folder, a table of labels or one of CIFAR's tar archives"
@@ -58,7 +58,7 @@ def from_listed(listed: Listed, source: Source) -> Source:
     if "test" not in listed and "valid" in listed:
         listed["test"], source.test_is_valid = listed.pop("valid"), True
 
-    # One list for all splits, so a class that one of them lacks moves no label.
+    # All splits share one class list, so a class missing from one split shifts no labels.
     source.classes = names = sorted({name for classes in listed.values() for name in classes})
     if all(name.isdecimal() for name in names):
         names.sort(key=int)
@@ -112,14 +112,14 @@ def _by_folder(root: Path, layout: Layout, source: Source) -> Listed:
                     inner.setdefault(part, set()).add(name)
     _check_subfolders(inner, sorted({x for xs in listed.values() for x in xs}), layout, source)
     if skipped:
-        layout.notes.append(f"skipped, as not an image in a class folder: {some(skipped)}")
+        layout.notes.append(f"skipped files that are not images in a class folder: {some(skipped)}")
     return {split: classes for split, classes in listed.items() if any(classes.values())}
 
 
 def _check_subfolders(
     inner: dict[str, set[str]], tops: list[str], layout: Layout, source: Source
 ) -> None:
-    """In fold_0/ill and fold_1/ill, or patient1/0 and patient2/0, either level may be the class."""
+    """Reports layouts where either folder level may be the class, like fold_0/ill, fold_1/ill."""
     shared = sorted(name for name, having in inner.items() if len(having) > 1)
     sharing = {top for name in shared for top in inner[name]}
     if len(inner) == 2:  # one of two classes may be rare
@@ -132,8 +132,9 @@ def _check_subfolders(
             for names, levels_up in ((shared, 1), (tops, 2))
         )
         source.problems.append(
-            f"the folders {some(tops)} hold the same subfolders ({some(shared)}), so either may be "
-            f"the classes. Choose the subfolders with {below_flag}, or the others with {above_flag}"
+            f"the folders {some(tops)} hold the same subfolders ({some(shared)}), so either level "
+            f"may be the classes. Choose the subfolders with {below_flag}, or the outer folders "
+            f"with {above_flag}"
         )
 
 
@@ -154,22 +155,26 @@ def _annotated(folder: Path, layout: Layout) -> dict[str, list[str]] | None:
         classes.setdefault(cells[1], []).append(unused.pop(cells[0]))
     layout.notes.append(f"the classes of {folder} are those in {table.name}")
     if unused:
-        layout.notes.append(f"skipped, as not in {table.name}: {some(list(unused.values()))}")
+        layout.notes.append(
+            f"skipped images that are not in {table.name}: {some(list(unused.values()))}"
+        )
     return {name: sorted(paths) for name, paths in classes.items()}
 
 
 def _match_letter_case(listed: Listed, source: Source) -> None:
     """Read test/Cat as train/cat, unless one split has both spellings."""
     counts = [Counter(map(class_key, classes)) for classes in listed.values()]
-    twins = {key for count in counts for key in count if count[key] > 1}
+    ambiguous = {key for count in counts for key in count if count[key] > 1}
     spellings: dict[str, str] = {}
     for split in sorted(listed, key=lambda split: split != "train"):
         for name in list(listed[split]):
             key = class_key(name)
-            if key not in twins and (usual := spellings.setdefault(key, name)) != name:
+            if key not in ambiguous and (usual := spellings.setdefault(key, name)) != name:
                 source.notes.append(f"{split} class {name} is read as {usual}")
                 listed[split][usual] = listed[split].pop(name)
-    names = {name for classes in listed.values() for name in classes if class_key(name) in twins}
+    names = {
+        name for classes in listed.values() for name in classes if class_key(name) in ambiguous
+    }
     shown = some([repr(name) for name in sorted(names, key=lambda x: (class_key(x), x))], 6)
     if names:
         source.warnings.append(
@@ -187,12 +192,12 @@ def _check_held_out(listed: Listed, source: Source) -> None:
                 f"the {split} classes ({some(list(classes))}) are none of the training classes "
                 f"({some(list(train))}); give their folders the same names"
             )
-        source.notes.append(f"skipped, as unlabelled: the {split} images in {some([*classes])}")
+        source.notes.append(f"skipped the unlabelled {split} images in {some([*classes])}")
         del listed[split]
 
 
 def holds_only_runs(folder: Path, images: list[str]) -> bool:
-    """Under `--data .` the trainer's own output lies beside the classes."""
+    """Whether a folder holds only training output, which `--data .` finds beside the classes."""
     if any(os.path.basename(path) not in PICTURES for path in images):
         return False
     return folder.name == RUNS.name or any(folder.rglob(LOCK)) or any(folder.rglob(SPEC))

@@ -15,7 +15,7 @@ def generate() -> Source:
 
 
 def _draw(count: int, source: torch.Generator) -> Examples:
-    """A light shape on a dark ground, of random place, size and colour, under noise."""
+    """Draws light shapes on dark backgrounds, with random position, size, colour and noise."""
 
     def uniform(low: float, high: float, *shape: int) -> torch.Tensor:
         return low + (high - low) * torch.rand(count, *shape, generator=source)

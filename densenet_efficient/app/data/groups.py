@@ -1,4 +1,4 @@
-"""Groups, such as patients, that stay in one split: from a table's column, or from the paths."""
+"""Finds groups of images that must stay in one split, such as patients, in a table or in paths."""
 
 import re
 from pathlib import Path
@@ -13,24 +13,24 @@ from .sheet import Column, Sheet, plain_integer, plain_number
 _PEOPLE, _SHORT = "patient|subject|participant|person|mrn", "subj?|pat|pt"
 _PARTS = "lesion|case|slide|specimen"
 _NUMBER = r"(?:[-_ ]?(?:id|no))?(?:[-_ =(]{1,2}[a-z]{0,3})?\d+"
-# The surest sign first. With each is the number of different names that it takes to believe it.
-_PATIENT_SIGNS = (
+# Patterns for a patient ID in a path, most reliable first, with how many distinct IDs each needs.
+_PATIENT_PATTERNS = (
     (rf"(?<![a-z])(?:{_PEOPLE}){_NUMBER}", 1),
     (rf"(?<![^/])(?:{_PEOPLE})(?:s/|[-_ ])[^/]+(?=/)", 5),
     (rf"(?<![a-z])(?:(?:{_SHORT}){_NUMBER}|p\d{{4,}}(?=[/_]))", 1),
 )
-_PART_SIGN = (rf"(?<![a-z])(?:{_PARTS}){_NUMBER}", 1)
+_PART_PATTERN = (rf"(?<![a-z])(?:{_PARTS}){_NUMBER}", 1)
 _NUMBERED = re.compile(rf"(?:(?:{_PEOPLE}|{_SHORT}|{_PARTS}|p)(?:\W?_?(?:id|no))?[\W_]*)?0*(\d+)")
 
 
 def match(pattern: str, text: str) -> str | None:
-    """What the pattern's parentheses match, or without any all that it matches."""
+    """The text of the pattern's capture groups, or the whole match if it has none."""
     found = re.search(pattern, text)
     return found and ("/".join(filter(None, found.groups())) or found[0])
 
 
 def group_key(name: str) -> str:
-    """Patient 007 of a path is patient 7 of a table."""
+    """Normalises an ID, so that patient007 in a path equals 7 in a table."""
     name = class_key(plain_integer(plain_number(name)))
     return found[1] if (found := _NUMBERED.fullmatch(name)) else name
 
@@ -38,7 +38,7 @@ def group_key(name: str) -> str:
 def group_table(
     source: Source, sheet: Sheet, rows: dict[str, int], config: DataConfig, lenient: bool
 ) -> None:
-    """`rows` has each image's row. A patient, wherever named, goes before a lesion or a study."""
+    """Sets the groups, preferring patient IDs to lesion or study IDs. `rows` maps paths to rows."""
     if name := config.group_column:
         if name != "none":
             _by_column(source, sheet, sheet.column(name, "--group_column"), rows, config)
@@ -51,7 +51,7 @@ def group_table(
     by_path = config.group_pattern or not people
     if (by_path and group_by_path(source, sheet.folder, config, lenient, bool(named))) or not named:
         return
-    # The most complete column, and of those the one with the widest groups.
+    # Take the column with the fewest blanks, and on a tie the one with the largest groups.
     column = min(people or named, key=lambda x: (x.counts[""], len(x.counts)))
     _by_column(source, sheet, sheet.use(column), rows, config)
 
@@ -76,9 +76,10 @@ def _by_column(
 def group_by_path(
     source: Source, root: Path, config: DataConfig, lenient: bool, has_column: bool = False
 ) -> bool:
-    """Whether the paths name groups. If `lenient`, the config's pattern may be for other data.
+    """Sets the groups from IDs in the image paths, and returns whether it found any.
 
-    With `has_column`, a column names lesions or the like, and only a patient in every path wins.
+    If `lenient`, --group_pattern may match nothing, since it may be meant for other data. With
+    `has_column`, the table has lesion IDs or the like, which only a patient in every path replaces.
     """
     if config.group_column == "none":
         return False
@@ -91,18 +92,18 @@ def group_by_path(
             return _set(source, found, f"--group_pattern {pattern}")
     choices = [
         found
-        for sign, fewest in (*_PATIENT_SIGNS, *[_PART_SIGN] * (not has_column))
-        if len(set((found := _find(sign, texts, source.classes)).values())) >= fewest
+        for regex, fewest in (*_PATIENT_PATTERNS, *[_PART_PATTERN] * (not has_column))
+        if len(set((found := _find(regex, texts, source.classes)).values())) >= fewest
         and (len(found) == len(texts) or not has_column)
     ]
-    # A folder that holds all the data may have such a name too.
+    # Prefer a pattern that finds several IDs: one ID may just be the name of the data's folder.
     several = (found for found in choices if len(set(found.values())) > 1)
     return _set(source, next(several, choices[0] if choices else {}), "the paths")
 
 
-def _find(sign: str, texts: dict[str, str], classes: list[str]) -> dict[str, str]:
-    """A class such as person1 is no patient, and nor is person_1.png in the class person."""
-    search, names = re.compile(sign, re.IGNORECASE).search, set(map(class_key, classes))
+def _find(regex: str, texts: dict[str, str], classes: list[str]) -> dict[str, str]:
+    """Each path's ID, ignoring a class named person1, or person_1.png in the class person."""
+    search, names = re.compile(regex, re.IGNORECASE).search, set(map(class_key, classes))
     found = {}
     for path, text in texts.items():
         if (named := search(text)) and (name := class_key(named[0])) not in names:
@@ -118,7 +119,7 @@ def _set(source: Source, groups: dict[str, str], origin: str) -> bool:
         path, name = next(iter(groups.items()))
         source.notes.append(
             f"{count:,} groups from {origin}, such as {name} for {path}. Each stays in one split, "
-            "unless you add --group_column none" + f". {rest:,} images name none" * (rest > 0)
+            "unless you add --group_column none" + f". {rest:,} images have no group" * (rest > 0)
         )
         source.groups |= groups
     return bool(groups)

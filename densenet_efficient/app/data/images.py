@@ -1,4 +1,4 @@
-"""From an image file to the square array that the network is fed."""
+"""Converts an image file into a square input array for the network."""
 
 import math
 from collections.abc import Sequence
@@ -19,24 +19,24 @@ class ImageReader:
     size: int
     channels: int = 3
     fit: str = "crop"
-    # Black and white in a deep image, or "image" for each image's own extremes. Without it, a
-    # deep image is cut down to 8 bits.
+    # The values that become black and white in a high-bit-depth image, or "image" for each image's
+    # own minimum and maximum. With None, such an image is reduced to 8 bits.
     window: Sequence[float] | str | None = None
     background: str = "white"  # behind transparent pixels; "none" ignores transparency
-    first_page: bool = False  # a stack is read by its first page, and not refused
+    first_page: bool = False  # read the first page of a multi-page file instead of refusing it
     raw_dicom: bool = False  # see `Dicom`
 
     def read(self, path: str, draws: Sequence[float] | None = None) -> np.ndarray:
-        """Size x size x channels from 0 to 255: float32 with a window, and otherwise uint8.
+        """Returns size x size x channels values from 0 to 255: float32 with a window, else uint8.
 
-        With `draws` (see `Augmentation`) it shows a random region, perhaps mirrored.
+        With `draws` (see `Augmentation`) the image is randomly cropped and flipped.
         """
         with self.open(path) as picture:
             return self.square(picture, picture.load(), draws)
 
     def open(self, path: str, side: int | None = None) -> AbstractContextManager[Picture]:
         """A JPEG decodes faster at a smaller scale, down to `side`; 0 keeps its full size."""
-        side = 4 * self.size if side is None else side  # which leaves enough to crop
+        side = 4 * self.size if side is None else side  # enough resolution for random crops
         return open_picture(path, side, self.background, self.raw_dicom)
 
     @property
@@ -84,14 +84,14 @@ class ImageReader:
 
 
 def to_grey(values: np.ndarray) -> np.ndarray:
-    """Of rows x width x 3."""
+    """Converts H x W x 3 to H x W x 1."""
     if values.dtype == np.uint8:
         return np.array(Image.fromarray(values).convert("L"))[..., None]
     return (values * np.array([0.299, 0.587, 0.114], np.float32)).sum(2, keepdims=True)
 
 
 def _region(width: int, height: int, draws: Sequence[float] | None) -> Box:
-    """The central square, or 8% to 100% of the area with sides from 3:4 to 4:3."""
+    """The centre square, or with `draws` a crop of 8% to 100% of the area, from 3:4 to 4:3."""
     _, top, left, area, aspect, *_ = draws or (1.0, 0.5, 0.5, 1.0, 0.5)
     box_width = box_height = float(min(width, height))
     if draws:
@@ -104,6 +104,6 @@ def _region(width: int, height: int, draws: Sequence[float] | None) -> Box:
 
 def _resize(values: np.ndarray, size: tuple[int, int], box: Box) -> np.ndarray:
     is_rgb = values.shape[2] == 3 and values.dtype == np.uint8
-    planes = [values] if is_rgb else np.moveaxis(values, 2, 0)  # Pillow has no float colour
+    planes = [values] if is_rgb else np.moveaxis(values, 2, 0)  # Pillow has no float RGB mode
     scaled = (Image.fromarray(x).resize(size, Image.Resampling.BILINEAR, box) for x in planes)
     return np.dstack([np.asarray(x) for x in scaled])

@@ -1,4 +1,4 @@
-"""A table's labels: a column of classes, one of lists, or a column for each finding."""
+"""Reads a table's labels: a column of classes, a column of lists, or a column per finding."""
 
 import re
 from collections import Counter
@@ -24,22 +24,22 @@ def is_no_finding(name: str) -> bool:
 
 
 class Labels:
-    """The `names` of the outputs, and the `values` of each row.
+    """A table's class or finding `names`, and the label `values` of each row.
 
-    `known` has names that are certainly classes, and are spelled so.
+    `known` holds names that are known to be classes, in their exact spelling.
     """
 
     def __init__(
         self, sheet: Sheet, columns: list[Column], config: DataConfig, known: Collection[str]
     ) -> None:
         self.sheet, self.config, self.known = sheet, config, set(known)
-        self.lists = False  # whether a row lists what is present, so that all else is absent
+        self.lists = False  # whether labels are lists, so that an unlisted finding is absent
         self.in_table_order: list[str] = []  # the names of a column's classes, before sorting
         self.names, self.values = list[str](), torch.zeros(len(sheet.numbers)).long()
         if not columns:
             return
         column, meanings = columns[0], {config.blank, config.uncertain}
-        # Alone, a column with a third number may as well hold classes.
+        # A single column with integers other than 0 and 1 holds classes, not a finding.
         odd = (cell for cell, value in states(column).items() if value is None)
         alone = is_finding(column) and not any(plain_integer(x).isdecimal() for x in odd)
         is_named = LABEL_NAMES.fullmatch(column.key) and column.name not in self.known
@@ -57,7 +57,7 @@ class Labels:
         self.values = values[[places[cell] for cell in column.cells]]
 
     def of_images(self, images: list[list[int]]) -> Tensor:
-        """The labels of images, from the rows that name each."""
+        """Each image's label. `images` holds, for each image, the rows that name it."""
         several = {index: rows for index, rows in enumerate(images) if rows[1:]}
         mixed = [x for x in several.values() if (self.values[x] != self.values[x[0]]).any()]
         if mixed and not self.config.merge_rows:
@@ -82,7 +82,7 @@ class Labels:
         sheet, values = self.sheet, []
         for column in columns:
             own = states(column)
-            advice = "If that column is no finding, name those that are with --label_columns"
+            advice = "If that column is not a finding, name the label columns with --label_columns"
             odd = (cell for cell in own if own[cell] is None)
             sheet.fault(column, odd, f"; a finding must be 1, 0, -1 or blank. {advice}")
             values.append([BLANK if own[cell] is None else own[cell] for cell in column.cells])
@@ -105,7 +105,7 @@ class Labels:
         return labels
 
     def _separator(self, column: Column) -> str:
-        """Only | and a program's brackets are sure signs of lists. Other signs are problems."""
+        """Infers the list separator. Only | and brackets are certain; others are reported."""
         cells = [cell for cell in column.counts if cell not in self.known and not is_missing(cell)]
         if cells and all(map(_VECTOR.fullmatch, cells)) and not all(map(_NUMBER.fullmatch, cells)):
             advice = f"Give each finding a column of its own; {_AS_WRITTEN}"
@@ -125,8 +125,11 @@ class Labels:
         keys = set(map(class_key, cells))
         marked = (x for x in cells if class_key(x) != class_key(x.strip(".,:*'\"")) in keys)
         advice = f"Correct it; {_AS_WRITTEN}"
-        self.sheet.fault(column, marked, f", which is another class but for a mark. {advice}")
-        # Classes have several images each. Numbered ones are few, or their column is called so.
+        self.sheet.fault(
+            column, marked, f", which differs from another class only in punctuation. {advice}"
+        )
+        # Tell classes from measurements: a class has several images, and numeric classes are
+        # few, or consecutive, or in a column that is named like a label.
         numbered = column.mostly(_NUMBER.fullmatch)
         counted = LABEL_NAMES.search(column.key) and not column.key.startswith("target")
         counted = counted or {*cells} in ({str(n + x) for n in range(len(cells))} for x in (0, 1))
@@ -142,7 +145,7 @@ class Labels:
         return "none"
 
     def _is_unknown(self, column: Column, cell: str) -> bool:
-        """Whether a cell, or an item of one, names no class."""
+        """Whether a cell or list item means that the label is unknown."""
         flag = "blank" if is_missing(cell) else "uncertain" if state(cell) == UNCERTAIN else None
         if not flag or cell in self.known:
             return False
@@ -169,13 +172,15 @@ class Labels:
         ]
         odd = {x for x in {x for xs in lists for x in xs} if self._is_unknown(column, x)}
         names, rows = self._number([[x for x in xs if x not in odd] for xs in lists])
-        # Blank means no finding, unless the table has another way to say so, as [] or None is.
+        # A blank means no finding, unless other rows write that explicitly, as [] or None.
         blanks = {x for x in column.counts if not x or (separator == "printed" and is_missing(x))}
         says_none = any(not own and x not in blanks for x, own in zip(column.counts, lists))
         meaning = self.config.blank or ("unknown" if separator == "printed" else None)
         if says_none and not meaning:
-            advice = "--blank 0 means no finding, and --blank unknown that none is known"
-            self.sheet.fault(column, blanks, f", where other rows say that there is none. {advice}")
+            advice = "--blank 0 means no finding, and --blank unknown means unlabelled"
+            self.sheet.fault(
+                column, blanks, f", but other rows state 'no finding' explicitly. {advice}"
+            )
         labels = torch.zeros(len(lists), len(names), dtype=torch.int8)
         for label, row, own, cell in zip(labels.numpy(), rows, lists, column.counts):
             if odd.intersection(own) or (cell in blanks and meaning == "unknown"):
@@ -185,7 +190,7 @@ class Labels:
         return names, labels
 
     def _number(self, lists: list[list[str]]) -> tuple[list[str], list[list[int]]]:
-        """The names, each in one of the table's spellings, and the lists as places among them."""
+        """Returns the distinct names, one spelling of each, and the lists as indices into them."""
         spellings: dict[str, list[str]] = {}
         for name, key in self._keys([*dict.fromkeys(x for xs in lists for x in xs)]).items():
             spellings.setdefault(key, []).append(name)
@@ -206,17 +211,17 @@ class Labels:
         return names, [[places[usual[name]] for name in row] for row in lists]
 
     def _keys(self, names: list[str]) -> dict[str, str]:
-        """Class 1.0 is class 1, but among codes such as 401.1, 250.0 is not 250.00."""
+        """Normalises names: 1.0 is class 1, but among codes like 401.1, 250.0 is not 250.00."""
         keys = {name: name if self.lists else plain_number(name) for name in names}
         padded = Counter(plain_integer(x) for x in set(keys.values()) if re.search("[.,]", x))
         codes = self.lists or any(map(is_fraction, keys.values())) or max([0, *padded.values()]) > 1
         keys = {name: class_key(x if codes else plain_integer(x)) for name, x in keys.items()}
-        twins = Counter(key for name, key in keys.items() if name in self.known)
-        return {name: name if twins[key] > 1 else key for name, key in keys.items()}
+        known_counts = Counter(key for name, key in keys.items() if name in self.known)
+        return {name: name if known_counts[key] > 1 else key for name, key in keys.items()}
 
 
 def _like_a_list(cells: list[str], separator: str, known: Collection[str]) -> str | None:
-    """A cell that looks like a list. Names may share words too, as grey cat and grey dog do."""
+    """Finds a cell that looks like a label list, not a class of two words such as grey cat."""
     lists = {
         x: frozenset(items(x, separator)) for x in (*cells, *known) if not _NUMBER.fullmatch(x)
     }
@@ -229,13 +234,13 @@ def _like_a_list(cells: list[str], separator: str, known: Collection[str]) -> st
         own = lists[cell]
         if separator == ";" or sets[own] > 1 or any(own - {item} in sets for item in own):
             return cell
-    # Lists of equal length give themselves away by an item that comes both first and last.
+    # Lists of equal length are recognised by an item that is first in one and last in another.
     firsts, lasts = ({items(x, separator)[end] for x in several} for end in (0, -1))
     return recurring[0] if 2 * len(recurring) > len(cells) and firsts & lasts else None
 
 
 def items(cell: str, separator: str) -> list[str]:
-    """The items of a list. With "printed", of one as Python, NumPy or JSON prints it."""
+    """Splits a cell into labels. The separator "printed" reads a Python, NumPy or JSON list."""
     if separator != "printed":
         parts = cell.strip("[]").split(None if separator == "space" else separator)
         parts = cell.split("|") if separator == "|" else [x.strip(" '\"") for x in parts]

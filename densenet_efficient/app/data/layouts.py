@@ -1,4 +1,4 @@
-"""Telling which folders are splits and which are classes."""
+"""Infers which folders are splits and which are classes."""
 
 import re
 from collections.abc import Callable, Collection
@@ -24,7 +24,7 @@ MORE_SPLIT_NAMES = {
 
 
 def _split_of(folder: Path) -> str | None:
-    """The split that its name stands for, or a word of it, as in seg_train, TestSet or val2017."""
+    """The split that a folder's name refers to, as in train, seg_train, TestSet or val2017."""
     words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", folder.name)]
     found = {MORE_SPLIT_NAMES.get(re.sub("(set|data|images)$", "", x)) for x in words} - {None}
     return SPLIT_NAMES.get(folder.name.lower()) or (found.pop() if len(found) == 1 else None)
@@ -36,21 +36,21 @@ def _is_split(folder: Path) -> bool:
 
 @dataclass
 class Layout(Lister):
-    known: Collection[str] = ()  # names that are certainly classes
+    known: Collection[str] = ()  # names that are known to be classes
     notes: list[str] = field(default_factory=list)
 
     def unwrapped(self, root: Path) -> Path:
-        """Past the folders that unpacking an archive put around the data."""
+        """Descends through the wrapper folders that unpacking an archive leaves around the data."""
         if (inner := self._descend(root, SPLIT_NAMES, self._wrappers)) != root:
             self.notes.append(f"the data is in {inner}")
         return inner
 
     def classes_above_splits(self, root: Path) -> list[tuple[str, str, Path]]:
-        """For cat/train and cat/test: each of those folders, after its split and class."""
+        """For a layout like cat/train and cat/test, returns (split, class, folder) for each."""
         below = {top: self.subfolders(top) for top in self.subfolders(root)}
         splits = {top: {MORE_SPLIT_NAMES.get(x.name.lower()) for x in below[top]} for top in below}
         parted = [top for top in below if len(splits[top] - {None}) > 1]
-        # A second copy of the data beside train and test is no class.
+        # A second copy of the data beside train and test is not a class.
         if not parted or any(_is_split(top) and None in splits[top] for top in below):
             return []
         found = []
@@ -61,7 +61,7 @@ class Layout(Lister):
                     "every class the same splits, or point --data at one data set"
                 )
             found += [(MORE_SPLIT_NAMES[x.name.lower()], top.name, x) for x in below[top]]
-        self.notes.append("the folders are CLASS/SPLIT")
+        self.notes.append("the folder layout is CLASS/SPLIT")
         return found
 
     def split_folders(self, root: Path) -> dict[str, Path]:
@@ -82,9 +82,9 @@ class Layout(Lister):
             found[split] = path
         if found and (others := [path.name for path in children if path not in found.values()]):
             used = " and ".join(path.name for path in found.values())
-            self.notes.append(f"skipped, as folders beside {used}: {some(others)}")
+            self.notes.append(f"skipped the folders beside {used}: {some(others)}")
         classes = self._class_names(found["train"]) if "train" in found else ()
-        for split, path in found.items():  # past train/train or train/images
+        for split, path in found.items():  # descend into train/train or train/images
             found[split] = self._descend(path, () if split == "train" else classes, self.subfolders)
             if found[split] != path:
                 self.notes.append(f"the {split} classes are in {found[split]}")
@@ -93,7 +93,7 @@ class Layout(Lister):
     def _descend(
         self, top: Path, stop: Collection[str], below: Callable[[Path], list[Path]]
     ) -> Path:
-        """Through lone folders, but not into a class or one named in `stop`."""
+        """Descends while there is a single subfolder, unless it is a class or is in `stop`."""
         while len(lone := below(top)) == 1 and self.subfolders(lone[0]):
             if lone[0].name in self.known or lone[0].name.casefold() in stop:
                 break
@@ -108,11 +108,11 @@ class Layout(Lister):
         return below if len(below) == 1 and any(map(_is_split, self.subfolders(*below))) else []
 
     def _holds_data(self, folder: Path) -> bool:
-        """Whether it has images other than those that the trainer draws."""
+        """Whether the folder has images other than the trainer's own plots."""
         return any(Path(x).name not in PICTURES and self.is_image(x) for x in self.walk(folder))
 
     def _renamed(self, children: list[Path], named: list[Path]) -> list[Path]:
-        """Splits such as seg_train and seg_test, which as classes would train without complaint."""
+        """Finds splits like seg_train and seg_test, which would otherwise be taken for classes."""
         likely = [x for x in children if _split_of(x) not in (None, *map(_split_of, named))]
         inside = {path: self._class_names(path) for path in named + likely}
         sharing = [p for p in likely if any(inside[p] & inside[q] for q in inside if q != p)]

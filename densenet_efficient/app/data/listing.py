@@ -30,12 +30,12 @@ def visible_entries(folder: str | Path) -> list[os.DirEntry[str]]:
 
 
 def below(path: str, root: str | Path) -> str:
-    """The path from `root`, with forward slashes. One that lies elsewhere stays whole."""
+    """The path relative to `root`, with forward slashes. A path outside `root` is kept in full."""
     return path.removeprefix(os.path.join(root, "")).replace(os.sep, "/")
 
 
 def is_dicom(path: str) -> bool:
-    """Goes by the content, since scanners often write files without an extension."""
+    """Checks the content, since scanners often write files without an extension."""
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):
         return False
     with open(path, "rb") as file:
@@ -44,10 +44,10 @@ def is_dicom(path: str) -> bool:
 
 @dataclass
 class Lister:
-    """Follows links, and remembers what it passed over."""
+    """Lists files, following symbolic links, and records what it skips."""
 
     root: str | Path = ""
-    exclude: Sequence[str] = ()  # globs, each for any whole parts of a path below `root`
+    exclude: Sequence[str] = ()  # globs, matched against whole path components below `root`
     excluded: set[str] = field(default_factory=set)
     dangling: set[str] = field(default_factory=set)
     upward: set[str] = field(default_factory=set)
@@ -70,7 +70,7 @@ class Lister:
         return [Path(entry.path) for entry in self.entries(folder) if entry.is_dir()]
 
     def walk(self, folder: str | Path, chain: tuple[str, ...] = ()) -> Iterator[str]:
-        """Visible files at any depth, in order. `chain` has the real folders down to this one."""
+        """Yields visible files recursively, in order. `chain` holds the ancestors' real paths."""
         chain = chain or (os.path.realpath(folder),)
         for entry in self.entries(folder):
             if not (os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()):
@@ -101,9 +101,9 @@ class Lister:
 
     def report(self) -> Report:
         kinds = {
-            "skipped, as a link that leads nowhere: {}": self.dangling,
-            "skipped, as a link that leads to a folder above it: {}": self.upward,
-            "skipped, as volumes: {}; " + ONLY_2D: self.volumes,
+            "skipped broken links: {}": self.dangling,
+            "skipped links to their own parent folders: {}": self.upward,
+            "skipped 3D volumes: {}; " + ONLY_2D: self.volumes,
         }
         warnings = [text.format(some(sorted(paths))) for text, paths in kinds.items() if paths]
         note = f"--exclude leaves out {some(sorted(self.excluded)) or 'nothing'}"
@@ -112,7 +112,7 @@ class Lister:
     def _follows(self, link: str) -> bool:
         if not os.path.exists(link):
             if link.lower().endswith(EXTENSIONS):
-                return True  # it will be named among the broken images
+                return True  # it will be reported as an unreadable image
             self.dangling.add(link)
             return False
         if not os.path.isdir(link):

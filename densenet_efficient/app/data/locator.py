@@ -9,17 +9,18 @@ from pathlib import Path
 
 from .listing import EXTENSIONS, Lister
 
-Parts = tuple[str, ...]  # of a path
-Find = Callable[[str], list[str]]  # what a cell could name; only the first two of many
+Parts = tuple[str, ...]  # the components of a path
+Find = Callable[[str], list[str]]  # returns up to two paths that a cell could name
 
 _WITHOUT_EXTENSION = re.compile(rf"(.+)(?:{'|'.join(map(re.escape, EXTENSIONS))})", re.DOTALL)
 _WITHOUT_LETTER = re.compile(r"[a-z](\d+)")  # MIMIC keeps study 50414267 in s50414267
 
 
 def finders(root: Path, lister: Lister, moved: bool) -> tuple[Find, Find]:
-    """One for files and one for folders. They list `root` only if a cell is not a path from it.
+    """Returns a lookup function for files, and one for folders.
 
-    If the images have `moved`, the cells may have another name for `root`.
+    They list `root` only if a cell is not a path relative to it. If the images have `moved`, the
+    cells may use another name for `root`.
     """
     name = () if moved else _parts(root.name)
     files = cache(lambda: lister.images_in(root))
@@ -46,14 +47,14 @@ def _finder(
 ) -> Find:
     @cache
     def listed() -> tuple[dict[str, Parts], int]:
-        """The root's own name stands in for the folder of what lies directly in it."""
+        """Each path's components, and the most that any has. Top-level paths get `root_name`."""
         start = len(str(root))
         paths = {path: x if (x := _parts(path[start:]))[1:] else root_name + x for path in below()}
         return paths, max(map(len, paths.values()), default=1)
 
     @cache
     def by_end(length: int) -> dict[Parts, tuple[str, ...]]:
-        """Paths by their last parts, so that a lookup takes no longer when many share a name."""
+        """Indexes paths by their last components, so lookups stay fast if many share a name."""
         ends: dict[Parts, tuple[str, ...]] = {}
         for path, parts in listed()[0].items():
             end, name = parts[-length:], short.fullmatch(parts[-1])
@@ -66,7 +67,7 @@ def _finder(
             return []
         if exists(path := os.path.normpath(os.path.join(root, cell.replace("\\", "/")))):
             return [path]
-        # Those whose folders agree with the cell's as far as both go.
+        # Match from the end, over as many components as both the cell and the path have.
         ends = by_end(min(len(parts), listed()[1]))
         return [path for at in range(len(parts)) for path in ends.get(parts[at:], ())][:2]
 

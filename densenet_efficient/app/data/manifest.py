@@ -1,4 +1,4 @@
-"""A run's manifest.csv: a label table of exactly its images, in the order that it takes them."""
+"""A run's manifest.csv: a label table of exactly the run's images, in the run's order."""
 
 import csv
 import hashlib
@@ -22,7 +22,7 @@ _HEADER = ["file", "split", "group", "id", "digest"]  # and then `label`, or the
 
 
 def is_manifest(path: Path) -> bool:
-    """By its header, with whatever separator and quotes a spreadsheet has saved it."""
+    """Recognises a manifest by its header, even if a spreadsheet changed separators or quotes."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -30,7 +30,7 @@ def is_manifest(path: Path) -> bool:
 
 
 def fingerprint(source: Source) -> str:
-    """Of the pixels, labels, splits and order, but not of the files' names or place."""
+    """A hash of the pixels, labels, splits and order, but not of the file paths."""
     digest = hashlib.sha256()
     for name in filter(source.splits.__contains__, SPLITS):
         own = source.splits[name]
@@ -55,7 +55,7 @@ def to_bytes(source: Source) -> bytes:
 
 
 def from_bytes(content: bytes, classes: list[str], multi_label: bool, origin: object) -> Source:
-    """Exactly what `to_bytes` was given, with nothing inferred and no file opened."""
+    """The exact inverse of `to_bytes`. It infers nothing and opens no file."""
     source, places = Source(classes), {as_cell(name): at for at, name in enumerate(classes)}
     text = content.decode("utf-8-sig", "surrogateescape")
     with reading(origin, "is not as the run wrote it ({!r}); pass an edited copy to --data"):
@@ -77,9 +77,9 @@ def from_bytes(content: bytes, classes: list[str], multi_label: bool, origin: ob
 
 
 def as_table(sheet: Sheet, config: DataConfig) -> tuple[DataConfig, list[str]]:
-    """The keys that read a manifest under --data without guessing, and its class names.
+    """Returns the config that reads a manifest passed to --data, and the manifest's class names.
 
-    `config` may be the run's own, whose columns were those of another table.
+    `config` may be the run's own, in which case it names the columns of the original table.
     """
     outputs = {name_key(from_cell(x.name)) for x in sheet.columns[len(_HEADER) :]}
     # A finding may be called `file` or `group` too, and keeps that name.

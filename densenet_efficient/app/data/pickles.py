@@ -1,13 +1,13 @@
 """Reading data set pickles, which may build numeric arrays and nothing else.
 
-Even NumPy's constructors are kept from the file, since they can be made to read arbitrary
-memory. Stand-ins collect the shape, type and bytes, and `np.frombuffer` makes the array.
+The file cannot even call NumPy's constructors, since they can be made to read arbitrary
+memory. Stand-ins collect the shape, dtype and bytes, and `np.frombuffer` makes the array.
 """
 
 import io
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -16,13 +16,14 @@ from ...weights.unpickling import RestrictedUnpickler
 
 
 class _Dtype:
-    def __init__(self, code: Any, *_: object) -> None:
-        if not re.fullmatch(r"[iuf][1248]", code := _plain(code)):
+    def __init__(self, code: str | bytes, *_: object) -> None:
+        code = code.decode("utf-8", "replace") if isinstance(code, bytes) else code
+        if not re.fullmatch(r"[iuf][1248]", code):
             raise InputError(f"an array of type {code!r}")
         self.dtype = np.dtype(code)
 
     def restore(self, state: tuple[Any, ...]) -> None:
-        self.dtype = self.dtype.newbyteorder(_plain(state[1]))
+        self.dtype = self.dtype.newbyteorder(state[1])
 
 
 class _Array:
@@ -34,7 +35,9 @@ class _Array:
         self.array = _from_buffer(content, dtype, shape, "F" if fortran else "C")
 
 
-def _from_buffer(content: bytes, dtype: _Dtype, shape: tuple[int, ...], order: Any) -> np.ndarray:
+def _from_buffer(
+    content: bytes, dtype: _Dtype, shape: tuple[int, ...], order: Literal["C", "F"]
+) -> np.ndarray:
     return np.frombuffer(content, dtype.dtype).reshape(shape, order=order)
 
 
@@ -59,8 +62,8 @@ class _Unpickler(RestrictedUnpickler):
             target.restore(state)
 
 
-def read_pickle(content: bytes, where: Path) -> dict[str, Any]:
-    """A pickled dictionary from Python 2 or 3, with text for keys and in lists of names."""
+def read_pickle(content: bytes, where: Path) -> dict[object, object]:
+    """Loads a dictionary pickled by Python 2 or 3, decoding its byte strings to `str`."""
     with reading(where):
         try:
             loaded = _Unpickler(io.BytesIO(content), encoding="bytes").load()
@@ -71,7 +74,7 @@ def read_pickle(content: bytes, where: Path) -> dict[str, Any]:
         return {_plain(key): _plain(value) for key, value in loaded.items()}
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, list):
         return [_plain(item) if isinstance(item, bytes) else item for item in value]
     if isinstance(value, bytes):

@@ -1,4 +1,4 @@
-"""What an image file of any format offers, and the limits on decoding one."""
+"""The interface to an image file of any format, and the size limits on decoding."""
 
 import threading
 from collections.abc import Iterator
@@ -12,16 +12,17 @@ from ...errors import InputError
 
 MAX_PIXELS = 150_000_000
 BUDGET_BYTES = 2**30  # for the images that are being decoded at one time
-FAINT = 1 / 12  # of the range from black to white; a 12-bit image fills 1/16 of 16 bits
-BLANK = 1 / 255  # likewise: less than one grey level
+# Contrast thresholds, as fractions of the range from black to white.
+FAINT = 1 / 12  # catches a 12-bit image, which spans 1/16 of the 16-bit range
+BLANK = 1 / 255  # one 8-bit grey level
 
 
 class Picture:
-    """Made from the file's header, without decoding it."""
+    """An opened image file. Only its header is read until `load` is called."""
 
-    deep = True  # its values are measurements or have more than 8 bits
+    deep = True  # high bit depth: over 8 bits, or physical units, so it needs a window
     floating = False  # the file holds floats
-    bits: int | None = None  # that its values use, if the header says so
+    bits: int | None = None  # the bit depth, if the header states it
     stack = False  # it has several pages or frames, of which `load` gives the first
     scalable = False  # a JPEG at its full size, which could be decoded smaller
     hidden = False  # after `load`: its transparency has left it blank
@@ -38,12 +39,12 @@ class Picture:
         self.cost = stored + 12 * width * height  # with the copies that are made to resize it
 
     def load(self) -> np.ndarray:
-        """Upright, height x width x (1 or 3): uint8 or, if deep, float32 in the file's units."""
+        """Decodes to upright H x W x (1 or 3): uint8, or if `deep`, float32 in the file's units."""
         raise NotImplementedError
 
 
 class Budget:
-    """Makes threads wait until their image fits beside the others."""
+    """Blocks a thread until decoding its image would keep the total within BUDGET_BYTES."""
 
     def __init__(self) -> None:
         self.used, self.changed = 0, threading.Condition()

@@ -1,4 +1,4 @@
-"""From a stored data set to the splits of a run, settling the config's automatic values."""
+"""Loads a data set, splits it for a run, and resolves the config's `auto` values."""
 
 import hashlib
 import math
@@ -30,7 +30,7 @@ class Data(Source):
 
     fingerprint: str
     reader: ImageReader
-    decoding_cost: int  # of the largest image file, in bytes
+    decoding_cost: int  # bytes needed to decode the largest image file
     limits: survey.Limits
     inherited: Seen = field(default_factory=Seen)  # what the initial weights were trained on
 
@@ -43,9 +43,9 @@ class Data(Source):
 
 
 def load_data(config: C, seen: Seen | None = None) -> tuple[C, Data]:
-    """The splits, and `config` with everything filled in that depends on them.
+    """Returns `config` with its data-dependent `auto` values filled in, and the splits.
 
-    What the initial weights have `seen` is kept out of the validation and the test split.
+    `seen` is what the initial weights were trained on. It is kept out of validation and test.
     """
     config, source = open_source(config)
     _check_splits(source, config)
@@ -60,7 +60,7 @@ def load_data(config: C, seen: Seen | None = None) -> tuple[C, Data]:
     elif not config.window:
         reader = audit.automatic_window(source, facts, reader)
     if window := reader.fixed_window:
-        source.notes.append("deep images: {:g} is black and {:g} is white".format(*window))
+        source.notes.append("intensity window: {:g} is black and {:g} is white".format(*window))
     audit.check_pixels(source, facts, reader, survey.Limits(), config.skip_missing)
 
     inherited = (seen or Seen()).resolved(source)
@@ -96,7 +96,7 @@ def load_data(config: C, seen: Seen | None = None) -> tuple[C, Data]:
 
 
 def load_listed(source: Source, reader: ImageReader) -> Data:
-    """The images of a manifest, or of another source whose splits and digests are settled."""
+    """Loads the images of a manifest, or of another source with fixed splits and digests."""
     facts = read_unchanged(source, reader, fits_in_memory(source, reader))
     source.check()
     _hold_in_memory(source, reader)
@@ -106,7 +106,7 @@ def load_listed(source: Source, reader: ImageReader) -> Data:
 def read_unchanged(
     source: Source, reader: ImageReader, keep: bool, may_skip: bool = False
 ) -> dict[str, survey.Facts]:
-    """`audit.read_images`, where a file must still have the digest that is on record."""
+    """Like `audit.read_images`, but also reports files whose recorded digest has changed."""
     before = source.digests_by_path()
     facts = audit.read_images(source, reader, keep, may_skip)
     now = source.digests_by_path().items()
@@ -141,7 +141,7 @@ def _data(source: Source, reader: ImageReader, facts: dict[str, survey.Facts]) -
 
 
 def _hold_in_memory(source: Source, reader: ImageReader) -> None:
-    """The survey has kept 8-bit images. Deep ones are read again, now that they have a window."""
+    """Rereads the images now that their window is known. Without one, the survey has kept them."""
     fits = fits_in_memory(source, reader, 4 * reader.channels)
     for name, own in source.splits.items():
         if reader.window and own.paths:
@@ -150,7 +150,7 @@ def _hold_in_memory(source: Source, reader: ImageReader) -> None:
 
 
 def _by_content(examples: Examples) -> Examples:
-    """Images in memory are ordered so, in order that every layout of one data set trains alike."""
+    """Sorts in-memory images by label and pixels, so the file layout does not affect training."""
     if examples.images is None:
         return examples
     hashes = [hashlib.sha256(image).digest() for image in examples.images.numpy()]
@@ -189,12 +189,14 @@ def _per_channel(
     key: str, given: tuple[float, ...] | None, measured: tuple[float, ...]
 ) -> tuple[float, ...]:
     if given and len(given) != len(measured):
-        raise InputError(f"{key} must have {len(measured)} values, one a channel, not {len(given)}")
+        raise InputError(
+            f"{key} must have {len(measured)} values, one per channel, not {len(given)}"
+        )
     return given or measured
 
 
 def _statistics(train: Examples, reader: ImageReader) -> tuple[tuple[float, ...], ...]:
-    """Channel means and deviations. Streamed sets are sampled."""
+    """Per-channel means and standard deviations, from a sample if the images are not in memory."""
     if (images := train.images) is None:
         small = replace(reader, size=min(reader.size, _LARGEST_AUTO_SIZE))
         images = survey.read_all(train.paths[:: max(1, len(train) // 500)], small)

@@ -1,4 +1,4 @@
-"""Random numbers that follow from a run's seed and what they are for."""
+"""Derives an independent random seed for each purpose from the run's seed."""
 
 import hashlib
 

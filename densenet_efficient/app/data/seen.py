@@ -22,7 +22,7 @@ class Seen:
         return Seen(torch.cat([self.digests, other.digests]).unique(), self.groups | other.groups)
 
     def resolved(self, source: Source) -> "Seen":
-        """With whatever digests of `source` stand for the same images under another hashing."""
+        """Overridden for old runs, whose digests must be translated to those of `source`."""
         return self
 
     def covers(self, examples: Examples, groups: dict[str, str]) -> Tensor:
@@ -42,6 +42,6 @@ class Seen:
                 f"their patients ({count - equal:,}); --include_trained scores them too"
             )
             if count == len(own) and (split != "test" or "train" not in source.splits):
-                source.problems.append(f"nothing is left to score without {text}")
+                source.problems.append(f"nothing is left to score after leaving out {text}")
             source.warnings.append(f"left out {text}")
             source.keep(split, ~covered)

@@ -22,7 +22,7 @@ from .locator import Find, finders
 TABLE_EXTENSIONS = (".csv", ".csv.gz", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls", ".ods")
 MAX_BYTES = 2**29
 _IMAGE_ON_A_NEW_LINE = re.compile(rf"\n.*({'|'.join(map(re.escape, EXTENSIONS))})", re.IGNORECASE)
-# Columns' names, as `name_key` spells them.
+# These patterns match column names that `name_key` has normalised.
 IMAGE_NAMES = re.compile(r"(image|img|file|path)(name|path|id|index|file)?s?")
 LABEL_NAMES = re.compile(
     r"(finding|class)?(labels?|class(es|name)?|category|target|diagnosis)|dx|findings?|tags"
@@ -37,19 +37,19 @@ Row = tuple[int, tuple[str, ...]]  # its number, as a spreadsheet shows it, and 
 
 
 def name_key(name: str) -> str:
-    """Equal for names that differ only in letter case, spaces, hyphens or underscores."""
+    """Normalises a column name: ignores letter case, spaces, hyphens and underscores."""
     return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def plain_integer(cell: str) -> str:
-    """A column with blanks often comes out of a program as 1.0, or 1,0."""
+    """Turns 1.0 or 1,0 into 1. Programs often write an integer column with blanks as floats."""
     return found[1] if (found := re.fullmatch(r"\+?(-?\d+)(?:[.,]0{1,2})?", cell)) else cell
 
 
 def plain_number(cell: str) -> str:
-    """With ASCII's digits and minus sign, and no exponent. Other text stays as it is."""
+    """Rewrites a number with ASCII digits and sign, and no exponent. Other text is unchanged."""
     text = unicodedata.normalize("NFKC", cell).replace("\u2212", "-")
-    # Without its sign, 1e5 may as well be a name.
+    # The exponent must have a sign, since 1e5 could be a name.
     if re.fullmatch(r"-?\d(\.\d+)?[eE][+-]\d\d?", text):
         return f"{Decimal(text).normalize():f}"
     return text if re.fullmatch(r"[+-]?[\d.,]+", text) else cell
@@ -61,13 +61,13 @@ class Column:
         self.counts = Counter(cells)  # in order of appearance
 
     def mostly(self, fits: Callable[[str], object]) -> bool:
-        """Whether most filled cells fit. The others are then errors, not a reason to ignore it."""
+        """Whether most non-blank cells satisfy `fits`, so that a few typos do not hide a column."""
         filled = len(self.cells) - self.counts[""]
         return 2 * sum(n for cell, n in self.counts.items() if cell and fits(cell)) > filled
 
 
 class Sheet(Report):
-    """A list of files, with or without a header, is a sheet of one column."""
+    """A table's columns. A list of files, with or without a header, is read as one column."""
 
     def __init__(self, path: Path, root: str | None = None, exclude: Sequence[str] = ()) -> None:
         if not path.is_file():
@@ -85,7 +85,8 @@ class Sheet(Report):
         self.numbers = [number for number, _ in body]
         width = max(index for index, name in enumerate(header) if name) + 1
         for number, cells in body:
-            # A spreadsheet pads the header above a note. A separator in a cell lengthens one row.
+            # A row longer than the header has an unquoted separator. A note beside the table does
+            # not count, because spreadsheets pad the header to the same width.
             if len(cells) > len(header) and (extra := next(filter(None, cells[width:]), None)):
                 raise InputError(
                     f"{path}, row {number}: {extra[:80]!r} is in a column with no name; name it, "
@@ -117,14 +118,14 @@ class Sheet(Report):
         return self.use(found[0])
 
     def present(self, name: str | None) -> str | None:
-        """`name`, if a column is called so."""
+        """Returns `name` if the table has such a column, and otherwise None."""
         return name if name_key(name or "") in self.by_key else None
 
     def unused(self) -> list[Column]:
         return [column for column in self.columns if column not in self.used]
 
     def use(self, column: Column) -> Column:
-        """Checks it, since only unused columns may hold anything."""
+        """Marks a column as used, and checks its name and encoding. Others are not checked."""
         self.used.add(column)
         if len(self.by_key[column.key]) > 1:
             raise InputError(
@@ -157,7 +158,7 @@ class Sheet(Report):
             found = [column for column, count in counts.items() if count == most]
         if len(found) != 1:
             names = some([column.name for column in found or self.columns], 12)
-            raise InputError(f"{self.path}: name the images' column with --image_column ({names})")
+            raise InputError(f"{self.path}: name the image column with --image_column ({names})")
         return self.use(found[0])
 
     def images(self, column: Column, skip_missing: bool) -> list[list[str]]:
@@ -185,13 +186,13 @@ class Sheet(Report):
         elif missing:
             self.problems.append(
                 f"cannot find the images of {text} in or below {self.folder} (--image_root looks "
-                f"elsewhere, and --skip_missing goes on without them):{bullets(missing, 10)}"
+                f"elsewhere, and --skip_missing skips them):{bullets(missing, 10)}"
                 + bullets(self.lister.report().warnings)
             )
         return images
 
     def _header_index(self, rows: list[Row]) -> int:
-        """Titles may stand above the header, so it is found from the first row of an image."""
+        """Finds the header from the first row that names an image, since titles may precede it."""
         for names_image, among in (_has_extension, 101), (self._files, None), (self._folders, None):
             for first, (_, cells) in enumerate(rows[:among]):
                 if names_image is self._folders and first == 0 and len(cells) > 1:
@@ -209,24 +210,24 @@ class Sheet(Report):
         """The header's index, or -1 for a bare list of files."""
         above = [cells for _, cells in rows[: min(first, 100)]]
         if named := [index for index, cells in enumerate(above) if _names_image_column(cells)]:
-            return named[-1]  # units may lie between
+            return named[-1]  # a row of units may follow the header
         is_table = any(any(cells[1:]) for _, cells in rows)
         if by_extension:
             # Rows above may name their files without the extension. A table's top row cannot.
             at = [*map(_has_extension, rows[first][1])].index(True)
             for index in range(is_table, len(above)):
                 name = "".join(above[index][at : at + 1])
-                # pandas heads a column that has no name with 0.
+                # pandas writes 0 as the header of an unnamed column.
                 is_header = IMAGE_NAMES.fullmatch(name_key(name)) or (index, name) == (0, "0")
                 if not is_header and self._files(name):
                     first = index
                     break
-            # A row whose file is mistyped shares cells with the rows below, as a header does not.
+            # Skip rows with a mistyped file name. Unlike a header, they share cells with others.
             values = {x for _, cells in rows[first:][:1000] for x in enumerate(cells) if x[1]}
             header = first - 1
             while header > 0 and not values.isdisjoint(enumerate(rows[header][1])):
                 header -= 1
-        else:  # the rows above may name missing files, so take the first that is as full
+        else:  # the rows above may name missing files, so take the first with the most cells
             header = max(range(len(above)), key=lambda at: _filled(above[at][1:]), default=-1)
         if (header < 0 or _filled(rows[header][1]) < 2) and is_table:
             raise InputError(f"{self.path}, row {rows[first][0]}: {_NO_HEADER}")
@@ -234,7 +235,7 @@ class Sheet(Report):
 
 
 def _by_cell(find: Find) -> Find:
-    """`find`, which remembers its answers and also tries 17 for 17.0."""
+    """Wraps `find` to cache its results, and to try 17 when 17.0 is not found."""
     return cache(
         lambda cell: find(cell) or (find(name) if (name := plain_integer(cell)) != cell else [])
     )
@@ -255,7 +256,7 @@ def _names_image_column(cells: tuple[str, ...]) -> bool:
 def read_rows(path: Path) -> list[Row]:
     """The rows that are not empty, with their cells trimmed."""
     if path.suffix.lower() in (".xls", ".ods"):
-        raise InputError(f"{path} is in a format that is not read; save it as CSV or .xlsx")
+        raise InputError(f"{path} is in an unsupported format; save it as CSV or .xlsx")
     if path.stat().st_size > MAX_BYTES or len(raw := _content(path)) > MAX_BYTES:
         raise InputError(f"{path} is too large for a table; the limit is 512 MiB")
     is_workbook = path.suffix.lower() in (".xlsx", ".xlsm")
@@ -283,7 +284,7 @@ def _delimited(path: Path, text: str) -> Iterator[list[str]]:
         return csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
 
     def regularity(separator: str) -> tuple[int, bool, int]:
-        """Lines that it cuts into equally many cells. The header decides against `a|b` lists."""
+        """Scores a separator by how evenly it splits the lines. `|` loses ties, as in `a|b`."""
         widths = Counter(len(row) for row in reader(text[:65536], separator) if len(row) > 1)
         width, count = (widths.most_common(1) or [(0, 0)])[0]
         return widths.total() + count, separator != "|", width

@@ -1,4 +1,4 @@
-"""Telling which data set a path holds, and reading it."""
+"""Detects which data set a path holds, and reads it."""
 
 import os
 from collections.abc import Callable, Collection, Sequence
@@ -32,8 +32,8 @@ DEFAULT_FOLDER = "data"
 
 class _Public(NamedTuple):
     read: Callable[[Path], Source]
-    folders: Sequence[str]  # where it may lie, below the folder that is named
-    files: Sequence[str]  # any of which marks a copy
+    folders: Sequence[str]  # subfolders of --data that may hold it
+    files: Sequence[str]  # any one of these files identifies the data set
     archive: Callable[[Path], Path | None] = lambda _: None
 
     def find(self, path: Path) -> Path | None:
@@ -58,9 +58,9 @@ _PUBLIC = {
 
 
 def open_source(config: C, known: Collection[str] = ()) -> tuple[C, Source]:
-    """The config with its data set's name and absolute paths, and what the data set lists.
+    """Returns the config with its data set's name and absolute paths, and the listed data set.
 
-    `known` has names that are certainly classes: those of a model, or of the training data.
+    `known` holds names that are known to be classes: those of a model, or of the training data.
     """
     if listed := is_manifest(Path(config.data or "")):  # the config may be that of its run
         config = replace(config, dataset="table", label_pattern=None)
@@ -90,7 +90,7 @@ def open_source(config: C, known: Collection[str] = ()) -> tuple[C, Source]:
 
 
 def located(config: C) -> C:
-    """With absolute paths. A table that is a link still names images beside the link."""
+    """Makes the paths absolute. A symlinked table is not resolved: its images are by the link."""
     paths = {key: Path(x) for key in PATH_KEYS if (x := getattr(config, key))}
     real = {
         k: x.parent.resolve() / x.name if x.is_file() else x.resolve() for k, x in paths.items()
@@ -104,7 +104,7 @@ def is_table(path: str | Path) -> bool:
 
 
 def for_other_data(config: DataConfig, data: str, root: str | None) -> DataConfig:
-    """How to read `data` as `config` reads its own. A column that it lacks is inferred."""
+    """Adapts `config` to read `data` in the same way. Columns that `data` lacks are inferred."""
     keys: dict[str, Any] = dict.fromkeys(PATH_KEYS) | {"merge_rows": False}
     keys = dict.fromkeys(TABLE_KEYS) | keys
     if is_table(data):
@@ -118,20 +118,20 @@ def for_other_data(config: DataConfig, data: str, root: str | None) -> DataConfi
     if config.group_column == "none":
         keys["group_column"] = "none"
     elif config.group_column and not keys["group_column"]:
-        keys["group_pattern"] = None  # it was for that column's cells
+        keys["group_pattern"] = None  # the pattern applied to the missing column
     keys["data"] = data
     return replace(config, **keys, dataset=None, download=False)
 
 
 def relabel(examples: Examples, source: Source, classes: list[str], multi_label: bool) -> Examples:
-    """Turn labels that stand for the classes of `source` into ones that stand for `classes`."""
+    """Converts labels that index `source.classes` into labels that index `classes`."""
     names, labels = source.classes, examples.labels
     places = torch.full((len(names),), -1)
     for key in (lambda name: plain_integer(plain_number(name)), class_key, str):  # the last wins
         index = {key(name): label for label, name in enumerate(classes)}
         places = torch.tensor([index.get(key(x), old) for x, old in zip(names, places.tolist())])
     if labels.dim() == 2 and not multi_label:
-        raise InputError("the data has findings, and the model gives one class an image")
+        raise InputError("the data is multi-label, but the model predicts one class per image")
     used = range(len(names)) if labels.dim() == 2 else labels.unique().tolist()
     unknown = [names[label] for label in used if places[label] < 0]
     if unknown := [name for name in unknown if not (multi_label and is_no_finding(name))]:
@@ -185,8 +185,8 @@ def _recognise(path: Path, may_download: bool) -> str:
     if found == ["fashion-mnist"] and not is_fashion(_PUBLIC[found[0]].find(path) or path):
         raise InputError(
             f"--data {path} has the file names that MNIST and Fashion-MNIST share, but not "
-            "Fashion-MNIST's labels. If it is that, add --dataset fashion-mnist. Save any other "
-            "data set's images in class folders"
+            "Fashion-MNIST's labels. If it is Fashion-MNIST, add --dataset fashion-mnist. Save any "
+            "other data set's images in class folders"
         )
     return found[0] if found else "folder"
 
@@ -196,7 +196,7 @@ def _holds_something(path: Path) -> bool:
 
 
 def _read_public(dataset: str, path: Path, config: DataConfig) -> Source:
-    """From its own files, or else from class folders, or else from a download."""
+    """Reads a public data set from its official files, else class folders, else a download."""
     kind = _PUBLIC[dataset]
     if found := kind.find(path):
         return kind.read(found)
@@ -224,7 +224,7 @@ def _from_class_folders(dataset: str, path: Path, config: DataConfig) -> Source:
 
 
 def _add_split(source: Source, split: str, path: str, config: DataConfig) -> None:
-    """Add the images of --valid_data or --test_data, with the labels of `source`."""
+    """Adds the images of --valid_data or --test_data, labelled with the classes of `source`."""
     flag, root = f"--{split}_data", getattr(config, f"{split}_image_root") or config.image_root
     if not _holds_something(Path(path)):
         raise InputError(f"{flag} {path} must be a table, or a folder that holds images")

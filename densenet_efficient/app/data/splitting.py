@@ -1,4 +1,4 @@
-"""Choosing the validation images among the training ones. Groups are never cut."""
+"""Holds out validation images from the training split. A group is never divided."""
 
 import warnings
 from collections.abc import Sequence
@@ -21,7 +21,9 @@ def hold_out(source: Source, config: DataConfig, seen: Seen) -> int | None:
         source.notes.append(f"validating on fold {config.fold} of 0 to {config.folds - 1}")
         train = pool_for_folds(source)
         if source.valid:
-            source.notes.append("the folds are cut from the training and the validation split")
+            source.notes.append(
+                "the folds are drawn from both the training and the validation split"
+            )
     elif wanted is None:
         wanted = 0 if source.valid else min(5000, len(train) // 10)
     if not (wanted or config.folds):
@@ -40,12 +42,12 @@ def hold_out(source: Source, config: DataConfig, seen: Seen) -> int | None:
     if (moved := torch.from_numpy(barred)[valid]).all():
         raise InputError(
             "--weights was trained on all the images or patients that validation could take. Add "
-            "--valid_size 0, or name new images with --valid_data. If the patients' names only "
-            "coincide, add --include_trained"
+            "--valid_size 0, or name new images with --valid_data. If these are different patients "
+            "with the same IDs, add --include_trained"
         )
     if barred.any():
         source.notes.append(
-            f"{barred.sum():,} images cannot validate, as --weights trained on them"
+            f"{barred.sum():,} images are kept out of validation, as --weights was trained on them"
         )
     source.splits["train"] = train.take(torch.cat([rest, valid[moved]]))
     source.splits["valid"] = train.take(valid[~moved])
@@ -53,7 +55,7 @@ def hold_out(source: Source, config: DataConfig, seen: Seen) -> int | None:
 
 
 def pool_for_folds(source: Source) -> Examples:
-    """Training and validation, by path, so that runs with other image sizes get the same folds."""
+    """Pools training and validation, sorted by path so that folds do not depend on image size."""
     pool = join([source.train, source.valid]) if source.valid else source.train
     return (
         pool.take(torch.from_numpy(np.argsort(pool.paths, kind="stable"))) if pool.paths else pool
@@ -61,7 +63,7 @@ def pool_for_folds(source: Source) -> Examples:
 
 
 def _components(groups: Sequence[str], digests: np.ndarray) -> np.ndarray:
-    """A number for each image, shared by all that a chain of groups and equal pixels connects."""
+    """Each image's connected component, where a shared group or equal pixels connect images."""
     from scipy.sparse import coo_array, csgraph  # slow to import
 
     ones, others = (np.unique(x, return_inverse=True)[1] for x in (groups, digests))
@@ -73,7 +75,7 @@ def _components(groups: Sequence[str], digests: np.ndarray) -> np.ndarray:
 def at_random(
     members: np.ndarray, strata: np.ndarray, barred: np.ndarray, wanted: int, seed: int
 ) -> tuple[Tensor, Tensor]:
-    """Indices for training and for validation, which gets whole groups nearest to `wanted`.
+    """Returns training and validation indices, holding out about `wanted` images in whole groups.
 
     Each stratum's groups are shuffled and spread evenly from 0 to 1. Validation takes the lowest.
     """
@@ -86,7 +88,7 @@ def at_random(
             "all training images are of one group; add --valid_size 0, or --group_column none"
         )
     shuffled = torch.randperm(len(sizes), generator=generator(seed, "split")).numpy()
-    # A group counts for the rarest stratum in it.
+    # A group is assigned to the rarest stratum among its images.
     rarity = np.bincount(strata).argsort(kind="stable").argsort()
     of_group = np.full(len(sizes), len(rarity))
     np.minimum.at(of_group, members, rarity[strata])
@@ -95,20 +97,20 @@ def at_random(
         every = shuffled[of_group[shuffled] == stratum]
         own = every[is_free[every]][: max(1, len(every) - 1)]  # one is left for training
         places[own] = (sizes[own].cumsum() - sizes[own] / 2) / sizes[every].sum()
-        places[own[:1]] += (
-            1 if len(every) == 1 else -1
-        )  # every stratum that can spare one gives one
+        # A stratum's first group goes to validation first, or last if it is the only group.
+        places[own[:1]] += 1 if len(every) == 1 else -1
     order = shuffled[places[shuffled].argsort(kind="stable")]
     ends = sizes[order].cumsum()[: max(1, min(len(sizes) - 1, np.isfinite(places).sum()))]
     count, least = ends[np.abs(ends - wanted).argmin()], sizes[places < 0].sum()
-    if (places < 0).sum() <= wanted and least <= len(members) / 3:  # or large groups leave some out
+    # Validate on every stratum if that is affordable, even when large groups exceed `wanted`.
+    if (places < 0).sum() <= wanted and least <= len(members) / 3:
         count = max(count, least)
     indices = torch.from_numpy(order.argsort()[members].argsort(kind="stable"))
     return indices[count:], indices[:count]
 
 
 def by_fold(labels: Tensor, members: np.ndarray, folds: int, fold: int) -> tuple[Tensor, Tensor]:
-    """Indices for training and validation. They ignore the seed, so each run may have its own."""
+    """Returns training and validation indices. The folds are the same for every seed."""
     from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold  # slow to import
 
     if (count := int(members.max()) + 1) < folds:
@@ -116,9 +118,10 @@ def by_fold(labels: Tensor, members: np.ndarray, folds: int, fold: int) -> tuple
         raise InputError(f"folds is {folds}, but there are only {count} training {units}")
     members = torch.randperm(count, generator=generator(0, "folds")).numpy()[members]
     order, strata = members.argsort(kind="stable"), strata_of(labels)
-    strata = strata * (np.bincount(strata).max() >= folds)  # scikit-learn needs one in every fold
+    # scikit-learn raises unless some stratum has at least one image for each fold.
+    strata = strata * (np.bincount(strata).max() >= folds)
     splitter = (StratifiedGroupKFold if count < len(labels) else StratifiedKFold)(folds)
-    with warnings.catch_warnings():  # of rare classes, which the trainer names itself
+    with warnings.catch_warnings():  # the trainer has its own warning about rare classes
         warnings.simplefilter("ignore", UserWarning)
         train, valid = list(splitter.split(order, strata[order], members[order]))[fold]
     if not len(valid):

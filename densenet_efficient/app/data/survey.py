@@ -1,4 +1,4 @@
-"""Reading every image once before training, so that nothing surprises a run hours in."""
+"""Reads every image once before training, so that a bad file cannot stop a run hours later."""
 
 import hashlib
 import os
@@ -28,24 +28,24 @@ Range = tuple[float, float]
 
 
 class Levels(NamedTuple):
-    """A deep image's finite values."""
+    """Statistics of a high-bit-depth image's finite values."""
 
     extremes: Range
     usual: Range  # without the few highest and lowest, which may be hot or dead pixels
-    visible: Range  # likewise, of the values inside the reader's window
-    clipped: float  # the share of the values that lie outside that window
-    ends: Sequence[float]  # black and white, as the reader took them
+    visible: Range  # like `usual`, but of the values inside the reader's window
+    clipped: float  # the fraction of the values that lie outside that window
+    ends: Sequence[float]  # the values that the reader mapped to black and white
 
 
 class Limits(NamedTuple):
-    """Beyond these, a deep image is blank to a model."""
+    """Thresholds beyond which a high-bit-depth image counts as blank after windowing."""
 
     min_contrast: float = BLANK
     max_clipped: float = 1.0
 
     @classmethod
     def of_training(cls, images: Collection["Facts"], reader: ImageReader) -> "Limits":
-        """Halfway from the worst of these images to a wholly blank one."""
+        """Sets each threshold halfway between the worst of these images and a blank one."""
         contrast = min([FAINT, *(x.contrast(reader) / 2 for x in images)])
         return cls(contrast, (1 + max([0, *(x.levels.clipped for x in images if x.levels)])) / 2)
 
@@ -60,7 +60,7 @@ class Facts(NamedTuple):
     hidden: bool
 
     def contrast(self, reader: ImageReader) -> float:
-        """The share of the range from black to white that a deep image spans."""
+        """The fraction of the range from black to white that a high-bit-depth image spans."""
         if not self.levels:
             return 1
         (low, high), (black, white) = self.levels.extremes, reader.fixed_window or self.levels.ends
@@ -69,7 +69,7 @@ class Facts(NamedTuple):
         return float(np.ptp(np.clip(self.levels.visible, black, white))) / (white - black)
 
     def fault(self, reader: ImageReader, limits: Limits) -> str | None:
-        """Why the network would not see this image, with the remedy."""
+        """Says why this image's content would be lost and how to fix that, or returns None."""
         if self.stack and not reader.first_page:
             return f"it has several pages (--first_page trains on the first), and {ONLY_2D}"
         if self.hidden:
@@ -82,21 +82,21 @@ class Facts(NamedTuple):
             ends = "{:g} is black and {:g} is white".format(
                 *reader.fixed_window or self.levels.ends
             )
-            how = "the window" if reader.window else "a model that was trained on 8 bits"
+            how = "in the window" if reader.window else "to a model trained on 8-bit images"
             values = "its values, {:g} to {:g},".format(*self.levels.usual)
-            return f"{values} are nearly blank to {how}, where {ends}; train with another --window"
+            return f"{values} are nearly blank {how}, where {ends}; train with another --window"
         return None
 
 
 def cautions(facts: dict[str, Facts], reader: ImageReader) -> list[str]:
-    """Of images that the network sees in part, as the user has asked for."""
+    """Warnings about images that lose part of their content under the chosen settings."""
     kinds: dict[str, Callable[[Facts], object]] = {
         "only the first page is read of": lambda x: x.stack,
         "most pixels lie outside the window, and are clipped, in": lambda x: (
             x.levels and x.levels.clipped > 0.5
         ),
-        "few grey levels are left to": lambda x: x.contrast(reader) < FAINT,
-        "0 to 255 stands for the window in the 8-bit images": lambda x: (
+        "few grey levels remain after windowing in": lambda x: x.contrast(reader) < FAINT,
+        "the window is not applied to the 8-bit images": lambda x: (
             reader.fixed_window and not x.levels
         ),
     }
@@ -105,7 +105,7 @@ def cautions(facts: dict[str, Facts], reader: ImageReader) -> list[str]:
 
 
 def typical_size(paths: list[str], side: Callable[[int, int], int]) -> int:
-    """The median shorter or longer side of a sample. The survey names the files that are broken."""
+    """The median shorter or longer side of a sample. `survey` reports the broken files."""
     sides = []
     for path in paths[:: max(1, len(paths) // 200)]:
         with suppress(InputError), open_picture(path) as picture:
@@ -114,8 +114,8 @@ def typical_size(paths: list[str], side: Callable[[int, int], int]) -> int:
 
 
 def digest_of(values: np.ndarray, as_stored: bool = False) -> bytes:
-    """Unless `as_stored`, a grey image has one digest whether it has one channel or three."""
-    parts = (values[len(values) // 2], values)  # one row tells of most colour images
+    """Hashes the pixels. Unless `as_stored`, greyscale hashes the same in 1 or 3 channels."""
+    parts = (values[len(values) // 2], values)  # one row rules out most colour images
     if values.shape[2] > 1 and not as_stored and all((x == x[..., :1]).all() for x in parts):
         values = values[..., :1]
     digest = hashlib.sha256(b"%d" % values.shape[1])
@@ -131,10 +131,11 @@ def as_numbers(digests: Iterable[bytes]) -> Tensor:
 def survey(
     paths: Sequence[str], reader: ImageReader, keep: bool, side: int | None = 0
 ) -> tuple[dict[str, Facts], list[str]]:
-    """Facts of the files that can be read, and what is wrong with each of the others.
+    """Returns the `Facts` of each readable file, and an error message for each of the others.
 
-    `keep` includes the network's input. With `side=None`, a JPEG is decoded only at the scale that
-    the network needs. That is quicker, but the digests cannot be compared with another run's.
+    With `keep`, the facts include the resized pixels. With `side=None`, a JPEG is decoded only at
+    the scale that the network needs. That is quicker, but the digests cannot be compared with
+    another run's.
     """
 
     def facts(path: str, picture: Picture) -> Facts:
@@ -142,7 +143,7 @@ def survey(
         digest, pixels = digest_of(values, side is None), None
         levels = _levels(values, reader.ends(picture, values), reader) if picture.deep else None
         if keep and picture.scalable and min(values.shape[:2]) >= 8 * reader.size:
-            pixels = reader.read(path)  # at the smaller scale at which streaming decodes it
+            pixels = reader.read(path)  # decode at reduced scale, as the workers do
         elif keep:
             pixels = reader.square(picture, values)
         stack, hidden = picture.stack, picture.hidden
@@ -152,7 +153,7 @@ def survey(
 
 
 def with_facts(examples: Examples, facts: dict[str, Facts]) -> Examples:
-    """With their digests, and the pixels that the survey kept."""
+    """Returns `examples` with their digests, and with the pixels that the survey kept."""
     if examples.images is not None and not examples.paths:
         return replace(examples, digests=as_numbers(map(digest_of, examples.images.numpy())))
     own = [facts[path] for path in examples.paths]
@@ -198,7 +199,7 @@ def _each(
             with reader.open(path, side) as picture, budget.hold(picture.cost):
                 return use(path, picture)
         except InputError as error:
-            return str(error)  # without the frames, which hold pixels
+            return str(error)  # drop the traceback, whose frames keep the pixels alive
 
     threads = min(os.cpu_count() or 1, 16)
     step = max(1, min(64, len(paths) // (4 * threads)))

@@ -16,7 +16,7 @@ from .sheet import Sheet
 
 
 def read_table(path: Path, config: DataConfig, known: Collection[str] = ()) -> Source:
-    """`known` has names that are certainly classes: those of a model, or of other data."""
+    """`known` holds names that are known to be classes: those of a model, or of other data."""
     sheet, lenient = Sheet(path, config.image_root, config.exclude or ()), bool(known)
     if is_manifest := manifest.is_manifest(path):
         config, known = manifest.as_table(sheet, config)
@@ -56,7 +56,7 @@ def read_table(path: Path, config: DataConfig, known: Collection[str] = ()) -> S
 
 
 def rows_by_image(found: list[list[str]], splits: list[str]) -> dict[str, list[int]]:
-    """The rows that name each image. Its first row is the one whose split it takes."""
+    """The rows that name each image. The first row listed decides the image's split."""
     rows: dict[str, list[int]] = {}
     for row, paths in enumerate(found):
         for path in paths:

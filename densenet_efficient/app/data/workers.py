@@ -21,7 +21,7 @@ from ..keys import integer_variable
 from . import picture
 from .images import ImageReader
 
-Job = tuple[list[str], list[list[float]] | None]  # a batch's files, and each one's draws
+Job = tuple[list[str], list[list[float]] | None]  # a batch's files, and their random numbers
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -30,7 +30,7 @@ def is_worker_death(error: BaseException) -> bool:
 
 
 def worker_count(asked: int | None, decoding_cost: int) -> int:
-    """Unless `asked`, one for each core, but no more than can decode the largest image at once."""
+    """Returns `asked`, or else one per core: at most 8, and within the decoding memory budget."""
     if asked is not None:
         return asked
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -39,14 +39,14 @@ def worker_count(asked: int | None, decoding_cost: int) -> int:
 
 
 class Workers:
-    """It is its loader's sampler, so that one loader serves every split and epoch."""
+    """Wraps a DataLoader and acts as its sampler, so one loader serves every split and epoch."""
 
     def __init__(self, reader: ImageReader, count: int, pin: bool) -> None:
         self.reader, self.count, self.pin = reader, count, pin
         self.loader: DataLoader[Tensor | Exception] | None = None
 
     def read(self, jobs: Iterator[Job]) -> Iterator[Tensor]:
-        """A batch for each job. A later call abandons what is left of this one."""
+        """Yields a batch for each job. Calling it again abandons the remaining jobs."""
         self.jobs = jobs
         if self.loader is None:
             self.loader = DataLoader(
@@ -57,7 +57,7 @@ class Workers:
                 persistent_workers=self.count > 0,
                 pin_memory=self.pin,
                 worker_init_fn=_follow_trainer,
-                generator=torch.Generator(),  # or it would draw from the one that dropout uses
+                generator=torch.Generator(),  # leave the global RNG, which dropout uses, alone
             )
         with _signals_held():
             batches = iter(self.loader)
@@ -88,12 +88,12 @@ class _Batches(Dataset[Tensor | Exception]):
 
 @contextmanager
 def _signals_held() -> Iterator[None]:
-    """Workers inherit this, which covers the seconds before `_follow_trainer` runs in them."""
+    """Blocks the stop signals. New workers inherit that until `_follow_trainer` runs in them."""
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return
     if multiprocessing.get_start_method() != "fork":
-        resource_tracker.ensure_running()  # starting it lets the signals through again
+        resource_tracker.ensure_running()  # starting it later would unblock the signals
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
