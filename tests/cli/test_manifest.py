@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from densenet_efficient.app.data.config import DataConfig
+from densenet_efficient.app.data.table import read_table
 from densenet_efficient.app.training import loop
 
 SMALL = ["train", "--block_config", 1, "--growth_rate", 2, "--n_epochs", 1]
@@ -16,6 +18,11 @@ TABLES = {
     "findings": ("-x,Größe", ["1,", ",0", "-1,1", ",", "0,"], "--blank unknown"),
     "one finding": ("mass", ["1", "0", "", ""], "--blank unknown"),
     "a finding called label": ("label", ["1", "0", "", "-1"], "--blank unknown --uncertain 0"),
+    "several findings, the first called label": (
+        "label,mass",
+        ["1,0", "0,1", "1,1", "0,0"],
+        "--label_columns label,mass",
+    ),
     "findings called file": ("labels", ["file|ID", "group|digest", "split"], ""),
     "lists": ("labels", ["a|b", "b", "No Finding"], ""),
 }
@@ -58,6 +65,26 @@ def test_a_manifest_is_a_table_that_repeats_the_run_with_no_flag(cli, kind):
     cli(*SMALL, "--data", "copy.csv", "--seed", 9, "--save", "dry")
     assert read("dry/manifest.csv") == rows
     cli("train", "--resume", "--save", "dry", "--n_epochs", 2)
+
+
+@pytest.mark.parametrize(
+    ("rows", "classes"),
+    [
+        (["1,0", "0,1"], ["label", "added"]),
+        (["1.0,0", ",1"], ["label", "added"]),
+        (["cat,0", "dog,1"], ["cat", "dog"]),
+        (["0,0", "1,1", "2,1"], ["0", "1", "2"]),
+        (["0,yes", "1,no"], ["0", "1"]),
+    ],
+)
+def test_a_column_after_label_is_a_finding_only_if_both_are_binary(tmp_path, rows, classes):
+    lines = ["file,split,group,id,digest,label,added"]
+    for n, row in enumerate(rows):
+        Image.new("L", (4, 4), n).save(tmp_path / f"{n}.png")
+        lines.append(f"{n}.png,train,,,h0,{row}")
+    (tmp_path / "manifest.csv").write_text("\n".join(lines))
+    source = read_table(tmp_path / "manifest.csv", DataConfig())
+    assert (source.classes, source.problems) == (classes, [])
 
 
 @pytest.mark.parametrize("kind", ["classes", "lists"])

@@ -16,7 +16,7 @@ from ..text import as_cell, decode, from_cell
 from .columns import is_finding
 from .config import DataConfig
 from .examples import SPLITS, UNKNOWN, Examples, Source
-from .sheet import Column, Sheet, name_key
+from .sheet import Column, Sheet, name_key, plain_integer
 
 _HEADER = ["file", "split", "group", "id", "digest"]  # and then `label`, or the findings
 
@@ -90,10 +90,12 @@ def as_table(sheet: Sheet, config: DataConfig) -> tuple[DataConfig, list[str]]:
     sheet.index_columns()
     sheet.used.update(sheet.columns[2:5])
     first, *rest = sheet.columns[len(_HEADER) :] or [sheet.column("label", "--data")]
-    # The user may have added notes.
-    names = [
-        x.name for x in (first, *rest) if x is first or (is_finding(x) and first.name != "label")
-    ]
+    # The user may have added columns of notes, which must not be taken for findings.
+    findings = [*filter(is_finding, rest)]
+    if first.name == "label":  # either the class column, or the first of several findings
+        is_binary = all(map(_is_finding_value, first.counts))
+        findings = [x for x in findings if is_binary and x.mostly(_is_finding_value)]
+    names = [x.name for x in (first, *findings)]
     are_classes = names == ["label"] and "" not in first.counts
     keys: dict[str, Any] = {}
     for key, usual in zip(("image_column", "split_column", "group_column"), _HEADER):
@@ -107,3 +109,7 @@ def as_table(sheet: Sheet, config: DataConfig) -> tuple[DataConfig, list[str]]:
     elif config.group_pattern and not config.group_column:
         keys["group_column"] = None
     return replace(config, **keys, uncertain=None), [*first.counts] if are_classes else names
+
+
+def _is_finding_value(cell: str) -> bool:
+    return plain_integer(cell) in ("1", "0", "-1", "")
