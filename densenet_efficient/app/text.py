@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TextIO
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -43,7 +43,7 @@ class _LogLines(tqdm):
             say(str(self), file=sys.stderr)
 
 
-def progress_bar(items: Iterable[object] | None, title: str, **options: object) -> tqdm:
+def progress_bar(items: Iterable[object] | None, title: str, **options: Any) -> tqdm:
     """Shows progress on standard error: a bar on a terminal, or an occasional line in a log."""
     options |= {"leave": False, "delay": QUIET_SECONDS, "miniters": 1}
     if sys.stderr.isatty():

@@ -76,7 +76,7 @@ def test_tiny_imagenet(tmp_path, clean):
     (root / "val/val_annotations.txt").write_text("".join(lines))
     data = load(root)
     assert_same(data, clean)
-    assert any("unlabelled: the test images" in note for note in data.notes)
+    assert any("the unlabelled test images" in note for note in data.notes)
     (root / "val/val_annotations.txt").write_text("".join(lines) + "gone.png\tcat\n")
     with pytest.raises(InputError, match=r"row 5.*gone\.png"):
         load(root)

@@ -100,7 +100,7 @@ class Cifar:
         else:
             batch = read_pickle(content, where)
             data, labels = batch.get("data"), batch.get(f"{self.key_prefix}labels")
-            rows = data if isinstance(data, np.ndarray) else np.empty(0)
+            rows = data if isinstance(data, np.ndarray) else np.empty(0, np.uint8)
             if rows.dtype != np.uint8 or rows.shape[1:] != (_IMAGE_BYTES,):
                 raise InputError(f"{where}: 'data' must be a uint8 array of N x {_IMAGE_BYTES}")
         images = rows.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)

@@ -7,7 +7,6 @@ import re
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -97,18 +96,25 @@ def as_table(sheet: Sheet, config: DataConfig) -> tuple[DataConfig, list[str]]:
         findings = [x for x in findings if is_binary and x.mostly(_is_finding_value)]
     names = [x.name for x in (first, *findings)]
     are_classes = names == ["label"] and "" not in first.counts
-    keys: dict[str, Any] = {}
-    for key, usual in zip(("image_column", "split_column", "group_column"), _HEADER):
-        asked = getattr(config, key)
-        name = asked if asked == "none" or sheet.present(asked) else usual
-        keys[key] = fixed.get(name_key(name), name)
-    keys["label_columns"] = [*filter(sheet.present, config.label_columns or ())] or names
-    keys |= {"label_separator": "none", "blank": None if are_classes else "unknown"}
-    if any(sheet.columns[2].counts):
-        keys["group_pattern"] = None
-    elif config.group_pattern and not config.group_column:
-        keys["group_column"] = None
-    return replace(config, **keys, uncertain=None), [*first.counts] if are_classes else names
+
+    def column_name(asked: str | None, usual: str) -> str:
+        name = asked if asked and (asked == "none" or sheet.present(asked)) else usual
+        return fixed.get(name_key(name), name)
+
+    group_pattern = None if any(sheet.columns[2].counts) else config.group_pattern
+    groups_from_paths = group_pattern and not config.group_column
+    config = replace(
+        config,
+        image_column=column_name(config.image_column, "file"),
+        split_column=column_name(config.split_column, "split"),
+        group_column=None if groups_from_paths else column_name(config.group_column, "group"),
+        group_pattern=group_pattern,
+        label_columns=tuple(filter(sheet.present, config.label_columns or ())) or tuple(names),
+        label_separator="none",
+        blank=None if are_classes else "unknown",
+        uncertain=None,
+    )
+    return config, [*first.counts] if are_classes else names
 
 
 def _is_finding_value(cell: str) -> bool:
