@@ -36,7 +36,7 @@ def one_of(name: str, value: T, options: Sequence[object]) -> T:
 
 
 def strides(name: str, value: object, axes: int) -> int | tuple[int, ...]:
-    """One stride for every axis, or one for each."""
+    """Check a single stride for all axes, or a sequence with one stride per axis."""
     if not isinstance(value, Sequence):
         return whole(name, value)
     if len(value) != axes:

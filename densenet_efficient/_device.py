@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 import torch
 
-# The devices whose batch norm and convolution kernels are trusted with channels-last tensors.
-# Before torch 2.14, MPS's batch norm backward crashes or is wrong on them
+# The devices whose batch norm and convolution kernels are correct for channels-last tensors.
+# Before torch 2.14, MPS's batch norm backward crashes or gives wrong results for such tensors
 # (pytorch/pytorch#175189, #188371).
 BROKEN_NORM_DEVICES = ("mps",) if torch.__version__ < "2.14" else ()
 CHANNELS_LAST_DEVICES = ("cpu", "cuda", "xpu", *([] if BROKEN_NORM_DEVICES else ["mps"]))
@@ -24,14 +24,14 @@ def breaks_channels_last_norms(device: torch.device) -> bool:
 
 
 def convolves_channels_last(device: torch.device) -> bool:
-    """On ROCm torch converts a convolution's operands to channels-first, unless this is set."""
+    """On ROCm, convolutions run channels-first unless PYTORCH_MIOPEN_SUGGEST_NHWC is set."""
     if device.type == "cuda" and torch.version.hip:
         return os.environ.get("PYTORCH_MIOPEN_SUGGEST_NHWC") == "1"
     return takes_channels_last(device)
 
 
 def reports_memory(device: torch.device) -> bool:
-    """Whether this is an accelerator whose allocator keeps statistics. It is not started."""
+    """Whether `device` is an accelerator with allocator statistics. Does not initialise it."""
     present = torch.accelerator.current_accelerator(check_available=True)
     if present is None or present.type != device.type:
         return False
@@ -43,12 +43,12 @@ def reports_memory(device: torch.device) -> bool:
 
 
 def memory_of(device: torch.device) -> tuple[int, int]:
-    """The bytes that are free for tensors, and all that there are."""
+    """Return the bytes that are free for tensors, and the device's total bytes."""
     if reports_memory(device):
         with suppress(NotImplementedError):
             free, total = torch.accelerator.get_memory_info(device)
             held = torch.accelerator.memory_reserved(device)
-            # To the driver, the blocks that torch's allocator keeps for reuse are in use.
+            # The driver counts the blocks that torch's allocator has cached as used.
             return free + held - torch.accelerator.memory_allocated(device), total
     host = psutil.virtual_memory()
     total = min([host.total, *_cgroup_limits()])
@@ -56,7 +56,7 @@ def memory_of(device: torch.device) -> tuple[int, int]:
 
 
 def _cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
-    """Those of this process's group and all above it, as containers, Slurm and systemd set."""
+    """The memory limits on this process's cgroup and its parents, as set by Docker or Slurm."""
     groups = root / "proc/self/cgroup"
     for line in groups.read_text().splitlines() if groups.exists() else ():
         _, controllers, path = line.split(":", 2)
@@ -65,5 +65,5 @@ def _cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
         name = "memory.limit_in_bytes" if controllers else "memory.max"  # version 1, or 2
         group = Path(path.lstrip("/"))
         for folder in (group, *group.parents):
-            with suppress(OSError, ValueError):  # not there, or "max"
+            with suppress(OSError, ValueError):  # the file is missing, or says "max"
                 yield int((root / "sys/fs/cgroup" / controllers / folder / name).read_text())

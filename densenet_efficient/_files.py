@@ -1,4 +1,4 @@
-"""Writes a file so that a crash or a full disk never leaves half of it."""
+"""Writes a file so that a crash or a full disk never leaves it half written."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ class NotPermittedError(RunError):
 
 
 def write_atomically(path: Path, content: bytes | str, keep_as: Path | None = None) -> None:
-    """Replace `path` once all of `content` is on disk. The old file moves to `keep_as`."""
+    """Overwrite `path` only once all of `content` is on disk. The old file moves to `keep_as`."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:

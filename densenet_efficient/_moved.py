@@ -1,4 +1,4 @@
-"""The modules that pickled models name and that have since moved."""
+"""Maps the old module names in pickled models to the modules' new locations."""
 
 import importlib
 import sys
@@ -13,7 +13,7 @@ MOVED = {
     "recompute.concat": "functional.concat",
     "recompute.storage": "functional.storage",
 }
-# Each of these had one class, `DenseBlock`, which is now made when it is first asked for.
+# Each of these had one class, `DenseBlock`, which is now created on first access.
 CONVERTED_BLOCKS = {f"interop.from_{name}": name for name in ("monai", "timm", "torchvision")}
 
 

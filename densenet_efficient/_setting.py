@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class Setting(Generic[T]):
-    """Thread-local rather than a ContextVar, because torch.compile can read and guard on this."""
+    """A thread-local value. torch.compile can read and guard on it, unlike a ContextVar."""
 
     def __init__(self) -> None:
         self._local = threading.local()

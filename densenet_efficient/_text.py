@@ -20,7 +20,7 @@ def printable(text: str) -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], align: str) -> str:
-    """`header` may be empty. `align` has one of < and > for each column."""
+    """Format a text table. `header` may be empty, and `align` has a < or a > per column."""
     lines = [[printable(cell) for cell in row] for row in (header, *rows) if row]
     widths = [max(map(len, column)) for column in zip(*lines)]
     return "\n".join(

@@ -1,12 +1,19 @@
-"""Every private name of torch that the package uses, probed once.
+"""Access to torch's private names, any of which a release of torch may remove.
 
-A release of torch may drop any of them. If an essential one is gone, `missing_name()` says so and
-only the plain route runs, which uses none. The few others serve only one shortcut or check.
+The names in `PROBED` are looked up on import. If an essential one is missing, `missing_name()`
+returns it. Blocks then take the plain route, which gives the same results but needs memory
+quadratic in depth, `freeze` packs nothing, and `convert` refuses `example_inputs`.
+
+Not every private name is probed. Those of the compiler and the profiler's event tree, and a few
+attributes such as `_raw_saved_*` and `_post_accumulate_grad_hooks`, are read where they are needed,
+and most would go missing without a warning. Other modules also match private names as strings,
+such as ATen operators in `recompute/` and the functions that checkpoint files name in `weights/`.
 """
 
 import functools
 import importlib
 import inspect
+import operator
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -30,11 +37,11 @@ Hooks = tuple[Callable[[Tensor], object], Callable[..., Tensor]]  # pack and unp
 F = TypeVar("F", bound=Callable[..., object])
 
 PROBED: dict[str, bool] = {}  # each name, and whether this torch has it
-_ESSENTIAL: list[str] = []
+_MISSING: list[str] = []  # the essential names that this torch lacks
 
 
 def _probe(home: str, path: str, essential: bool = True) -> Any:
-    """The attribute `path` of the Python module `home`, or None."""
+    """Return the attribute `path` of the Python module `home`, or None if it is missing."""
     name = f"{home}:{path}"
     try:
         found = functools.reduce(getattr, path.split("."), importlib.import_module(home))
@@ -42,14 +49,15 @@ def _probe(home: str, path: str, essential: bool = True) -> Any:
         found = None
     PROBED[name] = found is not None
     if essential and found is None:
-        _ESSENTIAL.append(name.replace(":", "."))
+        _MISSING.append(name.replace(":", "."))
     return found
 
 
 def constant_when_compiled(function: F) -> F:
-    """`torch.compiler.assume_constant_result`, without importing the compiler as that does.
+    """Like `torch.compiler.assume_constant_result`, but does not import the compiler.
 
-    A compiler that ignored the mark would trace the function or break the graph, and stay exact.
+    A compiler that ignored the mark would trace the function or break the graph. The results
+    would be the same.
     """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
@@ -59,7 +67,8 @@ def constant_when_compiled(function: F) -> F:
 def _warn_once(name: str) -> None:
     warnings.warn(
         f"torch {torch.__version__} has no {name}, so densenet_efficient takes a slower route "
-        "with the same results. Upgrade densenet_efficient, or install an earlier torch",
+        "that gives the same results but may need much more memory. Upgrade densenet_efficient, "
+        "or install an earlier torch",
         RuntimeWarning,
         stacklevel=2,
     )
@@ -67,18 +76,21 @@ def _warn_once(name: str) -> None:
 
 @constant_when_compiled
 def missing_name() -> str | None:
-    """An essential name that this torch lacks. The first call warns of it."""
-    if not _ESSENTIAL:
+    """Return an essential name that this torch lacks, or None. Warns once about that name."""
+    if not _MISSING:
         return None
-    _warn_once(_ESSENTIAL[0])
-    return _ESSENTIAL[0]
+    _warn_once(_MISSING[0])
+    return _MISSING[0]
 
 
-# What torch is doing around a call.
+# The modes, transforms and hooks that are active during a call.
 
 transforms_active = _probe("torch._C", "_are_functorch_transforms_active")
 has_storage = _probe("torch._C", "_has_storage")
-TorchDispatchMode: Any = _probe("torch.utils._python_dispatch", "TorchDispatchMode") or object
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+else:
+    TorchDispatchMode = _probe("torch.utils._python_dispatch", "TorchDispatchMode") or object
 dispatch_modes = _probe("torch.utils._python_dispatch", "_get_current_dispatch_mode_stack")
 _pop_dispatch_mode = _probe("torch.utils._python_dispatch", "_pop_mode")
 without_subclasses = _probe("torch._C", "DisableTorchFunctionSubclass")
@@ -88,7 +100,7 @@ _DeviceContext = _probe("torch.utils._device", "DeviceContext")
 _top_hooks = _probe("torch._C._autograd", "_top_saved_tensors_default_hooks")
 _probe("torch.autograd.forward_ad", "_current_level")
 
-# The compiler of torch 2.11 takes is_exporting() to be always true, but reads this flag right.
+# The compiler of torch 2.11 treats is_exporting() as always true, but reads this flag correctly.
 _OLD_COMPILER = torch.__version__ < "2.14"
 if _OLD_COMPILER:
     _probe("torch.compiler", "_is_exporting_flag")
@@ -105,9 +117,9 @@ def forward_ad_active() -> bool:
 
 
 def context_restorer() -> Callable[[], None]:
-    """A function that closes the contexts that this thread opens from now on.
+    """Return a function that exits the modes and hooks that this thread enters from now on.
 
-    An interrupt inside the `__enter__` or `__exit__` of one would otherwise leave it open.
+    A KeyboardInterrupt inside a context's `__enter__` or `__exit__` would otherwise leave it open.
     """
     modes, depth, hooks = dispatch_modes(), len(_function_modes()), saved_tensor_hooks()
     grad_enabled, home = torch.is_grad_enabled(), vars(sys.modules[TorchDispatchMode.__module__])
@@ -117,7 +129,7 @@ def context_restorer() -> Callable[[], None]:
         while len(dispatch_modes()) > len(modes):
             _pop_dispatch_mode()
         home.update(flags)
-        with TorchDispatchMode():  # on leaving, it copies those flags to C++
+        with TorchDispatchMode():  # leaving a mode copies those flags to C++
             pass
         for mode in reversed(_function_modes()[depth:]):
             mode.__exit__(None, None, None)
@@ -129,7 +141,10 @@ def context_restorer() -> Callable[[], None]:
 
 
 def outside_inference_mode() -> AbstractContextManager[object]:
-    """If an interrupt left torch's context open, it would restore stale state when it is freed."""
+    """Turn inference mode off, entering torch's context only if the mode is on.
+
+    If an interrupt left that context open, it would restore stale state when it is freed.
+    """
     return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
 
 
@@ -139,7 +154,7 @@ def default_device() -> torch.device | None:
 
 
 def function_mode_active() -> bool:
-    # `with torch.device(...)` is such a mode too, but it changes no result.
+    # `with torch.device(...)` is a function mode too, but it does not change any result.
     return any(type(mode) is not _DeviceContext for mode in _function_modes())
 
 
@@ -148,13 +163,13 @@ def saved_tensor_hooks() -> Hooks | None:
     return _top_hooks(False)
 
 
-# As `torch.compiler.disable`, but it imports the compiler only when the function is called.
+# Like `torch.compiler.disable`, but it imports the compiler only when the function is called.
 never_compiled = getattr(torch, "_disable_dynamo", torch.compiler.disable)
 
 
 @constant_when_compiled
 def needs_one_graph() -> bool:
-    """While compiling: whether a graph break would be an error, as with `fullgraph=True`."""
+    """Whether a graph break is an error in the current compilation, as with `fullgraph=True`."""
     try:
         from torch._dynamo.symbolic_convert import InstructionTranslator
 
@@ -164,10 +179,10 @@ def needs_one_graph() -> bool:
         return True
 
 
-functional_kernels = _probe("torch._C", "_nn")  # what torch.nn.functional hands its work to
+functional_kernels = _probe("torch._C", "_nn")  # the C++ functions behind torch.nn.functional
 
 
-# The backward pass under way.
+# The current backward pass.
 
 graph_task = _probe("torch._C", "_current_graph_task_id")  # -1 outside backward
 _current_node = _probe("torch._C", "_current_autograd_node")
@@ -175,7 +190,7 @@ _probe("torch._C._autograd", "SavedTensor.unpack_hook")
 
 
 def unpack_hooks_of_current_node() -> list[object]:
-    """The hooks under which the node that backward is running saved its tensors."""
+    """The unpack hooks of the tensors saved by the node that backward is running."""
     node = _current_node()
     found = (getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_"))
     saved = (one for item in found for one in (item if isinstance(item, tuple) else [item]))
@@ -199,9 +214,8 @@ add_to_all = _probe("torch", "_foreach_add_")
 _copy_all = _probe("torch", "_foreach_copy_")
 _cudnn_reserve = _probe("torch._C", "_get_cudnn_batch_norm_reserve_space_size", essential=False)
 
-
-def version(x: Tensor) -> int:
-    return x._version
+# A C-level callable, because a frozen model maps it over hundreds of tensors on every call.
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 
 def base_of(x: Tensor) -> Tensor:
@@ -210,7 +224,7 @@ def base_of(x: Tensor) -> Tensor:
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
-    """Without making the host wait, where the device can. A failure ends a CUDA context."""
+    """Assert without a host sync, if the device can. A failure makes a CUDA context unusable."""
     try:
         _assert_async(condition, message)
     except NotImplementedError:
@@ -218,15 +232,15 @@ def assert_on_device(condition: Tensor, message: str) -> None:
 
 
 def tensors_on(storage: torch.UntypedStorage) -> int:
-    """How many tensors lie in it, whether Python, autograd or NumPy holds them."""
+    """The number of tensors that use `storage`, whether Python, autograd or NumPy holds them."""
     return _use_count(storage._cdata) - 1  # the Python object holds it too
 
 
 def seal(x: Tensor) -> bool:
-    """Have `is_sealed` hold until any code asks for the address of `x` in order to write.
+    """Mark `x` so that `is_sealed(x)` is True until some code asks for a writable pointer to it.
 
-    This marks the storage as copy-on-write. As nothing shares it, the mark comes off with no copy
-    and no change of address. Returns False where the allocator does not allow the mark.
+    This makes the storage copy-on-write. Nothing shares the storage, so a write removes the mark
+    without copying or moving the data. Returns False if the allocator does not support the mark.
     """
     try:
         with without_dispatch_modes():
@@ -244,12 +258,12 @@ def has_hooks_after_accumulation(x: Tensor) -> bool:
     return bool(getattr(x, "_post_accumulate_grad_hooks", None))
 
 
-def schema(operator: Operator) -> torch.FunctionSchema:
-    return operator._schema
+def schema(func: Operator) -> torch.FunctionSchema:
+    return func._schema
 
 
 def cudnn_needs_reserve(x: Tensor) -> bool:
-    """Whether cuDNN's batch norm backward on `x` reads space that its own forward has filled."""
+    """Whether cuDNN's batch norm backward on `x` needs the reserve space from cuDNN's forward."""
     if x.is_cuda and _cudnn_reserve is None:
         _warn_once("torch._C._get_cudnn_batch_norm_reserve_space_size")
         return True
@@ -264,14 +278,14 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 # Modules. Their dictionaries are several times quicker to read than their attributes.
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-MODULE_METHODS = ("_call_impl", "_conv_forward", "_check_input_dim")  # which a call runs
+MODULE_METHODS = ("_call_impl", "_conv_forward", "_check_input_dim")  # run by a module's call
 
 for _name in HOOKS:
     _probe("torch.nn.modules.module", f"_global{_name}")
 _probe("torch.nn.utils.parametrize", "_cache_enabled")
 for _name in ("Conv2d._conv_forward", "BatchNorm2d._check_input_dim", "Module._call_impl"):
     _probe("torch.nn", _name)
-_ESSENTIAL += [
+_MISSING += [
     f"torch.nn.Module().{name}"
     for name in (*HOOKS, "_modules", "_parameters", "_buffers")
     if name not in vars(nn.Module())
@@ -279,7 +293,7 @@ _ESSENTIAL += [
 
 
 def has_global_hooks() -> bool:
-    """Whether something outside the modules depends on each being called once, as itself."""
+    """Whether a global hook or the parametrization cache needs each module to be called once."""
     return bool(
         _module._global_forward_hooks
         or _module._global_forward_pre_hooks
@@ -300,7 +314,7 @@ def has_own_hooks(module: nn.Module) -> bool:
 
 
 def has_backward_hooks(module: nn.Module) -> bool:
-    """Whether torch may wrap its output for a hook, and then forbid changing that in place."""
+    """Whether torch may wrap the module's output for a hook, which forbids in-place changes."""
     own = module._backward_hooks or module._backward_pre_hooks
     return bool(own or _module._global_backward_hooks or _module._global_backward_pre_hooks)
 
@@ -314,14 +328,15 @@ def running_module() -> nn.Module | None:
     return None if frame is None else frame.f_locals.get("self")
 
 
-set_grad_enabled = _probe("torch._C", "_set_grad_enabled")  # as a function mode sees `no_grad`
+set_grad_enabled = _probe("torch._C", "_set_grad_enabled")  # a function mode sees `no_grad` as this
 
 
 def reentrant_checkpoint(directly: bool = False) -> FrameType | None:
-    """The frame of such a checkpoint's forward pass, if this thread is inside one.
+    """Return the frame of the reentrant checkpoint's forward that this thread is in, or None.
 
     Args:
-        directly: from a function mode: only if the checkpoint itself has called `no_grad`.
+        directly: for use in a function mode. Return the frame only if the checkpoint itself made
+            the `no_grad` call that the mode is handling.
     """
     frame: FrameType | None = sys._getframe(2)
     while frame is not None and frame.f_code is not CheckpointFunction.forward.__code__:
@@ -331,7 +346,7 @@ def reentrant_checkpoint(directly: bool = False) -> FrameType | None:
 
 
 def children(module: nn.Module) -> Mapping[str, nn.Module]:
-    """By name. Unlike `named_children` it lists a module as often as it was added."""
+    """The children by name. Unlike `named_children`, this keeps duplicates."""
     return module._modules  # type: ignore[return-value]
 
 
@@ -347,7 +362,7 @@ def own_tensors(module: nn.Module, kind: Literal["parameters", "buffers"]) -> li
 
 
 def modules_within(roots: Iterable[nn.Module]) -> list[nn.Module]:
-    """As `modules()` of each, in another order, and in a fraction of the time."""
+    """The same modules as `modules()` of each root, in a different order but much faster."""
     seen = dict.fromkeys(roots)
     found = list(seen)
     for module in found:
@@ -359,7 +374,7 @@ def modules_within(roots: Iterable[nn.Module]) -> list[nn.Module]:
 
 
 def replace_parameters(module: nn.Module, replace: Callable[[Tensor], Any]) -> None:
-    """Its own, with none of the hooks that setting an attribute would fire."""
+    """Replace the module's own parameters, without the hooks that `setattr` would fire."""
     for name, parameter in module._parameters.items():
         module._parameters[name] = None if parameter is None else replace(parameter)
 
@@ -369,7 +384,7 @@ def copy_module(
     copy_buffer: Callable[[Tensor], Tensor],
     copy_child: Callable[[nn.Module], nn.Module],
 ) -> nn.Module:
-    """A shallow copy with no hooks. Not `copy.copy`, which parametrized modules refuse."""
+    """Return a shallow copy without hooks. `copy.copy` raises for parametrized modules."""
     copy, own = object.__new__(type(module)), module.__dict__.copy()
     own["_parameters"], own["_compiled_call_impl"] = dict(own["_parameters"]), None
     for name in HOOKS:
@@ -381,7 +396,7 @@ def copy_module(
     return copy
 
 
-# What a backward pass wants, and what has changed since a model was frozen.
+# Which gradients a backward pass needs, and what has changed since a model was frozen.
 
 will_execute = _probe("torch._C", "_will_engine_execute_node")
 dict_version = _probe("torch._C", "_dynamo.guards.dict_version")
@@ -390,7 +405,7 @@ _storage_address = _probe("torch._C", "_data_address")
 
 
 def is_held_elsewhere(x: Tensor) -> bool:
-    """Whether another tensor, or another library through DLPack, may point into its memory."""
+    """Whether another tensor, or another library through DLPack, may point into the memory of `x`."""
     return _references(x) > 1 or tensors_on(x.untyped_storage()) > 1
 
 
@@ -399,23 +414,25 @@ def _address(x: Tensor) -> int:
     return start and start + int(x.storage_offset()) * x.itemsize
 
 
-# `data_ptr` counts as a write, and so moves a copy-on-write tensor. torch 2.11 lacks this method.
+# `data_ptr` counts as a write, and so moves a copy-on-write tensor. `const_data_ptr` does
+# not, but torch 2.11 lacks it.
 address = getattr(Tensor, "const_data_ptr", _address)
 
 
-# Tools.
+# The profiler and the compiler.
 
-SHAPES_ONLY = "densenet_efficient: shapes only"  # marks, for the profiler, our own meta tensors
+SHAPES_ONLY = "densenet_efficient: shapes only"  # profiler label for our work on meta tensors
 profiler_enabled = _probe("torch.autograd", "_profiler_enabled", essential=False)
 
 
-def profiled_events(profile: Any) -> list[Any]:
-    """The roots of the profiler's tree. Nothing public gives an allocation's address."""
-    if not hasattr(profile.kineto_results, "experimental_event_tree"):
+def profiled_events(profile: torch.autograd.profiler.profile) -> list[Any]:
+    """The roots of the profiler's event tree. No public API gives an allocation's address."""
+    results = profile.kineto_results
+    if results is None or not hasattr(results, "experimental_event_tree"):
         raise RuntimeError(f"torch {torch.__version__} does not report the CPU's allocations")
-    return list(profile.kineto_results.experimental_event_tree())
+    return list(results.experimental_event_tree())
 
 
 def is_compiler_failure(error: BaseException) -> bool:
-    """Whether torch.compile's backend raised this. By name, so the compiler stays unimported."""
+    """Whether torch.compile's backend raised `error`. Comparing names avoids importing it."""
     return any(kind.__name__ == "BackendCompilerFailed" for kind in type(error).__mro__)

@@ -1,4 +1,4 @@
-"""The tensors inside lists, tuples, dictionaries and dataclasses."""
+"""Finds and replaces the tensors inside lists, tuples, dictionaries and dataclasses."""
 
 import copy
 import dataclasses
@@ -23,7 +23,7 @@ def tensors_in(tree: object) -> Iterator[Tensor]:
 
 
 def map_tensors(function: Callable[[Tensor], object], tree: T) -> T:
-    """A copy with each tensor replaced. Tensors inside any other object stay as they are."""
+    """Copy `tree` with `function` applied to the tensors in its lists, tuples and dictionaries."""
     result: object = tree
     if isinstance(tree, Tensor):
         result = function(tree)

@@ -13,15 +13,34 @@ class InputError(ValueError):
 
 
 class MemoryFallbackWarning(UserWarning):
-    """An efficient model needs memory quadratic in its depth. The message says why."""
+    """Warns that a dense block has lost its memory saving, and needs memory quadratic in depth.
+
+    The results are still correct. The message names the block, gives the reason and says what to
+    change. To make this an error, call `warnings.simplefilter("error", MemoryFallbackWarning)`.
+
+    Args:
+        *args: the message, as for any `Warning`.
+
+    Example:
+        >>> import warnings
+        >>> import torch
+        >>> from densenet_efficient import DenseNet, MemoryFallbackWarning
+        >>> model = DenseNet(growth_rate=4, block_config=(2,))
+        >>> x = torch.randn(2, 3, 8, 8, requires_grad=True)
+        >>> with warnings.catch_warnings(record=True) as caught:
+        ...     warnings.simplefilter("always", MemoryFallbackWarning)
+        ...     grads = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        >>> any(warning.category is MemoryFallbackWarning for warning in caught)
+        True
+    """
 
 
 class RunError(RuntimeError):
-    """A run with valid input could not go on."""
+    """A run had valid input, but could not continue."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The nearest known word as a question, or all of them if none is near."""
+    """Suggest the closest word in `known`, or list them all if none is close."""
     known = list(known)
     near = difflib.get_close_matches(word[:100].lower(), known, n=1)
     return f"did you mean {near[0]}?" if near else f"valid ones are {', '.join(known)}"
@@ -36,7 +55,10 @@ def require(purpose: str, *packages: str) -> None:
 def reading(
     path: object, fault: str = "is truncated or damaged; replace it with a whole copy"
 ) -> Iterator[None]:
-    """A damaged file can fail its reader in any way. A {} in `fault` shows that failure."""
+    """Turn any error from reading a damaged file into an `InputError` that names `path`.
+
+    A `{}` in `fault` is replaced by the original error's message.
+    """
     try:
         yield
     except (InputError, MemoryError):

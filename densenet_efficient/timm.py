@@ -1,6 +1,6 @@
 """Importing this registers `efficient_densenet121`, 161, 169 and 201 with timm.
 
-They are timm's own models with their blocks converted, so all that timm does with a DenseNet works.
+They are timm's own models with converted blocks, so they support everything that timm's do.
 """
 
 from timm.layers import register_notrace_module
@@ -21,7 +21,7 @@ from .models.presets import IMAGENET
 
 _NAMES = ("densenet121", "densenet161", "densenet169", "densenet201")
 
-# timm looks for this name. The tags, and the files that they download, are those of its own models.
+# timm looks for this name. The pretrained tags and weight files are those of timm's own DenseNets.
 default_cfgs = generate_default_cfgs(
     {
         f"efficient_{tagged}": get_pretrained_cfg(tagged)
@@ -35,7 +35,7 @@ default_cfgs = generate_default_cfgs(
 
 
 def _network(output_stride: int = 32, **kwargs: object) -> nn.Module:
-    """As in `DenseNet`, pools past `output_stride` are left out and later blocks dilated."""
+    """Build timm's DenseNet. Beyond `output_stride`, remove the pools and dilate the blocks."""
     output_stride = arguments.one_of("output_stride", output_stride, (8, 16, 32))
     model, stride, dilation = densenet.DenseNet(**kwargs), 4, 1
     for module in model.features:
@@ -65,6 +65,6 @@ def _register(name: str) -> None:
     globals()[entry.__name__] = register_model(entry)
 
 
-register_notrace_module(timm_block)  # tracing through it would lose the saving
+register_notrace_module(timm_block)  # tracing through it would lose the memory saving
 for _name in _NAMES:
     _register(_name)

@@ -1,4 +1,4 @@
-"""Makes someone else's dense network efficient in place."""
+"""Makes an existing dense network memory-efficient in place."""
 
 import itertools
 import warnings
@@ -26,23 +26,55 @@ from .trial import Example, Outcome, difference, trial
 
 M = TypeVar("M", bound=nn.Module)
 Blocks = Sequence[Block]
-_WORTHWHILE = 0.97  # of the memory that was needed before
-_WORTH_RECIPES = 2 / 3  # of the memory on the checkpoint route
+_WORTHWHILE = 0.97  # a change must bring memory below this fraction of what it was
+_WORTH_RECIPES = 2 / 3  # recipes win if they need under this fraction of the checkpoint's memory
 
 
 def convert(
     model: M, *, example_inputs: object = None, recompute_bottleneck: bool | None = None
 ) -> M:
-    """Make each dense block in `model` efficient, and return `model`.
+    """Make each dense block in `model` memory-efficient, in place.
 
-    Only the classes of the blocks, and of the Sequentials that hold them, change. Every module,
-    parameter, buffer and hook stays the object that it was.
+    Only the classes of the blocks, and of the Sequentials that contain them, change. Every module,
+    parameter, buffer and hook remains the same object, so state dicts and optimizers keep working.
+    If `convert` raises, the model is left unmodified.
 
     Args:
-        example_inputs: the model's arguments as a tuple, or its keyword arguments as a dict. They
-            show where blocks of any class are; without them only torchvision's, timm's and MONAI's
-            are found. The result is checked on them, and if it differs nothing is changed.
-        recompute_bottleneck: as for `DenseNet`. By default a block keeps its setting.
+        model: a module that is or contains a dense block.
+        example_inputs: the model's positional arguments as a tuple, or its keyword arguments as a
+            dict. The model is run on them to find dense blocks of any class, and to check that the
+            outputs and gradients do not change. Without them, only the blocks of this package,
+            torchvision, timm and MONAI are found. The unconverted model runs too, so keep the
+            example small.
+        recompute_bottleneck: whether to save more memory by also recomputing the bottleneck
+            activations in backward, as in `DenseNet`. With None, each block keeps its setting.
+
+    Returns:
+        `model` itself.
+
+    Raises:
+        ValueError: if no dense block is found, or if `example_inputs` is given and the model has
+            uninitialised lazy modules or returns no tensor.
+        RuntimeError: if the converted model gives different results on `example_inputs`.
+
+    Example:
+        >>> import torch
+        >>> from torch import nn
+        >>> from densenet_efficient import convert, explain
+        >>> class Block(nn.ModuleList):
+        ...     def forward(self, x):
+        ...         for layer in self:
+        ...             x = torch.cat([x, layer(x)], 1)
+        ...         return x
+        >>> model = Block(
+        ...     nn.Sequential(nn.BatchNorm2d(c), nn.ReLU(), nn.Conv2d(c, 4, 3, padding=1))
+        ...     for c in (8, 12, 16)
+        ... )
+        >>> x = torch.randn(2, 8, 8, 8)
+        >>> convert(model, example_inputs=(x,)) is model
+        True
+        >>> explain(model, x)[0].route
+        'fused'
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert takes an nn.Module, not {type(model).__name__}")
@@ -54,7 +86,7 @@ def convert(
             raise RuntimeError(f"example_inputs needs {name}, which this torch lacks")
         if any(map(nn.parameter.is_lazy, model.parameters())):
             raise ValueError("the model has lazy modules; call it once before converting it")
-    # An interrupt can come in the middle of any inner clean-up, but it has passed by this one.
+    # A KeyboardInterrupt can cut any inner clean-up short, so everything is restored here too.
     undo = _undoer(model, runs=example is not None)
     close = _torch.context_restorer() if example is not None else lambda: None
     try:
@@ -73,7 +105,7 @@ def convert(
 
 
 def _undoer(model: nn.Module, runs: bool) -> Callable[[], None]:
-    """A function that puts back the classes and attributes, and all that running it may change."""
+    """Return a function that restores classes and attributes and, with `runs`, all other state."""
     parameters = list(model.parameters()) if runs else []
     before, grads = Snapshot([model], parameters, buffers=runs), [x.grad for x in parameters]
     classes = [(module, type(module)) for module in model.modules()]
@@ -146,7 +178,7 @@ def _apply(model: nn.Module, blocks: Blocks, recompute: bool | None) -> None:
             if recompute is not None:
                 block.recompute_bottleneck = "auto" if recompute and classifier else recompute
             for layer in block.children():
-                # The library's own checkpointing would fire hooks and move statistics twice.
+                # The library's own checkpointing would run hooks and update statistics twice.
                 for switch in {"memory_efficient", "grad_checkpointing"} & vars(layer).keys():
                     setattr(layer, switch, False)
     for module in model.modules():
@@ -156,7 +188,7 @@ def _apply(model: nn.Module, blocks: Blocks, recompute: bool | None) -> None:
 
 
 def _is_classifier(model: nn.Module) -> bool:
-    """Whether one Sequential has all its convolutions. A decoder could move the peak of memory."""
+    """Whether one Sequential has all the convolutions. With a decoder, memory may peak later."""
 
     def filters(module: nn.Module) -> int:
         return sum(x.dim() > 2 for x in module.parameters() if not nn.parameter.is_lazy(x))
@@ -178,7 +210,7 @@ class _Conversion:
         self.model, self.example, self.recompute = model, example, recompute
         try:
             self.expected = trial(model, example)
-        except Exception:  # a real fault comes again; an input that can have no gradient does not
+        except Exception:  # an input may not allow gradients; any other error is raised again
             self.example = example._replace(differentiable=False)
             self.expected = trial(model, self.example)
 
@@ -191,7 +223,7 @@ class _Conversion:
 
         def gains(module: nn.Module) -> bool:
             if is_known(module) or module not in before or module not in after.kept:
-                return True  # it is converted already, or the example needs no gradients there
+                return True  # it is converted already, or the example needs no gradients in it
             lighter = after.kept[module][1] < _WORTHWHILE * before[module][1]
             return lighter and after.peak <= self.expected.peak / _WORTHWHILE
 
@@ -203,13 +235,13 @@ class _Conversion:
             route, size = after.kept[module]
             vars(module)["_dense_memory"] = route, before[module][1], size
         warned = label_blocks(self.model)
-        for warning in after.warnings:  # now, and so not again at the first step of training
+        for warning in after.warnings:  # warn now, and not again at the first training step
             warn_once(warned.key, *warning)
         if left:
             names = _names(self.model, left) if blocks else type(self.model).__name__
             message = (
-                f"convert left {names} as it was, because its dense blocks would need no less "
-                "memory on example_inputs. Try a larger example, or torch.utils.checkpoint"
+                f"convert left {names} unmodified, because converting its dense blocks would save "
+                "no memory on example_inputs. Try a larger example, or torch.utils.checkpoint"
             )
             warnings.warn(message, MemoryFallbackWarning, stacklevel=4)
 
@@ -218,15 +250,15 @@ class _Conversion:
         for leaner in _keeping_only_inputs(blocks, "inputs"):
             if (outcome := self._checked(leaner)).peak < _WORTHWHILE * best[1].peak:
                 best = leaner, outcome
-        # The checkpoint route is quicker, so it may need somewhat more memory.
+        # The checkpoint route is faster, so it is chosen even if it needs somewhat more memory.
         least = best[1].peak
         most = max(
             least / _WORTHWHILE, min(least / _WORTH_RECIPES, (least + self.expected.peak) / 2)
         )
-        # A forward that cannot be run twice, as one with hidden state, keeps its recipes.
+        # A forward that cannot be run twice, such as one with hidden state, keeps using recipes.
         for quicker in _keeping_only_inputs(blocks, "checkpoint"):
             found = self._compared(quicker, None)
-            if isinstance(found, str) or not found.stirred <= self.expected.stirred:
+            if isinstance(found, str) or not found.modified <= self.expected.modified:
                 continue
             if found.peak <= most:
                 best, most = (quicker, found), _WORTHWHILE * found.peak
@@ -240,8 +272,8 @@ class _Conversion:
         finally:
             undo()
 
-    def _compared(self, blocks: Blocks, nudged: Outcome | None) -> Outcome | str:
-        """The outcome with these blocks converted, or how it differs from the original's."""
+    def _compared(self, blocks: Blocks, perturbed: Outcome | None) -> Outcome | str:
+        """Return the outcome with `blocks` converted, or a message if it is not the original's."""
         try:
             actual = self._attempt(blocks)
         except Exception as error:
@@ -249,24 +281,26 @@ class _Conversion:
                 raise
             return f"it raises {type(error).__name__} ({error})"
         reordered = any(block.unfusable is None for block in blocks)
-        return difference(actual, self.expected, reordered, nudged) or actual
+        return difference(actual, self.expected, reordered, perturbed) or actual
 
     def _checked(self, blocks: Blocks) -> Outcome:
         if not isinstance(found := self._compared(blocks, None), str):
             return found
-        # An example such as all zeros magnifies rounding. A model that does not repeat itself
-        # would pass for that too, and make the check an empty one.
+        # An example such as all zeros magnifies rounding errors, so allow for its sensitivity.
+        # A nondeterministic model gets no such allowance, or any result would pass the check.
         model, example = self.model, self.example
         repeats = difference(trial(model, example), self.expected, reordered=True) is None
-        nudged = trial(model, example, nudged=True) if repeats else None
-        if not isinstance(found := self._compared(blocks, nudged), str):
+        perturbed = trial(model, example, perturbed=True) if repeats else None
+        if not isinstance(found := self._compared(blocks, perturbed), str):
             return found
-        culprits = (block for block in blocks if isinstance(self._compared([block], nudged), str))
+        culprits = (
+            block for block in blocks if isinstance(self._compared([block], perturbed), str)
+        )
         blamed = {block.module for block in list(itertools.islice(culprits, 1)) or blocks}
-        cause = "" if repeats else " The original does not repeat its own results either."
+        cause = "" if repeats else " The unconverted model also differs between runs."
         raise RuntimeError(
             f"converting {_names(model, blamed)} changes the model's results on example_inputs: "
-            f"{found}. The model is as it was.{cause}"
+            f"{found}. The model is unmodified.{cause}"
         )
 
 

@@ -32,10 +32,10 @@ _HOOKED = "it has hooks"
 class _Call:
     module: nn.Module
     parent: "_Call | None"
-    input: Tensor | None = None  # zeros like its argument, if that is one tensor
+    input: Tensor | None = None  # zeros shaped like the call's argument, if that is one tensor
     autocast: torch.dtype | None = None
     children: list["_Call"] = field(default_factory=list)
-    cats: int = 0  # made by it and by all that it calls
+    cats: int = 0  # concatenations made by this call and the calls inside it
 
     def lineage(self) -> Iterator["_Call"]:
         call: _Call | None = self
@@ -53,13 +53,13 @@ class _Cat:
 
 
 class Block(NamedTuple):
-    """What to convert: a module, or with a `span` some of a Sequential's children."""
+    """What to convert: a module, or the children of a Sequential that `span` names."""
 
     module: nn.Module
     unfusable: str | None = None  # why it is not a copy of the stock block
     span: tuple[str, ...] | None = None
     lean: Lean = "pieces"  # what it keeps with `recompute_bottleneck`
-    group: nn.Module | None = None  # a module that holds it and others like it, as several do
+    group: nn.Module | None = None  # its parent, if the model has several parents of several blocks
 
 
 def discover(model: nn.Module, run: Callable[[], object]) -> list[Block]:
@@ -84,7 +84,7 @@ def discover(model: nn.Module, run: Callable[[], object]) -> list[Block]:
         call.module: Block(call.module, reasons.get(call.module) or unread, group=groups.get(call))
         for call in scopes
     }
-    # Whether a hooked block can be fused shows once its hooks are gone.
+    # A block with hooks may become fusable when they are removed, so it is not marked unfusable.
     blocks |= {module: Block(module) for module in blocks if reasons.get(module) == _HOOKED}
     # A Sequential that saves recipes calls its children itself.
     copies = (block for block in stock.values() if block and block.module not in blocks)
@@ -99,7 +99,7 @@ def is_known(module: nn.Module) -> bool:
 def _stock_blocks(
     calls: list[_Call], reasons: dict[nn.Module, str | None]
 ) -> Iterator[tuple[_Call, Block | None]]:
-    """The outermost calls that amount to stock layers. One of a known class gives None."""
+    """Yield the outermost calls that compute standard dense layers, with None for a known class."""
     for call in calls:
         module = call.module
         if is_known(module):
@@ -116,7 +116,7 @@ def _stock_blocks(
 
 
 def _runs(call: _Call, taken: Container[_Call]) -> Iterator[tuple[_Call, Block]]:
-    """A Sequential's rows of children that concatenate, where they amount to stock layers."""
+    """Yield consecutive children of a Sequential that together compute standard dense layers."""
     named = zip(_torch.children(call.module), call.children)
     for joins, row in itertools.groupby(named, lambda one: one[1].cats > 0 and one[1] not in taken):
         names, calls = zip(*row)
@@ -165,8 +165,8 @@ def _scopes(watcher: "_Watcher", opaque: set[_Call]) -> list[_Call]:
         if outermost(shared[piece]) is None:
             # Blocks that share an input, or that a skip connection joins, stay apart.
             inner = [outermost(call) for call in holders[piece]]
-            maker = watcher.makers.get(piece)
-            passed_on = maker and outermost(maker) and len(set(inner)) > 2
+            producer = watcher.producer_of.get(piece)
+            passed_on = producer and outermost(producer) and len(set(inner)) > 2
             if inner.count(None) > 1 or passed_on:
                 scopes[shared[piece]] = None
     return [call for call in scopes if outermost(call) is call]
@@ -184,7 +184,7 @@ def _groups(scopes: list[_Call], stock: Iterable[_Call]) -> dict[_Call, nn.Modul
 
 
 class _Watcher(OwnMode):
-    """Notes the tree of module calls, and which tensors each concatenation joins."""
+    """Records the tree of module calls, and which tensors each concatenation joins."""
 
     def __init__(self, root: _Call) -> None:
         super().__init__()
@@ -195,7 +195,7 @@ class _Watcher(OwnMode):
         )
         self.numbers = itertools.count()
         self.made_by: WeakKeyDictionary[UntypedStorage, _Call] = WeakKeyDictionary()
-        self.makers: dict[int, _Call | None] = {}  # of each piece
+        self.producer_of: dict[int, _Call | None] = {}  # the call that computed each piece
         # How many concatenations had been made when a cheap operator first read each tensor.
         self.first_read: WeakKeyDictionary[UntypedStorage, int] = WeakKeyDictionary()
 
@@ -231,7 +231,7 @@ class _Watcher(OwnMode):
             for x in given:
                 for cat in self._cats_in(x):
                     cat.read = True
-                    # Scaled, normalised or dropped out, it still carries its pieces.
+                    # Scaled, normalised or dropped out, it still counts as the concatenation.
                     carries = kind in (Kind.NORM, Kind.OTHER) and x.shape == cat.size
                     if carries and results and results[0].shape == x.shape:
                         self._set(results[0], cat)
@@ -240,7 +240,7 @@ class _Watcher(OwnMode):
         return out
 
     def _is_read_again(self, x: Tensor, kind: Kind, out: Tensor) -> bool:
-        """Whether `out` is a feature that is scaled or dropped out anew for each concatenation."""
+        """Whether `out` is a feature that is scaled or dropped out again for each concatenation."""
         if kind not in (Kind.NORM, Kind.OTHER) or x.shape != out.shape or self._cats_in(x):
             return False
         return self.first_read.setdefault(x.untyped_storage(), len(self.cats)) < len(self.cats)
@@ -258,7 +258,7 @@ class _Watcher(OwnMode):
         values = self.values.setdefault(x.untyped_storage(), {})
         value = values.setdefault((x.storage_offset(), x.numel()), next(self.numbers))
         if isinstance(value, int):
-            self.makers[value] = self.made_by.get(x.untyped_storage())
+            self.producer_of[value] = self.made_by.get(x.untyped_storage())
         return value
 
 

@@ -21,8 +21,8 @@ ADAPTERS: dict[str, Callable[[], type]] = {}  # by the name of the library's own
 def _register(block: str, plain: Callable[..., Tensor]) -> None:
     """Register a library's block class, and the function that computes it without optimisations.
 
-    Its adapter subclasses that class, so it is made only when it is asked for: importing this
-    package imports no other library.
+    The adapter is a subclass of the block's class. It is created on first use, so that importing
+    this package does not import the library.
     """
     library = block.partition(".")[0]
 
@@ -59,7 +59,7 @@ def _read_monai_layer(layer: nn.Module) -> list[Unit] | None:
 
 
 def _forward_plain(self: nn.Sequential, init_features: Tensor) -> Tensor:
-    """MONAI's loop. TorchScript needs it to have the name of the method that it becomes."""
+    """MONAI's loop. TorchScript needs the function's name to match the method's name."""
     x = init_features
     for layer in self:
         x = layer(x)

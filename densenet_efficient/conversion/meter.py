@@ -1,4 +1,4 @@
-"""Measures, on any device, what each block keeps for backward, and the peak of a step."""
+"""Measures, on any device, the bytes that each block keeps for backward, and peak memory."""
 
 import weakref
 from collections import Counter
@@ -16,7 +16,7 @@ from ..routes.plan import Routed
 class Meter(OwnMode):
     """Counts the bytes of each operator's results for as long as they live.
 
-    Unlike `measure_memory` it misses the temporaries inside an operator, but knows who made what.
+    Unlike `measure_memory`, it misses an operator's temporaries, but attributes bytes to blocks.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""One forward and backward that leaves no trace, and the comparison of two."""
+"""Runs a forward and backward pass without changing the model, and compares two such runs."""
 
 import math
 from collections.abc import Mapping
@@ -16,16 +16,16 @@ from ..routes.fallback import withheld
 from ..routes.plan import meter
 from .meter import Meter
 
-# Relative errors that rounding explains: in values, and in gradients where two orders of summing
-# may put a value on either side of a ReLU.
+# Relative tolerances for values and for gradients. The second is looser, because a different
+# summation order may put a value on the other side of a ReLU.
 _TOLERANCES = {torch.float64: (1e-7, 1e-7), torch.float32: (1e-4, 3e-2)}
-_HALF_TOLERANCES = (5e-2, 0.5)  # and TF32's
+_HALF_TOLERANCES = (5e-2, 0.5)  # also used for TF32
 
 
 class Example(NamedTuple):
     args: tuple[object, ...]
     kwargs: dict[str, object]
-    differentiable: bool = True  # whether to take its feature maps' gradients
+    differentiable: bool = True  # whether to compute the gradients of input feature maps
 
     @classmethod
     def of(cls, inputs: object) -> "Example":
@@ -43,16 +43,16 @@ class Outcome(NamedTuple):
     values: dict[str, Tensor]  # outputs, and buffers after the forward pass
     gradients: dict[str, Tensor]
     precision: torch.dtype
-    peak: int  # in bytes, beside the weights and their gradients
+    peak: int  # in bytes, not counting the weights and their gradients
     kept: dict[nn.Module, tuple[str, int]]  # each block's route, and the bytes left by its forward
-    warnings: list[tuple[str, str, str | None]]  # of a lost saving, withheld
-    stirred: set[str]  # what backward changed, as it does if a forward's effects happen again
+    warnings: list[tuple[str, str, str | None]]  # the withheld fallback warnings
+    modified: set[str]  # the state that backward changed, as when it repeats a forward's effects
 
 
-def trial(model: nn.Module, example: Example, nudged: bool = False) -> Outcome:
-    """Run one step. `nudged` changes the inputs by a rounding error, to show what that does."""
+def trial(model: nn.Module, example: Example, perturbed: bool = False) -> Outcome:
+    """Run one step. `perturbed` adds rounding noise to the inputs, to measure its effect."""
     source = torch.Generator().manual_seed(0)
-    said: list[tuple[str, str, str | None]] = []
+    fallbacks: list[tuple[str, str, str | None]] = []
 
     def noise(like: Tensor) -> Tensor:
         return torch.randn(like.shape, generator=source, device="cpu").to(like.device, like.dtype)
@@ -61,14 +61,14 @@ def trial(model: nn.Module, example: Example, nudged: bool = False) -> Outcome:
         if not x.is_floating_point():
             return x
         x = x.detach().clone()
-        if nudged:
+        if perturbed:
             x += noise(x) * (x.abs() + 1) * 2 * torch.finfo(x.dtype).eps
         return x.requires_grad_(example.differentiable and x.dim() > 2)
 
     with (
         torch.enable_grad(),
         Snapshot([model], list(model.parameters())),
-        withheld.set(said),
+        withheld.set(fallbacks),
         ExitStack() as undo,
     ):
         _stand_in_parameters(model, undo)
@@ -88,7 +88,7 @@ def trial(model: nn.Module, example: Example, nudged: bool = False) -> Outcome:
         if incoming := [noise(x) for x in wanted]:
             with measured:  # not autograd.grad, which reentrant checkpoints refuse
                 torch.autograd.backward(wanted, incoming)
-        stirred = {
+        modified = {
             name for name, x in _state(model).items() if not torch.equal(x, before.get(name, x))
         }
         grads = {f"the gradient of {k}": x.grad for k, x in leaves.items() if x.grad is not None}
@@ -100,7 +100,9 @@ def trial(model: nn.Module, example: Example, nudged: bool = False) -> Outcome:
         for x in reals
     ]
     precision = max(types, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
-    return Outcome(values, grads, precision, measured.peak, kept if wanted else {}, said, stirred)
+    return Outcome(
+        values, grads, precision, measured.peak, kept if wanted else {}, fallbacks, modified
+    )
 
 
 def _state(model: nn.Module) -> dict[str, Tensor]:
@@ -121,24 +123,25 @@ def _stand_in_parameters(model: nn.Module, undo: ExitStack) -> None:
 
 
 def _outputs(result: object) -> list[Tensor]:
-    """The tensors in a result, or else among its attributes, as a distribution has them."""
+    """The tensors in a result, or else in its attributes, as for a `Distribution`."""
     found = list(tensors_in(result)) or list(tensors_in(getattr(result, "__dict__", ())))
     return [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in found]
 
 
 def difference(
-    actual: Outcome, expected: Outcome, reordered: bool, nudged: Outcome | None = None
+    actual: Outcome, expected: Outcome, reordered: bool, perturbed: Outcome | None = None
 ) -> str | None:
-    """What differs by more than rounding explains.
+    """Describe a result that differs by more than rounding error, or return None.
 
     Args:
         reordered: whether `actual` sums in another order.
-        nudged: the original's outcome on nudged inputs. Ten times its change is allowed too.
+        perturbed: the original's outcome on perturbed inputs. The tolerance is raised to ten
+            times the error that the perturbation caused.
     """
     tight, loose = _TOLERANCES.get(expected.precision, _HALF_TOLERANCES)
     for gradients, tolerance in ((False, tight), (True, loose if reordered else tight)):
         errors = _errors(actual, expected, gradients)
-        noise = {} if nudged is None else _errors(nudged, expected, gradients)
+        noise = {} if perturbed is None else _errors(perturbed, expected, gradients)
         allowed = max([tolerance, *(10 * error for error in noise.values() if error < math.inf)])
         worst = max(errors, key=errors.__getitem__, default=None)
         if worst is not None and errors[worst] > allowed:

@@ -1,1 +1,1 @@
-"""`freeze`: a copy of a model for inference alone, with folded and packed weights."""
+"""`freeze`: a copy of a model for inference only, with folded and packed weights."""

@@ -1,7 +1,6 @@
-"""Reads dense blocks in eval mode as the stages that compute the same for every input size."""
+"""Translates a dense block in eval mode into kernel stages that are valid for any input size."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,8 +22,8 @@ from .stages import Reading, Signature, input_of, pointwise
 _SIZES = {Tensor.shape.__get__, Tensor.size, Tensor.numel, Tensor.__len__}  # type: ignore[attr-defined]
 
 
-def read_block(modules: Sequence[Any]) -> Reading | str:
-    """One block. A string says why it cannot be packed. Pickled models name this function."""
+def read_block(modules: Sequence[Routed]) -> Reading | str:
+    """Pack one block, or return the reason why that fails. Pickled models name this function."""
     (block,) = modules
     if not block._only_routes() or patched_function([block]):
         return "it has a hook, or code that it runs has been replaced"
@@ -41,7 +40,7 @@ def _read_known(block: RoutedBlock, reader: Reader) -> Layers | str:
 
 
 def read_layers(name: str, layers: Sequence[nn.Module]) -> Reading | str:
-    """Dense layers in a Sequential, with no block around them. Pickled models name this too."""
+    """Pack dense layers that sit directly in a Sequential. Pickled models name this function."""
     row, named = nn.Sequential(*layers), Routed()
     if isinstance(reading := _read_copy(row, row.forward), str):
         return reading
@@ -50,33 +49,33 @@ def read_layers(name: str, layers: Sequence[nn.Module]) -> Reading | str:
 
 
 def _read_copy(block: nn.Module, forward: Callable[[Tensor], object]) -> Reading | str:
-    """A block of an unknown class is read once, so it must do the same on every call."""
+    """Pack a block of an unknown class. It is traced once, so every call must do the same."""
     if has_hooks_within(block.children()):
         return "a module in it has a hook"
     if any(isinstance(m, Routed) for child in block.children() for m in child.modules()):
         return "it is not made of stock layers"
 
     def read(takes: Signature) -> Layers | str:
-        blind, before = _WithoutSizes(), Snapshot([block])
+        no_sizes, before = _WithoutSizes(), Snapshot([block])
 
-        def blindly(x: Tensor) -> object:
-            with blind:
+        def without_sizes(x: Tensor) -> object:
+            with no_sizes:
                 return forward(x)
 
         fingerprint = Fingerprint(block.modules())
         with before:
-            layers = sketch(blindly, takes.reader().x)
+            layers = sketch(without_sizes, takes.reader().x)
             if Snapshot([block]).random_state() != before.random_state():
                 return "it draws random numbers in eval mode"
             if fingerprint.has_changed() and not isinstance(layers, str):
                 return "it changes its own attributes when it runs"
-        return _WithoutSizes.REASON if blind.was_asked else layers
+        return _WithoutSizes.REASON if no_sizes.was_asked else layers
 
     return _read(block, read)
 
 
 class _WithoutSizes(TorchFunctionMode):
-    """Stops a forward that asks the blank input for any size but its channels."""
+    """Raises if a forward reads any size of the placeholder input other than its channels."""
 
     REASON = "what it does may depend on the size of its input"
     was_asked = False
@@ -95,7 +94,7 @@ class _WithoutSizes(TorchFunctionMode):
 
 
 def _read(block: nn.Module, read: Callable[[Signature], Layers | str]) -> Reading | str:
-    # The first convolution to run need not be the first that was made.
+    # The first convolution to run need not be the first that was registered.
     inputs = (input_of(conv) for conv in block.modules() if isinstance(conv, CONVS))
     reasons = []
     for takes in filter(None, dict.fromkeys(inputs)):
@@ -112,10 +111,10 @@ def _stages(layers: Layers, takes: Signature) -> Reading | str:
     stages = []
     for index, (step, head) in enumerate(zip(layers.steps, heads)):
         if head is None:
-            return "a norm uses the batch's statistics, or an activation has no kernel"
+            return "a norm uses batch statistics, or an activation has no kernel"
         assert step.conv is not None
         weight, bias, stride, _, dilation, _ = step.conv
-        if step.order is not None:  # the kernels keep channels in the order in which they were made
+        if step.order is not None:  # the kernels keep channels in the order of their layers
             places = step.order.arrange(torch.arange(len(head.scale))[None])[0].argsort()
             weight = weight[:, places]
             head = head._replace(scale=head.scale[places], shift=head.shift[places])

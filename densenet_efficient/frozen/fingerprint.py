@@ -1,6 +1,7 @@
 """Tells whether modules have been changed since their weights were packed.
 
-This runs on every call, over hundreds of modules and tensors, so the loops are left to C.
+This runs on every call, over hundreds of modules and tensors, so the loops use `map` with C-level
+callables.
 """
 
 import functools
@@ -15,12 +16,12 @@ from .. import _torch
 from ..guards.context import ORDINARY_TENSORS
 from ..guards.modules import patched_function, runs_a_patch
 
-# Saving and loading run these, but a call does not.
+# Parts of the names of hook dictionaries that cannot change a call's result by themselves.
 _UNCALLED = ("state_dict", "_with_kwargs", "_always_called")
 
 
 class Attributes:
-    """The classes, attributes, hooks and children that modules have now, and which tensors."""
+    """Records the modules' classes, attributes, hooks and children, and their tensors' identity."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self.modules = list(modules)
@@ -54,7 +55,7 @@ class Attributes:
 
 @functools.cache
 def _versions_count_attributes() -> bool:
-    """Python keeps an instance's attributes in its own way, which has changed between releases."""
+    """Whether setting an attribute changes the version of `__dict__`. Python releases differ."""
     module = nn.Identity()
     before = _torch.dict_version(vars(module))
     module.training = False
@@ -70,16 +71,16 @@ def _are_same(first: list[object], second: list[object]) -> bool:
 
 
 class Values:
-    """The values that tensors have now. Version counters would miss `.data` and fused optimizers.
+    """Records the values of tensors. Version counters would miss `.data` and fused optimizers.
 
     Each tensor gets a copy-on-write clone, which takes no memory. Anything that may write to the
-    tensor first moves it to another address, and only then are the two compared.
+    tensor first moves it to another address, and only then is it compared with the clone.
     """
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self.tensors = list(filter(_is_dense, tensors))
         self.copies = [
-            x.detach().clone() if (c := _on_write(x)) is None else c for x in self.tensors
+            x.detach().clone() if (c := _lazy_clone_of(x)) is None else c for x in self.tensors
         ]
         self.places = _places(self.copies)
         self.counted = [x for x in self.tensors if not x.is_inference()]
@@ -87,7 +88,7 @@ class Values:
 
     def have_changed(self) -> bool:
         if (versions := list(map(_torch.version, self.counted))) != self.versions:
-            # A write that another thread had begun before the clone was made has moved nothing.
+            # If another thread began a write before the clone was made, the address is unchanged.
             written = (
                 x for x, new, old in zip(self.counted, versions, self.versions) if new != old
             )
@@ -101,7 +102,7 @@ class Values:
                 x, copy = self.tensors[index], self.copies[index]
                 if (x.dtype, x.device) != (copy.dtype, copy.device) or not torch.equal(x, copy):
                     return True
-                if (again := _on_write(x)) is not None:
+                if (again := _lazy_clone_of(x)) is not None:
                     self.copies[index] = again
                     for column, value in zip(self.places, now):
                         column[index] = value
@@ -109,7 +110,7 @@ class Values:
 
 
 def _places(tensors: list[Tensor]) -> list[list[object]]:
-    """Where their values lie."""
+    """The addresses, strides and element counts of the tensors."""
     return [list(map(read, tensors)) for read in (_torch.address, Tensor.stride, Tensor.numel)]
 
 
@@ -117,7 +118,6 @@ class Fingerprint:
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self.attributes = Attributes(modules)
         self.values = Values(self.attributes.tensors)
-
         self.classes = set(self.attributes.classes)
 
     def has_changed(self) -> bool:
@@ -131,12 +131,12 @@ class Fingerprint:
 
 
 def _is_dense(x: Tensor) -> bool:
-    """Nothing else is ever packed."""
+    """Whether `x` is an ordinary dense CPU tensor. No other tensor is ever packed."""
     return type(x) in ORDINARY_TENSORS and x.is_cpu and x.layout == torch.strided and x.numel() > 0
 
 
-def _on_write(x: Tensor) -> Tensor | None:
-    """None for memory that anything else may write to or read, which is compared each time."""
+def _lazy_clone_of(x: Tensor) -> Tensor | None:
+    """A copy-on-write clone, or None if the memory is shared and must be compared on each call."""
     if _torch.is_held_elsewhere(x):
         return None
     storage = x.untyped_storage()

@@ -1,4 +1,4 @@
-"""Copies a model, and gives what the kernels can run a packed program."""
+"""Copies a model, and packs the modules that the CPU's kernels can run into programs."""
 
 import copy
 import functools
@@ -31,27 +31,42 @@ _NO_BLOCK = (
 
 
 def freeze(model: M) -> M:
-    """A copy of `model` for inference alone, as fast as the CPU's kernels can make it.
+    """Return a copy of `model` that is optimised for inference on the CPU.
 
-    It computes what `model.eval()` does now, for any batch and image size and from any number of
-    threads. Dense blocks in float32 or float64 on the CPU, with the stem and transitions beside
-    them, get folded and packed weights; the rest stays ordinary modules. It warns, with the
-    reason, if it packs nothing.
+    The copy computes what `model.eval()` computes now, for any batch size and image size, and
+    can be called from several threads. Dense blocks in float32 or float64 on the CPU, and the stem
+    and transitions next to them, have their batch norms folded and their weights packed for the
+    native kernels. All other modules run as usual. If nothing can be packed, a warning says why.
+
+    Args:
+        model: a module that contains dense blocks of this package, torchvision, timm or MONAI, or
+            blocks that `convert` has found. It is not modified.
 
     Returns:
-        A model with the class, modules and state dict of `model`, which is not changed. Its
-        parameters require no gradients, and it stays in eval mode under `train()`. It packs its
-        weights again when they change, and runs its ordinary modules for any call that the packed
-        ones cannot make, such as one that needs gradients.
+        A deep copy with the class, modules and state dict of `model`. Its parameters do not
+        require gradients, and it stays in eval mode when `train()` is called. It packs its weights
+        again when they change. A call that the packed weights cannot serve, such as one that needs
+        gradients, runs the ordinary modules.
+
+    Raises:
+        ValueError: if `model` has lazy modules that have not been called yet.
 
     Example:
-        >>> probe = nn.Sequential(freeze(densenet121(num_classes=0)), nn.Linear(1024, 10)).train()
+        >>> import torch
+        >>> from densenet_efficient import DenseNet, freeze
+        >>> model = DenseNet(growth_rate=4, block_config=(2, 2))
+        >>> frozen = freeze(model)
+        >>> x = torch.randn(2, 3, 16, 16)
+        >>> torch.allclose(frozen(x), model.eval()(x), atol=1e-5)
+        True
+        >>> frozen.train().training
+        False
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"freeze takes an nn.Module, not {type(model).__name__}")
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise ValueError("the model has lazy modules; call it once before freezing it")
-    # A weight that a hook computes, as pruning's does, cannot be copied with its history.
+    # deepcopy refuses a tensor with a grad_fn, such as a weight that a pruning hook has computed.
     computed = (x for module in model.modules() for x in vars(module).values())
     computed = (x for x in computed if not isinstance(x, nn.Parameter))
     memo = {id(x): x.detach().clone() for x in computed if torch.is_tensor(x) and x.requires_grad}
@@ -80,7 +95,7 @@ def freeze(model: M) -> M:
 
 
 def _with_uncopied_forward(own: nn.Module, original: nn.Module) -> list[str]:
-    """A deep copy binds a method to the copied module, but shares a function with the original."""
+    """Name the modules whose `forward` is a plain function, which deepcopy does not copy."""
     theirs = [vars(m)["forward"] for m in original.modules() if "forward" in vars(m)]
     shared = {id(forward) for forward in theirs if inspect.isfunction(forward)}
     modules = own.named_modules()
@@ -103,7 +118,7 @@ class _Packer:
         self.has_packed = False
 
     def visit(self, module: nn.Module, name: str) -> None:
-        """A module that is used in two places is packed once."""
+        """Pack `module` and its children. A module that is used in two places is packed once."""
         if module in self.done:
             return
         self.done.add(module)
@@ -119,7 +134,7 @@ class _Packer:
             vars(module)["_dense_rows"] = rows
 
     def _packs(self, run: PackedRun, name: str) -> bool:
-        """Keeps what the warning says if nothing is packed."""
+        """Whether `run` can be packed. If it cannot, record the reason for the warning."""
         if isinstance(reading := run.reading(), str):
             where = f"the block {name}" if name else "the model"
             self.refusals.append(f"{where} cannot be packed, as {reading}")
@@ -128,7 +143,7 @@ class _Packer:
         return True
 
     def _rows(self, sequence: nn.Module, name: str) -> list[PackedRun]:
-        """The longest rows of children that hold a packed block and can run as one program."""
+        """The longest rows of adjacent children that include a block and form one program."""
         children = list(_torch.children(sequence).values())
         layers = self._rows_of_layers(sequence, name)
         blocks = [run for child in children if (run := vars(child).get("_dense_packed"))]
@@ -144,7 +159,7 @@ class _Packer:
         return rows + layers
 
     def _rows_of_layers(self, sequence: nn.Module, name: str) -> list[PackedRun]:
-        """Those that `convert` found with no block around them."""
+        """Pack the dense layers that `convert` found directly in this Sequential."""
         children, rows = _torch.children(sequence), []
         for span in sequence._dense_runs.spans if "_dense_runs" in vars(sequence) else ():  # type: ignore[union-attr]
             keys = [key for key in children if key in span]  # a slice has only some

@@ -1,11 +1,11 @@
-"""Runs a frozen model's modules as packed programs, whenever that gives what they would."""
+"""Runs a frozen model's modules as packed programs, whenever the result would be the same."""
 
 import inspect
 import operator
 import threading
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -35,10 +35,10 @@ class _Packed(NamedTuple):
 
 
 class PackedRun:
-    """Modules that run in a row as one program. Pickled models name this class.
+    """Consecutive modules that run as one program. Pickled models name this class.
 
-    The modules keep the weights, and the program is made again when they change. While they cannot
-    be packed, as in training mode or with a hook, a call gives None and the caller runs them.
+    The modules keep the weights, and the program is rebuilt when they change. If the modules cannot
+    be packed, as in training mode or with a hook, a call returns None and the caller runs them.
     """
 
     _packed: _Packed | None = None
@@ -49,8 +49,8 @@ class PackedRun:
     ) -> None:
         self.modules, self.read = modules, read
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A program suits only this processor. A copy packs its own on its first call."""
+    def __getstate__(self) -> dict[str, object]:
+        """Omit the program, which is specific to this CPU. A copy packs on its first call."""
         return {"modules": self.modules, "read": self.read}
 
     def __call__(self, x: Tensor) -> Tensor | None:
@@ -61,7 +61,7 @@ class PackedRun:
         return torch.compiler.disable(PackedRun._run)(self, x)  # there is nothing in it to compile
 
     def reading(self) -> Reading | str:
-        """The modules as they are now, packed, or why they cannot be."""
+        """Pack the modules in their current state, or return the reason why that fails."""
         with _lock:
             packed = self._unchanged() or self._pack()
         return packed if isinstance(packed, str) else packed.reading
@@ -124,7 +124,10 @@ class PackedRun:
 
 
 class PackedSequential(Features):
-    """Every child still works when called alone. Pickled models name this class."""
+    """A Sequential that runs its children as packed programs. Pickled models name this class.
+
+    Each child still works when it is called on its own.
+    """
 
     __jit_ignored_attributes__ = ("_dense_runs", "_dense_rows")  # type: ignore[assignment]
     _dense_rows: Sequence[PackedRun] = ()  # the longest first
@@ -162,7 +165,7 @@ class PackedSequential(Features):
 
 
 def stay_in_eval_mode(model: nn.Module, mode: bool = True) -> nn.Module:
-    """A frozen model's `train`, which a model that holds it calls. Pickled models name this."""
+    """Replaces a frozen model's `train` method. Pickled models name this function."""
     refills = mode and _is_being_recalibrated(model)
     if refills or any(module.training for module in ([model] if mode else model.modules())):
         type(model).train(model, refills)
@@ -170,7 +173,7 @@ def stay_in_eval_mode(model: nn.Module, mode: bool = True) -> nn.Module:
 
 
 def _is_being_recalibrated(model: nn.Module) -> bool:
-    """torch's `update_bn` wipes the running statistics, and relies on `train` to refill them."""
+    """Whether `swa_utils.update_bn` has reset the running statistics, and needs training mode."""
     if not any(
         frame.f_code.co_name == "update_bn"
         for frame, _ in traceback.walk_stack(inspect.currentframe())

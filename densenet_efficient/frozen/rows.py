@@ -1,4 +1,4 @@
-"""Reads a Sequential's packed blocks, and the modules between them, as one row of stages."""
+"""Joins consecutive packed blocks, and the modules between them, into one row of stages."""
 
 from collections.abc import Sequence
 
@@ -9,13 +9,13 @@ from .stages import Reading, read_neighbours
 
 
 def read_row(blocks: Sequence[PackedRun], modules: Sequence[nn.Module]) -> Reading | str:
-    """All of `modules`, or why they are not one row. Pickled models name this function."""
+    """Pack all of `modules` as one row, or say why not. Pickled models name this function."""
     row = longest_row(blocks, modules)
     return row if row is not None and row.modules == len(modules) else "a module has changed"
 
 
 def longest_row(blocks: Sequence[PackedRun], modules: Sequence[nn.Module]) -> Reading | None:
-    """The row that `modules` starts with. It shares the packed weights of the `blocks` in it."""
+    """Pack the longest possible prefix of `modules`, reusing the packed weights of `blocks`."""
     row, rest = None, list(modules)
     while rest and not (row and row.order):
         given = row.gives if row else None

@@ -1,4 +1,4 @@
-"""Reads the modules beside a block, in eval mode, as the stages that compute the same."""
+"""Translates the stem, the transitions and the last norm, in eval mode, into kernel stages."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from ..routes.registry import read_norm_act
 
 
 class Signature(NamedTuple):
-    """What passes between two modules."""
+    """The channels, spatial axes and dtype of a tensor that passes between two modules."""
 
     channels: int
     axes: int
@@ -31,18 +31,18 @@ class Signature(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """One or more neighbours, packed."""
+    """The packed stages of one or more consecutive modules."""
 
     stages: list[Packed]
-    modules: int  # how many neighbours they stand for
+    modules: int  # how many modules the stages replace
     takes: Signature
     gives: Signature
-    order: Order | None = None  # in which a block returns what its stages give
+    order: Order | None = None  # the block's output channel order, if the stages' differs
     blocks: tuple[Routed, ...] = ()  # what `explain` reports
 
 
 def read_neighbours(modules: Sequence[nn.Module], given: Signature | None) -> Reading | None:
-    """The stem, transition or last norm that `modules` starts with."""
+    """Pack the stem, transition or last norm that `modules` starts with, or return None."""
     conv = _read_conv(modules[0])
     takes = given if conv is None else input_of(modules[0])
     if takes is None or patched_function(modules[:4]):
@@ -52,7 +52,7 @@ def read_neighbours(modules: Sequence[nn.Module], given: Signature | None) -> Re
     else:
         assert conv.weight is not None
         stages, count = _read_norm(modules[1:], takes._replace(channels=len(conv.weight)))
-        if stages:  # a norm after a convolution costs nothing, and a pool would apply it many times
+        if stages:  # the convolution applies the norm for free; a pool would apply it repeatedly
             conv, stages[0] = conv._replace(after=stages[0].before), stages[0]._replace(before=None)
         stages, count = [conv, *stages], count + 1
     packed = pack(stages, takes.channels, takes.dtype)
@@ -62,7 +62,7 @@ def read_neighbours(modules: Sequence[nn.Module], given: Signature | None) -> Re
 
 
 def _read_conv(conv: nn.Module) -> Stage | None:
-    if not (isinstance(conv, CONVS) and is_stock(conv, CONVS)) or isinstance(conv.padding, str):
+    if not (isinstance(conv, CONVS) and is_stock(conv, CONVS)):
         return None
     takes, weight, bias = input_of(conv), conv.weight, conv.bias
     if takes is None or conv.groups != 1 or conv.padding_mode != "zeros":
@@ -70,6 +70,8 @@ def _read_conv(conv: nn.Module) -> Stage | None:
     if bias is not None and not (_is_ordinary(bias) and bias.shape == weight.shape[:1]):
         return None
     stride, padding, dilation = conv_geometry(conv)
+    if isinstance(padding, str):
+        return None
     stage = Stage(tuple(weight.shape[2:]), stride, padding, dilation, weight, bias)
     sized = all(isinstance(axes, tuple) and len(axes) == takes.axes for axes in stage[:4])
     if not sized or min(stage.stride + stage.dilation) < 1 or min(stage.padding) < 0:
@@ -78,7 +80,7 @@ def _read_conv(conv: nn.Module) -> Stage | None:
 
 
 def _read_norm(modules: Sequence[nn.Module], given: Signature) -> tuple[list[Stage], int]:
-    """A norm, with the activation and the pool that it may have, and how many modules those are."""
+    """Return the stages for a norm and any activation and pool, and the count of modules used."""
     dimensions, ones = given.axes + 2, (1,) * given.axes
     pooling = given.reader().pooling(modules, given.channels)
     if pooling and (before := pointwise(pooling.step.norm, pooling.step.activation)):
@@ -87,7 +89,7 @@ def _read_norm(modules: Sequence[nn.Module], given: Signature) -> tuple[list[Sta
         if pooling.conv is None:
             return [pool], pooling.modules
         if (conv := _read_conv(pooling.conv)) and input_of(pooling.conv) == given:
-            return [pool, conv], pooling.modules  # an average commutes with it, and so saves work
+            return [pool, conv], pooling.modules  # pooling first is equivalent, and cheaper
     if len(modules) > 1 and (parts := read_norm_act(modules[0], modules[1], dimensions)):
         count, before = 2, pointwise(*parts)
     elif modules and (parts := read_norm_act(modules[0], None, dimensions)):
@@ -113,7 +115,7 @@ def pointwise(norm: BatchNorm, activation: Activation | None) -> Pointwise | Non
     bias = torch.zeros_like(scale) if norm.bias is None else norm.bias
     density = None
     if activation is not None and activation.kind == "relu":
-        # For normally distributed inputs. It chooses a kernel, and is never relied on.
+        # The share of nonzero outputs for normal inputs. It only affects the choice of kernel.
         density = float(torch.special.ndtr(bias / (scale * var.sqrt()).abs()).nan_to_num().mean())
     return Pointwise(scale, bias - mean * scale, activation, density)
 

@@ -1,4 +1,4 @@
-"""What torch is doing around a call, and whether a fast path is exact under it."""
+"""Detects the modes and transforms that are active, and whether a fast path is exact under them."""
 
 import functools
 from collections.abc import Sequence
@@ -12,22 +12,26 @@ from .. import _torch
 from .._trees import tensors_in
 
 ORDINARY_TENSORS = (Tensor, nn.Parameter)
-# An autograd Function's `ctx`, which takes any attribute.
+# An autograd Function's `ctx`, on which any attribute can be set.
 FunctionContext: TypeAlias = Any
-# The arguments of a call whose function is known only when it is made.
+# The arguments of an operator that is known only at run time.
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
 
 
 class Fallback(NamedTuple):
-    """Why the plain network must run. Without a cure the user asked for it, and is not warned."""
+    """Why the plain network must run.
+
+    `cure` is the advice shown in the warning. None means that the fallback is expected, so there
+    is no warning.
+    """
 
     reason: str
     cure: str | None = None
 
 
 class OwnMode(_torch.TorchDispatchMode):
-    """A dispatch mode of this package's."""
+    """The base class of this package's dispatch modes, which tells them apart from the user's."""
 
     def __torch_dispatch__(
         self, func: _torch.Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
@@ -47,7 +51,10 @@ def written_by(func: _torch.Operator, args: Args, kwargs: Kwargs) -> list[Tensor
 
 @functools.cache
 def writes(func: _torch.Operator) -> tuple[tuple[int, str], ...]:
-    """The place and name of each argument that it writes. Batch norm does not declare its own."""
+    """The position and name of each argument that `func` writes to.
+
+    Batch norm's schema does not declare that it writes the running statistics, so names are used.
+    """
     return tuple(
         (place, argument.name)
         for place, argument in enumerate(_torch.schema(func).arguments)
@@ -56,7 +63,7 @@ def writes(func: _torch.Operator) -> tuple[tuple[int, str], ...]:
 
 
 def needs_plain(x: object) -> Fallback | None:
-    """Why only ordinary torch operations will do for this input, if that is so."""
+    """Return the reason why `x` must take the plain route, or None if a fast path can run."""
     if not isinstance(x, Tensor):
         return Fallback("the input is not a tensor, as under symbolic tracing")
     if plain := transformed():
@@ -71,7 +78,7 @@ def needs_plain(x: object) -> Fallback | None:
 
 
 def transformed() -> Fallback | None:
-    """Whether torch is tracing or transforming the code that is running."""
+    """Return a reason to take the plain route if torch is tracing or transforming this code."""
     if _torch.is_exporting() or torch.jit.is_tracing():
         return Fallback("the model is being exported or traced")
     if name := _torch.missing_name():
@@ -90,7 +97,7 @@ def transformed() -> Fallback | None:
 
 
 def operators_observed() -> bool:
-    """Whether someone else's dispatch mode is active. It cannot see inside a kernel of ours."""
+    """Whether a user's dispatch mode is active. Such a mode cannot see inside our kernels."""
     if torch.compiler.is_compiling():
         return False
     return any(not isinstance(mode, OwnMode) for mode in _torch.dispatch_modes())
@@ -104,7 +111,7 @@ def needs_plain_backward(grad: Tensor) -> bool:
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    """The type that autocast gives a convolution of `x`, or None where it leaves it alone."""
+    """The dtype in which autocast runs a convolution of `x`, or None if it does not cast `x`."""
     if x.dtype != torch.float64 and _autocasts(x.device.type):
         return torch.get_autocast_dtype(x.device.type)
     return None
@@ -126,7 +133,7 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def may_use_tf32(device: torch.device) -> bool:
-    """Whether float32 products on this device may round their operands to fewer bits."""
+    """Whether float32 matmuls and convolutions on `device` may use reduced precision."""
     if device.type != "cuda":
         return device.type != "cpu"
     settings = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]

@@ -1,12 +1,13 @@
-"""Memory formats and per-axis arguments, read as torch's own operators read them."""
+"""Memory formats and per-axis arguments, interpreted as torch's own operators do."""
 
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+Axes = tuple[int, ...]  # one value for each spatial axis
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -14,7 +15,7 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 def is_channels_last(x: Tensor) -> bool:
     """Whether the strides grow from the channel through the spatial axes to the batch.
 
-    Unlike `is_contiguous` this holds for slices too, and reads a tie as contiguous.
+    Unlike `is_contiguous`, this also works for slices. Ambiguous strides count as channels-first.
     """
     if x.dim() not in _CHANNELS_LAST or x.stride(1) == 0:
         return False
@@ -28,7 +29,7 @@ def is_channels_last(x: Tensor) -> bool:
 
 
 def has_either_format(x: Tensor) -> bool:
-    """Whether it is contiguous in both formats, so that operators disagree on which it has."""
+    """Whether the shape fits both memory formats, so that operators disagree on the format."""
     return x.dim() in _CHANNELS_LAST and (x.shape[1] == 1 or math.prod(x.shape[2:]) == 1)
 
 
@@ -37,11 +38,17 @@ def per_axis(value: int | Sequence[int], axes: int) -> tuple[int, ...]:
     return values * axes if len(values) == 1 else values
 
 
-def conv_geometry(conv: Any) -> list[Any]:
-    """Stride, padding and dilation in Python's ints. torch also takes tensors, and NumPy's
-    integers, whose products overflow."""
-    settings = conv.stride, conv.padding, conv.dilation
-    return [tuple(map(operator.index, x)) if isinstance(x, tuple) else x for x in settings]
+def conv_geometry(conv: nn.Conv1d | nn.Conv2d | nn.Conv3d) -> tuple[Axes, Axes | str, Axes]:
+    """Return the stride, padding and dilation as Python ints.
+
+    torch also accepts tensors and NumPy integers there, and products of those can overflow.
+    """
+    padding = conv.padding if isinstance(conv.padding, str) else _as_ints(conv.padding)
+    return _as_ints(conv.stride), padding, _as_ints(conv.dilation)
+
+
+def _as_ints(values: Axes) -> Axes:
+    return tuple(map(operator.index, values)) if isinstance(values, tuple) else values
 
 
 def empty_in_format(

@@ -1,4 +1,4 @@
-"""Whether a module is exactly what its class says, so that it need not be called."""
+"""Checks that a module has no hooks or patched code, so that a kernel can replace its call."""
 
 import types
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,7 @@ from .._setting import Setting
 from ..kernels.activations import KINDS
 
 CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-# The libraries whose modules are known, and all the methods that calling one of those runs.
+# The libraries whose modules are known, and the methods that calling such a module runs.
 # `conversion/library.py` adds to both.
 LIBRARIES = ["torch.nn.", "densenet_efficient.", "peft.tuners.lora.layer"]
 METHODS = ["forward", "__call__", "_check_size", *_torch.MODULE_METHODS]
@@ -27,15 +27,15 @@ def qualified_name(kind: type) -> str:
 
 
 def home_of(function: object) -> str:
-    """The Python module in which it was written. `functools.wraps` cannot disguise this."""
+    """The name of the Python module that defines `function`. `functools.wraps` cannot change it."""
     return getattr(function, "__globals__", {}).get("__name__", "")
 
 
 @_torch.constant_when_compiled
 def is_patched(kind: type) -> bool:
-    """Whether this class or a base has had a method replaced.
+    """Whether a method of this class, or of a base class, has been replaced.
 
-    In a class that we do not know, only a closure counts: its state is out of anyone's reach.
+    In an unknown class only a closure counts as a patch, because its state cannot be restored.
     """
     for owner in kind.__mro__:
         for name in vars(owner).keys() & METHODS:
@@ -51,26 +51,26 @@ def is_patched(kind: type) -> bool:
 
 
 def runs_a_patch(kind: type[nn.Module]) -> bool:
-    """`is_patched`, worked out again only when what a call would run has changed."""
+    """A cached `is_patched`, which is recomputed only when one of the `METHODS` has changed."""
     if torch.compiler.is_compiling():
-        return not home_of(kind.forward) or is_patched(kind)  # the first gives it a guard
-    owners = map(vars, kind.__mro__[:-1])  # super() reaches them all
+        return not home_of(kind.forward) or is_patched(kind)  # reading `forward` adds a guard
+    owners = map(vars, kind.__mro__[:-1])  # super() can call a method of any base class
     methods = [own[name] for own in owners for name in METHODS if name in own]
     known = _verdicts.get(kind)
     if known is None or known[0] != methods:
         if not kind.__module__.startswith(tuple(LIBRARIES)) or "parametrize" in kind.__module__:
-            return is_patched(kind)  # such classes come and go, so they are not kept
+            return is_patched(kind)  # such classes may be temporary, so they are not cached
         known = _verdicts[kind] = methods, is_patched(kind)
     return known[1]
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether it has a hook, or a method replaced on it or on its class."""
+    """Whether `module` has a hook, or a method has been replaced on it or on its class."""
     return _torch.has_own_hooks(module) or has_replaced_code(module)
 
 
 def checking_each_class_once() -> AbstractContextManager[None]:
-    """For reading many modules in a row, while no code of the user's runs."""
+    """Check each class for patches only once in this context. No user code may run in it."""
     return nullcontext() if torch.compiler.is_compiling() else _unpatched.set(set())
 
 
@@ -92,25 +92,26 @@ def has_hooks_within(roots: Iterable[nn.Module]) -> bool:
 
 
 def is_stock(module: nn.Module, kinds: tuple[type, ...]) -> bool:
-    """Whether it is exactly one of these torch classes, unpatched and with no hook of its own."""
+    """Whether the type of `module` is exactly one of `kinds`, with no patch or hook of its own."""
     return type(module) in kinds and not has_hooks(module)
 
 
 def runs_only_known_code(roots: Iterable[nn.Module]) -> bool:
-    """Whether these run only torch.nn's code and ours, which keeps no input and hides no state."""
+    """Whether every `forward` is torch.nn's or ours, which keep no inputs and no hidden state."""
     homes = (home_of(type(module).forward) for root in roots for module in root.modules())
     return all(home.startswith(("torch.nn.", "densenet_efficient.")) for home in homes)
 
 
-def _ranked(*stems: str) -> list[str]:
+def _for_1d_to_3d(*stems: str) -> list[str]:
     return [f"{stem}{axes}d" for stem in stems for axes in (1, 2, 3)]
 
 
-# What the fused route stands in for, and then all else that a module run twice might call.
+# The functions that the fused route replaces. `_OTHERS` has the rest of torch.nn.functional, which
+# a module that runs again in backward might call.
 _FUSED = [
     *((F, name) for name in (*KINDS, "batch_norm", "dropout")),
-    *((F, name) for name in _ranked("conv", "dropout", "avg_pool", "max_pool")),
-    *((torch, name) for name in ("cat", "relu", "relu_", "batch_norm", *_ranked("max_pool"))),
+    *((F, name) for name in _for_1d_to_3d("conv", "dropout", "avg_pool", "max_pool")),
+    *((torch, name) for name in ("cat", "relu", "relu_", "batch_norm", *_for_1d_to_3d("max_pool"))),
 ]
 _FUSED += [
     (_torch.functional_kernels, name)
@@ -140,13 +141,13 @@ _FUNCTIONS = [
 
 
 def patched_function(roots: Sequence[nn.Module]) -> str | None:
-    """A function of torch that someone has replaced, and that these modules might call."""
+    """The name of a torch function that is patched and that `roots` might call, or None."""
     compiling = torch.compiler.is_compiling()
     for owner, name, original in _FUNCTIONS[: len(_FUSED)] if compiling else _FUNCTIONS:
         if getattr(owner, name, None) is original:
             continue
         patched = original is not None or not _is_torchs_own(owner, name)
-        # What F's functions call in turn is not among the names that the modules use.
+        # A patch outside F always counts: F may call that function without a module naming it.
         if compiling or (patched and (owner is not F or name in _names_used(roots))):
             return f"{owner.__name__}.{name}"
     return None

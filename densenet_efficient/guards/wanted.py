@@ -1,11 +1,11 @@
-"""Which gradients the backward pass under way will use."""
+"""Which gradients the current backward pass will use."""
 
 import torch
 
 from .. import _torch
 from .context import FunctionContext
 
-_FIRST = 8  # if a pass uses this many inputs' gradients in a row, it is taken to use them all
+_FIRST = 8  # a pass that uses the gradients of this many leading inputs is assumed to use all
 
 
 def wanted_gradients(ctx: FunctionContext) -> list[bool]:
@@ -27,5 +27,5 @@ def wanted_gradients(ctx: FunctionContext) -> list[bool]:
 def _is_used(node: object) -> bool:
     try:
         return _torch.will_execute(node)
-    except RuntimeError:  # which is slow, and comes for each leaf that `autograd.grad` asks for
+    except RuntimeError:  # slow, and raised for each leaf that `autograd.grad` asks for
         return True

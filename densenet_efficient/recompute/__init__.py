@@ -1,5 +1,5 @@
 """Linear memory for blocks that cannot be fused.
 
-`concat.py` is `concat_bn_relu`, which the layer-wise route calls with a `storage.py` buffer.
-`recorder.py` saves recipes in place of wide tensors, and `replay.py` runs modules again.
+`recorder.py` saves a recipe, which says how to recompute a tensor, in place of each wide tensor.
+`replay.py` runs modules again in backward. The other files support these two.
 """

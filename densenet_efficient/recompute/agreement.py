@@ -9,13 +9,13 @@ from ..kernels.interface import sum_dtype
 from .sources import storage_of
 from .versions import checksum, is_dense
 
-_SAMPLES = 61  # of each tensor
+_SAMPLES = 61  # values sampled from each tensor
 
-Saved = dict[int, Tensor]  # by the order in which they were saved
+Saved = dict[int, Tensor]  # keyed by the order in which they were saved
 
 
 class Samples:
-    """A few values of each saved tensor, or with `exact` its checksum too."""
+    """A few values of each saved tensor and, if `exact` is set, its checksum."""
 
     def __init__(self, saved: Saved, exact: bool = False) -> None:
         self._shapes = _shapes(saved)
@@ -29,7 +29,7 @@ class Samples:
         return any(not torch.equal(x, self._values[key]) for key, x in _sample(saved).items())
 
     def agree(self, saved: Saved, autocast: torch.dtype | None) -> bool:
-        """Whether they differ by no more than summing in another order explains. The host waits."""
+        """Whether `saved` matches up to summation order. This synchronises with the device."""
         if self._shapes != _shapes(saved):
             return False
         for (device, dtype), second in _sample(saved).items():
@@ -56,7 +56,7 @@ def _dense(saved: Saved) -> list[Tensor]:
 
 
 def _sample(saved: Saved) -> dict[tuple[torch.device, torch.dtype], Tensor]:
-    """A row for each tensor, in one matrix for each device and dtype."""
+    """Sample each tensor into one row, and stack the rows by device and dtype."""
     rows: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     with _torch.without_subclasses(), _torch.without_dispatch_modes():
         for x in _dense(saved):
@@ -76,7 +76,7 @@ def _checksums(saved: Saved) -> list[list[int]]:
 
 
 def _tolerance(precision: torch.dtype, device: torch.device) -> float:
-    """The error of summing in another order. Half types are summed in float32 and rounded once."""
+    """The error from another summation order. 16-bit dtypes are summed in float32, then rounded."""
     if precision == torch.float32 and may_use_tf32(device):
         return 2**-7
     return max(torch.finfo(precision).eps, 64 * torch.finfo(sum_dtype(precision)).eps)

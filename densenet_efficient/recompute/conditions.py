@@ -1,4 +1,4 @@
-"""All that a run of some modules depends on beside its inputs, kept so that it can be repeated."""
+"""Records the state that a run of some modules depends on, so that the run can be repeated."""
 
 import functools
 import threading
@@ -16,22 +16,22 @@ from .draws import Draws, random_state_of
 from .snapshot import HOST_GENERATORS, Modules, RandomState, Snapshot, stand_ins
 
 _CASTERS = (*CONVS, nn.Linear)
-# Modules during whose last run nothing drew on the CPU, with the mode that they were in. Watching
-# for draws costs time for every operator, and matters only if another thread draws in between.
+# Modules whose last run drew no random numbers on the CPU, with their `training` flag then.
+# Recording draws slows every operator, and matters only if another thread draws at the same time.
 _quiet: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
 class Conditions:
-    """The modules' state, autocast and every generator, as they are before the first run."""
+    """The state of the modules, of autocast and of every generator before the first run."""
 
     def __init__(self, modules: Modules, inputs: Sequence[Tensor]) -> None:
         self._roots = [module for module in modules if isinstance(module, nn.Module)]
         self._before = stand_ins(modules)
-        # A converted block has a forward of ours, around someone else's.
+        # A converted block has our forward, but that calls the user's.
         known = not any("_dense_options" in vars(m) for m in _torch.modules_within(self._roots))
         self.runs_only_known_code = known = known and runs_only_known_code(self._roots)
-        # Other people's code may have generators of its own, or reach the real modules' buffers
-        # through a closure. So those are rewound too.
+        # Unknown code may have generators of its own, or reach the real modules' buffers
+        # through a closure. Those are restored too.
         self._real = None if known else self._snapshot()
 
         devices = {x.device for x in inputs if not (x.is_cpu or x.is_meta)}
@@ -61,19 +61,19 @@ class Conditions:
             yield
         moved = not torch.equal(start, torch.get_rng_state())
         self._draws = [start] * moved if quiet else draws.states
-        if root is not None and (moved or self._draws):  # `fork_rng` draws and moves nothing
+        if root is not None and (moved or self._draws):  # draws in `fork_rng` leave no trace
             _quiet.pop(root, None)
         elif root is not None:
             _quiet[root] = root.training
         self._on_devices.forget_unmoved()
         self._on_host.forget_unmoved()
-        # Whether it may have been another thread that moved Python's or NumPy's generator.
+        # Whether it may have been another thread that advanced Python's or NumPy's generator.
         self.may_have_drawn_elsewhere = bool(self._on_host) and threading.active_count() > 1
 
     def keep_parameters(self, saved_weights: Sequence[Tensor], saved: Sequence[Tensor]) -> None:
-        """Copy those that an optimizer may change before backward, since torch does not save them.
+        """Copy the parameters that autograd has not saved, as an optimizer may change them.
 
-        Vectors are copied in any case, and a weight that autocast has cast is copied in that dtype.
+        1-D parameters are always copied. A weight that autocast has cast is copied in that dtype.
         """
         kept = {id(base): base for base in map(_torch.base_of, saved_weights) if base.dim() > 1}
         self._needed_grad = [(x, x.requires_grad) for x in kept.values()]
@@ -87,7 +87,7 @@ class Conditions:
             return kept[id(x)]
 
         for module in self._copies():
-            # Other people's code may read a weight's dtype, as peft's does.
+            # Unknown code may read a weight's dtype, as peft's does.
             is_cast = type(module) in _CASTERS and self.runs_only_known_code
             _torch.replace_parameters(module, functools.partial(keep, is_cast=is_cast))
 
@@ -95,8 +95,11 @@ class Conditions:
         return _torch.modules_within(m for m in self._before if isinstance(m, nn.Module))
 
     def second_run(self, contexts: ExitStack, rewind: bool) -> Modules:
-        """Enter them, and return the modules to call. `rewind` adds Python's and NumPy's."""
-        if self._real:  # it is empty without buffers or generators
+        """Restore the first run's state until `contexts` exits, and return the modules to call.
+
+        Python's and NumPy's global generators are restored only if `rewind` is set.
+        """
+        if self._real:  # false if there are no buffers or generators
             contexts.enter_context(self._snapshot())
             self._real.restore()
         for state in (self._on_devices, self._on_host) if rewind else (self._on_devices,):
@@ -112,7 +115,7 @@ class Conditions:
             if enabled or torch.is_autocast_enabled(kind):
                 contexts.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
         contexts.enter_context(torch.enable_grad())
-        # A GAN freezes and thaws its discriminator, and what an operator saves depends on that.
+        # What an operator saves depends on `requires_grad`, which a GAN toggles between passes.
         toggled = [(x, needed) for x, needed in self._needed_grad if x.requires_grad != needed]
         aliases = {id(x): x.detach().requires_grad_(needed) for x, needed in toggled}
         for module in self._copies() if aliases else ():
@@ -120,6 +123,6 @@ class Conditions:
         return stand_ins(self._before, of_stand_ins=True)
 
     def undo_stray_draws(self) -> None:
-        """After a second run without `rewind` has shown that the modules themselves draw."""
+        """Undo the draws that a second run without `rewind` made from Python and NumPy."""
         self._before_stray_draws.restore()
         self._before_stray_draws = RandomState(())

@@ -12,26 +12,26 @@ from .. import _torch
 from .._trees import tensors_in
 from ..guards.context import Args, Kwargs, OwnMode, written_by
 
-Accessors = tuple[Callable[[], Any], Callable[..., object]]
-Drawn = tuple[Any, Tensor]  # a random operator's result, and a state of its generator
+Accessors = tuple[Callable[[], Any], Callable[..., object]]  # a generator's get_state and set_state
+Drawn = tuple[object, Tensor]  # a random operator's result, and a state of its generator
 
 _BERNOULLI = torch.ops.aten.bernoulli_.float
-_SMALL_MASK = 40_000  # elements. As bits, such a mask takes less than the generator's state.
+_SMALL_MASK = 40_000  # elements. Packed as bits, such a mask is smaller than a generator's state.
 
 
 @functools.cache
 def is_random(func: _torch.Operator) -> bool:
-    # The CPU's fused attention has the tag, but refuses dropout.
+    # The CPU's fused attention has the tag, but does not support dropout.
     return torch.Tag.nondeterministic_seeded in func.tags and "for_cpu" not in func.name()
 
 
 def device_of(args: Args, kwargs: Kwargs) -> torch.device:
-    """Where a random operator draws."""
+    """The device on which a random operator draws its numbers."""
     return kwargs.get("device") or next((x.device for x in tensors_in(args)), torch.device("cpu"))
 
 
 def with_named_generator(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-    """Some operators take their generator by position."""
+    """Move a generator that was passed by position into the keyword arguments."""
     if args and isinstance(args[-1], torch.Generator):
         return args[:-1], {**kwargs, "generator": args[-1]}
     return args, kwargs
@@ -50,7 +50,7 @@ def random_state_of(device: torch.device) -> Accessors:
     return lambda: kind.get_rng_state(device), lambda state: kind.set_rng_state(state, device)
 
 
-def draw(func: _torch.Operator, args: Args, kwargs: Kwargs) -> tuple[Any, Callable[..., Any]]:
+def draw(func: _torch.Operator, args: Args, kwargs: Kwargs) -> tuple[object, Callable[..., object]]:
     """Run a random operator. Returns its result, and a function that repeats the operator."""
     if func is _BERNOULLI and args[0].is_cpu and args[0].numel() <= _SMALL_MASK:
         mask = func(*args, **kwargs)
@@ -71,14 +71,15 @@ def _draw(func: _torch.Operator, args: Args, kwargs: Kwargs) -> Drawn:
     state = read()
     if _private_overload(func, args, kwargs) is None:
         return func(*args, **kwargs), state
-    # With a private generator, no other thread's draws can fall between the state and ours.
+    # With a private generator, no other thread can draw between reading the state and our draw.
     reads_what_it_writes = "rrelu" in func.name()
     before = [(x, x.clone()) for x in written_by(func, args, kwargs) if reads_what_it_writes]
     result, after = redraw(func, state, args, kwargs)
     if torch.equal(read(), state):
         write(after)
         return result, state
-    # Another thread has drawn the same numbers meanwhile, and writing would rewind it.
+    # Another thread has drawn the same numbers meanwhile, and setting the state would rewind
+    # the generator. Draw again from a new seed.
     for x, values in before:
         x.copy_(values)
     with _torch.without_dispatch_modes():
@@ -122,7 +123,7 @@ def _taking_a_generator(func: _torch.Operator) -> _torch.Operator | None:
 
 
 class Draws(OwnMode):
-    """Notes each draw from the CPU's default generator or, given those `states`, repeats them.
+    """Records the CPU generator's state before each draw, or repeats the draws from `states`.
 
     Once the states are used up, each draw continues from where the last one ended.
     """

@@ -11,15 +11,15 @@ from torch import Tensor, UntypedStorage, nn
 from .. import _torch
 from .sources import Source
 
-_Origin = tuple[int, nn.Module | None]  # the concatenation that it followed, and its maker
+_Origin = tuple[int, nn.Module | None]  # the preceding concatenation's index, and the producer
 _SLOPE = 1 / 8  # kept bytes for each byte of a concatenation, above which memory counts as growing
 
 
 class Growth:
-    """Follows all that descends from the concatenations of one forward pass, whoever holds it."""
+    """Tracks every tensor computed from the concatenations of one forward pass while it lives."""
 
     def __init__(self) -> None:
-        self.joined: list[tuple[int, int]] = []  # each one's channels, and the bytes of a channel
+        self.joined: list[tuple[int, int]] = []  # per concatenation: channels, bytes per channel
         self._made: WeakKeyDictionary[UntypedStorage, _Origin] = WeakKeyDictionary()
         self._sources: WeakKeyDictionary[Source, _Origin] = WeakKeyDictionary()
 
@@ -37,16 +37,16 @@ class Growth:
             )
 
     def note_source(self, source: Source) -> None:
-        """It may come to hold a copy."""
+        """Track `source` too, because it may later replace its tensor with a copy."""
         if source not in self._sources and (
             made := self._made.get(source.values.untyped_storage())
         ):
             self._sources[source] = made
 
     def culprit(self) -> nn.Module | None:
-        """Once forward has ended: the module that keeps the most, if memory is quadratic."""
+        """After forward, return the module that keeps the most bytes if memory is quadratic."""
         # A layer begins with a concatenation that is wider than all before it.
-        spans = list(itertools.pairwise(_records([width for width, _ in self.joined])))
+        spans = list(itertools.pairwise(_new_maxima([width for width, _ in self.joined])))
         if len(spans) < 3:
             return None
         kept: list[Counter[nn.Module | None]] = [Counter() for _ in self.joined]
@@ -58,15 +58,15 @@ class Growth:
         layers = [sum(kept[start + 1 : stop], kept[start]) for start, stop in spans]
         widths = [self.joined[start][0] for start, _ in spans]
         sizes = [one.total() / self.joined[start][1] for one, (start, _) in zip(layers, spans)]
-        if len(_records(sizes)) < 3 or _rise(sizes) < _SLOPE * _rise(widths):
+        if len(_new_maxima(sizes)) < 3 or _rise(sizes) < _SLOPE * _rise(widths):
             return None
         if widths[-1] - widths[-2] > 2 * (widths[1] - widths[0]):
             return None  # the layers themselves widen
-        return layers[_records(sizes)[-1]].most_common(1)[0][0] or nn.Module()
+        return layers[_new_maxima(sizes)[-1]].most_common(1)[0][0] or nn.Module()
 
 
-def _records(sizes: Sequence[float]) -> list[int]:
-    """The places of the sizes that exceed all earlier ones."""
+def _new_maxima(sizes: Sequence[float]) -> list[int]:
+    """The indices of the sizes that exceed all earlier ones."""
     highest = [-1, *itertools.accumulate(sizes, max)]
     return [index for index, size in enumerate(sizes) if size > highest[index]]
 

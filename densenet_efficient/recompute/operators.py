@@ -1,4 +1,4 @@
-"""What the recorder must know of an operator to run it again."""
+"""Classifies ATen operators, so that the recorder knows whether and how to run them again."""
 
 import enum
 import functools
@@ -34,7 +34,7 @@ class Operator(NamedTuple):
     in_place: bool  # it writes its first argument, and no other
     overwrites: bool  # it does not read what it writes to
     random: bool
-    counts_its_writes: bool  # which it fails to do beneath a dispatch mode
+    increments_versions: bool  # itself, which it fails to do under a dispatch mode
     channel_axis: int  # of a product's result
 
 
@@ -65,11 +65,11 @@ def describe(func: _torch.Operator) -> Operator:
     return Operator(kind, bool(written), in_place, name in _FILLS, is_random(func), counts, axis)
 
 
-def without_measuring(func: object, args: Args, results: Sequence[Tensor]) -> Args | None:
-    """Arguments with which a batch norm repeats these results and skips their statistics.
+def with_known_statistics(func: object, args: Args, results: Sequence[Tensor]) -> Args | None:
+    """Arguments with which batch norm reproduces `results` without computing statistics, or None.
 
     The CPU's kernel computes `x * a + (bias - mean * a)` with `a = weight * invstd` in either
-    mode, so the bits are the same. Other kernels round in another order.
+    mode, so the results are bitwise equal. Other kernels round in another order.
     """
     if func is not torch.ops.aten.native_batch_norm.default:
         return None

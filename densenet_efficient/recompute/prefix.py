@@ -12,7 +12,7 @@ from ..kernels.interface import Statistics, sum_dtype
 class Prefix:
     """`value` equals `torch.cat` of the first tensor and all that were appended, on axis 1.
 
-    It is a view of the buffer, for readers that neither write to it nor show it to other code.
+    `value` is a view of the buffer, so callers must not modify it or pass it to unknown code.
     """
 
     def __init__(self, first: Tensor, appends: int) -> None:
@@ -21,7 +21,7 @@ class Prefix:
         self._moments, self._measured = first.new_empty(2, 0), 0
 
     def statistics(self) -> Statistics:
-        """The batch statistics of `value`. Each channel is measured once, for all its readers."""
+        """The batch statistics of `value`. Those of each channel are computed only once."""
         x, moments = self.value.detach(), self._moments
         width, dtype = x.shape[1], sum_dtype(x.dtype)
         if width > moments.shape[1] or dtype != moments.dtype:
@@ -30,12 +30,12 @@ class Prefix:
         if self._measured < width:
             new = batch_norm.statistics(x[:, self._measured :])
             self._moments[:, self._measured : width], self._measured = torch.stack(new), width
-        return Statistics(*self._moments.data[:, :width])  # with a version of its own, as `value`
+        return Statistics(*self._moments.data[:, :width])  # `.data` has its own version counter
 
     def append(self, new: Tensor) -> None:
         old = self.value
         if (new.shape[0], new.shape[2:], new.device) != (old.shape[0], old.shape[2:], old.device):
-            torch.cat([old, new], 1)  # for its error; a copy would broadcast
+            torch.cat([old, new], 1)  # raises torch's error, where a copy would broadcast
         start, stop = old.shape[1], old.shape[1] + new.shape[1]
         dtype = torch.promote_types(old.dtype, new.dtype)
         channels_last = is_channels_last(old) and is_channels_last(new)
@@ -45,7 +45,7 @@ class Prefix:
             or stop > buffer.shape[1]
             or (dtype, channels_last) != (buffer.dtype, is_channels_last(buffer))
         ):
-            # Room for the rest, if they are all as wide as this one.
+            # Leave room for the remaining appends, assuming that they are as wide as this one.
             size = (old.shape[0], start + self._appends * new.shape[1], *old.shape[2:])
             buffer = self._buffer = empty_in_format(size, channels_last, dtype, old.device)
             buffer[:, :start] = old.detach()
@@ -55,12 +55,12 @@ class Prefix:
 
 
 class _Joined(torch.autograd.Function):
-    """Stands in the graph for the concatenation that `joined` already holds."""
+    """The autograd node of a concatenation whose values are already in `joined`."""
 
     @staticmethod
     def forward(ctx: FunctionContext, old: Tensor, new: Tensor, joined: Tensor) -> Tensor:
         ctx.start = old.shape[1]
-        return joined.data  # with a version of its own: later writes are to other channels
+        return joined.data  # a new version counter, since later writes are to other channels
 
     @staticmethod
     def backward(ctx: FunctionContext, grad: Tensor) -> tuple[Tensor | None, ...]:

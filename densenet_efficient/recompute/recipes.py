@@ -1,4 +1,4 @@
-"""How a tensor was made, saved for backward in the tensor's place. `recorder` writes these."""
+"""A recipe records how a tensor was computed, and is saved for backward instead of the tensor."""
 
 import weakref
 from collections import Counter
@@ -33,7 +33,7 @@ class Recipe:
 
     def __init__(
         self,
-        operator: Callable[..., Any],
+        operator: Callable[..., object],
         args: Sequence[object],
         kwargs: Kwargs,
         layouts: dict[int, Layout],
@@ -41,15 +41,16 @@ class Recipe:
         in_place: bool = False,
     ) -> None:
         self.operator, self.args, self.kwargs = operator, args, kwargs
-        self.layouts, self.device = layouts, device  # of the results that can be asked for
+        self.layouts, self.device = layouts, device  # of the results that can be rebuilt
         self.in_place = in_place
         parts = list(_parts_in((*args, *kwargs.values())))
         self.sources = [part for part in parts if isinstance(part, Source)]
         self.earlier = list({part.recipe: None for part in parts if isinstance(part, View)})
         # The recorder numbers its recipes, and the layers that they belong to, in order.
         self.number = self.layer = 0
-        self.saved = False  # by a node of the graph
-        self.stays = False  # once rebuilt, until backward has passed the place where it was made
+        self.saved = False  # whether a node of the autograd graph has saved it
+        # Whether to keep the rebuilt result until backward has passed the node that computed it.
+        self.stays = False
         self.stays_if_saved = False
         self.kept: list[tuple[Tensor, int]] | None = None  # rebuilt results, with their versions
 
@@ -89,7 +90,7 @@ class Recipe:
 
 
 class View(NamedTuple):
-    """A tensor that lies in the storage of a recipe's result."""
+    """A view of the storage of a recipe's result."""
 
     recipe: Recipe
     result: int
@@ -106,7 +107,7 @@ class View(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """What a concatenation takes of a tensor: all of it, or a crop."""
+    """One input of a concatenation: a whole tensor, or a crop of it."""
 
     whole: Source | View
     starts: tuple[int, ...]
@@ -146,8 +147,8 @@ def pieces_of(view: View, axis: int, dtype: torch.dtype) -> list[Piece] | None:
 class Builder:
     """Rebuilds the tensors of one block's call, and keeps those that backward will ask for soon.
 
-    A kept tensor goes with the last graph node that saved it. If the graph is retained, it goes
-    when backward, which visits nodes last first, has passed the place where it was made.
+    A kept tensor is freed with the last graph node that saved it. If the graph is retained, it is
+    freed once backward, which visits nodes in reverse order, has passed the node that computed it.
     """
 
     def __init__(self) -> None:
@@ -159,7 +160,7 @@ class Builder:
                 recipe.kept = None
 
     def build(self, view: View, recipes_before: int) -> Tensor:
-        """Rebuild `view`, which was saved when the recorder had written that many recipes."""
+        """Rebuild `view`, which was saved when the recorder had `recipes_before` recipes."""
         keeping, self._keeping = self._keeping, []
         for reference in keeping:
             if (recipe := reference()) is not None and recipe.number > recipes_before:

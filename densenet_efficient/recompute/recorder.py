@@ -1,17 +1,18 @@
-"""Linear memory for any dense connectivity: save a recipe, not a tensor.
+"""Linear memory for any dense connectivity, by saving recipes instead of tensors.
 
-Between a concatenation and the next piece, a saved tensor that grows with the concatenation is
-rebuilt in backward, by whatever operators made it. What does not grow is kept.
+Between a concatenation and the next piece (a layer's output, which later concatenations take), a
+saved tensor whose size grows with the concatenation is recomputed in backward by the operators that
+computed it. A tensor whose size does not grow is kept.
 
-While the user's forward runs unchanged, a dispatch mode notes how each such tensor was made, and
-saved-tensor hooks save that note in its place. No module runs twice. Tensors are known by their
-storage, so views need no recipe of their own.
+While the user's forward runs unmodified, a dispatch mode records a recipe for each such tensor, and
+saved-tensor hooks save the recipe instead. No module runs twice. Tensors are identified by their
+storage, so views need no recipe. A "product" here is a convolution, a matmul or attention.
 """
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -22,17 +23,18 @@ from .._trees import tensors_in
 from ..guards.context import Args, Kwargs, OwnMode, is_capturing, written_by
 from . import draws
 from .growth import Growth
-from .operators import Kind, Operator, describe, without_measuring
+from .operators import Kind, Operator, describe, with_known_statistics
 from .recipes import Layout, Piece, Recipe, View, pieces_of
 from .shadows import Shadows
 from .sources import Ledger, Source, saved_with_its_version, storage_of
 
 T = TypeVar("T")
-# What is kept for backward beside a block's inputs. Each takes less memory and more time.
+# What is kept for backward besides a block's inputs: all tensors that do not grow with depth, only
+# the pieces, or nothing. Each setting takes less memory and more time than the one before.
 Keep = Literal["narrow", "pieces", "inputs"]
 
-# For the first product after a concatenation, the second and so on: the widths that it has had,
-# each with the number of elements that it first came with.
+# For the first product after a concatenation, the second and so on: the output widths seen so
+# far, each mapped to the number of elements in the first output of that width.
 _Widths = dict[int, dict[int, int]]
 
 # A tensor is not worth a recipe if it is this many times smaller than its operand or, where it
@@ -43,7 +45,7 @@ _LONGEST, _LONGEST_ELSEWHERE = 96, 16
 
 
 def with_recipes(forward: Callable[[], T], keep: Keep = "narrow") -> tuple[T, nn.Module | None]:
-    """Run `forward` with recipes. Also returns any module that kept memory quadratic in depth."""
+    """Return the result of `forward`, and any module that still keeps memory quadratic in depth."""
     recorder = _Recorder(keep)
     with recorder, torch.autograd.graph.saved_tensors_hooks(recorder.pack, lambda read: read()):
         out = forward()
@@ -52,14 +54,14 @@ def with_recipes(forward: Callable[[], T], keep: Keep = "narrow") -> tuple[T, nn
 
 @dataclass
 class _Layer:
-    """What follows one concatenation."""
+    """The operators between one concatenation and the next."""
 
     elements: int  # of the concatenation
     widths: _Widths  # shared by the layers of a chain
-    products: int = 0  # so far
+    products: int = 0  # how many have run so far
 
     def grows(self, width: int, elements: int) -> bool:
-        """Whether its next product, with a result of this size, is one that widens with depth."""
+        """Whether the layer's next product, whose result has this size, widens with depth."""
         earlier = self.widths.setdefault(self.products, {})
         self.products += 1
         constant = width in earlier and len(earlier) <= 2
@@ -77,12 +79,12 @@ class _Facts(NamedTuple):
     costly: bool = False  # whether a product lies between it and the concatenation
     expands: bool = False  # whether it is larger than its operands, as a widening cast is
     kind: Kind = Kind.OTHER
-    holds: bool = False  # whether it alone keeps an operand of about its own size alive
+    holds: bool = False  # whether only this recipe keeps an operand of a similar size alive
     recurs: bool = False  # whether it is a cheap function of a feature that many layers read
 
     @property
     def is_new(self) -> bool:
-        """Whether no operator has written to it yet. Code that torch does not see may have."""
+        """Whether no operator has written to the tensor yet, though an extension may have."""
         return self.kind is Kind.FACTORY
 
 
@@ -120,15 +122,15 @@ class _Recorder(OwnMode):
             del views[id(args[0])]
         if operator.writes:
             self._before_write(written := written_by(func, args, kwargs))
-            if operator.counts_its_writes:
+            if operator.increments_versions:
                 torch.autograd.graph.increment_version(written)
 
         repeatable = len(dense) == len(operands) and not self.paused
         repeatable &= operator.kind is not Kind.UNREPEATABLE
         if not (torch.is_grad_enabled() or func is _SYNC_NORM):
-            # Inside an autograd Function kernels may write unseen, which only a seal shows.
+            # In an autograd Function a kernel may write through a pointer. Only a seal detects it.
             repeatable &= bool(sealed) and operator.kind is not Kind.CAT
-        again: Callable[..., Any] = func
+        again: Callable[..., object] = func
         if operator.random and repeatable:
             device = draws.device_of(args, kwargs)
             repeatable = device.type != "meta" and not is_capturing(device)
@@ -140,7 +142,7 @@ class _Recorder(OwnMode):
         results = result if isinstance(result, (tuple, list)) else [result]
         made = [x for x in results if storage_of(x) is not None]
         from_weights = bool(dense) and all(map(self.ledger.is_weight, dense))
-        # What is made of weights alone is kept, as an optimizer may change them before backward.
+        # A result computed only from weights is kept: an optimizer may change them before backward.
         if repeatable and made and made[0] is results[0] and not from_weights:
             if operator.kind is Kind.CAT and made[0].numel() > 1:
                 self._note_cat(args, kwargs, views, made[0])
@@ -164,15 +166,15 @@ class _Recorder(OwnMode):
 
     def _note(
         self,
-        func: Callable[..., Any],
+        func: Callable[..., object],
         operator: Operator,
         args: Args,
         kwargs: Kwargs,
         operands: list[Tensor],
         views: dict[int, View],
-        results: Sequence[Any],
+        results: Sequence[Tensor],
     ) -> None:
-        """Write a recipe if the rule asks for one, and if that is possible."""
+        """Record a recipe for `results` if they should be recomputed and can be."""
         out, kind, lean = results[0], operator.kind, self.keep != "narrow"
         cheap = not (kind is Kind.PRODUCT or operator.in_place)
         features = [x for x in operands if cheap and self._recurs(x, views.get(id(x)), out)]
@@ -223,7 +225,7 @@ class _Recorder(OwnMode):
             layouts = {index: Layout.of(x) for index, x in wanted.items()}
         if 0 not in wanted:
             return
-        args = without_measuring(func, args, results) or args
+        args = with_known_statistics(func, args, results) or args
         parts = [self._part(arg, views, out) for arg in args]
         keywords = {name: self._part(arg, views, out) for name, arg in kwargs.items()}
         recipe = Recipe(func, parts, keywords, layouts, out.device, target is not None)
@@ -239,7 +241,7 @@ class _Recorder(OwnMode):
             self.recent += (x for x in operands if id(x) in views)
 
     def _recurs(self, x: Tensor, view: View | None, out: Tensor) -> bool:
-        """Whether `x` is a feature that an earlier layer has read too. If so, it is now kept."""
+        """Whether an earlier layer has also read the feature map `x`. If so, keep `x`."""
         if x.dim() < 2 or x.numel() * _SMALL < out.numel() or self.ledger.is_weight(x):
             return False
         if view is not None and (self.facts[view.recipe].layer or self.facts[view.recipe].is_new):
@@ -262,7 +264,7 @@ class _Recorder(OwnMode):
             return arg
         if id(arg) in views:
             return views[id(arg)]
-        # A norm's vectors and the like may change unseen, as running statistics do.
+        # Copy vectors, because running statistics change without incrementing their version.
         is_vector = arg.numel() == max(arg.shape, default=1) and arg.numel() < out.numel()
         return arg.detach().clone() if is_vector else self._source(arg)
 
@@ -270,12 +272,12 @@ class _Recorder(OwnMode):
         axis = (args[1] if len(args) > 1 else kwargs.get("dim", 0)) % out.dim()
         given = [(x, views.get(id(x))) for x in args[0] if x.numel()]
         facts = [None if view is None else self.facts[view.recipe] for _, view in given]
-        # One that only joins branches of a layer is an operator like any other.
+        # A concatenation that only joins branches within a layer does not start a new layer.
         within = all(fact and fact.layer and not fact.is_new for fact in facts)
         within = within and not any(view and view.recipe.is_cat for _, view in given)
         pieces: list[Piece] = []
         for (x, view), fact in zip(given, facts):
-            # A concatenation gives its own pieces, so that nesting stays linear.
+            # Replace a nested concatenation by its own pieces, so that memory stays linear.
             if view and fact and not fact.costly and (own := pieces_of(view, axis, out.dtype)):
                 pieces += own
             else:
@@ -297,7 +299,7 @@ class _Recorder(OwnMode):
         return self._add(recipe, _Facts(_Layer(out.numel(), widths), depth), {0: out})
 
     def _as_piece(self, x: Tensor, view: View | None, fact: _Facts | None) -> Source | View:
-        """A piece is kept, unless it is a cheap function of a concatenation or of less than it."""
+        """Keep the piece `x`, unless it is cheap to rebuild from tensors that are kept anyway."""
         if view is not None and fact is not None and not (fact.is_new or view.recipe.is_read):
             cheap = not (fact.costly or fact.holds) and fact.depth < _LONGEST // 3
             if cheap and (fact.layer or fact.recurs):
@@ -312,15 +314,17 @@ class _Recorder(OwnMode):
             self._keep_recent([view.recipe])
         source = self._source(x)
         if x.untyped_storage().nbytes() > x.nbytes:
-            source.copy()  # or it would keep alive all that it was cut from
+            source.copy()  # a slice would keep its whole storage alive
         return source
 
     def _keep_recent(self, recipes: Iterable[Recipe]) -> bool:
-        """Keep these results, and that of the last product before them, which is then not run
-        again. Returns whether all of these were still at hand."""
+        """Keep the results of `recipes` and of the last product before them, to avoid rerunning it.
+
+        Returns whether all the results of `recipes` were still available.
+        """
         views = ((self.shadows.view(x), x) for x in self.recent)
-        at_hand = {view.recipe: x for view, x in views if view is not None and view.is_whole()}
-        complete = all(recipe in at_hand or recipe.is_read for recipe in recipes)
+        available = {view.recipe: x for view, x in views if view is not None and view.is_whole()}
+        complete = all(recipe in available or recipe.is_read for recipe in recipes)
         pending, seen = list(recipes), set()
         while pending:
             if (recipe := pending.pop()) in seen:
@@ -329,8 +333,8 @@ class _Recorder(OwnMode):
             fact = self.facts[recipe]
             if fact.costly and fact.kind is not Kind.PRODUCT:
                 pending += recipe.earlier
-            if recipe in at_hand and len(recipe.layouts) == 1:
-                recipe.read_from(self._source(at_hand[recipe]))
+            if recipe in available and len(recipe.layouts) == 1:
+                recipe.read_from(self._source(available[recipe]))
                 self.facts[recipe] = _Facts(None, 1)
         return complete
 
@@ -378,7 +382,7 @@ class _Recorder(OwnMode):
                 views = (self.shadows.view(x) for x in tensors_in(out) if storage_of(x) is not None)
                 self._keep_recent([view.recipe for view in views if view is not None])
             self.recent = []
-            self.ledger.settle(self.shadows.close())
+            self.ledger.finalize(self.shadows.close())
         return self.growth.culprit()
 
 

@@ -1,4 +1,4 @@
-"""Checkpointing that runs modules again exactly as they first ran, and leaves them untouched.
+"""Checkpointing that runs modules again exactly as they first ran, without changing their state.
 
 Unlike `torch.utils.checkpoint`, it uses the parameters, buffers and modes of the first run, rewinds
 no generator that another thread may be using, and checks that the second run repeats the first.
@@ -8,7 +8,7 @@ import functools
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -24,10 +24,10 @@ from .sources import Source, is_parameter, saved_with_its_version, storage_of
 from .versions import changed_in_place
 
 T = TypeVar("T")
-# Given the modules to use, whether this is the run in backward, and the inputs.
+# Its arguments are the modules to call, whether this is the run in backward, and the inputs.
 Body = Callable[[Modules, bool, Sequence[Tensor]], T]
 
-_LONGEST_VECTOR = 2**14  # that is kept and not computed again
+_LONGEST_VECTOR = 2**14  # elements. A saved vector up to this long is kept, not recomputed.
 _DIFFERENT = (
     "a module in a dense block gave another result when run again for backward, so its gradients "
     "would be wrong. If its weights or its input were changed after forward, as by a fused "
@@ -39,17 +39,17 @@ _DIFFERENT = (
 def replayed(body: Body[T], modules: Modules, inputs: Sequence[Tensor], whole: bool = False) -> T:
     """Run `body`, keep only its inputs, and run it again in backward.
 
-    The second run uses stand-ins for the modules, so running statistics move once, and a module
-    that reads its own buffers, such as `spectral_norm`, gives the same answer twice.
+    The second run uses copies of the modules, so running statistics are updated once, and a module
+    that reads its own buffers, such as `spectral_norm`, gives the same result twice.
 
     Args:
-        whole: whether `body` is someone's whole block. Then it and its caller may write to the
+        whole: whether `body` is a user's entire block. If so, it and its caller may modify the
             inputs, and the second run ends as soon as backward has what it needs.
     """
     if not torch.is_grad_enabled():
         return body(modules, False, inputs)
     if torch.compiler.is_compiling():
-        # The compiler moves a norm's statistics once, but refuses other updates in a checkpoint.
+        # In a checkpoint, the compiler updates running statistics once but rejects other updates.
         if updates_a_weight([module for module in modules if isinstance(module, nn.Module)]):
             return body(modules, False, inputs)
         return checkpoint(lambda *xs: body(modules, False, xs), *inputs, use_reentrant=False)
@@ -57,23 +57,23 @@ def replayed(body: Body[T], modules: Modules, inputs: Sequence[Tensor], whole: b
 
 
 def updates_a_weight(roots: Sequence[nn.Module]) -> bool:
-    """Whether they hold a parametrization with state, as `spectral_norm` is."""
+    """Whether `roots` contain a parametrization with buffers, such as `spectral_norm`."""
     lists = (
         m for r in roots for m in r.modules() if isinstance(m, parametrize.ParametrizationList)
     )
     return any(len(list(module.buffers())) > 0 for module in lists)
 
 
-class _Enough(BaseException):
+class _StopReplay(BaseException):
     """Ends the second run. The module's own `except Exception` must not catch it."""
 
 
 class _Slot:
-    """What autograd holds in place of a tensor. It has the tensor only around the time of a run."""
+    """Saved instead of a tensor. It holds the tensor only in the first run and after the second."""
 
     __slots__ = ("__weakref__", "error", "replay", "value")
 
-    def __init__(self, replay: "_Replay", value: Tensor) -> None:
+    def __init__(self, replay: "_Replay[T]", value: Tensor) -> None:
         self.replay = replay
         self.value: Tensor | None = value
         self.error: Callable[[], Exception] | None = None
@@ -90,14 +90,14 @@ class _Slot:
         return value
 
 
-class _Replay:
-    def __init__(self, body: Body[Any], whole: bool) -> None:
+class _Replay(Generic[T]):
+    def __init__(self, body: Body[T], whole: bool) -> None:
         self.body, self.whole, self.has_run = body, whole, False
         self.count = 0  # of the tensors that the first run has saved
         self.slots: dict[int, tuple[weakref.ref[_Slot], int]] = {}  # with their versions
         self.weights: dict[int, functools.partial[Tensor]] = {}
 
-    def first_run(self, modules: Modules, inputs: Sequence[Tensor]) -> Any:
+    def first_run(self, modules: Modules, inputs: Sequence[Tensor]) -> T:
         outer, versions = _torch.saved_tensor_hooks(), [_torch.version(x) for x in inputs]
         self.needs_grad = [x.requires_grad for x in inputs]
         copies = [x.detach().clone() if self.whole else None for x in inputs]
@@ -112,7 +112,7 @@ class _Replay:
         self.wanted, self.last = set(saved), max(saved, default=0)
         weights = {index: weight.args[0] for index, weight in self.weights.items()}
         conditions.keep_parameters(list(weights.values()), list(saved.values()))
-        # Known code repeats itself if its weights do, and checking those makes no host wait.
+        # Known code is reproducible if its weights are unchanged, and that check needs no sync.
         self.samples = None if known else Samples(saved, conditions.may_have_drawn_elsewhere)
         used = (x for i, x in weights.items() if known and i < self.last and x.dim() > 1)
         self.watched = [Source(x) for x in used if storage_of(x) is not None]
@@ -120,11 +120,11 @@ class _Replay:
         self.written = [_torch.version(x) != version for x, version in zip(inputs, versions)]
         self.sources = []
         for x, copy, written in zip(inputs, copies, self.written):
-            # An input that torch itself saves may not be written either, so it needs no copy.
+            # torch also forbids modifying an input that it has saved, so that input needs no copy.
             shared = copy is None or (not written and storage_of(x) in storages)
             source = Source(x if copy is None or shared else copy, checksums=shared and self.whole)
             source.release()
-            source.settle(False, outer)
+            source.finalize(False, outer)
             self.sources.append(source)
         self.has_run = True
         return out
@@ -133,7 +133,7 @@ class _Replay:
         self.count += 1
         if is_parameter(x):
             return self.weights.setdefault(self.count, saved_with_its_version(x))
-        # Samples cannot judge a vector near zero, such as a mean. Running statistics will move.
+        # Keep vectors: samples cannot check a mean near zero, and running statistics will change.
         is_vector = x.dim() < 2 and x.numel() <= _LONGEST_VECTOR
         if is_vector and (x.requires_grad or not self.conditions.runs_only_known_code):
             return saved_with_its_version(x if x.requires_grad else x.clone())
@@ -159,8 +159,8 @@ class _Replay:
         for source in self.watched:
             source.read()
         inputs, samples, saved = [source.read() for source in self.sources], self.samples, None
-        # Rewinding Python's and NumPy's generators would repeat another thread's draws, so where
-        # that thread may be what moved them, a run without it comes first.
+        # Rewinding Python's and NumPy's generators would repeat another thread's draws. So if
+        # another thread may have advanced them, first try a run without rewinding.
         if self.conditions.may_have_drawn_elsewhere:
             with suppress(Exception):
                 saved = self._saved_again(inputs, rewind=False)
@@ -188,7 +188,7 @@ class _Replay:
             if count in self.wanted:
                 saved[count] = x
             if count == last:
-                raise _Enough
+                raise _StopReplay
             return x.detach
 
         with ExitStack() as contexts:
@@ -196,8 +196,8 @@ class _Replay:
             contexts.enter_context(saved_tensors_hooks(pack, _call))
             xs = [x.detach() for x in inputs]
             for x, needs_grad in zip(xs, self.needs_grad):
-                x.requires_grad = needs_grad  # a batched backward refuses the method
-            with suppress(_Enough):
+                x.requires_grad = needs_grad  # `requires_grad_()` raises in a batched backward
+            with suppress(_StopReplay):
                 self.body(modules, True, [x.clone() if w else x for x, w in zip(xs, self.written)])
         return saved
 

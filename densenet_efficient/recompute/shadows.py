@@ -1,7 +1,8 @@
-"""Which living tensors equal the results of recipes, and what autograd saves in their place.
+"""Tracks which live tensors equal a recipe's result, and gives autograd the recipe to save.
 
 An extension, a Triton kernel or a DLPack consumer writes through a pointer, which no dispatch mode
-sees. So each such tensor is sealed, and one whose seal is broken is compared with its recipe.
+sees. So each such tensor is sealed with `_torch.seal`, and a tensor whose seal is broken is
+compared with its recipe's result.
 """
 
 import functools
@@ -18,8 +19,8 @@ from .recipes import Builder, Recipe, View
 from .sources import Source
 from .versions import Version
 
-# Shared by the saved views of a storage, and filled if that is written after they were saved.
-# Where the version does not move, as under `.data`, torch's backward reads the new values.
+# Shared by the saved views of a storage, and filled if the storage is modified after the save.
+# If the version does not change, as for a write through `.data`, backward reads the new values.
 _Later = list[Recipe | UntypedStorage]
 
 
@@ -36,7 +37,7 @@ class Shadows:
         self._shadows: WeakKeyDictionary[UntypedStorage, _Shadow] = WeakKeyDictionary()
         self._later: WeakKeyDictionary[UntypedStorage, _Later] = WeakKeyDictionary()
         self._saved: WeakSet[Recipe] = WeakSet()
-        # The last tensor that was dropped, which an operator that writes in place adds again.
+        # The state of the last dropped tensor, which an in-place operator's recipe takes over.
         self._dropped: tuple[bool, _Later | None] = False, None
 
     def __contains__(self, x: Tensor) -> bool:
@@ -48,21 +49,21 @@ class Shadows:
             self._shadows[storage] = _Shadow(recipe, result, 0, _torch.seal(x))
             return
         was_sealed, later = self._dropped
-        # torch counts a write once the operator has returned.
+        # torch increments the version only after the operator has returned.
         self._shadows[storage] = _Shadow(recipe, result, _torch.version(x) + 1, was_sealed)
         if later is not None:
             later[:], self._later[storage], recipe.saved = [recipe], later, True
             self._saved.add(recipe)
 
     def drop(self, x: Tensor) -> None:
-        """`x` is about to be written."""
+        """Forget the recipe of `x`, which is about to be modified."""
         shadow = self._shadows.pop(storage := x.untyped_storage(), None)
         if (later := self._later.pop(storage, None)) is not None:
             later[:] = [storage]
         self._dropped = shadow is not None and shadow.was_sealed, later
 
     def seal_again(self, tensors: Iterable[Tensor]) -> None:
-        """After one of torch's own operators, which keeps no pointer to them."""
+        """Seal the operands again after a built-in operator, which keeps no pointer to them."""
         self._dropped = False, None
         for x in tensors:
             if not _torch.is_sealed(x) and x in self:
@@ -81,17 +82,17 @@ class Shadows:
         return None
 
     def save(self, x: Tensor, view: View, recipes_before: int) -> Callable[[], Tensor]:
-        """A function that rebuilds `x`. Under saved-tensor hooks torch checks no version."""
+        """Return a function that rebuilds `x` and checks its version, as torch would have."""
         view.recipe.saved = True
         self._saved.add(view.recipe)
         later = self._later.setdefault(x.untyped_storage(), [])
         return functools.partial(_rebuild, self._builder, view, recipes_before, Version(x), later)
 
     def close(self) -> list[Source]:
-        """The sources of the saved recipes, in a fixed order that an outer checkpoint relies on."""
+        """Return the saved recipes' sources, in a fixed order that outer checkpoints rely on."""
         for storage, shadow in list(self._shadows.items()):
             if shadow.was_sealed:
-                storage.data_ptr()  # CUDA's allocator would ignore `record_stream` of a sealed one
+                storage.data_ptr()  # unseal it, or CUDA's allocator would ignore `record_stream`
         self._shadows.clear()
         self._dropped = False, None
         needed, pending = set(), list(self._saved)

@@ -1,4 +1,4 @@
-"""The state that modules have now, kept so that they can run from it again."""
+"""Saves and restores the state of modules and random number generators."""
 
 import operator
 import pickle
@@ -22,30 +22,30 @@ HOST_GENERATORS: list[Accessors] = [
     (np.random.get_state, np.random.set_state),
 ]
 _CONTAINERS = (dict, list, set, deque)
-_EVERY_MODULES = set(vars(nn.Module()))  # attributes
+_BASE_ATTRIBUTES = set(vars(nn.Module()))
 _GENERATORS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
 
 
 def stand_ins(modules: Modules, of_stand_ins: bool = False) -> Modules:
-    """Copies that share the parameters and own their buffers, with sharing among them kept.
+    """Copy `modules`, sharing their parameters and cloning their buffers. Ties are preserved.
 
     Args:
-        of_stand_ins: whether nobody else holds `modules`. Then the stateless ones are shared.
+        of_stand_ins: whether `modules` are private copies. If so, stateless ones are not copied.
     """
     copier = _Copier(of_stand_ins)
     return [copier.module(m) if isinstance(m, nn.Module) else m for m in modules]
 
 
 def own_attributes(module: nn.Module) -> dict[str, object]:
-    """Those that someone else's class has added to what every module has."""
+    """The attributes that a class from outside torch has added to those of `nn.Module`."""
     if type(module).__module__.startswith("torch."):
         return {}
-    names = vars(module).keys() - _EVERY_MODULES
+    names = vars(module).keys() - _BASE_ATTRIBUTES
     return {name: vars(module)[name] for name in names if not name.startswith("_dense_")}
 
 
-def _copied(value: Any) -> Any:
-    """Containers are copied at every depth, and what they hold is shared."""
+def _copied(value: object) -> object:
+    """Copy nested containers, but share the other objects in them."""
     if type(value) is dict:
         return {key: _copied(item) for key, item in value.items()}
     if type(value) is list:
@@ -65,26 +65,27 @@ def _is_stateless(module: nn.Module) -> bool:
 class _Copier:
     def __init__(self, shares: bool) -> None:
         self.shares = shares
-        self.copies: dict[int, Any] = {}
+        self.buffers: dict[int, Tensor] = {}
+        self.copies: dict[int, nn.Module] = {}
 
     def buffer(self, x: Tensor) -> Tensor:
-        if id(x) not in self.copies:
-            self.copies[id(x)] = x.clone()
-        return self.copies[id(x)]
+        if id(x) not in self.buffers:
+            self.buffers[id(x)] = x.clone()
+        return self.buffers[id(x)]
 
     def module(self, module: nn.Module) -> nn.Module:
         if self.shares and _is_stateless(module):
             return module
         if id(module) not in self.copies:
             copy = _torch.copy_module(module, self.buffer, self.module)
-            # Its forward may append to these.
+            # The module's forward may modify these containers.
             vars(copy).update({k: _copied(v) for k, v in own_attributes(module).items()})
             self.copies[id(module)] = copy
         return self.copies[id(module)]
 
 
 class RandomState:
-    """The state that some generators have now."""
+    """The saved state of some random number generators."""
 
     def __init__(self, generators: Iterable[Accessors]) -> None:
         self._states = [(read, write, read()) for read, write in generators]
@@ -127,13 +128,13 @@ def torch_generators(tensors: Iterable[Tensor]) -> list[Accessors]:
 
 
 class Snapshot:
-    """The modules' attributes and buffers, and all random state. As a context, it restores them.
+    """Saves modules' attributes and buffers, and random state. A `with` block restores them.
 
     Args:
         others: more tensors whose values, and whose devices' random state, are to be kept.
-        buffers: False keeps attributes alone.
-        attributes: False keeps the rest alone. Another thread may be calling the modules.
-        shared_generators: False leaves out the global ones, which another thread may be using.
+        buffers: if False, the modules' buffers and the random state are not saved.
+        attributes: if False, attributes are not saved, as another thread may be using the modules.
+        shared_generators: if False, omit the global generators, which another thread may be using.
     """
 
     def __init__(
@@ -151,7 +152,7 @@ class Snapshot:
             owned += [x for x in extras if type(x) is Tensor and not x.requires_grad]
         self._values = [(x, x.detach().clone()) for x in (*owned, *others) if _has_values(x)]
         # A module keeps its parameters, buffers and children in dictionaries too.
-        # A lazy one's first call is for good: it makes the parameters and changes the class.
+        # A lazy module's first call is not undone: it creates parameters and changes the class.
         settled = (m for m in modules if attributes and not isinstance(m, LazyModuleMixin))
         held = (value for m in settled for value in (vars(m), *vars(m).values()))
         self._containers = [(c, c.copy()) for c in held if isinstance(c, _CONTAINERS)]
@@ -165,7 +166,7 @@ class Snapshot:
         return bool(self._values or self._containers or self._random)
 
     def random_state(self) -> bytes:
-        """What it holds of every generator, in a form that can be compared."""
+        """The saved state of every generator, in a form that can be compared."""
         return bytes(self._random)
 
     def restore(self) -> None:
@@ -183,7 +184,7 @@ class Snapshot:
 
 
 def _refill(container: Any, before: Any) -> None:
-    """Restore its items. A dictionary is never emptied, as another thread may be reading it."""
+    """Restore the items. A dictionary is never emptied, as another thread may be reading it."""
     if isinstance(container, (list, deque)):
         if len(container) != len(before) or any(map(operator.is_not, container, before)):
             container.clear()
@@ -199,7 +200,7 @@ def _has_values(x: Tensor) -> bool:
 
 
 def _put_back(x: Tensor, before: Tensor) -> None:
-    """Restore its values without changing its version, even if it is an expanded tensor."""
+    """Restore the values of `x`, even if it is expanded, without changing its version."""
     if x.layout != torch.strided or x.shape != before.shape:
         x.data = before
         return

@@ -1,8 +1,8 @@
-"""The tensors that backward rebuilds from, kept safe from writes that the plain network survives.
+"""Protects the tensors that backward rebuilds from against writes that the plain network allows.
 
-A write that a dispatch mode sees is preceded by a copy, and what others can still reach when
-forward ends is copied then. A tensor that torch itself saves is not copied. Backward raises if that
-has changed, or if a pointer has written to any source before its copy.
+A source is copied before any write that the dispatch mode sees, and at the end of forward if other
+code still refers to it. A tensor that torch itself saves is not copied. Backward raises if such a
+tensor has changed, or if a source was modified through a pointer before it was copied.
 """
 
 import functools
@@ -22,32 +22,32 @@ class Source:
     """A tensor that backward starts from, with the values that it had when forward read it.
 
     Args:
-        checksums: False if nothing can write to it without moving its version.
+        checksums: False if nothing can modify the tensor without incrementing its version.
     """
 
     def __init__(self, x: Tensor, checksums: bool = True) -> None:
         self.values = x.detach()
-        self.original: Tensor | None = x  # until the values are out of everyone else's reach
+        self.original: Tensor | None = x  # None once copied or released
         self.version, self._size = _torch.version(x), tuple(x.shape)
         self._guard: Version | None = None
         self._first = checksum(x) if checksums else None
-        self._last: Checksum | None = None  # taken when the values went out of reach
+        self._last: Checksum | None = None  # taken when the values were copied or packed
         self._storage = weakref.ref(x.untyped_storage())
         self._packed: tuple[Callable[..., Tensor], object] | None = None
         self._read_in = -1
 
     def copy(self, made_earlier: Tensor | None = None) -> None:
-        """Keep a private copy before a write. After one it is too late, and backward raises."""
+        """Keep a private copy before a write. If it was already modified, backward will raise."""
         if self.original is not None and _torch.version(self.original) == self.version:
             self.original = None
             self._replace(self.values.clone() if made_earlier is None else made_earlier)
 
     def release(self) -> None:
-        """Forward has ended. Let go of the original, but keep an eye on its version."""
+        """After forward, drop the reference to the original but keep its version counter."""
         if self.original is not None:
             self._guard, self.original = Version(self.original, self.version), None
 
-    def settle(self, copy: bool, outer: _torch.Hooks | None) -> None:
+    def finalize(self, copy: bool, outer: _torch.Hooks | None) -> None:
         """After `release`: copy the values if asked to, and apply outer saved-tensor hooks."""
         if copy and self._guard is not None and self._guard.holds():
             self._guard = None
@@ -75,9 +75,9 @@ class Source:
     def _check(self) -> None:
         if self._first is not None and self._last is not None:
             check_checksums(self._first, self._last, self._size)
-        # A copy is out of reach, and a hook may have compressed it.
+        # Check only the original storage: nothing can modify a copy, and a hook may be lossy.
         if self._first is not None and self.values.untyped_storage() is self._storage():
-            # Between two backward passes an optimizer step is likely, and worth a proper error.
+            # An optimizer step between two backward passes is likely, so sync for a clear error.
             check_checksums(self._first, checksum(self.values), self._size, self._read_in >= 0)
 
 
@@ -85,8 +85,8 @@ class Source:
 class _Entry:
     """What is known of one storage."""
 
-    is_own: bool = False  # whether forward made it from more than weights
-    is_weight: bool = False  # whether forward made it from weights alone, as autocast does
+    is_own: bool = False  # whether forward computed it, and not only from weights
+    is_weight: bool = False  # whether forward computed it only from weights, as autocast does
     saved_at: int | None = None  # the version at which the plain network saves it
     saved_as: list[weakref.ref[Tensor]] = field(default_factory=list)
     sources: dict[object, weakref.ref[Source]] = field(default_factory=dict)
@@ -118,7 +118,7 @@ class Ledger:
         return is_parameter(x) or self._entry(x).is_weight
 
     def is_kept(self, x: Tensor) -> bool:
-        """Whether it is in memory for backward even if no recipe reads it."""
+        """Whether `x` stays in memory for backward even if no recipe reads it."""
         return self.is_weight(x) or self._entry(x).saved_at == _torch.version(x)
 
     def source(self, x: Tensor) -> Source:
@@ -149,14 +149,14 @@ class Ledger:
         entry.sources.clear()
 
     def note_detached(self, x: Tensor, has_recipe: bool) -> None:
-        """`numpy()` detaches first. Only afterwards does the storage show that it was called."""
+        """Copy the sources of `x` in case this detach is part of `numpy()`, which shows later."""
         if x.is_cpu and not is_exposed(x):
             sources = [s for s in self._entry(x).living_sources() if s.original is not None]
             if sources or has_recipe:
                 self._detached.append((x.detach(), {s: s.values.clone() for s in sources}))
 
     def newly_exposed(self) -> list[Tensor]:
-        """What NumPy has been given since the last call. Its sources are now copies."""
+        """Return the tensors shared with NumPy since the last call, and copy their sources."""
         if not self._detached:
             return []
         exposed, self._detached = [one for one in self._detached if is_exposed(one[0])], []
@@ -165,17 +165,17 @@ class Ledger:
                 source.copy(values)
         return [x for x, _ in exposed]
 
-    def settle(self, sources: Sequence[Source]) -> None:
-        """Writes are unseen from now on, so copy what the caller or a hook can still reach."""
+    def finalize(self, sources: Sequence[Source]) -> None:
+        """Copy the sources that the caller or a hook still holds: later writes are not seen."""
         for source in sources:
             source.release()
-        # All are judged first, as copying one changes who holds its storage.
+        # Decide for all sources first, because copying one changes its storage's use count.
         for source, copy in [(source, self._needs_a_copy(source)) for source in sources]:
-            source.settle(copy, self.outer)
+            source.finalize(copy, self.outer)
 
     def _needs_a_copy(self, source: Source) -> bool:
         entry, storage = self._entry(source.values), source.values.untyped_storage()
-        # An input or a weight that torch saves is always within reach, and too large to copy.
+        # An input or a weight that torch saves always has other holders, and is too large to copy.
         if entry.saved_at == source.version and (not entry.is_own or self.outer is not None):
             return False
         ours = sum(one() is not None for one in entry.saved_as)
@@ -184,8 +184,8 @@ class Ledger:
 
 
 def saved_with_its_version(x: Tensor) -> functools.partial[Tensor]:
-    """A function that returns `x`, unless it has been written. Under hooks torch does not check."""
-    # An output that held itself would never be freed.
+    """Return a function that returns `x` after the version check, which torch skips under hooks."""
+    # Detach, because an output that its own graph refers to would never be freed.
     return functools.partial(_checked, x if is_parameter(x) else x.detach(), _torch.version(x))
 
 
@@ -197,7 +197,7 @@ def _checked(x: Tensor, version: int) -> Tensor:
 
 
 def storage_of(x: object) -> UntypedStorage | None:
-    """None for anything but a dense tensor whose values are at its address."""
+    """The storage of an ordinary dense tensor that holds its values as they are, or else None."""
     if not isinstance(x, Tensor) or type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return None
     if x.layout != torch.strided or x.is_nested or x.is_quantized or x.is_neg() or x.is_conj():
@@ -208,7 +208,7 @@ def storage_of(x: object) -> UntypedStorage | None:
 
 
 def is_exposed(x: Tensor) -> bool:
-    """Whether its memory is shared with something other than torch, such as a NumPy array."""
+    """Whether `x` shares its memory with something outside torch, such as a NumPy array."""
     return x.is_cpu and not x.untyped_storage().resizable()
 
 

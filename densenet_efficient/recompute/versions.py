@@ -1,4 +1,4 @@
-"""Notices writes to what backward will read: by its version, and by a checksum of its values."""
+"""Detects writes to the tensors that backward will read, by version counters and checksums."""
 
 from collections.abc import Iterable, Sequence
 
@@ -10,11 +10,11 @@ from ..guards.context import is_capturing
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PARTS = 16
-Checksum = list[int] | Tensor  # on an accelerator it stays there, so that the host need not wait
+Checksum = list[int] | Tensor  # a tensor on an accelerator, to avoid a host sync
 
 
 class Version:
-    """A tensor's version as it is now. It keeps the counter alive, but none of the memory."""
+    """Records a tensor's version. It keeps the version counter alive, but not the storage."""
 
     def __init__(self, x: Tensor, first: int | None = None) -> None:
         self._size, self._first = tuple(x.shape), _torch.version(x) if first is None else first
@@ -30,7 +30,7 @@ class Version:
 
 
 def changed_in_place(size: tuple[int, ...], first: int, now: int) -> RuntimeError:
-    """An error that begins with the words of torch's own."""
+    """An error whose message begins like torch's own for an in-place modification."""
     return RuntimeError(
         "one of the variables needed for gradient computation has been modified by an inplace "
         f"operation: a tensor of size {size} is at version {now}; expected version {first}. "
@@ -46,13 +46,13 @@ def unchecked_versions(tensors: Iterable[Tensor]) -> list[Version]:
 
 
 def checksum(x: Tensor) -> Checksum:
-    """The bits of the sums of a few parts of `x`. Each part is summed in a fixed order."""
+    """Sum a few parts of `x`, each in a fixed order, and return the bits of the sums."""
     if x.is_meta or not x.numel():
         return []
     with _torch.without_dispatch_modes():
         x = torch.view_as_real(x.detach()) if x.is_complex() else x.detach()
         x, count, word = x if is_dense(x) else x.clone(), x.numel(), _WORDS[x.element_size()]
-        # Half precision would round a change away, and a GPU's order depends on the address.
+        # Sum as integers if rounding could hide a change, or a GPU could vary the summation order.
         x = x if x.is_cpu and x.element_size() >= 4 else x.view(word)
         # The parts overlap a little. Each has an odd length, or flipped sign bits would cancel.
         step = count // _PARTS
@@ -65,10 +65,10 @@ def checksum(x: Tensor) -> Checksum:
 def check_checksums(
     first: Checksum, now: Checksum, size: Sequence[int], wait: bool = False
 ) -> None:
-    """Raise for a write that moved no version counter.
+    """Raise if the checksums differ, which shows a write that changed no version counter.
 
     Args:
-        wait: whether the host may wait for an accelerator. Otherwise the device asserts.
+        wait: whether to synchronise with an accelerator. If False, a device-side assert is used.
     """
     same = first == now
     if same is True:
@@ -85,5 +85,5 @@ def check_checksums(
 
 
 def is_dense(x: Tensor) -> bool:
-    """Whether its elements fill a stretch of memory, in one of the usual formats."""
+    """Whether `x` is contiguous in the default or the channels-last memory format."""
     return x.is_contiguous() or (x.dim() > 2 and x.movedim(1, -1).is_contiguous())

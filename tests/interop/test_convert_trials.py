@@ -138,7 +138,7 @@ def test_a_block_that_gains_nothing_is_left_alone():
     model = nn.Sequential(Grows(lambda c: nn.Sequential(Doubles(), nn.Conv2d(c, 4, 1)), 8))
     with pytest.warns(MemoryFallbackWarning) as said:
         convert(model, example_inputs=(torch.randn(2, 4, 8, 8),))
-    assert "(Doubles)" in str(said[0].message) and "as it was" in str(said[1].message)
+    assert "(Doubles)" in str(said[0].message) and "unmodified" in str(said[1].message)
     assert [type(model), type(model[0])] == [nn.Sequential, Grows]
 
 
@@ -147,7 +147,7 @@ def test_a_block_that_is_left_beside_a_converted_one_is_named():
     model = nn.Sequential(Residual(8, 8, 8), nn.Conv2d(8, 4, 1), left)
     with pytest.warns(MemoryFallbackWarning) as said:
         convert(model, example_inputs=(torch.randn(2, 8, 8, 8),))
-    assert "left 2 as it was" in str(said[-1].message)
+    assert "left 2 unmodified" in str(said[-1].message)
     assert type(model[0]) is not Residual and type(left) is Grows
 
 
