@@ -405,7 +405,7 @@ _storage_address = _probe("torch._C", "_data_address")
 
 
 def is_held_elsewhere(x: Tensor) -> bool:
-    """Whether another tensor, or another library through DLPack, may point into the memory of `x`."""
+    """Whether another tensor, or another library through DLPack, may share memory with `x`."""
     return _references(x) > 1 or tensors_on(x.untyped_storage()) > 1
 
 

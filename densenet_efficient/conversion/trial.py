@@ -100,9 +100,8 @@ def trial(model: nn.Module, example: Example, perturbed: bool = False) -> Outcom
         for x in reals
     ]
     precision = max(types, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
-    return Outcome(
-        values, grads, precision, measured.peak, kept if wanted else {}, fallbacks, modified
-    )
+    kept = kept if wanted else {}
+    return Outcome(values, grads, precision, measured.peak, kept, fallbacks, modified)
 
 
 def _state(model: nn.Module) -> dict[str, Tensor]:

@@ -22,9 +22,10 @@ from .stages import Reading, Signature, input_of, pointwise
 _SIZES = {Tensor.shape.__get__, Tensor.size, Tensor.numel, Tensor.__len__}  # type: ignore[attr-defined]
 
 
-def read_block(modules: Sequence[Routed]) -> Reading | str:
+def read_block(modules: Sequence[nn.Module]) -> Reading | str:
     """Pack one block, or return the reason why that fails. Pickled models name this function."""
     (block,) = modules
+    assert isinstance(block, Routed)
     if not block._only_routes() or patched_function([block]):
         return "it has a hook, or code that it runs has been replaced"
     if isinstance(block, RoutedBlock):

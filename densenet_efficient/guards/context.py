@@ -17,6 +17,7 @@ FunctionContext: TypeAlias = Any
 # The arguments of an operator that is known only at run time.
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
+Output = Tensor | tuple[Tensor, ...] | list[Tensor]  # of an operator that computes tensors
 
 
 class Fallback(NamedTuple):

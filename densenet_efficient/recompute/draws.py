@@ -10,10 +10,10 @@ from torch import Tensor
 
 from .. import _torch
 from .._trees import tensors_in
-from ..guards.context import Args, Kwargs, OwnMode, written_by
+from ..guards.context import Args, Kwargs, Output, OwnMode, written_by
 
 Accessors = tuple[Callable[[], Any], Callable[..., object]]  # a generator's get_state and set_state
-Drawn = tuple[object, Tensor]  # a random operator's result, and a state of its generator
+Drawn = tuple[Output, Tensor]  # a random operator's result, and a state of its generator
 
 _BERNOULLI = torch.ops.aten.bernoulli_.float
 _SMALL_MASK = 40_000  # elements. Packed as bits, such a mask is smaller than a generator's state.
@@ -50,7 +50,7 @@ def random_state_of(device: torch.device) -> Accessors:
     return lambda: kind.get_rng_state(device), lambda state: kind.set_rng_state(state, device)
 
 
-def draw(func: _torch.Operator, args: Args, kwargs: Kwargs) -> tuple[object, Callable[..., object]]:
+def draw(func: _torch.Operator, args: Args, kwargs: Kwargs) -> tuple[Output, Callable[..., Output]]:
     """Run a random operator. Returns its result, and a function that repeats the operator."""
     if func is _BERNOULLI and args[0].is_cpu and args[0].numel() <= _SMALL_MASK:
         mask = func(*args, **kwargs)

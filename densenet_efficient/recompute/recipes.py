@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from ..guards.context import Kwargs
+from ..guards.context import Kwargs, Output
 from .sources import Source
 
 Results = Sequence[Tensor]
@@ -33,7 +33,7 @@ class Recipe:
 
     def __init__(
         self,
-        operator: Callable[..., object],
+        operator: Callable[..., Output],
         args: Sequence[object],
         kwargs: Kwargs,
         layouts: dict[int, Layout],

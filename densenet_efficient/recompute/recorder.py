@@ -20,7 +20,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from .. import _torch
 from .._trees import tensors_in
-from ..guards.context import Args, Kwargs, OwnMode, is_capturing, written_by
+from ..guards.context import Args, Kwargs, Output, OwnMode, is_capturing, written_by
 from . import draws
 from .growth import Growth
 from .operators import Kind, Operator, describe, with_known_statistics
@@ -130,7 +130,7 @@ class _Recorder(OwnMode):
         if not (torch.is_grad_enabled() or func is _SYNC_NORM):
             # In an autograd Function a kernel may write through a pointer. Only a seal detects it.
             repeatable &= bool(sealed) and operator.kind is not Kind.CAT
-        again: Callable[..., object] = func
+        again: Callable[..., Output] = func
         if operator.random and repeatable:
             device = draws.device_of(args, kwargs)
             repeatable = device.type != "meta" and not is_capturing(device)
@@ -166,7 +166,7 @@ class _Recorder(OwnMode):
 
     def _note(
         self,
-        func: Callable[..., object],
+        func: Callable[..., Output],
         operator: Operator,
         args: Args,
         kwargs: Kwargs,
