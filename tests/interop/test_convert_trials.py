@@ -183,7 +183,7 @@ def test_a_difference_is_named_and_changes_nothing(fault):
     before = [(type(m), set(vars(m))) for m in model.modules()]
     with pytest.raises(
         RuntimeError,
-        match="not repeat"
+        match="differs between runs"
         if fault == "drift"
         else f"converting picky changes.*{fault.replace('error', 'raises')}",
     ):
