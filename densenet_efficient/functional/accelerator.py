@@ -1,9 +1,10 @@
-"""The fused block on an accelerator: `passes.py`'s trick, in few launches of torch's own kernels.
+"""The fused block on an accelerator: the method of `passes.py`, in few launches of torch's kernels.
 
-Where every norm uses the batch's statistics with one eps, as in ordinary training, all readers of
-a channel standardise it alike. The buffer then holds it *standardised*, readers add their scaled
-gradients into a second buffer, and one batch norm backward finishes their sum. In any other block
-the buffer holds the features themselves, and each reader finishes its own share.
+A "reader" is a step that reads the feature buffer. If every norm uses batch statistics with the
+same eps, as in ordinary training, all readers standardise a channel in the same way. The buffer
+then holds *standardised* features, the readers add their scaled gradients into a second buffer, and
+one batch norm backward is applied to the sum. Otherwise the buffer holds the features themselves,
+and each reader runs its own batch norm backward.
 """
 
 import math
@@ -20,7 +21,8 @@ from ..kernels.interface import Norm, Pending, Statistics, in_memory
 from .passes import BlockPass, BoundStep
 from .spec import BlockSpec, StepTensors
 
-# With `recompute_bottleneck`, backward takes at most this share of a block's channels at a time.
+# With `recompute_bottleneck`, backward splits a layer's input channels into two halves if they are
+# more than this fraction of the block's channels.
 LEAN_SHARE = 0.5
 
 
@@ -33,7 +35,8 @@ class AcceleratorPass(BlockPass):
         self.eps = spec.steps[0].eps
         alike = all(step.batch and 0 < step.eps == self.eps for step in spec.steps)
         self.standardised = alike and bool(self.layers) and not spec.falls_back
-        self.one_kernel = self.standardised and spec.peers is None  # measures and normalises
+        # a single kernel computes the statistics and normalises
+        self.one_kernel = self.standardised and spec.peers is None
         self.readers = [first for first, _ in self.layers]
         # The steps that `kernels/folding.py` runs, with the number of channels that each reads.
         folds = self.one_kernel and spec.bottleneck and all(map(self._folds, self.readers))
@@ -58,14 +61,14 @@ class AcceleratorPass(BlockPass):
         if self.folded:
             table, offsets = self._fold()
 
-        self.taken: list[tuple[Tensor, Tensor]] = []  # by `_normalise`
+        self.taken: list[tuple[Tensor, Tensor]] = []  # means and inverse stds from `_normalise`
         buffer = self.backend.empty(self.channels, self.dtype)
         features = self.maps.matrix(buffer)
         self._append_input(in_memory(x), buffer)
         saved, added = [buffer], []
         if self.layers:
-            # Each layer's temporary is a little wider than the last. Allocated one by one, none
-            # would fit the block that the last one freed, and the allocator's waste would add up.
+            # Each layer's temporary is a little wider than the previous one, so the caching
+            # allocator could not reuse the freed memory. All layers therefore share one allocation.
             self.scratch = buffer.new_empty(self.maps.positions * self.readers[-1].reads[1])
         for index, (first, last) in enumerate(self.layers):
             start, stop = last.writes
@@ -95,12 +98,13 @@ class AcceleratorPass(BlockPass):
         if self.one_kernel:
             self._write_taken(moments[:, self.inputs :])
         if self.standardised:
-            # The buffers' own statistics. A checkpoint that repeats the block in another way then
-            # saves fewer tensors, which is an error and not a wrong gradient.
+            # Save the statistics that standardised the buffer. If a checkpoint recomputes the block
+            # without standardising, it saves fewer tensors and raises, which prevents a wrong
+            # gradient.
             saved.append(moments.clone())
         if self.folded:
             saved.insert(-1, table)
-            # Running means need the constant that the bottlenecks were left without.
+            # Folding left a constant out of each bottleneck channel. The running means need it.
             moments[0, self.channels :] += offsets
         return [out, moments, *(saved if save else [])]
 
@@ -124,7 +128,7 @@ class AcceleratorPass(BlockPass):
             if spec.recomputed:
                 self._fold_filters()
         self.features = self.maps.matrix(buffer)
-        # The output's own gradient: no norm has read those values.
+        # The gradient that reaches the features directly from the output, through no norm.
         direct = self.maps.matrix(grad) if self.standardised and spec.window is None else None
 
         if spec.window is not None:
@@ -165,7 +169,7 @@ class AcceleratorPass(BlockPass):
         mean, var = (batch_norm.per_channel(row, x) for row in saved[0][:, : self.inputs])
         return x.copy_(torch.addcmul(mean, x, (var + self.eps).sqrt_()))
 
-    # What a pass works out once for the whole block.
+    # Values that are computed once for the whole block.
 
     @cached_property
     def ones(self) -> Tensor:
@@ -176,7 +180,7 @@ class AcceleratorPass(BlockPass):
         return torch.zeros_like(self.statistics.mean)
 
     def _unit(self, width: int) -> tuple[Tensor, Tensor]:
-        """That many zeros and ones."""
+        """Return a vector of zeros and a vector of ones, each of length `width`."""
         if width not in self._units:
             self._units[width] = self.zeros[:width], self.ones[:width]
         return self._units[width]
@@ -197,7 +201,7 @@ class AcceleratorPass(BlockPass):
         return scale
 
     def _fold(self) -> tuple[Tensor, Tensor]:
-        """The table of bounds, and the constant that is left out of each bottleneck channel."""
+        """Return the clamp bounds, and the constant left out of each bottleneck channel."""
         bias = torch.cat([step.own.norm_bias for step in self.folded])  # type: ignore[misc]
         table, bias = folding.bounds(self._fold_filters(), bias, self.maps.positions)
         table = table.to(self.dtype)
@@ -234,7 +238,7 @@ class AcceleratorPass(BlockPass):
     def _normalise(
         self, x: Tensor, channels: tuple[int, int], step: BoundStep | None = None
     ) -> Tensor:
-        """Measure new channels, and apply the norm of their one reader, or standardise them."""
+        """Compute new channels' statistics, then apply `step`'s norm or just standardise them."""
         if self.one_kernel:
             zeros, ones = self._unit(x.shape[1])
             weight, bias = (None, None) if step is None else step.own[:2]
@@ -248,7 +252,7 @@ class AcceleratorPass(BlockPass):
         return self.maps.normalise(x, norm)
 
     def _write_taken(self, out: Tensor) -> None:
-        """The means and variances of the layers' outputs, and then of their bottlenecks."""
+        """Write the means and variances of the layers' outputs, then of their bottlenecks."""
         taken = self.taken[1::2] + self.taken[::2] if self.spec.bottleneck else self.taken
         means, inverses = zip(*taken)
         mean, inverse_std = torch.cat(means + inverses).to(self.sum_dtype).view(2, -1)
@@ -264,7 +268,7 @@ class AcceleratorPass(BlockPass):
         buffer[:, : self.inputs] = x
 
     def _read(self, step: BoundStep, x: Tensor) -> Tensor:
-        """A layer's first step, on the buffer's channels so far."""
+        """Run a layer's first step on the channels that the buffer holds so far."""
         out = None if self.scratch is None else self.scratch.as_strided(x.shape, (x.shape[1], 1))
         if step in self.folded:
             x = torch.clamp(x, self.lows[step], self.highs[step], out=out)
@@ -291,9 +295,9 @@ class AcceleratorPass(BlockPass):
         inverse_std: Tensor | None = None,
         unit: Tensor | float = 1.0,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The gradients of a norm's input, weight and bias. It may spoil `grad`.
+        """Return the gradients of a norm's input, weight and bias. It may overwrite `grad`.
 
-        `x` is the features times `unit`, give or take a constant.
+        `x` is the features multiplied by `unit`, up to an additive constant.
         """
         inverse_std = (norm.var + norm.eps).rsqrt_() if inverse_std is None else inverse_std
         weight = self._unit(x.shape[1])[1] if norm.weight is None else norm.weight
@@ -313,19 +317,20 @@ class AcceleratorPass(BlockPass):
         return batch_norm.finish(pending).to(x.dtype), weight_grad, bias_grad
 
     def _finished(self, sums: Tensor, x: Tensor, part: slice, direct: Tensor | None) -> Tensor:
-        """The gradient of some of the buffer's channels, once their last reader is done."""
+        """Return the final gradient of the channels `part`, after all their readers have run."""
         if not self.standardised:
             return sums.contiguous()
-        sums, x = torch.stack((sums, x)).unbind()  # dense, in one launch
+        sums, x = torch.stack((sums, x)).unbind()  # makes both contiguous in one launch
         (zeros, ones), unit = self._unit(x.shape[1]), self.inverse_std[part]
         norm = Norm(zeros, ones, unit, None, self.eps, True)
         grad = self._norm_backward(sums, x, norm, ones, unit)[0]
         return grad if direct is None else grad.add_(direct[:, part])
 
     def _reader_backward(self, grad: Tensor, x: Tensor, norm: Norm) -> tuple[Tensor, ...]:
-        """The gradients of a reader's input, weight and bias.
+        """Return the gradients of a reader's input, weight and bias.
 
-        For a standardised buffer the first is yet to be scaled by the weight, and finished.
+        If the buffer is standardised, the input's gradient must still be multiplied by the norm's
+        weight and passed through `_finished`.
         """
         if not self.standardised:
             return self._norm_backward(grad, x.contiguous(), norm)
@@ -343,7 +348,7 @@ class AcceleratorPass(BlockPass):
         return sums
 
     def _before_dropout(self, step: BoundStep, grad: Tensor) -> Tensor | None:
-        """Take `grad` back through a step's dropout, in place. Returns the conv bias's gradient."""
+        """Apply dropout's backward to `grad` in place, and return the conv bias's gradient."""
         self._drop(step, grad)
         return None if step.wanted.conv_bias is None else grad.sum(0, dtype=self.sum_dtype)
 
@@ -371,9 +376,9 @@ class AcceleratorPass(BlockPass):
     def _read_some(
         self, step: BoundStep, grad: Tensor, part: slice | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Add a first step's share to the sums, and return its own gradients.
+        """Add a reader's input gradient to `sums`, and return its parameters' gradients.
 
-        `part` is some of the channels that it reads, or None for all.
+        `part` selects some of its input channels. None selects all of them.
         """
         columns = part or slice(step.reads[1])
         x, sums, norm = self.features[:, columns], self.sums[:, columns], self._reader(step)
@@ -399,7 +404,7 @@ def _cut(vector: Tensor, part: slice | None) -> Tensor:
 
 
 def _cast(tensors: dict[BoundStep, Tensor | None], dtype: torch.dtype) -> dict[BoundStep, Tensor]:
-    """Those that are there, in that type, for one launch in all."""
+    """Cast the tensors that are not None to `dtype`, in a single launch."""
     found = {step: x for step, x in tensors.items() if x is not None}
     new = {step: torch.empty_like(x, dtype=dtype) for step, x in found.items() if x.dtype != dtype}
     _torch.copy_all(list(new.values()), [found[step] for step in new])
@@ -409,6 +414,6 @@ def _cast(tensors: dict[BoundStep, Tensor | None], dtype: torch.dtype) -> dict[B
 def _scaled(
     filters: dict[BoundStep, Tensor], dtype: torch.dtype
 ) -> tuple[dict[BoundStep, Tensor], Tensor]:
-    """Each step's filters times its norm's weight, and those weights end to end."""
+    """Return each conv weight scaled by its norm's weight, and the norm weights concatenated."""
     scale = torch.cat([step.own.norm_weight for step in filters])  # type: ignore[misc]
     return dict(zip(filters, folding.scale_inputs(list(filters.values()), scale, dtype))), scale

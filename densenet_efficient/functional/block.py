@@ -1,8 +1,7 @@
-"""Binds a pass to autograd, and to two operators that torch.compile calls without looking in."""
+"""The autograd Function for a whole dense block, and its custom operators for torch.compile."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,24 +23,26 @@ from .stem import StemPass
 
 
 def fused_block(spec: BlockSpec, x: Tensor, steps: Sequence[StepTensors]) -> Sequence[Tensor]:
-    """The block's output, and the means and variances of its channels as `lay_out` places them."""
+    """Return the block's output and its channels' means and variances, in `lay_out`'s order."""
     tensors = [tensor for step in steps for tensor in step]
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *tensors)):
-        spec = spec._replace(copies_weights=spec.stem is not None or not _can_compare(spec, x))
+        spec = spec._replace(
+            copies_weights=spec.stem is not None or not _can_checksum_weights(spec, x)
+        )
         return _Block.apply(spec, x.detach(), _Anchor.apply(x), *tensors)
     if torch.compiler.is_compiling():
         return _forward_operator(to_text(spec), x, tensors, False)
     return _forward(spec, x, tensors, save=False)
 
 
-def _can_compare(spec: BlockSpec, x: Tensor) -> bool:
-    """Whether backward can check weights instead of copying them, which is quadratic in depth."""
+def _can_checksum_weights(spec: BlockSpec, x: Tensor) -> bool:
+    """Whether weights can be checksummed instead of copied. Copies are quadratic in depth."""
     on_cpu = x.is_cpu and not spec.accelerator and spec.backend != "triton"
     return on_cpu and not torch.compiler.is_compiling() and _torch.saved_tensor_hooks() is None
 
 
 class _Anchor(torch.autograd.Function):
-    """Zeros that take no memory and hold a tensor's place in the graph.
+    """An expanded zero that takes no memory and stands in for a tensor in the autograd graph.
 
     A double backward needs the block's input. Its values are already among the saved features,
     so saving its anchor is enough.
@@ -61,7 +62,7 @@ class _Block(torch.autograd.Function):
     def forward(
         ctx: FunctionContext, spec: BlockSpec, x: Tensor, anchor: Tensor, *tensors: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        if torch.compiler.is_compiling():  # it would remove copies made outside the operator
+        if torch.compiler.is_compiling():  # the compiler removes copies made outside the operator
             out, *saved = _forward_operator(to_text(spec), x, list(tensors), True)
         else:
             out, *saved = _forward(spec, x, tensors, save=True)
@@ -89,7 +90,7 @@ class _Block(torch.autograd.Function):
             raise RuntimeError("SyncBatchNorm's backward pass cannot be differentiated or batched")
         if peers is None and needs_plain_backward(grad):
             with torch.no_grad():
-                x = _start(ctx.spec, anchor.shape, anchor, tensors).read_input(saved)
+                x = _make_pass(ctx.spec, anchor.shape, anchor, tensors).read_input(saved)
             joined = {i: _in_place_of(old, tensors[i]) for i, old in ctx.originals.items()}
             tensors = saving.replaced(tensors, joined)
             plain = functools.partial(_plain_block, ctx.spec, x)
@@ -108,8 +109,9 @@ class _Block(torch.autograd.Function):
         return None, None, incoming if needed[0] else None, *rest
 
 
-def _in_the_graph(x: Any) -> Tensor:
-    """`x`, or an anchor for a computed weight, whose memory would outlive backward."""
+def _in_the_graph(x: Tensor | None) -> Tensor:
+    """Return `x`, or an anchor if `x` is a computed weight, which must not outlive backward."""
+    assert x is not None
     if x.is_leaf or x.dim() == 1:
         return x
     with torch.enable_grad():
@@ -117,7 +119,7 @@ def _in_the_graph(x: Any) -> Tensor:
 
 
 def _in_place_of(original: Tensor, copy: Tensor) -> Tensor:
-    """The values of `copy`, with a gradient that goes to `original`."""
+    """Return a tensor with the values of `copy`, whose gradient flows to `original`."""
     with torch.enable_grad():
         joined = original.clone()
     joined.detach().copy_(copy)
@@ -125,14 +127,14 @@ def _in_place_of(original: Tensor, copy: Tensor) -> Tensor:
 
 
 def _forward(spec: BlockSpec, x: Tensor, tensors: Tensors, save: bool) -> list[Tensor]:
-    """`BlockPass.forward`'s results and, if `save`, the copies of the parameters."""
+    """Return the results of `BlockPass.forward` and, if `save`, the copies of the parameters."""
     tensors = _in_memory(tensors)
     copies = saving.copies(spec, x.dtype, tensors) if save else {}
     tensors = saving.replaced(tensors, copies)
     while True:
         try:
             with no_autocast(x):
-                return [*_start(spec, x.shape, x, tensors).forward(x, save), *copies.values()]
+                return [*_make_pass(spec, x.shape, x, tensors).forward(x, save), *copies.values()]
         except LaunchError as error:
             _give_up_triton(spec, error)
 
@@ -145,10 +147,10 @@ def _backward(
     saved: list[Tensor],
     needed: list[bool],
 ) -> list[Tensor]:
-    """The gradients of the input, which has this size, and of each of `tensors` that is needed."""
+    """Return the gradients of the input, whose shape is `size`, and of the needed `tensors`."""
     wanted = group_tensors([x if need else None for x, need in zip(tensors, needed)])
     while True:
-        block = _start(spec, size, grad, tensors)
+        block = _make_pass(spec, size, grad, tensors)
         for step, own in zip(block.steps, wanted):
             step.wanted = own
         try:
@@ -165,7 +167,7 @@ def _in_memory(tensors: Tensors) -> Tensors:
     return [x if x is None else in_memory(x) for x in tensors]
 
 
-def _start(spec: BlockSpec, size: Sequence[int], like: Tensor, tensors: Tensors) -> BlockPass:
+def _make_pass(spec: BlockSpec, size: Sequence[int], like: Tensor, tensors: Tensors) -> BlockPass:
     if spec.falls_back and triton_default.failure() is not None:
         spec = spec._replace(backend="torch", accelerator=True)
     kind = StemPass if spec.stem is not None else AcceleratorPass if spec.accelerator else BlockPass
@@ -173,7 +175,7 @@ def _start(spec: BlockSpec, size: Sequence[int], like: Tensor, tensors: Tensors)
 
 
 def _give_up_triton(spec: BlockSpec, error: LaunchError) -> None:
-    """A pass is pure, so one that Triton could not finish can start again on torch's kernels."""
+    """Disable Triton. A pass has no side effects, so it can restart with torch's kernels."""
     if not spec.falls_back:
         raise error
     triton_default.disable(str(error))
@@ -187,7 +189,7 @@ def _forward_operator(spec: str, x: Tensor, tensors: Tensors, save: bool) -> lis
 @_forward_operator.register_fake
 def _(spec: str, x: Tensor, tensors: Tensors, save: bool) -> list[Tensor]:
     copies = saving.copies(from_text(spec), x.dtype, tensors) if save else {}
-    return [*_start(from_text(spec), x.shape, x, tensors).placeholders(save), *copies.values()]
+    return [*_make_pass(from_text(spec), x.shape, x, tensors).placeholders(save), *copies.values()]
 
 
 @torch.library.custom_op("densenet_efficient::block_backward", mutates_args=())
@@ -200,7 +202,8 @@ def _backward_operator(
     needed: list[bool],
 ) -> list[Tensor]:
     first, *rest = _backward(from_text(spec), size, grad, tensors, saved, needed)
-    # The compiler relies on the strides promised below, which a saved-tensor hook cannot change.
+    # The compiler relies on the strides that the fake implementation below returns, even if a
+    # saved-tensor hook has changed those of the weights.
     return [first, *(g.contiguous() for g in rest)]
 
 

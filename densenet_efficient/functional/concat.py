@@ -43,21 +43,45 @@ def concat_bn_relu(
     consumer: nn.Module | None = None,
     reuse_grad: bool = False,
 ) -> Tensor:
-    """`relu(F.batch_norm(cat(inputs, 1), ...))`, keeping only the inputs for backward.
+    """Compute `relu(F.batch_norm(torch.cat(inputs, 1), ...))`, saving only the inputs.
+
+    The concatenation and the result are recomputed in the backward pass.
 
     Args:
-        inputs: tensors of 2 to 5 dimensions that differ only in their number of channels.
-        running_mean: as for `torch.nn.functional.batch_norm`, and so are `running_var`, `weight`,
-            `bias`, `training`, `momentum` and `eps`.
-        storage: where the result is written; by default a new one. The next call on it overwrites
-            the result, unless that is still in use.
-        consumer: the module that reads the result. Nothing then saves the result, so many calls
-            can share a storage.
-        reuse_grad: build the input gradients in the incoming gradient's own memory. Set it only
-            if nothing else reads that gradient, as the other branch of a sum does.
+        inputs: floating-point tensors of shape `(N, C_i, *)` with 2 to 5 dimensions, which differ
+            only in their number of channels. Below, `C` is the sum of the `C_i`.
+        running_mean: the running mean, of shape `(C,)`. It is updated in place if `training` is
+            True, and only then may it be None.
+        running_var: the running variance, of shape `(C,)`. It is updated like `running_mean`, and
+            must be None if and only if `running_mean` is.
+        weight: the batch norm's scale, of shape `(C,)`. Default: None, for no scale.
+        bias: the batch norm's shift, of shape `(C,)`. Default: None, for no shift.
+        training: if True, normalise with the batch statistics, and otherwise with the running
+            statistics. Default: False.
+        momentum: the weight of the batch statistics in the running statistics' update.
+            Default: 0.1.
+        eps: the value that is added to the variance for numerical stability. Default: 1e-5.
+        storage: the `SharedStorage` that the result is written to. The next call with the same
+            storage reuses its memory, unless the result is still in use. Default: a new storage.
+        consumer: a module to apply to the result, usually a convolution. Autograd then does not
+            save the result as that module's input, so many calls can share one storage.
+            Default: None.
+        reuse_grad: if True, overwrite the incoming gradient with the input gradients. Set it only
+            if nothing else reads that gradient, as the other branch of a sum would. It is ignored
+            if there is a `consumer`. Default: False.
 
     Returns:
-        The result or, given a `consumer`, its output.
+        The result, of shape `(N, C, *)`, or `consumer(result)` if a `consumer` is given.
+
+    Example:
+        >>> import torch
+        >>> import torch.nn.functional as F
+        >>> from densenet_efficient import concat_bn_relu
+        >>> inputs = [torch.randn(2, 3, 8, 8), torch.randn(2, 5, 8, 8)]
+        >>> out = concat_bn_relu(inputs, None, None, training=True)
+        >>> plain = F.batch_norm(torch.cat(inputs, 1), None, None, training=True).relu()
+        >>> torch.allclose(out, plain, atol=1e-5)
+        True
     """
     vectors = running_mean, running_var, weight, bias
     arguments = inputs, *vectors, training, momentum, eps, storage, consumer
@@ -82,8 +106,9 @@ def run_concat_bn_relu(
     """`concat_bn_relu`, once its arguments have been checked.
 
     Args:
-        checksums: False for inputs that no other code can reach.
-        measure: gives the batch statistics, if the caller has a quicker way to them.
+        checksums: whether backward checks that the inputs are unmodified. Pass False if no other
+            code can reach them.
+        measure: returns the batch statistics, if the caller has a faster way to compute them.
     """
 
     def plain(modules: Modules, _: bool, xs: Sequence[Tensor]) -> Tensor:
@@ -94,7 +119,7 @@ def run_concat_bn_relu(
     consumers = [] if consumer is None else [consumer]
     given = [x for x in (*inputs, weight, bias, running_mean, running_var) if x is not None]
     fallback = next(filter(None, map(context.needs_plain, given)), None)
-    # A hook must fire once, and the consumer runs twice or not as a module at all.
+    # A hook must fire exactly once, but the consumer is either called twice or bypassed.
     if fallback is None and consumers and has_hooks_within(consumers):
         fallback = context.Fallback("its consumer has a hook", "Remove the hook")
     if fallback is not None:
@@ -122,9 +147,9 @@ def run_concat_bn_relu(
         else:
             assert running_mean is not None and running_var is not None
             mean, var = running_mean.to(dtype, copy=True), running_var.to(dtype, copy=True)
-    # An optimizer may change these before backward, so it rebuilds the result from copies.
+    # An optimizer may modify these before backward, so backward recomputes from copies.
     affine = [x if x is None else x.to(dtype, copy=True).contiguous() for x in (weight, bias)]
-    # torch's own backward reads the weight itself, and raises if its version has moved.
+    # torch's backward reads the weight itself and raises if it was modified, so save it too.
     vectors = mean, var, *affine, weight
     options = _Options(training, eps, reuse_grad and consumer is None, None, checksums)
 
@@ -136,7 +161,7 @@ def run_concat_bn_relu(
                 "as they are if a later operator saves them. Pass that module as its consumer"
             )
         return out
-    if conv := _absorbed(consumer, inputs):
+    if conv := _stock_conv(consumer, inputs):
         options = options._replace(conv=conv[0])
         return _ConcatBnRelu.apply(options, storage, *vectors, *conv[1:], *inputs)
 
@@ -164,10 +189,13 @@ class _Options(NamedTuple):
     checksums: bool
 
 
-def _absorbed(
+def _stock_conv(
     consumer: nn.Module, inputs: Sequence[Tensor]
 ) -> tuple[context.Args, Tensor, Tensor | None] | None:
-    """A stock convolution's arguments, weight and bias: its backward needs no second forward."""
+    """Return a stock convolution's arguments, weight and bias, or None for any other consumer.
+
+    The Function runs such a convolution itself, so that backward need not repeat its forward.
+    """
     if not is_stock(consumer, CONVS):
         return None
     conv: Any = consumer
@@ -224,7 +252,7 @@ class _ConcatBnRelu(torch.autograd.Function):
         for version in ctx.versions:
             version.check()
         mean, var, weight, bias, present_weight, conv_weight, conv_bias, *inputs = tensors
-        # The recomputation has memory of its own: the storage may hold a result still in use.
+        # Recompute into new memory, because the storage may hold a result that is still in use.
         with torch.no_grad():
             x = _concatenate(inputs, SharedStorage())
             # Under saved-tensor hooks the inputs may be copies, and may have been compressed.
@@ -245,7 +273,7 @@ class _ConcatBnRelu(torch.autograd.Function):
                 grad, activation, conv_weight, bias_size, *options.conv, [True, *needed[5:7]]
             )
 
-        # An expanded gradient, such as a sum's, or a symbolic zero has no room to be reused.
+        # An expanded gradient, such as that of a sum, or a symbolic zero cannot be overwritten.
         reuse = options.reuse_grad and not (_overlaps_itself(grad) or _torch.is_symbolic_zero(grad))
         if present_weight is not None:
             norm = norm._replace(weight=present_weight.to(mean.dtype).contiguous())

@@ -41,7 +41,7 @@ class BoundStep:
 
 
 class BlockPass:
-    """One pass over a block whose input has the given size, and the type and device of `like`."""
+    """One pass over a block whose input has shape `size`, and the dtype and device of `like`."""
 
     def __init__(
         self, spec: BlockSpec, size: Sequence[int], like: Tensor, tensors: Sequence[StepTensors]
@@ -62,7 +62,7 @@ class BlockPass:
         self.spares: dict[str, Tensor] = {}
 
     def forward(self, x: Tensor, save: bool) -> list[Tensor]:
-        """The output, every channel's mean and variance and, if `save`, the buffers to keep."""
+        """Return the output, each channel's mean and variance and, if `save`, the saved buffers."""
         backend, spec, moments = self.backend, self.spec, self._vectors()
         self.statistics = Statistics(*moments)
 
@@ -89,7 +89,7 @@ class BlockPass:
         return [self._export(self.pooled, result), moments, *(saved if save else [])]
 
     def backward(self, grad: Tensor, saved: Sequence[Tensor]) -> Tensor:
-        """The input's gradient, given forward's other results. It sets each step's `grads`."""
+        """Return the input's gradient and set `grads`. `saved` is forward's other results."""
         backend, spec = self.backend, self.spec
         moments, features, *bottlenecks = self._as_saved(saved)
         self.statistics = Statistics(*moments)
@@ -155,7 +155,7 @@ class BlockPass:
         conv_bias = None
         self._share_terms(grad)
         if step.has_epilogue:
-            # Both need the whole gradient, so nothing may be left pending.
+            # Dropout and the bias need the complete gradient, so apply the pending terms now.
             self.backend.finish(grad)
             self._drop(step, grad.sums)
             grad.p.zero_()
@@ -179,7 +179,7 @@ class BlockPass:
             self.spec.peers.merge(out)
 
     def _share_terms(self, grad: Pending) -> None:
-        """Once the last reader has added to them, make p and q those of all processes' images."""
+        """Average p and q over all processes, after the last layer has added to them."""
         if self.spec.peers is not None:
             grad.p[:], grad.q[:] = self.spec.peers.average(grad.p, grad.q)
 
@@ -189,7 +189,11 @@ class BlockPass:
             buffer.mul_(mask).mul_(step.spec.keep_scale)
 
     def _deferring(self) -> AbstractContextManager[None]:
-        """Convolutions may wait unless something else reads them, or they would hold old spares."""
+        """Let the backend queue the convolutions and run them together.
+
+        They run at once if a bias, dropout or SyncBatchNorm needs a result, or if the layers differ
+        in width, since the queue would then keep replaced scratch buffers alive.
+        """
         alone = not any(step.has_epilogue for step in self.steps)
         widths = {first.spec.weight_size[0] for first, _ in self.layers}
         may_wait = alone and self.spec.peers is None and len(widths) == 1
@@ -201,7 +205,7 @@ class BlockPass:
         return torch.zeros(2, self.measured, dtype=self.sum_dtype, device=self.device)
 
     def _spare(self, role: str, width: int, dtype: torch.dtype) -> Tensor:
-        """One buffer for every layer. A new one each time would riddle glibc's heap with holes."""
+        """Return a scratch buffer that all layers reuse, to avoid fragmenting glibc's heap."""
         spare = self.spares.get(role)
         if spare is None or (spare.shape[1], spare.dtype) != (width, dtype):
             spare = self.spares[role] = self.backend.empty(width, dtype)
@@ -221,14 +225,14 @@ class BlockPass:
     # What forward saves for backward.
 
     def placeholders(self, save: bool) -> list[Tensor]:
-        """Tensors laid out as `forward`'s results would be, with nothing computed."""
+        """Return tensors with the shapes and strides of `forward`'s results, computing nothing."""
         size = (self.batch, self.channels, *self.pooled.shape)
         out = empty_in_format(size, self.spec.channels_last, self.dtype, self.device)
         saved = [self.backend.empty(width, self.dtype) for width in self._saved_widths() if save]
         return [out, self._vectors(), *saved]
 
     def read_input(self, saved: Sequence[Tensor]) -> Tensor:
-        """A copy of the block's input, out of its saved features."""
+        """Return a copy of the block's input, read from the saved features."""
         return self._export(self.backend, self._as_saved(saved)[1][:, : self.inputs])
 
     def _saved_widths(self) -> list[int]:
@@ -236,7 +240,10 @@ class BlockPass:
         return [self.channels, *(first.spec.weight_size[0] for first, _ in kept)]
 
     def _as_saved(self, saved: Sequence[Tensor]) -> list[Tensor]:
-        """Kernels read raw memory, and a saved-tensor hook or `.data =` can change what returns."""
+        """Validate the saved tensors, and restore the strides that they had in forward.
+
+        Kernels read raw memory, and a saved-tensor hook or `.data =` can change a saved tensor.
+        """
         for step in self.steps:
             width = (step.reads[1] - step.reads[0],)
             vectors = [

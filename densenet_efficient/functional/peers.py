@@ -1,6 +1,6 @@
-"""What the processes that share a SyncBatchNorm's statistics exchange, channel by channel.
+"""The collectives that SyncBatchNorm needs in a fused block.
 
-Every backend makes the same exchanges in the same order, so the processes need not share one.
+Every backend runs the same collectives in the same order, so processes may use different backends.
 """
 
 from dataclasses import dataclass
@@ -22,9 +22,9 @@ else:
 @dataclass(frozen=True, eq=False)
 class Peers:
     group: ProcessGroup
-    positions: int  # the values that a channel has in all processes together
-    shares: Tensor  # each process's share of those, as a column
-    idle: bool  # this process has no images, and runs on a blank one whose share is zero
+    positions: int  # the number of values per channel, summed over all processes
+    shares: Tensor  # each process's fraction of `positions`, of shape (world size, 1)
+    idle: bool  # this process's batch is empty, so it runs a dummy image with a share of zero
 
     def merge(self, own: Statistics) -> None:
         """Overwrite this process's statistics with those of the whole batch."""
@@ -36,7 +36,7 @@ class Peers:
         torch.sum((variances + (means - own.mean).square_()).mul_(self.shares), 0, out=own.var)
 
     def average(self, p: Tensor, q: Tensor) -> Tensor:
-        """The whole batch's p and q, as two rows, from those of this process's positions alone."""
+        """Average this process's p and q over the whole batch, and return them as two rows."""
         both = torch.stack((p, q)).mul_(self.shares[dist.get_rank(self.group)])
         if self.idle:
             both.zero_()  # even if they have overflowed

@@ -17,8 +17,8 @@ def plain_backward(
     """The gradients of `plain(*inputs)`, themselves differentiable under `create_graph=True`."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), no_autocast(grad):
-        # Aliases stop the search at this call. Without them a parameter that also shaped the
-        # input, as when a block is used twice, would be counted along both paths.
+        # Aliases stop autograd at this call's inputs. Without them, a parameter that the input also
+        # depends on, as when a block is used twice, would have its gradient counted twice.
         aliases = [None if x is None else x.view_as(x) for x in inputs]
         wanted = [x for x, need in zip(aliases, needed) if need and x is not None]
         grads = iter(torch.autograd.grad(plain(*aliases), wanted, grad, create_graph=create_graph))
@@ -33,5 +33,5 @@ def plain_norm(
     var: Tensor | None,
     eps: float,
 ) -> Tensor:
-    """Normalise by `mean` and `var`, or by the batch if they are None. Nothing is updated."""
+    """Normalise with `mean` and `var`, or with batch statistics if None. Nothing is updated."""
     return torch.nn.functional.batch_norm(x, mean, var, weight, bias, mean is None, 0.0, eps)

@@ -1,4 +1,4 @@
-"""Moves running statistics as torch's batch norm does."""
+"""Updates running statistics as torch's batch norm does."""
 
 from collections.abc import Sequence
 
@@ -15,10 +15,10 @@ def unbiased(var: Tensor, count: int) -> Tensor:
 def move_towards(
     running: Sequence[Tensor], batch: Sequence[Tensor], momentum: float | Tensor
 ) -> None:
-    """Move each running vector towards its batch value."""
+    """Update each running statistic in place to `(1 - momentum) * running + momentum * batch`."""
     if not torch.compiler.is_compiling():
-        # torch's own update leaves the version alone. A bump would fail the backward of any
-        # ordinary batch norm call that had saved the same buffer.
+        # Like torch, leave the version counter unchanged. Incrementing it would fail the backward
+        # of any ordinary batch norm call that had saved the same buffer.
         running = [vector.data for vector in running]
     if isinstance(momentum, Tensor) or any(a.dtype != b.dtype for a, b in zip(running, batch)):
         for old, new in zip(running, batch):

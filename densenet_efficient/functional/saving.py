@@ -1,12 +1,12 @@
 """Which of a block's parameters are copied for backward.
 
-Fused optimizers and `.data` change a parameter without moving its version counter. The plain
-network's backward reads only the convolutions' weights and the norms' scales, and under autocast
-the former are cast copies. Ours recomputes activations, so it copies whatever else that reads.
+Fused optimizers and `.data` modify a parameter without incrementing its version counter. The plain
+network's backward reads only the convolution weights (under autocast, copies of them) and the norm
+weights. The fused backward also recomputes activations, so forward copies the tensors that this
+recomputation reads. A "place" is an index into the flat list of the block's tensors.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,17 +21,17 @@ _WEIGHT, _MASK = map(StepTensors._fields.index, ("conv_weight", "keep"))
 
 
 def recomputing(spec: BlockSpec) -> range:
-    """The places, among the tensors, of the weights with which backward convolves again."""
+    """Return the places of the convolution weights whose output backward recomputes."""
     if spec.stem is not None:
         return range(_WEIGHT, _FIELDS, _FIELDS)
     return range(_WEIGHT, spec.recomputed * 2 * _FIELDS, 2 * _FIELDS)
 
 
 def to_copy(spec: BlockSpec, dtype: torch.dtype, tensors: Tensors) -> tuple[list[int], list[int]]:
-    """The places of the vectors and of the weights that are copied, for features of this type."""
-    there = [place for place, x in enumerate(tensors) if x is not None]
+    """Return the places of the vectors and of the weights to copy, for features of `dtype`."""
+    present = [place for place, x in enumerate(tensors) if x is not None]
     again = recomputing(spec) if spec.copies_weights else ()
-    vectors = [place for place in there if place % _FIELDS not in (_WEIGHT, _MASK)]
+    vectors = [place for place in present if place % _FIELDS not in (_WEIGHT, _MASK)]
     weights = [
         place
         for place in range(_WEIGHT, len(tensors), _FIELDS)
@@ -41,7 +41,7 @@ def to_copy(spec: BlockSpec, dtype: torch.dtype, tensors: Tensors) -> tuple[list
 
 
 def copies(spec: BlockSpec, dtype: torch.dtype, tensors: Tensors) -> dict[int, Tensor]:
-    """The copies by their places. Each of the two kinds takes one launch."""
+    """Return the copies by place. The vectors take one launch, and the weights another."""
     made: dict[int, Tensor] = {}
     for places, own in zip(to_copy(spec, dtype, tensors), (sum_dtype(dtype), dtype)):
         sources = [_readable(tensors[place]) for place in places]
@@ -51,8 +51,9 @@ def copies(spec: BlockSpec, dtype: torch.dtype, tensors: Tensors) -> dict[int, T
     return made
 
 
-def _readable(x: Any) -> Tensor:
-    """torch's own kernels would crash on a tensor whose storage has been freed."""
+def _readable(x: Tensor | None) -> Tensor:
+    """Raise if the tensor's storage has been freed, since torch's kernels would crash on it."""
+    assert x is not None
     if not x.untyped_storage().nbytes():
         raise RuntimeError(f"a tensor of size {tuple(x.shape)} has had its storage freed")
     return x
@@ -63,7 +64,7 @@ def replaced(tensors: Tensors, new: dict[int, Tensor]) -> list[Tensor | None]:
 
 
 def checksums(weights: Sequence[Tensor]) -> list[Checksum]:
-    """Only for a CPU: to compare them, an accelerator's host would have to wait."""
+    """Checksum CPU weights. On an accelerator, comparing checksums would synchronise."""
     return [checksum(in_memory(_readable(x))) for x in weights]
 
 

@@ -1,4 +1,4 @@
-"""The description of a fused block: what is fixed for a call, and the tensors it reads."""
+"""What the fused operator is given: the settings of a block, and the tensors that it reads."""
 
 import functools
 import json
@@ -14,35 +14,35 @@ from .peers import Peers
 
 
 class StepSpec(NamedTuple):
-    """A norm and activation, with the convolution and dropout that follow unless a pool does."""
+    """The settings of a step: a norm, an activation, then a convolution and dropout, or a pool."""
 
     eps: float
-    batch: bool  # normalise by the batch's statistics rather than the running ones
-    keep_scale: float  # what dropout multiplies the values that it keeps by
-    weight_size: tuple[int, ...]  # the convolution's; empty for a step that pools
+    batch: bool  # normalise with the batch statistics rather than the running statistics
+    keep_scale: float  # the factor by which dropout scales the values that it keeps
+    weight_size: tuple[int, ...]  # the shape of the convolution's weight; empty if the step pools
     dilation: tuple[int, ...]
     activation: Activation
 
 
 class StepTensors(NamedTuple):
-    """What a step reads, or the gradients of that."""
+    """The tensors that a step reads, or their gradients."""
 
     norm_weight: Tensor | None = None
     norm_bias: Tensor | None = None
-    mean: Tensor | None = None  # running statistics, for a norm that does not use the batch's
+    mean: Tensor | None = None  # the running statistics, if the norm uses them
     var: Tensor | None = None
     conv_weight: Tensor | None = None
     conv_bias: Tensor | None = None
     keep: Tensor | None = None  # dropout's boolean mask
 
 
-Tensors = Sequence[Tensor | None]  # each step's `StepTensors`, end to end
+Tensors = Sequence[Tensor | None]  # the `StepTensors` of all steps, flattened into one list
 
 
 class BlockSpec(NamedTuple):
-    """Dense layers of one or two steps each, then, if there is a window, a step that pools.
+    """The settings of a block: dense layers of one or two steps, then a pool if `window` is set.
 
-    With no layers it is a transition's or the stem's norm, activation and pool alone.
+    A spec with no layers describes only the norm, activation and pool of a transition or a stem.
     """
 
     steps: tuple[StepSpec, ...]
@@ -51,23 +51,24 @@ class BlockSpec(NamedTuple):
     recompute_bottleneck: bool
     backend: str
     channels_last: bool  # the input's memory format, which the output and the gradient follow
-    accelerator: bool = False  # whether `accelerator.py` runs it, not the primitives
-    # Triton was not forced. Should it fail, `accelerator.py` goes on from the same buffers.
+    accelerator: bool = False  # use `AcceleratorPass` instead of the backend's primitives
+    # If Triton fails, continue with `AcceleratorPass` on the same buffers. False if it was forced.
     falls_back: bool = False
     peers: Peers | None = None  # the processes that share every norm's statistics
-    stem: Stem | None = None  # comes before a step that pools, and has that step's `conv_weight`
-    copies_weights: bool = False  # those with which backward convolves again; see `saving.py`
-    kept: int = 0  # the last layers that keep their bottleneck despite `recompute_bottleneck`
+    # a convolution before the pooling step, with that step's `conv_weight`
+    stem: Stem | None = None
+    copies_weights: bool = False  # copy the weights that backward recomputes with; see `saving.py`
+    kept: int = 0  # how many final layers keep their bottleneck despite `recompute_bottleneck`
 
     @property
     def recomputed(self) -> int:
-        """The number of layers, from the first, whose bottleneck backward computes again."""
+        """The number of leading layers whose bottleneck is recomputed in backward."""
         lean = self.bottleneck and self.recompute_bottleneck
         return len(self.steps) // 2 - self.kept if lean else 0
 
 
 class Place(NamedTuple):
-    """Where a step's input and output lie among the channels that have statistics.
+    """The channel ranges of a step's input and output in the block's vectors of statistics.
 
     The block's features come first, and then each layer's bottleneck.
     """
@@ -82,12 +83,12 @@ def group_tensors(flat: Tensors) -> list[StepTensors]:
 
 
 def to_text(spec: BlockSpec) -> str:
-    """An operator takes no records, so the spec travels as JSON."""
+    """Serialise the spec as JSON, because a custom operator cannot take a NamedTuple."""
     return _json(_constants(spec))
 
 
 def _constants(value: object) -> object:
-    """Plain tuples, with the numbers that the compiler keeps symbolic fixed at their values."""
+    """Convert to plain tuples, and specialise torch.compile's symbolic numbers to their values."""
     from torch.fx.experimental.symbolic_shapes import guard_scalar  # slow to import
 
     if isinstance(value, tuple):
@@ -113,7 +114,7 @@ def _tuples(values: Sequence[object]) -> tuple:
 
 
 def lay_out(spec: BlockSpec, inputs: int) -> tuple[list[Place], int, int]:
-    """Each step's place, the number of features, and that number with the bottlenecks."""
+    """Return each step's `Place`, and the channel count without and with the bottlenecks."""
     widths = [step.weight_size[0] for step in spec.steps if step.weight_size]
     features = inputs + sum(widths[1::2] if spec.bottleneck else widths)
     places, filled, total = [], inputs, features

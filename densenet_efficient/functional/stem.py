@@ -1,7 +1,8 @@
-"""The stem: a convolution, norm, activation and max pool, of which only the input is kept.
+"""The stem: a convolution, norm, activation and max pool that save only their input.
 
-The convolution's output is the network's largest tensor, and cheap to compute again. Its channels
-do not meet before the first block, so both passes take a few at a time and it is never whole.
+The convolution's output is the network's largest tensor, and it is cheap to recompute. The stem
+treats each output channel independently, so both passes process a few channels at a time and never
+allocate the whole tensor.
 """
 
 from collections.abc import Iterator, Sequence
@@ -64,7 +65,7 @@ class StemPass(BlockPass):
         return _TorchStem(x, self.stem, self.spec._replace(stem=None))
 
     def _parts(self, moments: Tensor) -> Iterator[tuple[slice, Tensor, Tensor | None, Norm]]:
-        """Each part's channels, its convolution's weight and bias, and its norm."""
+        """For each group of channels, yield its slice, conv weight, conv bias and norm."""
         (step,), self.statistics = self.steps, Statistics(*moments)
         weight, bias, norm = step.conv().weight, step.own.conv_bias, self._norm(step)
         for start in range(0, self.channels, WIDTH):
@@ -74,7 +75,7 @@ class StemPass(BlockPass):
 
 
 class _TorchStem:
-    """As `NativeStem`, by torch's convolution and then `rest`, a block with no layers."""
+    """The interface of `NativeStem`, using torch's convolution and a pooling-only block, `rest`."""
 
     def __init__(self, x: Tensor, stem: Stem, rest: BlockSpec) -> None:
         self.x, self.stem, self.rest = x, stem, rest
@@ -100,7 +101,7 @@ class _TorchStem:
     def _convolve(
         self, weight: Tensor, bias: Tensor | None, norm: Norm
     ) -> tuple[Tensor, BlockPass]:
-        """A part's convolution, and the pass that takes it from there."""
+        """Return a group of channels' convolution, and the pass that normalises and pools it."""
         bias = bias if bias is None else bias.to(weight.dtype)
         values = torch.convolution(self.x, weight, bias, *self.stem.arguments)
         own = StepTensors(norm.weight, norm.bias, *(() if norm.batch else (norm.mean, norm.var)))

@@ -1,1 +1,1 @@
-"""How a block runs: `read` it into records, `choose` a route and a backend, and run that."""
+"""The routes by which a dense block can run. `choose.py` lists them and picks one for each call."""

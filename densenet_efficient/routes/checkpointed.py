@@ -1,13 +1,13 @@
-"""The checkpoint route: a block keeps only its inputs, and its forward runs again in backward.
+"""The checkpoint route: a block saves only its inputs, and its forward runs again in backward.
 
-Recipes that keep only the inputs do the same arithmetic, but cost some Python for each operator.
+The recipes route can do the same recomputation, but it adds Python overhead to every operator.
 """
 
 from collections.abc import Callable, Collection, Sequence
 from enum import Enum
 from numbers import Number
 from types import BuiltinFunctionType, FunctionType, NoneType
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,7 @@ from ..recompute.snapshot import Modules, own_attributes
 from ..recompute.sources import storage_of
 from .plan import Routed
 
-# What a block that is not fused keeps with `recompute_bottleneck`: as recipes do, or this route.
+# How an unfused block implements `recompute_bottleneck`: by recipes, or by this route.
 Lean = Keep | Literal["checkpoint"]
 _CONSTANTS = (
     *(int, float, str, NoneType, Number, bytes, range, slice, Enum),
@@ -31,37 +31,41 @@ _CONSTANTS = (
 
 
 def can_run_again(block: Routed) -> bool:
-    """Whether a copy of the block can repeat its forward, and change nothing by that.
+    """Whether a copy of the block can repeat its forward without side effects.
 
-    A hook must fire once, and an inner block must not choose another route the second time.
+    A hook must fire only once, and a nested block must not choose another route the second time.
     """
     inner = _torch.modules_within([block])[1:]
-    if not all(_is_plain(own_attributes(module), inner) for module in (block, *inner)):
+    if not all(_is_stateless(own_attributes(module), inner) for module in (block, *inner)):
         return False
-    # What is true of a class is asked once for each class, as this runs on every call.
+    # This runs on every call, so check each class only once.
     kinds = {type(module): module for module in inner}.values()
     if _torch.has_global_hooks() or any(isinstance(m, Routed) or has_hooks(m) for m in kinds):
         return False
     return not any(_torch.has_own_hooks(m) or not vars(m).keys().isdisjoint(METHODS) for m in inner)
 
 
-def _is_plain(value: object, modules: Collection[nn.Module]) -> bool:
-    """Whether it holds only constants and these modules. Any other object may have state."""
+def _is_stateless(value: object, modules: Collection[nn.Module]) -> bool:
+    """Whether `value` holds only constants and `modules`. Other objects may have state."""
     if type(value) is dict:
-        return all(_is_plain(item, modules) for item in value.values())
+        return all(_is_stateless(item, modules) for item in value.values())
     if isinstance(value, tuple) or type(value) in (list, set):
-        return all(_is_plain(item, modules) for item in value)  # type: ignore[attr-defined]
-    return isinstance(value, _CONSTANTS) or value is _BLANK or any(value is m for m in modules)
+        return all(_is_stateless(item, modules) for item in value)  # type: ignore[attr-defined]
+    return (
+        isinstance(value, _CONSTANTS) or value is _PLACEHOLDER or any(value is m for m in modules)
+    )
 
 
 @_torch.never_compiled
-def run_twice(block: Routed, otherwise: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Any:
-    """Call the block, or `otherwise` if its arguments cannot be kept for a second call."""
+def run_twice(
+    block: Routed, otherwise: Callable[..., Tensor], /, *args: object, **kwargs: object
+) -> object:
+    """Checkpoint the block, or call `otherwise` if its arguments cannot be saved for backward."""
     inputs: list[Tensor] = []
     # The template must not keep the tensors, which saved-tensor hooks may move elsewhere.
-    template = map_tensors(lambda x: inputs.append(x) or _BLANK, (args, kwargs))  # type: ignore[func-returns-value]
+    template = map_tensors(lambda x: inputs.append(x) or _PLACEHOLDER, (args, kwargs))  # type: ignore[func-returns-value]
     ordinary = all(type(x) in ORDINARY_TENSORS and storage_of(x) is not None for x in inputs)
-    if not (inputs and ordinary and _is_plain(template, ())):
+    if not (inputs and ordinary and _is_stateless(template, ())):
         return otherwise(*args, **kwargs)
     given = [(args, kwargs)]  # for the first run, which may append to a list among them
 
@@ -73,4 +77,4 @@ def run_twice(block: Routed, otherwise: Callable[..., Tensor], /, *args: Any, **
     return replayed(body, [block], inputs, whole=True)
 
 
-_BLANK = torch.empty(0, device="cpu")
+_PLACEHOLDER = torch.empty(0, device="cpu")

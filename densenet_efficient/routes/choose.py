@@ -1,10 +1,10 @@
-"""Chooses a block's route. `run_block` goes down this list, and takes the first that applies.
+"""Chooses a block's route. `run_block` takes the first route in this list that applies.
 
-plain       `why_plain` objects to the input or to what torch is doing; or efficient=False
-fused       `Reader` reads the block as stock layers; `fused_plan` then picks the backend
-layerwise   any other block whose layers' classes are known, if they can be run twice
-recipes     the rest: several layers have hooks, or `convert` found the block (see `unknown`);
-            if the hooks are all on ReLUs, `watched` writes the recipes more quickly
+plain       efficient=False, or `why_plain` finds that the input or torch's state requires it
+fused       `Reader` finds only stock (unmodified) layers; `fused_plan` then picks the backend
+layerwise   any other block whose layers are of known classes and can safely run twice
+recipes     all other blocks: several layers have hooks, or the class is unknown (`unknown.py`);
+            `watched.py` is a faster version for blocks whose only hooks are on ReLUs
 
 A frozen block first tries its packed weights. With SyncBatchNorm, all processes agree on a route.
 """
@@ -50,7 +50,7 @@ class RoutedBlock(Routed):
     """A block whose children are dense layers, run on the best route that is exact for them."""
 
     efficient = True
-    # "auto" is True, except that `headroom.py` may find room to keep some bottlenecks.
+    # "auto" acts like True, but keeps the bottlenecks that `headroom.py` finds memory for.
     recompute_bottleneck: bool | Literal["auto"] = False
 
     def forward(self, init_features: Tensor) -> Tensor:
@@ -108,7 +108,7 @@ def call_block(block: Routed, x: Tensor) -> Tensor:
 
 
 def why_plain(x: Tensor, modules: Sequence[nn.Module]) -> Fallback | None:
-    """Why this call must run the plain modules, if it must."""
+    """Return the reason why this call must run the plain modules, or None."""
     if plain := needs_plain(bare(x)):
         return plain
     if name := patched_function(modules):
@@ -117,7 +117,7 @@ def why_plain(x: Tensor, modules: Sequence[nn.Module]) -> Fallback | None:
 
 
 def why_plain_operators() -> Fallback | None:
-    """Whether the user, or a dispatch mode, wants the plain network's own operators."""
+    """Return a reason if `use_route` or a dispatch mode requires the plain network's operators."""
     if forced_route.value == "plain":
         return Fallback(FORCED)
     if forced_route.value is None and operators_observed():
@@ -131,11 +131,12 @@ def why_plain_operators() -> Fallback | None:
 def run_block(
     block: Routed, x: Tensor, following: Sequence[nn.Module], plain: Fallback | None, kept: int = 0
 ) -> tuple[Tensor, int]:
-    """The output, and how many of the `following` modules have run as one with the block.
+    """Return the block's output, and how many of the `following` modules were fused with it.
 
-    If it is fused, its last `kept` layers keep their bottleneck in any case.
+    If the block is fused, its last `kept` layers keep their bottleneck even if the others recompute
+    theirs.
     """
-    run = block._dense_packed  # a shallow copy of a frozen block has the original's
+    run = block._dense_packed  # a shallow copy of a frozen block still refers to the original
     if run is not None and run.modules[0] is block and (out := run(x)) is not None:
         return out, 0
     if isinstance(block, RoutedBlock) and (groups := sync_norm.groups_in(block, x)):
@@ -145,7 +146,7 @@ def run_block(
     return run_plan(plan, block, (x,), options), plan.neighbours
 
 
-@_torch.never_compiled  # the compiler cannot wait for a vote
+@_torch.never_compiled  # the vote is a blocking collective, which cannot be traced
 def _run_synchronised(
     block: RoutedBlock,
     x: Tensor,
@@ -158,13 +159,14 @@ def _run_synchronised(
     if len(groups) > 1:
         plain = _SEVERAL_GROUPS
     elif len(x) == 0 and block.efficient and block._plain_plan(None) is None:
-        # A blank image, which counts for nothing, lets this process make the same exchanges.
+        # A dummy image with zero weight lets this process join the same collectives.
         given = torch.cat([x, x.new_zeros(1, *x.shape[1:])])
         plain = why_plain(given, [block])
     plan = block._plain_plan(plain) or block._plan(given, following, group)
 
     fuses = plan.route == "fused"
-    # The layer-wise route runs norms again in backward. Recipes exchange what plain modules do.
+    # The layer-wise route runs norms again in backward, which adds collectives. The recipes route
+    # runs the same collectives as the plain modules.
     layerwise = given is x and plan.route in ("fused", "layerwise")
     replays = layerwise and what_runs_again(block, bool(block.recompute_bottleneck))
     otherwise = replays, forced_route.value == "fused"

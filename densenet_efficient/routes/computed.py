@@ -1,8 +1,8 @@
 """Convolutions whose weight is computed on each call: normalised, pruned, or with LoRA adapters.
 
-The fused operator takes weights as tensors, so it runs these too. Computing one can have side
-effects, such as spectral norm's power iteration. A module is therefore read with a stand-in, and
-its weight is computed once, when the fused route is sure to run.
+The fused operator takes weights as tensors, so it can run these too. Computing a weight can have
+side effects, such as spectral norm's power iteration. A module is therefore checked with a
+placeholder weight, and the real weight is computed once, after the fused route has been chosen.
 """
 
 from collections.abc import Callable
@@ -26,19 +26,19 @@ from ..guards.modules import (
 )
 from .records import Conv
 
-Weights = tuple[Tensor, Tensor | None]  # with the bias
+Weights = tuple[Tensor, Tensor | None]  # a weight and a bias
 
 _LORA = tuple(f"peft.tuners.lora.layer.Conv{axes}d" for axes in (1, 2, 3))
-# Someone else's parametrization may read a norm's statistics, or draw random numbers.
+# Only torch's parametrizations are fused. Others may read statistics or draw random numbers.
 _PARAMETRIZATIONS = "torch.nn.utils.parametrizations"
 _PRE_HOOKS = _torch.HOOKS[1]
 
 
 class Convolution(NamedTuple):
-    """A module that amounts to one convolution."""
+    """A module that is equivalent to one convolution."""
 
     stock: Any  # the torch.nn convolution that holds the settings
-    weight: Tensor  # if it is computed, a parameter of the same size, dtype and device
+    weight: Tensor  # for a computed weight, a placeholder of the same shape, dtype and device
     bias: Tensor | None
     compute: Callable[[], Weights] | None = None
 
@@ -47,13 +47,13 @@ class Convolution(NamedTuple):
         return Conv(self.weight, self.bias, stride, padding, dilation, self.stock.groups)
 
     def weights(self) -> Weights:
-        """The real ones. Call it once for each call of the module that it replaces."""
+        """Return the real weight and bias. Call this once per forward pass of the module."""
         return (self.weight, self.bias) if self.compute is None else self.compute()
 
 
 def read_conv(module: Any, kinds: tuple[type, ...]) -> Convolution | str:
-    """`module` as a convolution of one of these classes, or what prevents that."""
-    # The compiler of torch 2.11 can count hooks, but not ask whether there are any.
+    """Read `module` as a convolution of one of the classes `kinds`, or return why it is not one."""
+    # torch.compile in 2.11 can trace `len(hooks)`, but not `bool(hooks)`.
     if type(module) in kinds and len(vars(module)[_PRE_HOOKS]) == 0 and not has_hooks(module):
         weight: Any = _torch.tensor_attribute(module, "weight")
         return Convolution(module, weight, _torch.tensor_attribute(module, "bias"))
@@ -125,7 +125,8 @@ def _read_lora(lora: Any, kinds: tuple[type, ...]) -> Convolution | str:
             if up.bias is not None:
                 bias = up.bias * scaling if bias is None else bias + up.bias * scaling
         if weight.dtype != like.dtype or is_channels_last(weight) != is_channels_last(like):
-            weight = torch.empty_like(like).copy_(weight)  # dropout's masks follow its format
+            # dropout masks depend on the weight's memory format
+            weight = torch.empty_like(like).copy_(weight)
         return weight, bias
 
     return base._replace(compute=compute)

@@ -27,10 +27,28 @@ class Explanation(tuple[BlockChoice, ...]):
 
 
 def explain(model: nn.Module, x: object = ..., *args: object, **kwargs: object) -> Explanation:
-    """Which route and backend each dense block of `model` takes on these arguments, and why.
+    """Report which route and backend each dense block of `model` takes, and why.
 
-    The reason of a block that `convert` measured ends with its memory before and after.
-    It runs one forward pass, so hooks fire. Buffers and random state are put back afterwards.
+    This runs one forward pass without gradients, so hooks fire. The model's buffers and the random
+    state are restored afterwards.
+
+    Args:
+        model: the module to run.
+        x: the model's first positional argument. Omit it if all arguments are passed by keyword.
+        *args: further positional arguments for the model.
+        **kwargs: keyword arguments for the model.
+
+    Returns:
+        A tuple that prints as a table, with one record for each call of a dense block. A record
+        has the strings `name`, `route`, `backend` and `reason`. If `convert` measured the block,
+        `reason` ends with the block's memory before and after conversion.
+
+    Example:
+        >>> import torch
+        >>> from densenet_efficient import DenseNet, explain
+        >>> model = DenseNet(growth_rate=4, block_config=(2, 2), efficient=True)
+        >>> [block.route for block in explain(model, torch.randn(2, 3, 8, 8))]
+        ['fused', 'fused']
     """
     args = args if x is ... else (x, *args)
     log: list[tuple[Routed, str, str, str]] = []

@@ -1,4 +1,4 @@
-"""Says so when a block loses its memory saving: once for each model and reason."""
+"""Warns when a block loses its memory saving, once for each model and reason."""
 
 import uuid
 import warnings
@@ -18,16 +18,16 @@ _HIGHER_ORDER = Fallback(
     "its backward pass is itself differentiated, batched or transformed",
     "Take that pass over a part of the batch at a time",
 )
-# While `convert` tries a model: the name, reason and cure of each warning, in its place.
+# While `convert` tries a model, each warning's block name, reason and advice go here instead.
 withheld: Setting[list[tuple[str, str, str | None]]] = Setting()
-_given: dict[str, set[str]] = {}  # the reasons, by the key of a living `Warned`
+_given: dict[str, set[str]] = {}  # the reasons already warned of, by the key of a live `Warned`
 
 
 class Warned:
     """Identifies a model, so that it warns once. A copy warns again. Pickles name this class."""
 
     def __init__(self) -> None:
-        self.key = uuid.uuid4().hex  # text, which the compiler can hold as a constant
+        self.key = uuid.uuid4().hex  # a string, which torch.compile can treat as a constant
         weakref.finalize(self, _given.pop, self.key, None)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -46,7 +46,7 @@ def warn_of(fallback: Fallback, label: Label, block: nn.Module, inputs: Sequence
 
 
 def warn_of_higher_orders(out: object, label: Label, batched_too: bool) -> None:
-    """Warn in backward if that is itself differentiated, which keeps every layer's tensors."""
+    """Warn if the backward pass is itself differentiated, since every activation is then kept."""
     if torch.compiler.is_compiling():
         return
 

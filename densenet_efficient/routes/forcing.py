@@ -1,4 +1,4 @@
-"""`use_route`, and how a checkpoint's second forward learns what was forced in its first."""
+"""`use_route`, and the record that lets a checkpoint's recomputation take the same route."""
 
 import types
 from collections.abc import Iterator
@@ -21,11 +21,31 @@ Forced = tuple[str | None, str | None]  # the route and the backend
 
 
 def use_route(name: str) -> AbstractContextManager[None]:
-    """Force the route of the forward passes that this thread runs inside the context.
+    """Force dense blocks to take one route in the forward passes that this thread runs.
 
-    A checkpoint repeats such a pass on that route, on whichever thread and whenever it does.
-    Forcing "fused" on a block that cannot be fused is an error. Tracing, export and `torch.func`
-    take the plain route whatever is forced.
+    If activation checkpointing recomputes such a pass, it takes the same route, even on another
+    thread or after the context has exited. Tracing, export and `torch.func` always take the plain
+    route.
+
+    Args:
+        name: one of "fused" (one operator for the whole block), "layerwise" (call each layer's
+            modules and recompute the concatenations), "recipes" (run the block's own forward and
+            rebuild its large saved tensors in backward) and "plain" (save no memory). With
+            "fused", calling a block that cannot be fused raises a RuntimeError.
+
+    Returns:
+        A context manager, inside which the route is forced.
+
+    Raises:
+        ValueError: if `name` is not a route.
+
+    Example:
+        >>> import torch
+        >>> from densenet_efficient import DenseNet, explain, use_route
+        >>> model = DenseNet(growth_rate=4, block_config=(2, 2), efficient=True)
+        >>> with use_route("layerwise"):
+        ...     explain(model, torch.randn(2, 3, 8, 8))[0].route
+        'layerwise'
     """
     if name not in ROUTES:
         raise ValueError(f"use_route: unknown route {name!r}; choose from {', '.join(ROUTES)}")
@@ -34,18 +54,21 @@ def use_route(name: str) -> AbstractContextManager[None]:
 
 @dataclass
 class _Forwards:
-    """What was forced in those of a module's forward passes that may be repeated."""
+    """The routes and backends forced in a module's forward passes that may be recomputed."""
 
     # A checkpoint has an unpack hook of its own, which lives as long as its graph does.
     by_hook: WeakKeyDictionary[object, Forced] = field(default_factory=WeakKeyDictionary)
-    without_grad: Forced = (None, None)  # a reentrant checkpoint leaves no other trace
+    without_grad: Forced = (None, None)  # a reentrant checkpoint runs forward under no_grad
 
 
 _forwards: WeakKeyDictionary[nn.Module, _Forwards] = WeakKeyDictionary()
 
 
 def restore_forced_choices(module: nn.Module) -> AbstractContextManager[None]:
-    """In backward, fill in what this thread does not force from the pass that is being repeated."""
+    """During recomputation, restore the route and backend that the original forward forced.
+
+    A choice that the current thread forces takes precedence.
+    """
     if torch.compiler.is_compiling() or _torch.missing_name():
         return nullcontext()
     own, hooks = (forced_route.value, forced_backend.value), _torch.saved_tensor_hooks()

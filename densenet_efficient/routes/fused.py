@@ -1,4 +1,4 @@
-"""The fused route: one operator for a block, with masks drawn before and statistics moved after."""
+"""The fused route: draw dropout masks, run the block's operator, update running statistics."""
 
 import functools
 import math
@@ -67,14 +67,15 @@ def run_fused(
     size, stem_spec = list(x.shape), None
     if stem is not None:
         size, stem_spec = stem[0].output(size), stem[0]
-        channels_last = _answers_channels_last(x, stem[1].weight)
+        channels_last = _conv_returns_channels_last(x, stem[1].weight)
     spec = BlockSpec(
         steps=tuple(specs),
         bottleneck=layers.bottleneck,
         window=window,
         recompute_bottleneck=recompute,
         backend=kernels.backend,
-        channels_last=channels_last and not breaks_channels_last_norms(x.device),  # one may follow
+        # a batch norm may follow the block
+        channels_last=channels_last and not breaks_channels_last_norms(x.device),
         accelerator=kernels.accelerator,
         falls_back=kernels.falls_back,
         peers=peers,
@@ -85,24 +86,24 @@ def run_fused(
     if any(step.norm.tracks for step in steps):
         reads = [place.reads for place in lay_out(spec, size[1])[0]]
         count = size[0] * math.prod(size[2:]) if peers is None else peers.positions
-        _track(steps, reads, moments, count)
+        _update_running_stats(steps, reads, moments, count)
     if layers.order is not None:
         out = layers.order.arrange(out)
     return out if pooling is None or pooling.conv is None else _pointwise(pooling.conv, out)
 
 
-def _answers_channels_last(x: Tensor, weight: Tensor) -> bool:
-    """Whether torch's convolution would. In float64 only its 2D one for the CPU has that format."""
+def _conv_returns_channels_last(x: Tensor, weight: Tensor) -> bool:
+    """Whether torch's convolution would return channels-last. In float64 only CPU conv2d does."""
     able = x.dtype != torch.float64 or (x.is_cpu and x.dim() == 4)
     able = able and (not x.is_cuda or convolves_channels_last(x.device))
     return able and (is_channels_last(x) or is_channels_last(weight))
 
 
 def _pointwise(conv: nn.Module, x: Tensor) -> Tensor:
-    """A transition's 1x1 convolution, of a map that has been pooled first.
+    """Apply a transition's 1x1 convolution to a feature map that has already been pooled.
 
-    In half precision torch's conv3d for Intel's CPUs is wrong on some thin maps, such as 1x1x5,
-    which the plain network need never meet. So there it is a matrix product.
+    On Intel CPUs, torch's half-precision conv3d is wrong on some thin maps, such as 1x1x5, which
+    the plain network might never produce. A matrix product is used in that case.
     """
     dtype = autocast_dtype(x) or x.dtype
     if not (x.is_cpu and x.dim() == 5 and dtype.itemsize == 2):
@@ -113,11 +114,11 @@ def _pointwise(conv: nn.Module, x: Tensor) -> Tensor:
     matrix = torch.block_diag(*weight.flatten(1).chunk(found.stock.groups))
     bias = bias if bias is None else bias.to(dtype)
     out = F.linear(x.movedim(1, -1), matrix, bias).movedim(-1, 1)
-    return out if _answers_channels_last(x, weight) else out.contiguous()
+    return out if _conv_returns_channels_last(x, weight) else out.contiguous()
 
 
 def _places(order: Order, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Where in the buffer each of a reader's channels lies, and the reverse."""
+    """Return the buffer index of each channel in `order`, and the inverse permutation."""
     return (_find_places if torch.compiler.is_compiling() else _cached_places)(order, device)
 
 
@@ -144,15 +145,17 @@ def _vector(vector: Tensor | None, dtype: torch.dtype) -> Tensor | None:
 
 
 def _draw_mask(step: Step, x: Tensor, channels_last: bool) -> tuple[Tensor, float]:
-    """Run the layer's own dropout on ones, laid out as its convolution's output would be."""
+    """Run the layer's dropout on ones in its conv output's layout. Return the mask and scale."""
     assert step.conv is not None and step.dropout is not None
     size = (x.shape[0], step.conv.weight.shape[0], *x.shape[2:])
     ones = empty_in_format(size, channels_last, x.dtype, x.device).fill_(1)
     return step.dropout(ones) != 0, 1 / (1 - step.drop_rate) if step.drop_rate < 1 else 0.0
 
 
-def _track(steps: list[Step], reads: list[tuple[int, int]], moments: Tensor, count: int) -> None:
-    """Move the running statistics, in one batch for each momentum."""
+def _update_running_stats(
+    steps: list[Step], reads: list[tuple[int, int]], moments: Tensor, count: int
+) -> None:
+    """Update the running statistics, with one batched call for each distinct momentum."""
     mean, var = moments[0], unbiased(moments[1], count)
     groups: dict[float, tuple[list[Tensor], list[Tensor]]] = {}
     for step, (start, stop) in zip(steps, reads):

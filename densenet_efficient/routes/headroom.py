@@ -1,8 +1,8 @@
-"""Which bottlenecks `recompute_bottleneck="auto"` keeps, because the peak of memory is elsewhere.
+"""Decides which bottlenecks `recompute_bottleneck="auto"` can keep without raising peak memory.
 
-Backward frees the last block first, so the peak usually comes in the first block, whose maps are
-the largest. Until then there is room for later blocks' bottlenecks. The room is a lower bound of
-the peak minus an upper bound of what the later blocks need, so using it does not raise the peak.
+Backward frees the last block first, so memory usually peaks in the first block, whose feature maps
+are the largest. Later blocks can keep bottlenecks as long as they stay below that peak. Their
+budget is a lower bound on the peak minus an upper bound on what they need.
 """
 
 import math
@@ -25,27 +25,27 @@ def _most_scratch_bytes() -> int:
     return torch.get_num_threads() * 2**20
 
 
-def kept_bottlenecks(modules: Sequence[nn.Module], x: Tensor) -> list[int]:
-    """For each block, the number of its last layers that may keep their bottleneck.
+def kept_bottlenecks(modules: Sequence[nn.Module], x: Tensor) -> dict[nn.Module, int]:
+    """Map each block to the number of its final layers that may keep their bottleneck.
 
-    `modules` must be fusable blocks with a transition between them and one last module, the norm
-    of a classifier. Nothing is known about the memory of anything else, so the list is then empty.
+    `modules` must be fusable blocks separated by transitions and followed by the classifier's norm.
+    The memory of other modules is unknown, so for other sequences the result is empty.
     """
     size, on_accelerator = list(x.shape), accelerator.runs_on(x)
     wide = 1 if on_accelerator else sum_dtype(x.dtype).itemsize // x.dtype.itemsize
-    held = peak = 0  # in elements of x's dtype, as are the rest
+    held = peak = 0  # all sizes are in elements of x's dtype
     needs, costs = [], []
     for index in range(0, len(modules), 2):
         block, is_last = modules[index], index + 2 >= len(modules)
         if not (isinstance(block, RoutedBlock) and block.efficient and block._only_routes()):
-            return []
+            return {}
         reader = Reader(x.new_empty(()).expand(size))
         layers = reader.layers(block)
         if isinstance(layers, str) or not layers.bottleneck or index + 1 == len(modules):
-            return []
+            return {}
         pooling = reader.pooling(modules[index + 1 : index + 2], layers.channels)
         if pooling is None and not (is_last and len(list(modules[-1].parameters())) <= 2):
-            return []
+            return {}
         filters = [step.conv.weight for step in layers.steps if step.conv is not None]
         widths, weights = [w.shape[0] for w in filters], sum(w.numel() for w in filters)
         masks = sum(width for width, step in zip(widths, layers.steps) if step.dropout is not None)
@@ -62,8 +62,8 @@ def kept_bottlenecks(modules: Sequence[nn.Module], x: Tensor) -> list[int]:
         if not block.recompute_bottleneck:
             held += padded * sum(widths[::2])
             narrowest //= 2
-        # Backward adds a bottleneck, and the gradients of that, the features and the output.
-        # On an accelerator the bottleneck's activation is whole too.
+        # Backward also holds one bottleneck and the gradients of the bottleneck, the features and
+        # the output. On an accelerator it holds the bottleneck's activation too.
         inner = (3 if on_accelerator else 2) * narrowest
         peak = max(peak, held + output + positions * (wide * channels + inner))
         held += weights * (on_accelerator or filters[0].dtype != x.dtype)  # copies for backward
@@ -79,11 +79,11 @@ def kept_bottlenecks(modules: Sequence[nn.Module], x: Tensor) -> list[int]:
         held += output
 
     # The last layers read the most channels, so they are the slowest to recompute.
-    kept: list[int] = []
+    kept: dict[nn.Module, int] = {}
     room = peak
-    for need, own in zip(reversed(needs), reversed(costs)):
+    for block, need, own in reversed(list(zip(modules[::2], needs, costs))):
         room, count = min(room, peak - need), 0
         while count < len(own) and own[-1 - count] <= room:
             room, count = room - own[-1 - count], count + 1
-        kept.insert(0, count)
+        kept[block] = min(count, kept.get(block, count))  # the same block may be called twice
     return kept

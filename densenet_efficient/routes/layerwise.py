@@ -31,7 +31,7 @@ def run_layerwise(block: nn.Module, x: Tensor, recompute_bottleneck: bool) -> Te
             prefix.append(_run_units(units, [prefix.value], storage, recompute_bottleneck, prefix))
         features = [prefix.value]
     else:
-        # What is saved must be out of reach of the caller and of hooks, as plain copies are.
+        # Save a copy, as torch.cat would, so that the caller and hooks cannot modify it.
         features = [x.clone()]
         for layer, units in zip(layers, readable):
             if units:
@@ -50,7 +50,7 @@ def run_layerwise(block: nn.Module, x: Tensor, recompute_bottleneck: bool) -> Te
 
 
 def layers_that_run_plain(block: nn.Module) -> Fallback | None:
-    """Why memory is quadratic on this route, if it is. One such layer costs a constant."""
+    """Return why this route needs quadratic memory, or None. A single plain layer is fine."""
     layers, cure = list(_torch.children(block).values()), "Compile without fullgraph=True"
     if sum([not (_units_of(layer) or _can_run_again(block, layer)) for layer in layers]) > 1:
         return Fallback(
@@ -58,7 +58,7 @@ def layers_that_run_plain(block: nn.Module) -> Fallback | None:
         )
     if torch.compiler.is_compiling() and sum([updates_a_weight([m]) for m in layers]) > 1:
         return Fallback(
-            "torch.compile cannot run a layer with state, as spectral_norm has, again", cure
+            "torch.compile cannot recompute a layer with state, such as spectral_norm's", cure
         )
     return None
 
@@ -85,7 +85,7 @@ def _units_of(layer: nn.Module) -> list[Unit]:
 
 
 def _nests(block: nn.Module) -> bool:
-    """Whether its layers take the concatenation so far, and return it with their own channels."""
+    """Whether each layer takes all features so far and returns them with its own appended."""
     return isinstance(block, nn.Sequential)
 
 
@@ -95,7 +95,7 @@ def _can_run_again(block: nn.Module, layer: nn.Module) -> bool:
 
 
 def _reserve(storage: SharedStorage, last_layer: nn.Module, x: Tensor) -> None:
-    """Grow the storage once, to what the last layer reads, rather than at every layer."""
+    """Allocate the storage once, for the last layer's input, instead of growing it per layer."""
     units = read_layer(last_layer)
     norm = None if units is None else _norm_before_relu(units[0], x)
     vector = None if norm is None else norm.running_mean if norm.weight is None else norm.weight
@@ -133,7 +133,7 @@ def _read_features(
 ) -> Tensor:
     """Concatenate, normalise, activate and convolve, keeping none of it for backward."""
     norm = _norm_before_relu(unit, features[0])
-    # Which format torch gives such a map, and so the masks of a later dropout, is for it to say.
+    # If the memory format is ambiguous, let torch choose it: later dropout masks depend on it.
     if norm is None or has_either_format(features[0]) or torch.compiler.is_compiling():
         return replayed(_in_turn, unit.head(), features)
 

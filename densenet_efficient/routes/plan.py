@@ -1,4 +1,4 @@
-"""How one call of a block will run, and what running it tells `explain` and the user."""
+"""The plan for one call of a block, and the warnings and `explain` records that it produces."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ from .watched import run_watched, watched_layers
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _ONE_GRAPH = Fallback(
-    "it cannot be fused, and torch.compile may not break the graph to run it apart",
+    "it cannot be fused, and torch.compile may not break the graph to run it eagerly",
     "Compile without fullgraph=True",
 )
 
@@ -38,7 +38,7 @@ class Plan(NamedTuple):
     backend: str
     reason: str
     run: Callable[..., Tensor]
-    neighbours: int = 0  # how many of the modules that follow the block run as one with it
+    neighbours: int = 0  # how many of the modules after the block are fused with it
     fallback: Fallback | None = None  # why memory is quadratic in depth, if it is
 
     @classmethod
@@ -60,9 +60,9 @@ class Routed(nn.Module):
 
     __jit_ignored_attributes__ = ("_dense_label", "_dense_packed")
     _dense_label: Label = ("a dense block", Warned())
-    # Set by `freeze`: gives the output, or None if the modules must run.
+    # Set by `freeze`. It returns the output, or None if the modules must be called instead.
     _dense_packed: ClassVar[Any] = None
-    # The class that it had before it was converted, and our forward as nobody has patched it.
+    # The block's class before conversion, and this package's unpatched forward.
     _dense_base: ClassVar[Any] = None
     _dense_forward: ClassVar[object] = None
 
@@ -81,16 +81,16 @@ class Routed(nn.Module):
         return True
 
     def _identity(self) -> nn.Module:
-        """The module under which to remember this block: one that lasts between calls."""
+        """Return a module that persists between calls, to use as this block's cache key."""
         return self
 
     def _only_routes(self) -> bool:
-        """Whether calling it would do nothing but choose a route and run that."""
+        """Whether the block has no hooks or overridden forward, so `run_block` can replace it."""
         return type(self).forward is type(self)._dense_forward and not has_hooks(self)
 
 
 def label_blocks(model: nn.Module) -> Warned:
-    """Tell each block its name, and which others belong to the same model."""
+    """Give each block its name in `model`, and a shared `Warned` so that the model warns once."""
     warned = Warned()
     for name, module in model.named_modules():
         if isinstance(module, Routed):
@@ -111,7 +111,7 @@ def warn_of_feature_extraction(x: object, label: Label, leaf: str | None = None)
 def run_plan(
     plan: Plan, block: Routed, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> Tensor:
-    """Run a plan, and tell `explain` and the user what they should know of it."""
+    """Run a plan, record it for `explain`, and warn if it loses the memory saving."""
     forced = forced_route.value
     if forced == "fused" and plan.route not in ("fused", "plain"):
         raise RuntimeError(f"use_route forces the fused route, but {plan.reason}")
@@ -130,7 +130,7 @@ def run_plan(
 
 
 def _refuse_wrong_norm_gradients(block: Routed, plan: Plan, args: tuple[object, ...]) -> None:
-    """Outside the fused route, torch's own batch norm gets the convolutions' memory format."""
+    """Raise if torch's batch norm would get channels-last input where its gradients are wrong."""
     x = args[0] if args else None
     if not (isinstance(x, Tensor) and breaks_channels_last_norms(x.device)):
         return
@@ -150,7 +150,7 @@ def fused_plan(
     recompute: bool,
     reader: Reader | None = None,
 ) -> Plan:
-    """`reader` is the one that read `layers`, if their weights may have to be computed."""
+    """Plan the fused route. Pass the `reader` of `layers` if they may have computed weights."""
     steps = layers.steps if pooling is None else [*layers.steps, pooling.step]
     synchronised = reader is not None and reader.group is not None
     kernels = choose_kernels(x, {step.activation.kind for step in steps}, synchronised)
@@ -171,7 +171,7 @@ def recipes_plan(block: Routed, reason: str, keep: Keep) -> Plan:
 
 
 def watched_plan(block: Routed, x: Tensor, reason: str) -> Plan | None:
-    """For a block whose only hooks are on its ReLUs."""
+    """Plan `run_watched` for a block whose only hooks are on its ReLUs, or return None."""
     if (layers := watched_layers(block, x)) is None:
         return None
     if not torch.is_grad_enabled():
@@ -182,14 +182,14 @@ def watched_plan(block: Routed, x: Tensor, reason: str) -> Plan | None:
 
 @_torch.never_compiled
 def _run_with_recipes(
-    block: Routed, keep: Keep, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any
+    block: Routed, keep: Keep, forward: Callable[..., Tensor], /, *args: object, **kwargs: object
 ) -> Tensor:
     out, culprit = with_recipes(lambda: forward(*args, **kwargs), keep)
     if culprit is not None and forced_route.value is None and block._wants_saving():
         name = next((name for name, module in block.named_modules() if module is culprit), "")
         maker = f"{name} ({type(culprit).__name__})" if name else "its own forward"
         lost = Fallback(
-            f"what {maker} makes of its concatenations cannot be rebuilt",
+            f"what {maker} computes from its concatenations cannot be rebuilt",
             "Use torch's operators there in place of NumPy or an extension, "
             "or put that layer and its concatenation in torch.utils.checkpoint",
         )

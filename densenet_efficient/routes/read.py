@@ -1,12 +1,11 @@
 """Reads modules into records, if the fused operator computes exactly what they would.
 
-The kernels trust these checks for every size, type and device that they are given. They run on
-every call, since a module can be edited at any time, so they are written to be quick.
+The kernels rely on these checks for every shape, dtype and device that they are given. The checks
+run on every call, since a module can be modified at any time, so they must be fast.
 """
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,14 +18,15 @@ from ..guards.layout import is_channels_last, per_axis
 from ..guards.modules import checking_each_class_once, is_stock, qualified_name
 from ..kernels.interface import Window, same_padding, takes_filter
 from .computed import Convolution, read_conv
-from .records import BatchNorm, Conv, Layers, Pooling, Step, Unit
+from .records import BatchNorm, Conv, Dropout, Layers, Pooling, Step, Unit
 from .registry import read_chain, read_layer, read_norm_act
 
-# By the input's dimensions.
+# The module classes, by the input's number of dimensions.
 CONVS = {3: (nn.Conv1d,), 4: (nn.Conv2d,), 5: (nn.Conv3d,)}
 AVG_POOLS = {3: (nn.AvgPool1d,), 4: (nn.AvgPool2d,), 5: (nn.AvgPool3d,)}
 MAX_POOLS = {3: (nn.MaxPool1d,), 4: (nn.MaxPool2d,), 5: (nn.MaxPool3d,)}
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+_MAX_POOL_CLASSES = (nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d)
 
 
 def _class_of(module: nn.Module) -> str:
@@ -34,17 +34,17 @@ def _class_of(module: nn.Module) -> str:
 
 
 class Reader:
-    """Reads modules for what the operator needs to run them on `x`. A string says why it cannot."""
+    """Reads modules for the fused operator, given input `x`. Failures are returned as strings."""
 
     def __init__(self, x: Tensor, group: ProcessGroup | None = None) -> None:
         self.x, self.group = x, group
         self.dimensions, self.dtype, self.device = x.dim(), x.dtype, x.device
         self.ones = (1,) * (x.dim() - 2)
         self.autocast = autocast_dtype(x)
-        # The sizes and paddings of nearly all convolutions, which need no closer look.
+        # The common kernel sizes and paddings, which skip the slower check.
         self.usual = (self.ones, (0,) * len(self.ones)), ((3,) * len(self.ones), self.ones)
         self.one_value = math.prod([*x.shape[:1], *x.shape[2:]]) == 1
-        self.computed: dict[int, Convolution] = {}  # by the index of a step that has a stand-in
+        self.computed: dict[int, Convolution] = {}  # computed weights, by step index
         self.refusal = None  # why nothing can be fused on this input
         if x.dim() not in CONVS:
             self.refusal = f"the input has {x.dim()} dimensions"
@@ -72,7 +72,7 @@ class Reader:
         return "layers share a norm" if len(set(norms)) < len(norms) else self.checked(layers)
 
     def with_computed_weights(self, layers: Layers) -> Layers:
-        """What `layers` read, with real weights for its stand-ins. It may have side effects."""
+        """Replace placeholder weights with computed ones. Computing may have side effects."""
         steps = list(layers.steps)
         for index, conv in self.computed.items():
             steps[index] = steps[index]._replace(conv=self.computed_conv(conv))
@@ -84,8 +84,8 @@ class Reader:
         why = self.weights_misfit(record, conv.weight.shape[1])
         if why or weight.shape != conv.weight.shape:
             raise RuntimeError(
-                f"the weight that {conv.stock} has computed is not like its parameters: "
-                f'{why or "it has another size"}. Add `with use_route("recipes"):`'
+                f"the weight that {conv.stock} has computed does not match its parameters: "
+                f'{why or "it has a different shape"}. Add `with use_route("recipes"):`'
             )
         return record
 
@@ -111,19 +111,20 @@ class Reader:
         if self.group is not None and len({step.norm.eps for step in steps}) > 1:
             return "its SyncBatchNorms differ in eps"
         if any(step.dropout is not None for step in steps) and not self._formats_known(steps):
-            return "dropout masks follow memory formats that only running the layers reveals"
+            return "its dropout masks depend on memory formats that cannot be predicted"
         return Layers(steps, depths == {2}, channels)
 
     def pooling(self, modules: Sequence[nn.Module], channels: int | None = None) -> Pooling | None:
-        """The transition, or the stem's norm, activation and pool, that `modules` starts with.
+        """Read the transition, or the stem's norm, activation and pool, that `modules` starts with.
 
-        A transition is one Sequential, or its modules in a row. It reads `channels`, or else `x`.
+        A transition is one Sequential, or the same modules in a row. Its input has `channels`
+        channels, by default as many as `x`.
         """
         if self.refusal or not modules:
             return None
         chain = read_chain(modules[0])
         parts = list(modules[:4]) if chain is None else chain
-        # The norm holds its activation, or the next module is that.
+        # The activation is either inside the norm or the next module.
         for start in (1, 2):
             if len(parts) > start and (
                 head := read_norm_act(
@@ -148,15 +149,16 @@ class Reader:
         module = None if conv is None else parts[start]
         return Pooling(Step(*head), window, module, count if chain is None else 1)
 
-    def _window(self, pool: Any, maximum: bool) -> Window | None:
+    def _window(self, pool: nn.Module, maximum: bool) -> Window | None:
         axes = len(self.ones)
         if not maximum and is_stock(pool, (nn.Identity,)):
             return Window(False, self.ones, self.ones, (0,) * axes)
         if not is_stock(pool, (MAX_POOLS if maximum else AVG_POOLS)[self.dimensions]):
             return None
+        assert isinstance(pool, (_MAX_POOL_CLASSES, nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d))
         geometry = (per_axis(n, axes) for n in (pool.kernel_size, pool.stride, pool.padding))
         window = Window(maximum, *geometry)
-        if maximum:
+        if isinstance(pool, _MAX_POOL_CLASSES):
             usual = not pool.return_indices and per_axis(pool.dilation, axes) == self.ones
         else:
             usual = getattr(pool, "divisor_override", None) is None
@@ -177,9 +179,10 @@ class Reader:
         if conv.compute is not None:
             self.computed[index] = conv
         record = conv.record()
-        dropout: Any = unit.dropout
+        dropout = unit.dropout
         if isinstance(dropout, nn.Module) and not is_stock(dropout, DROPOUTS):
             return f"a {_class_of(dropout)} has a hook or is not a stock dropout"
+        assert dropout is None or isinstance(dropout, (Dropout, DROPOUTS))
         if dropout is None or not (dropout.training and dropout.p > 0):
             return Step(*parts, record)
         return Step(*parts, record, dropout, dropout.p)
@@ -203,7 +206,7 @@ class Reader:
             )
             if not (typed and type(x) in ORDINARY_TENSORS and x.device == self.device):
                 return (
-                    "a convolution's weight or bias is not an ordinary tensor of its input's type"
+                    "a convolution's weight or bias is not an ordinary tensor of its input's dtype"
                 )
         if shape[1] != channels or shape[0] < 1 or (bias is not None and bias.shape != shape[:1]):
             return "a convolution's weight or bias does not fit its input"
@@ -215,16 +218,16 @@ class Reader:
             if v is not None and (
                 type(v) not in ORDINARY_TENSORS or v.shape != size or v.device != device
             ):
-                return "a norm's vectors are not ordinary tensors that fit its input"
+                return "a norm's parameters or buffers are not ordinary tensors that fit its input"
         mean, var = norm.running_mean, norm.running_var
         if (mean is None) != (var is None) or (
             mean is not None and var is not None and (mean.requires_grad or var.requires_grad)
         ):
-            return "a norm lacks one running statistic, or wants its gradient"
+            return "a norm has only one of its running statistics, or one that requires a gradient"
         if norm.eps < 0 or (norm.eps == 0 and norm.uses_batch):
             return "a norm lacks a positive eps"
         if self.one_value and norm.uses_batch:
-            return "a norm has one value a channel"
+            return "a norm has only one value per channel"
         return None
 
     def _formats_known(self, steps: list[Step]) -> bool:
@@ -233,6 +236,6 @@ class Reader:
         if not any(is_channels_last(tensor) for tensor in (self.x, *weights)):
             return True
         if self.x.is_cuda and not convolves_channels_last(self.device):
-            return True  # it never does
+            return True  # every output is contiguous
         supported = self.x.is_cpu or (self.x.is_cuda and self.dtype != torch.float64)
         return supported and self.dimensions == 4 and all(min(w.shape[:2]) > 1 for w in weights)

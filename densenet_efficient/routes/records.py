@@ -1,4 +1,4 @@
-"""What a block is read into: first its modules, then the numbers and tensors that they hold."""
+"""Records of a block: `Unit` holds its modules, and `Step` holds their tensors and settings."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from ..kernels.interface import Window
 
 
 class Dropout(NamedTuple):
-    """The dropout that a layer calls as a function. It is immutable, so it can be run again."""
+    """A layer's call of `F.dropout`. It is immutable, so a recomputation gets the same settings."""
 
     p: float
     training: bool
@@ -26,7 +26,7 @@ class Unit(NamedTuple):
     """Modules that run in a row. A dense layer is one unit, or two if it has a bottleneck."""
 
     norm: nn.Module
-    act: nn.Module | None  # None if the norm holds its own
+    act: nn.Module | None  # None if the norm module includes the activation
     conv: nn.Module
     dropout: Dropout | nn.Module | None
 
@@ -41,10 +41,10 @@ class BatchNorm(NamedTuple):
     running_var: Tensor | None
     eps: float
     training: bool = False
-    tracks: bool = False  # whether this call moves the running statistics
-    momentum: float | None = None  # None averages over `counter` batches
+    tracks: bool = False  # whether this call updates the running statistics
+    momentum: float | None = None  # None means a cumulative average over `counter` batches
     counter: Tensor | None = None
-    group: ProcessGroup | None = None  # with which it shares its statistics
+    group: ProcessGroup | None = None  # the process group of a SyncBatchNorm
 
     @property
     def uses_batch(self) -> bool:
@@ -61,9 +61,9 @@ class Conv(NamedTuple):
 
 
 class Order(NamedTuple):
-    """A concatenation of the block's input (piece 0) and its layers' outputs, not in that order."""
+    """The order of a concatenation of the block's input (piece 0) and its layers' outputs."""
 
-    widths: tuple[int, ...]  # of every piece so far
+    widths: tuple[int, ...]  # the channel count of every piece so far
     pieces: tuple[int, ...]
 
     def is_permutation(self) -> bool:
@@ -75,25 +75,27 @@ class Order(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A unit as the fused route runs it. One that pools has no convolution."""
+    """The tensors and settings of a unit. A step that pools has no convolution."""
 
     norm: BatchNorm
     activation: Activation
     conv: Conv | None = None
     dropout: Callable[[Tensor], Tensor] | None = None  # None unless it is active
     drop_rate: float = 0.0
-    order: Order | None = None  # in which it reads the features
+    # the order of its input features, if they are not in the usual order
+    order: Order | None = None
 
 
 class Layers(NamedTuple):
     steps: list[Step]
     bottleneck: bool
     channels: int  # after the last layer
-    order: Order | None = None  # of the output
+    # the order of the output features, if they are not in the usual order
+    order: Order | None = None
 
 
 class Pooling(NamedTuple):
     step: Step
     window: Window
-    conv: nn.Module | None  # a transition's, which runs after the pool that it commutes with
-    modules: int  # how many neighbours it stands for
+    conv: nn.Module | None  # a transition's 1x1 convolution, which commutes with the pool
+    modules: int  # how many consecutive modules it replaces

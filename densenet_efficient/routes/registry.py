@@ -1,4 +1,4 @@
-"""The classes whose code is known, and how to read each as its parts.
+"""The layer, norm and activation classes that can be fused, and a function to read each.
 
 Classes are known by name, so that no other library has to be imported. `conversion/library.py`
 adds those of other libraries.
@@ -16,12 +16,12 @@ from ..kernels.activations import KINDS, Activation, activation
 from .records import BatchNorm, Dropout, Unit
 from .sync_norm import group_of
 
-NormParts = tuple[BatchNorm, list[nn.Module]]  # with the modules that the norm calls after it
+NormParts = tuple[BatchNorm, list[nn.Module]]  # a norm, and the submodules that it then calls
 
 
 class NormKind(NamedTuple):
     read: Callable[..., NormParts]
-    dimensions: int | None  # of its input, or None for any
+    dimensions: int | None  # the input's number of dimensions, or None for any
 
 
 LAYERS: dict[str, Callable[..., list[Unit] | None]] = {}
@@ -31,21 +31,21 @@ CHAINS = {"densenet_efficient.models.layers.Transition"}  # Sequentials with a f
 
 
 def read_layer(layer: nn.Module) -> list[Unit] | None:
-    """What the layer would run, or None if only calling it can tell."""
+    """Return the units that the layer would run, or None if its code is unknown or hooked."""
     return LAYERS[qualified_name(type(layer))](layer) if is_known_layer(layer) else None
 
 
 def is_known_layer(layer: nn.Module) -> bool:
-    """Whether its own code is known, whatever its children are."""
+    """Whether the layer is of a known class and has no hooks. Its children are not checked."""
     return qualified_name(type(layer)) in LAYERS and not has_hooks(layer)
 
 
 def read_norm_act(
     norm: nn.Module, act: nn.Module | None, dimensions: int, group: ProcessGroup | None = None
 ) -> tuple[BatchNorm, Activation] | None:
-    """Read a batch norm and one activation, which the norm may hold. Anything else gives None.
+    """Read a batch norm and one activation, which may be inside the norm, or return None.
 
-    The norm must share its statistics with `group`, or with nobody if that is None.
+    The norm must synchronise over `group`, or not synchronise at all if `group` is None.
     """
     kind = NORMS.get(qualified_name(type(norm)))
     if kind is None or kind.dimensions not in (None, dimensions) or has_hooks(norm):
@@ -67,7 +67,7 @@ def read_chain(module: nn.Module) -> list[nn.Module] | None:
 def numbered_units(
     layer: nn.Module, dropouts: list[Dropout | nn.Module | None], relu: bool = True
 ) -> list[Unit] | None:
-    """The children norm1, relu1, conv1, norm2 and so on: a unit for each of `dropouts`."""
+    """Read the children norm1, relu1, conv1, norm2 and so on: one unit per item of `dropouts`."""
     children, units = _torch.children(layer), []
     for number, dropout in zip("12", dropouts):
         norm, conv = children.get("norm" + number), children.get("conv" + number)

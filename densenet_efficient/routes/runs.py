@@ -1,4 +1,4 @@
-"""Dense layers that lie in a row among a Sequential's other children, with no block around them."""
+"""Runs: consecutive dense layers in a Sequential that have no block module around them."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from .unknown import Options, UnknownBlock
 
 
 class _Run(UnknownBlock, nn.Sequential):
-    """A block made around the layers for one call. No global hook sees it."""
+    """A temporary block that wraps a run for one call. Global hooks do not see it."""
 
     _dense_base = nn.Sequential
 
@@ -34,20 +34,21 @@ class _Run(UnknownBlock, nn.Sequential):
 
 @dataclass
 class Runs:
-    """Kept by the Sequential as `_dense_runs`. Pickled models name this class."""
+    """The runs of a Sequential, stored as its `_dense_runs`. Pickled models name this class."""
 
     spans: list[tuple[str, ...]]  # the names of each run's children
     recompute_bottleneck: bool = False
     label: fallback.Label = _Run._dense_label
 
     def grouped(self, sequence: nn.Sequential, x: Tensor) -> list[nn.Module]:
-        """Its children, with a block in place of each run."""
+        """Return the children of `sequence`, with each run replaced by a block."""
         children = dict(_torch.children(sequence))
         plain = needs_plain(x)
-        if plain is not None and plain.cure is None:  # a tracer wants the modules that it knows
+        if plain is not None and plain.cure is None:  # a tracer must see the real modules
             return list(children.values())
         for span in self.spans:
-            inside = [name for name in children if name in span]  # a slice has only some
+            # a sliced Sequential has only some
+            inside = [name for name in children if name in span]
             names = list(children)
             if len(inside) > 1 and names[names.index(inside[0]) :][: len(inside)] == inside:
                 run = _Run(OrderedDict((name, children[name]) for name in inside))

@@ -1,4 +1,4 @@
-"""Runs the Sequential that holds blocks, so that a block and its transition can run as one."""
+"""Runs the Sequential that holds the blocks, so that a block can be fused with its transition."""
 
 from collections.abc import Sequence
 
@@ -27,7 +27,7 @@ def run_sequence(sequence: nn.Sequential, x: Tensor) -> Tensor:
         return nn.Sequential.forward(sequence, x)
     with restore_forced_choices(sequence):
         rest = list(sequence) if runs is None else runs.grouped(sequence, x)
-        kept: list[int] = []  # for each of the blocks to come
+        kept: dict[nn.Module, int] = {}  # how many bottlenecks each block keeps
         while rest:
             child, used = rest[0], 1
             if isinstance(x, Tensor) and breaks_channels_last_norms(x.device):
@@ -37,7 +37,7 @@ def run_sequence(sequence: nn.Sequential, x: Tensor) -> Tensor:
             elif isinstance(child, Routed) and child._only_routes():
                 if not kept and _may_keep_some(rest, x):
                     kept = kept_bottlenecks(rest, x)
-                x, neighbours = run_block(child, x, rest[1:5], None, kept.pop(0) if kept else 0)
+                x, neighbours = run_block(child, x, rest[1:5], None, kept.get(child, 0))
                 used += neighbours
             elif (plan := _pooling_plan(rest[:5], x)) is not None:
                 x, used = plan.run(x), plan.neighbours
@@ -48,7 +48,7 @@ def run_sequence(sequence: nn.Sequential, x: Tensor) -> Tensor:
 
 
 def _may_keep_some(modules: Sequence[nn.Module], x: Tensor) -> bool:
-    """The peak can only be in a block that backward reaches."""
+    """Whether to look for bottlenecks to keep. The estimate needs backward to reach `x`."""
     automatic = any(vars(module).get("recompute_bottleneck") == "auto" for module in modules)
     return automatic and torch.is_grad_enabled() and x.requires_grad and bare(x) is x
 
@@ -66,5 +66,5 @@ def _pooling_plan(modules: Sequence[nn.Module], x: Tensor) -> Plan | None:
 
 
 def _may_skip_calls(x: Tensor, modules: Sequence[nn.Module]) -> bool:
-    """Whether modules may go uncalled. Tracers and global hooks must see each call."""
+    """Whether the modules' `__call__` may be bypassed. Tracers and global hooks must see it."""
     return why_plain(x, modules) is None and not _torch.has_global_hooks()

@@ -1,7 +1,7 @@
-"""Reads a module of unknown class by calling it on a blank tensor that notes what is done to it.
+"""Reads a module of unknown class by tracing it with a "blank": a dummy tensor that records calls.
 
-This is repeated on every call, so whatever Python values the module reads, such as a dropout
-rate, are always current. Work on other tensors, such as a parametrization's, is really done.
+The trace is repeated on every call, so the Python values that the module reads, such as a dropout
+rate, are always current. Operations on other tensors, such as a parametrization's, really run.
 """
 
 import functools
@@ -25,7 +25,7 @@ from .read import Reader
 from .records import BatchNorm, Conv, Layers, Order, Step
 
 _CATS = (torch.cat, torch.concat, torch.concatenate)
-_QUESTIONS = {
+_METADATA = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda")),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__),
 }
@@ -36,18 +36,18 @@ class _NotStock(Exception):
 
 
 class _Value(NamedTuple):
-    """What has been done to a concatenation of pieces. The block's input is piece 0."""
+    """The operations applied to a concatenation of features. The block's input is piece 0."""
 
     pieces: tuple[int, ...]
     steps: tuple[Step, ...] = ()
-    norm: BatchNorm | None = None  # of a step that is under way
+    norm: BatchNorm | None = None  # the norm of a step that has not reached its convolution yet
     act: Activation | None = None
 
 
 class _Blank(Tensor):
     sketch: "_Sketch"
     value: _Value
-    plain: Tensor  # answers `_QUESTIONS`. The compiler would put them to a blank without end.
+    plain: Tensor  # answers `_METADATA` queries, which on a blank would recurse under torch.compile
 
     @classmethod
     def __torch_function__(
@@ -58,7 +58,7 @@ class _Blank(Tensor):
         kwargs: Kwargs | None = None,
     ) -> object:
         with _torch.without_subclasses():
-            if func in _QUESTIONS:
+            if func in _METADATA:
                 return func(args[0].plain, *args[1:], **(kwargs or {}))
             blank = next(x for x in tensors_in((args, kwargs)) if isinstance(x, _Blank))
             return blank.sketch.call(func, args, kwargs or {})
@@ -71,13 +71,15 @@ def sketch(
     on_draw: Callable[[], object] = lambda: None,
     checkpoints: Literal["none", "non-reentrant", "any"] = "non-reentrant",
 ) -> Layers | str:
-    """The stock layers that `forward(x)` amounts to, or why it does not. It has side effects.
+    """Return the stock layers equivalent to `forward(x)`, or why there are none.
+
+    This really calls `forward`, so it may have side effects.
 
     Args:
-        traced: for torch.compile to trace, so that it guards on all that `forward` reads. That
-            leaves out `_Guard`, so the caller must also have read the block outside the graph.
+        traced: True if torch.compile traces this call, so that it guards on everything `forward`
+            reads. `_Guard` is then not used, so the caller must also read the block eagerly.
         on_draw: called before each random operator that `forward` really runs.
-        checkpoints: the calls of `torch.utils.checkpoint` to read through. "any" is slower.
+        checkpoints: which kinds of `torch.utils.checkpoint` call to look inside. "any" is slower.
     """
     reader = Reader(x)
     if reader.refusal:
@@ -110,7 +112,7 @@ def sketch(
 
 
 class _CatsOfLists(TorchFunctionMode):
-    """The compiler finds a tensor subclass in a list, but not in a tuple."""
+    """Passes `torch.cat` a list, since torch.compile misses a tensor subclass inside a tuple."""
 
     def __torch_function__(
         self,
@@ -125,9 +127,9 @@ class _CatsOfLists(TorchFunctionMode):
 
 
 class _ThroughCheckpoints(TorchFunctionMode):
-    """Keeps gradients on inside a reentrant checkpoint, whose layers do get their gradients.
+    """Keeps grad mode on inside a reentrant checkpoint, since its layers do receive gradients.
 
-    The fused operator then stands in for the checkpoint too, as it keeps less.
+    The fused operator then replaces the checkpoint too, because it saves less.
     """
 
     def __init__(self) -> None:
@@ -151,14 +153,18 @@ class _ThroughCheckpoints(TorchFunctionMode):
 
 
 class _Guard(OwnMode):
-    """Stops a forward that touches a layer's tensors after the layer, which really runs later."""
+    """Aborts the trace if forward modifies a traced layer's tensors or reads its running
+    statistics.
+
+    The layers really run only after the trace, so such an access would happen in the wrong order.
+    """
 
     def __init__(self, on_draw: Callable[[], object]) -> None:
         super().__init__()
         self.on_draw, self.drew = on_draw, False
         self.hooks = _torch.saved_tensor_hooks()
         self.checkpoint: str | None = None  # the kind that the forward has called
-        # The weights that layers have read, and the statistics that they are yet to move.
+        # The weights that layers have read, and the running statistics that they will update.
         self.read: list[tuple[Tensor, Tensor]] = []
         self.storages: dict[torch.UntypedStorage, bool] = {}
         self.moved: set[int] = set()
@@ -218,9 +224,9 @@ class _Sketch:
     def draw(self, forward: Callable[[Tensor], object]) -> Order | None:
         try:  # after a graph break in `forward`, blanks must not become the inputs of a graph
             return (self._draw if torch.compiler.is_compiling() else self._draw_eagerly)(forward)
-        except Exception as error:  # a real one comes again when the module really runs
+        except Exception as error:  # a real error is raised again when the module runs
             kind = type(error).__name__
-            self.failure = self.failure or f"it does not run on a blank input ({kind})"
+            self.failure = self.failure or f"it does not run on a dummy input ({kind})"
             return None
 
     def _draw(self, forward: Callable[[Tensor], object]) -> Order | None:
@@ -256,11 +262,11 @@ class _Sketch:
         try:
             return _CALLS[func](self, *args, **kwargs)
         except (TypeError, AttributeError):
-            self._require(False, f"it calls {name} as a stock layer does not")
+            self._require(False, f"it calls {name} with arguments that a stock layer does not use")
             raise
 
     def output(self, out: object) -> Order | None:
-        self._require(isinstance(out, _Blank), "it does not return its features alone")
+        self._require(isinstance(out, _Blank), "it returns something other than its features")
         pieces = self._pieces(out)
         self._require(len(self.layers) > 1, "it has fewer than two dense layers")
         return self._order(pieces)
@@ -308,7 +314,7 @@ class _Sketch:
         self._require(
             type(vector) in ORDINARY_TENSORS and vector.shape in (size, (1, *size)), _ORDER
         )
-        # A wider type would promote the features, unless autocast narrows them again.
+        # A wider dtype would promote the features, unless autocast casts them back.
         self._require(vector.dtype == x.dtype or self.modes[1] is not None, _ORDER)
         return vector.reshape(-1)
 
@@ -365,7 +371,7 @@ class _Sketch:
 
     def _pieces(self, x: object) -> tuple[int, ...]:
         """A layer's output becomes a piece when it is first concatenated."""
-        self._require(isinstance(x, _Blank), "it concatenates something else than its features")
+        self._require(isinstance(x, _Blank), "it concatenates something other than its features")
         assert isinstance(x, _Blank)
         pieces, steps, norm, _ = x.value
         self._require(norm is None, _ORDER)
@@ -392,7 +398,7 @@ class _Sketch:
 REENTRANT = "it calls a reentrant checkpoint"
 _TOUCHES = "it changes a weight, or reads a statistic, after a layer has used it"
 _TWICE = "it runs a norm twice, or one whose result no layer reads"
-_ORDER = "its layers are not one or two of batch norm, activation, convolution and dropout"
+_ORDER = "a layer is not one or two sequences of batch norm, activation, convolution and dropout"
 
 
 def _activation_call(

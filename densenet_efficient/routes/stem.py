@@ -1,8 +1,7 @@
-"""Reads a stem's convolution, norm, activation and max pool, so that they can run as one."""
+"""Reads a stem's convolution, norm, activation and max pool, so that they can be fused."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +14,7 @@ from .plan import Plan, fused_plan
 from .read import CONVS, Reader
 from .records import Layers
 
-# Weights for each output channel. Past this the convolution is too dear to run twice.
+# The most weights per output channel. A larger convolution is too expensive to recompute.
 MOST_TAPS = 4096
 
 
@@ -25,12 +24,14 @@ def stem_plan(modules: Sequence[nn.Module], x: Tensor) -> Plan | None:
     if isinstance(found, str) or not _worth_recomputing(modules, x):
         return None
     weight, _, stride, padding, dilation, _ = conv = found.record()
-    axes: list[Any] = [stride, padding, dilation]
+    if isinstance(padding, str):
+        return None
+    axes = stride, padding, dilation
     if not (
         (found.stock.padding_mode, conv.groups, weight.dim()) == ("zeros", 1, x.dim())
         and all(isinstance(axis, tuple) and len(axis) == x.dim() - 2 for axis in axes)
         and min(stride + dilation + tuple(weight.shape)) >= 1
-        and min(axes[1]) >= 0
+        and min(padding) >= 0
         and x.shape[1] < weight.shape[0]
         and math.prod(weight.shape[1:]) <= MOST_TAPS
     ):
@@ -49,7 +50,8 @@ def stem_plan(modules: Sequence[nn.Module], x: Tensor) -> Plan | None:
 
     def run(x: Tensor) -> Tensor:
         own = conv if found.compute is None else reader.computed_conv(found)
-        # Backward convolves again. An input that the plain network would not read then is copied.
+        # Backward recomputes the convolution from the input. If the weight is frozen, the plain
+        # network would allow the input to be modified before backward, so copy it.
         x = x.to(convolved.dtype, copy=torch.is_grad_enabled() and not own.weight.requires_grad)
         return plan.run(x, stem=(stem, own))
 
@@ -57,7 +59,7 @@ def stem_plan(modules: Sequence[nn.Module], x: Tensor) -> Plan | None:
 
 
 def _worth_recomputing(modules: Sequence[nn.Module], x: Tensor) -> bool:
-    """On an accelerator it costs launches, so there it needs `recompute_bottleneck`."""
+    """On an accelerator recomputing adds kernel launches, so it needs `recompute_bottleneck`."""
     return not accelerator.runs_on(x) or any(
         getattr(m, "recompute_bottleneck", False) for m in modules
     )

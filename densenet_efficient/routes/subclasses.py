@@ -1,13 +1,13 @@
 """Tensor subclasses that only carry metadata, such as MONAI's MetaTensor.
 
-The plain modules are called on the subclass and on a bare tensor, with their arithmetic listed
-instead of done. If the lists agree the subclass changes no number, so a fast route may run on the
-bare tensor, and its output takes the type and attributes that the plain call ended with.
+The plain modules are called on the subclass and on the underlying ("bare") tensor, and their
+operators are recorded but not executed. If the two records agree, the subclass changes no values. A
+fast route then runs on the bare tensor, and its output gets the class and attributes of the plain
+call's output.
 """
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -22,12 +22,12 @@ from . import sync_norm
 from .plan import Plan, Routed
 
 _aten = torch.ops.aten
-# The last list made on a bare tensor. While the subclass's agrees with it, it is not made again.
+# The last record made on a bare tensor. It is reused as long as the subclass's record equals it.
 _expected: WeakKeyDictionary[nn.Module, list[object]] = WeakKeyDictionary()
 
 
 def bare(x: Tensor) -> Tensor:
-    """The ordinary tensor beneath a subclass's `__torch_function__`. Anything else is returned."""
+    """Unwrap a `__torch_function__` subclass to a Tensor. Other values are returned unchanged."""
     if not isinstance(x, Tensor) or type(x) in ORDINARY_TENSORS or torch.compiler.is_compiling():
         return x
     if _torch.missing_name() or type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
@@ -39,7 +39,7 @@ def bare(x: Tensor) -> Tensor:
 def for_subclass(
     plan: Plan, block: Routed | None, following: Sequence[nn.Module], x: Tensor
 ) -> Plan | None:
-    """`plan` with a bare tensor going in and a subclass coming out, if that is exact."""
+    """Wrap `plan` to unwrap its input and rewrap its output, or return None if that is inexact."""
     others = following[: plan.neighbours]
     modules = [*(() if block is None else block.children()), *others]
     if plan.route != "fused" and has_hooks_within(modules):
@@ -64,10 +64,13 @@ def for_subclass(
 def _rewrapper(
     plain: Callable[[Tensor], Tensor], modules: Sequence[nn.Module], x: Tensor
 ) -> Callable[[Tensor], Tensor] | None:
-    """A function that gives an output `plain(x)`'s class, or None if that class changes numbers."""
+    """Return a function that gives a tensor the class and attributes of `plain(x)`.
+
+    Return None if the class of `x` changes the computation.
+    """
     state = [t for module in modules for t in (*module.parameters(), *module.buffers())]
     cached = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)  # or it would keep our empty weights
+    torch.set_autocast_cache_enabled(False)  # the cache would keep the dummy weights
     try:
         with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda nothing: nothing):
             actual, like = _Listing.of(plain, x, state)
@@ -90,16 +93,16 @@ def _rewrapper(
 
 
 class _Listing(OwnMode):
-    """Lists the operators that touch the input or the modules' state, and answers with blanks.
+    """Records the operators that use the input or the modules' state, and returns dummy results.
 
-    Tensors are known by their storage, since a subclass wraps each result anew.
+    Tensors are identified by their storage, since a subclass wraps each result in a new object.
     """
 
     def __init__(self, state: Sequence[Tensor], x: Tensor) -> None:
         super().__init__()
         self.calls: list[object] = []
         self.numbers = {t.untyped_storage(): number for number, t in enumerate((*state, bare(x)))}
-        self.input = len(state)  # its number; results have higher ones
+        self.input = len(state)  # the input's number; results have higher numbers
 
     @classmethod
     def of(
@@ -145,7 +148,7 @@ def _blank(like: Tensor, device: torch.device) -> Tensor:
 
 
 def _to_key(value: object) -> object:
-    """Arguments as a key: a tensor becomes its type and size."""
+    """Convert arguments to a hashable key, in which a tensor becomes its dtype and shape."""
     if isinstance(value, Tensor):
         return Tensor, value.dtype, value.shape
     if isinstance(value, Mapping):
@@ -153,7 +156,7 @@ def _to_key(value: object) -> object:
     return (list, *map(_to_key, value)) if isinstance(value, (list, tuple)) else value
 
 
-def _from_key(value: Any) -> Any:
+def _from_key(value: object) -> object:
     if not isinstance(value, tuple):
         return value
     if value[0] is Tensor:
@@ -166,4 +169,6 @@ def _from_key(value: Any) -> Any:
 @functools.lru_cache(maxsize=4096)
 def _outputs(func: Callable[..., object], args: object, kwargs: object) -> object:
     with torch.profiler.record_function(_torch.SHAPES_ONLY):
-        return func(*_from_key(args), **_from_key(kwargs))
+        positional, named = _from_key(args), _from_key(kwargs)
+        assert isinstance(positional, list) and isinstance(named, dict)
+        return func(*positional, **named)

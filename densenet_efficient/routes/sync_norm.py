@@ -1,6 +1,6 @@
 """Blocks with SyncBatchNorm: the processes agree on a route before any of them starts it.
 
-Each route has its own sequence of collectives, so a process that chose alone could wait for ever.
+Each route has its own sequence of collectives, so processes on different routes could deadlock.
 """
 
 import math
@@ -56,15 +56,15 @@ def without_collectives(roots: Sequence[nn.Module]) -> Iterator[None]:
 
 
 class Vote(NamedTuple):
-    peers: Peers | None  # if all can fuse the block
-    same_neighbours: bool  # whether all would then take the same neighbours along
-    same_otherwise: bool  # whether all would make the same exchanges without fusing
+    peers: Peers | None  # None unless every process can fuse the block
+    same_neighbours: bool  # whether all would fuse the same following modules with the block
+    same_otherwise: bool  # whether all would run the same collectives without fusing
 
 
 def vote(group: ProcessGroup, x: Tensor, fuses: bool, neighbours: int, otherwise: object) -> Vote:
-    """Gather every process's choice. The host waits for this, as it does in SyncBatchNorm.
+    """Gather every process's choice. This synchronises with the host, as SyncBatchNorm does.
 
-    `otherwise` describes this process's exchanges if it does not fuse, and is compared by its repr.
+    `otherwise` describes this process's collectives if it does not fuse. Its repr is compared.
     """
     own = x.shape[0] * math.prod(x.shape[2:])
     ballot = [fuses, neighbours, own, zlib.crc32(repr(otherwise).encode())]

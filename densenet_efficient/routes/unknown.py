@@ -1,11 +1,14 @@
-"""Blocks of a class that the package has never seen: fused if they amount to stock layers, and
-otherwise run unchanged with recipes saved in place of their concatenations."""
+"""Runs dense blocks of classes that this package does not know.
+
+A block that is equivalent to stock layers is fused. Otherwise its own forward runs, and autograd
+saves recipes for rebuilding its concatenations instead of the tensors.
+"""
 
 import ctypes
 import functools
 import threading
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -36,13 +39,13 @@ from .subclasses import bare, for_subclass
 _classes: dict[type, type["UnknownBlock"]] = {}
 _failures: WeakKeyDictionary[nn.Module, dict[object, str]] = WeakKeyDictionary()
 _MOST_FAILURES = 32
-_reentrant: WeakSet[nn.Module] = WeakSet()  # blocks that call such a checkpoint
+_reentrant: WeakSet[nn.Module] = WeakSet()  # blocks that call a reentrant checkpoint
 
 
 class Options(NamedTuple):
     """Pickled models name this class."""
 
-    unfusable: str | None  # why it was not a copy of the stock block when it was converted
+    unfusable: str | None  # why `convert` found that the block cannot be fused, or None
     recompute_bottleneck: bool = False
     lean: Lean = "pieces"
 
@@ -64,22 +67,22 @@ class UnknownBlock(Routed):
             return self._recipes_plan(reason)
         if torch.compiler.is_compiling():
             return self._compiled_plan(x, following)
-        # A failed attempt has to be undone, so it is not made on every call.
+        # A failed attempt has to be undone, so failures are cached instead of repeated.
         failures = _failures.get(self._identity(), {})
-        for training in _ways_to_train(x) if failures else ():
-            if (known := failures.get((_circumstances(self, x), training))) is not None:
+        for training in _grad_modes(x) if failures else ():
+            if (known := failures.get((_configuration(self, x), training))) is not None:
                 return self._recipes_plan(known)
         if len(failures) >= _MOST_FAILURES:
             return self._recipes_plan(
                 f"fusing it failed for {_MOST_FAILURES} configurations, so it is no longer tried"
             )
-        attempt, training = _Attempt([self], x), _ways_to_train(x)[0]
+        attempt, training = _Attempt([self], x), _grad_modes(x)[0]
         with torch.set_grad_enabled(training[0]):
             plan = self._fused_plan(x, following, attempt)
         if not isinstance(plan, str):
             return plan
         attempt.undo()
-        _failures.setdefault(self._identity(), {})[_circumstances(self, x), training] = plan
+        _failures.setdefault(self._identity(), {})[_configuration(self, x), training] = plan
         return self._recipes_plan(plan)
 
     def _fused_plan(
@@ -120,7 +123,7 @@ class UnknownBlock(Routed):
         return self._plan_of(layers, x, following)
 
     def _in_turn(self) -> Sequence[nn.Module]:
-        """The modules of the user's model that it amounts to calling, one after another."""
+        """Return the modules of the user's model that this block calls, in order."""
         return [self]
 
     def _plan_of(self, layers: Layers, x: Tensor, following: Sequence[nn.Module]) -> Plan:
@@ -151,7 +154,10 @@ class UnknownBlock(Routed):
 
 
 class _Attempt:
-    """What reading a block may change. Draws are undone only where they are known to be its own."""
+    """A snapshot of the state that tracing a block may change.
+
+    A random generator is restored only if the block is known to be what advanced it.
+    """
 
     def __init__(
         self, modules: Sequence[nn.Module], x: Tensor, others: Sequence[Tensor] = ()
@@ -168,18 +174,21 @@ class _Attempt:
             state.restore()
 
 
-def _ways_to_train(x: Tensor) -> list[tuple[bool, bool]]:
-    """Whether gradients are on, and whether `x` needs one. `explain` cannot know the second."""
+def _grad_modes(x: Tensor) -> list[tuple[bool, bool]]:
+    """Return the possible (grad mode, `x.requires_grad`) pairs. `explain` must allow for two."""
     if choices.value is not None:
         return [(True, True), (True, False)]
     return [(torch.is_grad_enabled(), x.requires_grad)]
 
 
 @_torch.constant_when_compiled
-def _why_not_stock(like: tuple[Any, ...], *ids: int) -> str | None:
-    """Why the block cannot be fused. The compiler runs this untraced, whenever it compiles.
+def _why_not_stock(
+    like: tuple[tuple[int, ...], bool, torch.dtype, torch.device, bool], *ids: int
+) -> str | None:
+    """Return why the block cannot be fused. torch.compile runs this eagerly at compile time.
 
-    That of torch 2.11 passes only constants, so the modules, which it holds, come by their ids.
+    In torch 2.11 it can pass only constants, so the modules, which it keeps alive, are passed by
+    id.
     """
     modules = [ctypes.cast(address, ctypes.py_object).value for address in ids]
     first, x = modules[0], empty_in_format(*like[:4]).requires_grad_(like[4])
@@ -190,8 +199,8 @@ def _why_not_stock(like: tuple[Any, ...], *ids: int) -> str | None:
     return layers if isinstance(layers, str) else None
 
 
-def _circumstances(block: nn.Module, x: Tensor) -> object:
-    """A key of what a forward may branch on. If it misses a change, the block stays unfused."""
+def _configuration(block: nn.Module, x: Tensor) -> object:
+    """A key of the state that forward may branch on. A missed change only prevents fusing."""
     modules = list(block.modules())
     values = (value for module in modules for value in vars(module).values())
     settings = (v if isinstance(v, (int, float, str)) else id(v) * callable(v) for v in values)
@@ -216,7 +225,7 @@ def _call(block: UnknownBlock, args: tuple[object, ...], kwargs: dict[str, objec
 
 
 def efficient_class(base: type[nn.Module]) -> type[UnknownBlock]:
-    """A subclass with the same name and signature."""
+    """Return a subclass of `base` and `UnknownBlock` with the name and signature of `base`."""
     if base in _classes:
         return _classes[base]
 
@@ -236,6 +245,6 @@ def efficient_class(base: type[nn.Module]) -> type[UnknownBlock]:
 
 
 def new_block(base: type[nn.Module]) -> UnknownBlock:
-    """Pickled models name this function, and the user's own class."""
+    """Create an empty converted block when unpickling. Pickles name this function and `base`."""
     kind = efficient_class(base)
     return kind.__new__(kind)

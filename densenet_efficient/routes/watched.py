@@ -1,13 +1,12 @@
-"""A quicker way than recipes to run a block whose ReLUs have hooks, as attribution methods add.
+"""A faster version of the recipes route for blocks with hooks on ReLUs, as attribution methods add.
 
-The real modules run once. Most such hooks only watch, or change gradients, so what autograd saves
-after a hooked ReLU still equals `relu(norm(cat(features)))`. Where a comparison shows that, the
-tensor is dropped and rebuilt in backward. No dispatch mode has to follow each operator.
+The real modules run once. Most such hooks only observe or change gradients, so the tensor that
+autograd saves after a hooked ReLU still equals `relu(norm(cat(features)))`. If a comparison
+confirms this, the tensor is freed and rebuilt in backward. No dispatch mode is needed.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,13 +22,14 @@ from .registry import read_layer
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _JOINED, _ACTIVATION = range(2)  # the two wide tensors of a layer
 _SMALL = 8  # a tensor this many times smaller than the concatenation may be kept
+_Rebuilt = tuple[list[Tensor], tuple[Tensor, Tensor]]  # a layer's inputs, and its two wide tensors
 
 
 def watched_layers(block: nn.Module, x: Tensor) -> list[list[Unit]] | None:
-    """Each layer's units, if they are stock but for hooks on their ReLUs."""
+    """Return each layer's units if they are stock apart from hooks on their ReLUs, else None."""
     if torch.compiler.is_compiling() or _torch.has_global_hooks() or _torch.saved_tensor_hooks():
         return None
-    # An accelerator's host would wait for each comparison.
+    # On an accelerator, each comparison would synchronise with the host.
     if not x.is_cpu or autocast_dtype(x) not in (None, x.dtype):
         return None
     layers = [read_layer(layer) or [] for layer in _torch.children(block).values()]
@@ -52,11 +52,12 @@ def run_watched(
     layers: Sequence[list[Unit]], x: Tensor, with_recipes: Callable[[Callable[[], Tensor]], Tensor]
 ) -> Tensor:
     """Once a hook has changed an activation, the remaining layers run `with_recipes`."""
-    features, latest = [x.clone()], [None]  # the caller may write to `x`
+    features = [x.clone()]  # the caller may modify `x` in place
+    latest: list[_Rebuilt | None] = [None]
     for index, (first, *rest) in enumerate(layers):
-        out, is_linear = _Reader(first, features, latest).run(first, features)
+        out, rebuildable = _FirstUnit(first, features, latest).run(first, features)
         features.append(_in_turn([first.dropout, *(m for unit in rest for m in unit)], out))
-        if not is_linear:
+        if not rebuildable:
             return with_recipes(functools.partial(_run_plain, layers[index + 1 :], features))
     return torch.cat(features, 1)
 
@@ -67,14 +68,14 @@ def _run_plain(layers: Sequence[list[Unit]], features: list[Tensor]) -> Tensor:
     return torch.cat(features, 1)
 
 
-def _in_turn(modules: Sequence[Any], x: Tensor) -> Tensor:
+def _in_turn(modules: Sequence[Callable[[Tensor], Tensor] | None], x: Tensor) -> Tensor:
     for module in modules:
         x = x if module is None else module(x)
     return x
 
 
 class _Saved:
-    """What autograd keeps in a tensor's place. Under such hooks torch checks no version."""
+    """A saved tensor with its own version check, which torch skips under saved-tensor hooks."""
 
     def __init__(self, x: Tensor) -> None:
         self.tensor: Tensor | None = x.detach()
@@ -86,35 +87,39 @@ class _Saved:
         return self.tensor if self.rebuild is None else self.rebuild()  # type: ignore[return-value]
 
 
-class _Reader:
+class _FirstUnit:
     """A layer's first unit, with what backward needs to rebuild its two wide tensors."""
 
-    def __init__(self, unit: Unit, features: Sequence[Tensor], latest: list[Any]) -> None:
-        norm: Any = unit.norm
+    def __init__(
+        self, unit: Unit, features: Sequence[Tensor], latest: list[_Rebuilt | None]
+    ) -> None:
+        norm = unit.norm
+        assert isinstance(norm, _NORMS)
         running = (None, None) if norm.training else (norm.running_mean, norm.running_var)
         vectors = norm.weight, norm.bias, *running
         self.vectors = [x if x is None else x.detach().clone() for x in vectors]
         self.eps, self.pieces = norm.eps, [x.detach() for x in features]
         self.saved: list[_Saved] = []
-        self.latest = latest  # the block's one rebuilt pair, which three nodes in a row read
+        self.latest = latest  # the last rebuilt pair, shared by three consecutive autograd nodes
 
-    def run(self, unit: Any, features: list[Tensor]) -> tuple[Tensor, bool]:
-        """The convolution's output, and whether nothing wide had to be kept."""
+    def run(self, unit: Unit, features: list[Tensor]) -> tuple[Tensor, bool]:
+        """Return the convolution's output, and whether all wide saved tensors were freed."""
+        assert unit.act is not None
         with torch.autograd.graph.saved_tensors_hooks(self._pack, _Saved.read):
             x = unit.norm(joined := torch.cat(features, 1))
             self._drop(_JOINED, joined)
             expected, size = x.detach().relu(), joined.numel()
             del joined
             x = unit.act(x)
-            # Every hook has now run, so what is equal stays so.
-            is_linear = _are_equal(x, expected)
+            # Every hook has now run, so the activation cannot change after this comparison.
+            rebuildable = _are_equal(x, expected)
             del expected
             out = unit.conv(x)
-        if is_linear:
+        if rebuildable:
             self._drop(_ACTIVATION, x)
         kept, self.saved = [one.tensor for one in self.saved if one.tensor is not None], []
         wide = (t for t in kept if t.dim() > 1 and t.numel() * _SMALL > size)
-        return out, is_linear and all(t.shape == unit.conv.weight.shape for t in wide)
+        return out, rebuildable and all(t.shape == unit.conv.weight.shape for t in wide)
 
     def _pack(self, x: Tensor) -> _Saved:
         self.saved.append(_Saved(x))
@@ -128,7 +133,7 @@ class _Reader:
     def _rebuild(self, which: int) -> Tensor:
         latest = self.latest[0]
         if latest is None or latest[0] is not self.pieces:
-            latest = self.latest[0] = None  # the old pair goes first
+            latest = self.latest[0] = None  # free the old pair first
             with torch.no_grad(), no_autocast(self.pieces[0]):
                 joined = torch.cat(self.pieces, 1)
                 weight, bias, mean, var = self.vectors
