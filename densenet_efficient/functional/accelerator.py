@@ -18,7 +18,7 @@ from .. import _torch
 from ..kernels import accelerator, batch_norm, folding
 from ..kernels.activations import RELU
 from ..kernels.interface import Norm, Pending, Statistics, in_memory
-from .passes import BlockPass, BoundStep
+from .passes import BlockPass
 from .spec import BlockSpec, StepTensors
 
 # With `recompute_bottleneck`, backward splits a layer's input channels into two halves if they are
@@ -40,18 +40,19 @@ class AcceleratorPass(BlockPass):
         self.readers = [first for first, _ in self.layers]
         # The steps that `kernels/folding.py` runs, with the number of channels that each reads.
         folds = self.one_kernel and spec.bottleneck and all(map(self._folds, self.readers))
-        self.folded = {step: step.reads[1] for step in self.readers if folds}
+        self.folded = {step: self.reads[step][1] for step in self.readers if folds}
         self.scratch: Tensor | None = None
         self._units: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def _folds(self, step: BoundStep) -> bool:
+    def _folds(self, step: int) -> bool:
+        spec, own = self.spec.steps[step], self.tensors[step]
         return (
-            step.spec.activation == RELU
-            and math.prod(step.spec.weight_size[2:]) == 1
-            and step.spec.weight_size[0] == self.spec.steps[0].weight_size[0]
-            and step.own.keep is None
-            and step.own.norm_weight is not None
-            and step.own.norm_bias is not None
+            spec.activation == RELU
+            and math.prod(spec.weight_size[2:]) == 1
+            and self._width(step) == self._width(0)
+            and own.keep is None
+            and own.norm_weight is not None
+            and own.norm_bias is not None
         )
 
     def forward(self, x: Tensor, save: bool) -> list[Tensor]:
@@ -69,26 +70,26 @@ class AcceleratorPass(BlockPass):
         if self.layers:
             # Each layer's temporary is a little wider than the previous one, so the caching
             # allocator could not reuse the freed memory. All layers therefore share one allocation.
-            self.scratch = buffer.new_empty(self.maps.positions * self.readers[-1].reads[1])
+            self.scratch = buffer.new_empty(self.maps.positions * self.reads[self.readers[-1]][1])
         for index, (first, last) in enumerate(self.layers):
-            start, stop = last.writes
+            start, stop = self.writes[last]
             new = self._read(first, features[:, :start])
             if spec.bottleneck:
                 if save and index >= spec.recomputed:
                     saved.append(self.maps.view(new))
-                new = self._normalise(new, last.reads, last)
-                new = self._convolve(last, last.spec.activation.apply_(new))
+                new = self._normalise(new, self.reads[last], last)
+                new = self._convolve(last, self.spec.steps[last].activation.apply_(new))
             if self.standardised:
                 if spec.window is None:
                     added.append(self.maps.view(new))
-                new = self._normalise(new, last.writes)
+                new = self._normalise(new, self.writes[last])
             elif self.measures:
                 self._measure(new, self.statistics.channels(start, stop))
             features[:, start:stop] = new
         self.scratch = None
 
         if spec.window is not None:
-            norm = self._reader(self.steps[-1])
+            norm = self._reader(-1)
             result = self.maps.pool(features, norm, spec.window)
         else:
             result = torch.cat([x, *added], 1) if self.standardised else buffer
@@ -119,7 +120,8 @@ class AcceleratorPass(BlockPass):
             rows = rows[:, shift : shift + self.measured]
             rows.copy_(torch.cat([moments, (moments[1:] + self.eps).rsqrt_()]))
             moments, self.inverse_std = rows[:2], rows[2]
-            self.scales = _cast({step: step.own.norm_weight for step in self.readers}, self.dtype)
+            scales = {step: self.tensors[step].norm_weight for step in self.readers}
+            self.scales = _cast(scales, self.dtype)
         self.statistics = Statistics(*moments)
         self._cast_convs(self.convs)
         if self.folded:
@@ -132,20 +134,20 @@ class AcceleratorPass(BlockPass):
         direct = self.maps.matrix(grad) if self.standardised and spec.window is None else None
 
         if spec.window is not None:
-            self.sums = self._pool_backward(self.steps[-1], grad)
+            self.sums = self._pool_backward(-1, grad)
         elif self.standardised:
             self.sums = torch.zeros_like(self.features)
         else:
             self.sums = self.maps.matrix(self._import(self.backend, grad))
-        widths = [self.inputs, *(last.spec.weight_size[0] for _, last in self.layers)]
+        widths = [self.inputs, *(self._width(last) for _, last in self.layers)]
         pieces = list(zip(self.sums.split(widths, 1), self.features.split(widths, 1)))
         for first, last in reversed(self.layers):
-            outgoing = self._finished(*pieces.pop(), slice(*last.writes), direct)
+            outgoing = self._finished(*pieces.pop(), slice(*self.writes[last]), direct)
             if spec.bottleneck:
                 if bottlenecks:
                     values = self.maps.matrix(bottlenecks.pop())
                 else:
-                    values = self._read(first, self.features[:, : first.reads[1]])
+                    values = self._read(first, self.features[:, : self.reads[first][1]])
                 outgoing = self._bottleneck_backward(last, outgoing, values)
                 del values
             self._read_backward(first, outgoing)
@@ -185,63 +187,71 @@ class AcceleratorPass(BlockPass):
             self._units[width] = self.zeros[:width], self.ones[:width]
         return self._units[width]
 
-    def _cast_convs(self, steps: list[BoundStep]) -> None:
-        self.filters = _cast({step: step.own.conv_weight for step in steps}, self.dtype)
-        self.biases = _cast({step: step.own.conv_bias for step in self.convs}, self.dtype)
+    def _cast_convs(self, steps: Sequence[int]) -> None:
+        self.filters = _cast({step: self.tensors[step].conv_weight for step in steps}, self.dtype)
+        self.biases = _cast({step: self.tensors[step].conv_bias for step in self.convs}, self.dtype)
 
-    def _by_step(self, joined: Tensor) -> dict[BoundStep, Tensor]:
+    def _by_step(self, joined: Tensor) -> dict[int, Tensor]:
         return dict(zip(self.folded, joined.split_with_sizes(list(self.folded.values()), -1)))
 
     def _split_bounds(self, table: Tensor) -> None:
         self.lows, self.highs, self.bends = map(self._by_step, table.unbind())
 
+    def _scaled(
+        self, filters: dict[int, Tensor], dtype: torch.dtype
+    ) -> tuple[dict[int, Tensor], Tensor]:
+        """Return each conv weight scaled by its norm's weight, and the norm weights joined."""
+        scale = torch.cat([self.tensors[step].norm_weight for step in filters])  # type: ignore[misc]
+        return dict(zip(filters, folding.scale_inputs(list(filters.values()), scale, dtype))), scale
+
     def _fold_filters(self) -> Tensor:
-        weights = {step: step.conv().weight for step in self.folded}
-        self.scaled_filters, scale = _scaled(weights, self.dtype)
+        weights = {step: self._filter(step).weight for step in self.folded}
+        self.scaled_filters, scale = self._scaled(weights, self.dtype)
         return scale
 
     def _fold(self) -> tuple[Tensor, Tensor]:
         """Return the clamp bounds, and the constant left out of each bottleneck channel."""
-        bias = torch.cat([step.own.norm_bias for step in self.folded])  # type: ignore[misc]
+        bias = torch.cat([self.tensors[step].norm_bias for step in self.folded])  # type: ignore[misc]
         table, bias = folding.bounds(self._fold_filters(), bias, self.maps.positions)
         table = table.to(self.dtype)
         self._split_bounds(table)
-        filters = _cast({step: step.own.conv_weight for step in self.folded}, self.sum_dtype)
+        weights = {step: self.tensors[step].conv_weight for step in self.folded}
+        filters = _cast(weights, self.sum_dtype)
         offsets = [filters[step].flatten(1).mv(own) for step, own in self._by_step(bias).items()]
         return table, torch.cat(offsets)
 
     def _widen_filter_grads(self) -> None:
-        narrow = {step: step.grads.conv_weight for step in self.convs}
+        narrow = {step: self.grads[step].conv_weight for step in self.convs}
         owed = {step: x for step in self.folded if (x := narrow.pop(step)) is not None}
-        wide = _cast(narrow, self.sum_dtype) | (_scaled(owed, self.sum_dtype)[0] if owed else {})
+        wide = _cast(narrow, self.sum_dtype)
+        if owed:
+            wide |= self._scaled(owed, self.sum_dtype)[0]
         for step, x in wide.items():
-            step.grads = step.grads._replace(conv_weight=x)
+            self.grads[step] = self.grads[step]._replace(conv_weight=x)
 
     # Forward.
 
     def _standard(self, start: int, stop: int) -> Norm:
         return Norm(*self.statistics.channels(start, stop), None, None, self.eps, True)
 
-    def _reader(self, step: BoundStep) -> Norm:
+    def _reader(self, step: int) -> Norm:
         """The norm of a step that reads the buffer."""
         if not self.standardised:
             return self._norm(step)
-        mean, var = self._unit(step.reads[1])
-        weight, bias = step.own.norm_weight, step.own.norm_bias
-        return Norm(mean, var, weight, bias, 0.0, True, step.spec.activation)
+        mean, var = self._unit(self.reads[step][1])
+        weight, bias = self.tensors[step].norm_weight, self.tensors[step].norm_bias
+        return Norm(mean, var, weight, bias, 0.0, True, self.spec.steps[step].activation)
 
     def _measure(self, x: Tensor, out: Statistics) -> None:
         _torch.copy_all(out, accelerator.statistics(x))
         if self.spec.peers is not None:
             self.spec.peers.merge(out)
 
-    def _normalise(
-        self, x: Tensor, channels: tuple[int, int], step: BoundStep | None = None
-    ) -> Tensor:
+    def _normalise(self, x: Tensor, channels: tuple[int, int], step: int | None = None) -> Tensor:
         """Compute new channels' statistics, then apply `step`'s norm or just standardise them."""
         if self.one_kernel:
             zeros, ones = self._unit(x.shape[1])
-            weight, bias = (None, None) if step is None else step.own[:2]
+            weight, bias = (None, None) if step is None else self.tensors[step][:2]
             weight, bias = ones if weight is None else weight, zeros if bias is None else bias
             out, mean, inverse_std = self.maps.measure_and_normalise(x, weight, bias, self.eps)
             self.taken.append((mean, inverse_std))
@@ -267,23 +277,24 @@ class AcceleratorPass(BlockPass):
             x = self.maps.view(values)
         buffer[:, : self.inputs] = x
 
-    def _read(self, step: BoundStep, x: Tensor) -> Tensor:
+    def _read(self, step: int, x: Tensor) -> Tensor:
         """Run a layer's first step on the channels that the buffer holds so far."""
         out = None if self.scratch is None else self.scratch.as_strided(x.shape, (x.shape[1], 1))
         if step in self.folded:
             x = torch.clamp(x, self.lows[step], self.highs[step], out=out)
-            return self.maps.conv(x, step.conv(self.scaled_filters[step]), self.biases.get(step))
-        x = step.spec.activation.apply_(self.maps.normalise(x, self._reader(step), out))
+            conv = self._filter(step, self.scaled_filters[step])
+            return self.maps.conv(x, conv, self.biases.get(step))
+        x = self.spec.steps[step].activation.apply_(self.maps.normalise(x, self._reader(step), out))
         return self._convolve(step, x)
 
-    def _convolve(self, step: BoundStep, x: Tensor) -> Tensor:
-        out = self.maps.conv(x, step.conv(self.filters[step]), self.biases.get(step))
+    def _convolve(self, step: int, x: Tensor) -> Tensor:
+        out = self.maps.conv(x, self._filter(step, self.filters[step]), self.biases.get(step))
         self._drop(step, out)
         return out
 
-    def _drop(self, step: BoundStep, buffer: Tensor) -> None:
-        if step.own.keep is not None:
-            self.maps.view(buffer).mul_(step.own.keep).mul_(step.spec.keep_scale)
+    def _drop(self, step: int, buffer: Tensor) -> None:
+        if (keep := self.tensors[step].keep) is not None:
+            self.maps.view(buffer).mul_(keep).mul_(self.spec.steps[step].keep_scale)
 
     # Backward.
 
@@ -337,32 +348,33 @@ class AcceleratorPass(BlockPass):
         ones = norm.var
         return grad, *batch_norm.reduce(grad, x.contiguous(), ones, norm.mean, ones)
 
-    def _pool_backward(self, step: BoundStep, grad: Tensor) -> Tensor:
+    def _pool_backward(self, step: int, grad: Tensor) -> Tensor:
         assert self.spec.window is not None
         norm = self._reader(step)
         grad = self.maps.pool_backward(grad, self.features, norm, self.spec.window)
         sums, *vectors = self._reader_backward(grad, self.features, norm)
-        step.grads = StepTensors(*vectors)
+        self.grads[step] = StepTensors(*vectors)
         if self.standardised and norm.weight is not None:
             sums.mul_(norm.weight.to(self.dtype))
         return sums
 
-    def _before_dropout(self, step: BoundStep, grad: Tensor) -> Tensor | None:
+    def _before_dropout(self, step: int, grad: Tensor) -> Tensor | None:
         """Apply dropout's backward to `grad` in place, and return the conv bias's gradient."""
         self._drop(step, grad)
-        return None if step.wanted.conv_bias is None else grad.sum(0, dtype=self.sum_dtype)
+        return None if self.wanted[step].conv_bias is None else grad.sum(0, dtype=self.sum_dtype)
 
-    def _bottleneck_backward(self, step: BoundStep, grad: Tensor, x: Tensor) -> Tensor:
+    def _bottleneck_backward(self, step: int, grad: Tensor, x: Tensor) -> Tensor:
         conv_bias, norm = self._before_dropout(step, grad), self._norm(step)
-        conv, wanted = step.conv(self.filters[step]), step.wanted.conv_weight is not None
+        conv = self._filter(step, self.filters[step])
+        wanted = self.wanted[step].conv_weight is not None
         grad, filters = self.maps.step_backward(grad, x, norm, conv, wanted)
-        inverse_std = self.inverse_std[slice(*step.reads)] if self.standardised else None
+        inverse_std = self.inverse_std[slice(*self.reads[step])] if self.standardised else None
         grad, weight, bias = self._norm_backward(grad, x, norm, inverse_std)
-        step.grads = StepTensors(weight, bias, conv_weight=filters, conv_bias=conv_bias)
+        self.grads[step] = StepTensors(weight, bias, conv_weight=filters, conv_bias=conv_bias)
         return grad
 
-    def _read_backward(self, step: BoundStep, grad: Tensor) -> None:
-        conv_bias, width = self._before_dropout(step, grad), step.reads[1]
+    def _read_backward(self, step: int, grad: Tensor) -> None:
+        conv_bias, width = self._before_dropout(step, grad), self.reads[step][1]
         lean = self.spec.bottleneck and self.spec.recompute_bottleneck
         if lean and width > max(1, LEAN_SHARE * self.channels):
             parts = slice(width // 2), slice(width // 2, width)
@@ -371,20 +383,21 @@ class AcceleratorPass(BlockPass):
             grads = torch.cat(weights), torch.cat(biases), joined
         else:
             grads = self._read_some(step, grad, None)
-        step.grads = StepTensors(*grads[:2], conv_weight=grads[2], conv_bias=conv_bias)
+        self.grads[step] = StepTensors(*grads[:2], conv_weight=grads[2], conv_bias=conv_bias)
 
     def _read_some(
-        self, step: BoundStep, grad: Tensor, part: slice | None
+        self, step: int, grad: Tensor, part: slice | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Add a reader's input gradient to `sums`, and return its parameters' gradients.
 
         `part` selects some of its input channels. None selects all of them.
         """
-        columns = part or slice(step.reads[1])
+        columns = part or slice(self.reads[step][1])
         x, sums, norm = self.features[:, columns], self.sums[:, columns], self._reader(step)
-        conv, wanted = step.conv(self.filters[step]), step.wanted.conv_weight is not None
+        conv = self._filter(step, self.filters[step])
+        wanted = self.wanted[step].conv_weight is not None
         if part is not None:
-            norm, conv = norm.channels(part), step.conv(conv.weight[:, part])
+            norm, conv = norm.channels(part), self._filter(step, conv.weight[:, part])
         if step in self.folded:
             x = x.clamp(_cut(self.lows[step], part), _cut(self.highs[step], part))
             grad, filters = self.maps.conv_backward(grad, x, conv, wanted)
@@ -403,17 +416,9 @@ def _cut(vector: Tensor, part: slice | None) -> Tensor:
     return vector if part is None else vector[part]
 
 
-def _cast(tensors: dict[BoundStep, Tensor | None], dtype: torch.dtype) -> dict[BoundStep, Tensor]:
+def _cast(tensors: dict[int, Tensor | None], dtype: torch.dtype) -> dict[int, Tensor]:
     """Cast the tensors that are not None to `dtype`, in a single launch."""
     found = {step: x for step, x in tensors.items() if x is not None}
     new = {step: torch.empty_like(x, dtype=dtype) for step, x in found.items() if x.dtype != dtype}
     _torch.copy_all(list(new.values()), [found[step] for step in new])
     return found | new
-
-
-def _scaled(
-    filters: dict[BoundStep, Tensor], dtype: torch.dtype
-) -> tuple[dict[BoundStep, Tensor], Tensor]:
-    """Return each conv weight scaled by its norm's weight, and the norm weights concatenated."""
-    scale = torch.cat([step.own.norm_weight for step in filters])  # type: ignore[misc]
-    return dict(zip(filters, folding.scale_inputs(list(filters.values()), scale, dtype))), scale

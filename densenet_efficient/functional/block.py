@@ -151,15 +151,14 @@ def _backward(
     wanted = group_tensors([x if need else None for x, need in zip(tensors, needed)])
     while True:
         block = _make_pass(spec, size, grad, tensors)
-        for step, own in zip(block.steps, wanted):
-            step.wanted = own
+        block.wanted = wanted
         try:
             with no_autocast(grad):
                 incoming = block.backward(grad, saved)
         except LaunchError as error:
             _give_up_triton(spec, error)
         else:
-            rest = [x for step in block.steps for x in step.grads]
+            rest = [x for grads in block.grads for x in grads]
             return [incoming, *[x for x, need in zip(rest, needed) if need and x is not None]]
 
 

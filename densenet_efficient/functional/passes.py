@@ -18,30 +18,15 @@ from ..guards.layout import empty_in_format
 from ..kernels.interface import Filter, Norm, Pending, Statistics, in_memory, sum_dtype
 from ..kernels.selection import BACKENDS
 from ..kernels.torch_backend import TorchBackend
-from .spec import BlockSpec, Place, StepSpec, StepTensors, lay_out
-
-
-class BoundStep:
-    """A step with its tensors and its place in the buffers, for one pass."""
-
-    wanted = StepTensors()  # backward may leave out the gradients of the other tensors
-    grads = StepTensors()
-
-    def __init__(self, spec: StepSpec, own: StepTensors, place: Place) -> None:
-        self.spec, self.own = spec, own
-        self.reads, self.writes = place
-        # Whether a bias or dropout comes between the convolution and the statistics.
-        self.has_epilogue = own.conv_bias is not None or own.keep is not None
-
-    def conv(self, weight: Tensor | None = None) -> Filter:
-        """Its convolution, with its own weight or one made from that."""
-        weight = self.own.conv_weight if weight is None else weight
-        assert weight is not None
-        return Filter(weight, self.spec.dilation)
+from .spec import BlockSpec, StepTensors, lay_out
 
 
 class BlockPass:
-    """One pass over a block whose input has shape `size`, and the dtype and device of `like`."""
+    """One pass over a block whose input has shape `size`, and the dtype and device of `like`.
+
+    A step is identified by its index in `spec.steps`, which also indexes `tensors`, the channel
+    ranges `reads` and `writes`, `wanted` and `grads`.
+    """
 
     def __init__(
         self, spec: BlockSpec, size: Sequence[int], like: Tensor, tensors: Sequence[StepTensors]
@@ -50,8 +35,13 @@ class BlockPass:
         self.batch, self.inputs, *shape = size
         self.dtype, self.sum_dtype, self.device = like.dtype, sum_dtype(like.dtype), like.device
         places, self.channels, self.measured = lay_out(spec, self.inputs)
-        self.steps = list(map(BoundStep, spec.steps, tensors, places))
-        self.convs = self.steps if spec.window is None else self.steps[:-1]
+        self.reads = [place.reads for place in places]
+        self.writes = [place.writes for place in places]
+        self.tensors = list(tensors)
+        # Backward may skip the gradient of a tensor that is None in `wanted`.
+        self.wanted = [StepTensors()] * len(spec.steps)
+        self.grads = [StepTensors()] * len(spec.steps)
+        self.convs = range(len(spec.steps) - (spec.window is not None))  # a pool is the last step
         # Each layer's first and last step, which are the same without a bottleneck.
         stride = 2 if spec.bottleneck else 1
         self.layers = list(zip(self.convs[::stride], self.convs[stride - 1 :: stride]))
@@ -73,11 +63,11 @@ class BlockPass:
         saved = [features]
         with self._deferring():
             for index, (first, last) in enumerate(self.layers):
-                start, stop = last.writes
+                start, stop = self.writes[last]
                 source = features[:, :start]
                 if spec.bottleneck:
                     keep = save and index >= spec.recomputed
-                    source = self._bottleneck(first, source, last.spec.batch, keep)
+                    source = self._bottleneck(first, source, self.spec.steps[last].batch, keep)
                     if keep:
                         saved.append(source)
                 self._conv(last, source, features[:, start:stop], self.measures)
@@ -85,7 +75,7 @@ class BlockPass:
         result = features
         if spec.window is not None:
             result = self.pooled.empty(self.channels, self.dtype)
-            backend.pool(features, self._norm(self.steps[-1]), spec.window, result)
+            backend.pool(features, self._norm(-1), spec.window, result)
         return [self._export(self.pooled, result), moments, *(saved if save else [])]
 
     def backward(self, grad: Tensor, saved: Sequence[Tensor]) -> Tensor:
@@ -98,16 +88,21 @@ class BlockPass:
         def pending(sums: Tensor, values: Tensor, start: int, stop: int) -> Pending:
             return Pending(sums, values, mean[start:stop], p[start:stop], q[start:stop])
 
-        def layer_backward(first: BoundStep, last: BoundStep) -> None:
-            outgoing, earlier = total.channels(*last.writes), total.channels(*first.reads)
+        def layer_backward(first: int, last: int) -> None:
+            outgoing, earlier = (
+                total.channels(*self.writes[last]),
+                total.channels(*self.reads[first]),
+            )
             if spec.bottleneck:
                 if bottlenecks:
                     values = bottlenecks.pop()
                 else:
                     values = self._bottleneck(first, earlier.values, measure=False, keep=False)
-                dtype = backend.sole_reader_type(last.conv().weight)
-                dtype = self.sum_dtype if first.has_epilogue else dtype
-                inner = pending(self._spare("sums", values.shape[1], dtype), values, *first.writes)
+                dtype = backend.sole_reader_type(self._filter(last).weight)
+                dtype = self.sum_dtype if self._has_epilogue(first) else dtype
+                inner = pending(
+                    self._spare("sums", values.shape[1], dtype), values, *self.writes[first]
+                )
                 if dtype != self.sum_dtype:
                     inner = inner._replace(scale=torch.empty_like(inner.p))
                 self._conv_backward(last, outgoing, inner, add=False)
@@ -116,9 +111,9 @@ class BlockPass:
 
         total = pending(backend.empty(self.channels, self.sum_dtype), features, 0, self.channels)
         if spec.window is not None:
-            step, pooled = self.steps[-1], self._import(self.pooled, grad)
-            grads = backend.pool_backward(self._norm(step), spec.window, pooled, total)
-            step.grads = StepTensors(*grads)
+            pooled = self._import(self.pooled, grad)
+            grads = backend.pool_backward(self._norm(-1), spec.window, pooled, total)
+            self.grads[-1] = StepTensors(*grads)
             del pooled
         else:
             backend.load(grad, total.sums)
@@ -132,46 +127,64 @@ class BlockPass:
         backend.finish(incoming)
         return self._export(backend, incoming.sums)
 
-    def _bottleneck(self, step: BoundStep, source: Tensor, measure: bool, keep: bool) -> Tensor:
-        size = step.spec.weight_size[0], self.dtype
+    def _bottleneck(self, step: int, source: Tensor, measure: bool, keep: bool) -> Tensor:
+        size = self._width(step), self.dtype
         out = self.backend.empty(*size) if keep else self._spare("values", *size)
         self._conv(step, source, out, measure)
         return out
 
-    def _conv(self, step: BoundStep, source: Tensor, out: Tensor, measure: bool) -> None:
-        statistics = self.statistics.channels(*step.writes) if measure else None
-        at_once = None if step.has_epilogue else statistics
-        self.backend.conv(source, self._norm(step), step.conv(), out, at_once)
-        if step.has_epilogue:
-            if step.own.conv_bias is not None:
-                self.backend.add_bias(out, step.own.conv_bias)
+    def _conv(self, step: int, source: Tensor, out: Tensor, measure: bool) -> None:
+        statistics = self.statistics.channels(*self.writes[step]) if measure else None
+        at_once = None if self._has_epilogue(step) else statistics
+        self.backend.conv(source, self._norm(step), self._filter(step), out, at_once)
+        if self._has_epilogue(step):
+            if (bias := self.tensors[step].conv_bias) is not None:
+                self.backend.add_bias(out, bias)
             self._drop(step, out)
             if statistics is not None:
                 self._measure(out, statistics)
         elif statistics is not None and self.spec.peers is not None:
             self.spec.peers.merge(statistics)
 
-    def _conv_backward(self, step: BoundStep, grad: Pending, into: Pending, add: bool) -> None:
+    def _conv_backward(self, step: int, grad: Pending, into: Pending, add: bool) -> None:
         conv_bias = None
         self._share_terms(grad)
-        if step.has_epilogue:
+        if self._has_epilogue(step):
             # Dropout and the bias need the complete gradient, so apply the pending terms now.
             self.backend.finish(grad)
             self._drop(step, grad.sums)
             grad.p.zero_()
             grad.q.zero_()
-            if step.wanted.conv_bias is not None:
+            if self.wanted[step].conv_bias is not None:
                 conv_bias = grad.sums.sum([0, *range(2, grad.sums.dim())])
-        weight, bias, filters = self.backend.conv_backward(
-            self._norm(step), step.conv(), grad, into, add, step.wanted.conv_weight is not None
+        norm, conv, wanted = (
+            self._norm(step),
+            self._filter(step),
+            self.wanted[step].conv_weight is not None,
         )
-        step.grads = StepTensors(weight, bias, conv_weight=filters, conv_bias=conv_bias)
+        weight, bias, filters = self.backend.conv_backward(norm, conv, grad, into, add, wanted)
+        self.grads[step] = StepTensors(weight, bias, conv_weight=filters, conv_bias=conv_bias)
 
-    def _norm(self, step: BoundStep) -> Norm:
-        weight, bias, mean, var, *_ = step.own
+    def _norm(self, step: int) -> Norm:
+        weight, bias, mean, var, *_ = self.tensors[step]
         if mean is None or var is None:
-            mean, var = self.statistics.channels(*step.reads)
-        return Norm(mean, var, weight, bias, step.spec.eps, step.spec.batch, step.spec.activation)
+            mean, var = self.statistics.channels(*self.reads[step])
+        spec = self.spec.steps[step]
+        return Norm(mean, var, weight, bias, spec.eps, spec.batch, spec.activation)
+
+    def _filter(self, step: int, weight: Tensor | None = None) -> Filter:
+        """Return a step's convolution, with its own weight or with `weight` in place of it."""
+        weight = self.tensors[step].conv_weight if weight is None else weight
+        assert weight is not None
+        return Filter(weight, self.spec.steps[step].dilation)
+
+    def _has_epilogue(self, step: int) -> bool:
+        """Whether a bias or dropout comes between a step's convolution and its statistics."""
+        return self.tensors[step].conv_bias is not None or self.tensors[step].keep is not None
+
+    def _width(self, step: int) -> int:
+        """Return the number of output channels of a step's convolution."""
+        return self.spec.steps[step].weight_size[0]
 
     def _measure(self, x: Tensor, out: Statistics) -> None:
         self.backend.statistics(x, out)
@@ -183,10 +196,10 @@ class BlockPass:
         if self.spec.peers is not None:
             grad.p[:], grad.q[:] = self.spec.peers.average(grad.p, grad.q)
 
-    def _drop(self, step: BoundStep, buffer: Tensor) -> None:
-        if step.own.keep is not None:
-            mask = self._import(self.backend, step.own.keep.to(self.dtype))
-            buffer.mul_(mask).mul_(step.spec.keep_scale)
+    def _drop(self, step: int, buffer: Tensor) -> None:
+        if (keep := self.tensors[step].keep) is not None:
+            mask = self._import(self.backend, keep.to(self.dtype))
+            buffer.mul_(mask).mul_(self.spec.steps[step].keep_scale)
 
     def _deferring(self) -> AbstractContextManager[None]:
         """Let the backend queue the convolutions and run them together.
@@ -194,8 +207,8 @@ class BlockPass:
         They run at once if a bias, dropout or SyncBatchNorm needs a result, or if the layers differ
         in width, since the queue would then keep replaced scratch buffers alive.
         """
-        alone = not any(step.has_epilogue for step in self.steps)
-        widths = {first.spec.weight_size[0] for first, _ in self.layers}
+        alone = not any(map(self._has_epilogue, self.convs))
+        widths = {self._width(first) for first, _ in self.layers}
         may_wait = alone and self.spec.peers is None and len(widths) == 1
         return self.backend.deferring() if may_wait else nullcontext()
 
@@ -237,23 +250,23 @@ class BlockPass:
 
     def _saved_widths(self) -> list[int]:
         kept = self.layers[self.spec.recomputed :] if self.spec.bottleneck else []
-        return [self.channels, *(first.spec.weight_size[0] for first, _ in kept)]
+        return [self.channels, *(self._width(first) for first, _ in kept)]
 
     def _as_saved(self, saved: Sequence[Tensor]) -> list[Tensor]:
         """Validate the saved tensors, and restore the strides that they had in forward.
 
         Kernels read raw memory, and a saved-tensor hook or `.data =` can change a saved tensor.
         """
-        for step in self.steps:
-            width = (step.reads[1] - step.reads[0],)
+        for step, (own, (start, stop)) in enumerate(zip(self.tensors, self.reads)):
+            width = (stop - start,)
             vectors = [
                 x if x is None else self._checked(x, width, self.sum_dtype).contiguous()
-                for x in step.own[:4]
+                for x in own[:4]
             ]
-            if (weight := step.own.conv_weight) is not None:
-                size = (self.spec.stem or step.spec).weight_size
+            if (weight := own.conv_weight) is not None:
+                size = (self.spec.stem or self.spec.steps[step]).weight_size
                 weight = self._checked(weight, size, self.dtype)
-            step.own = StepTensors._make((*vectors, weight, *step.own[5:]))
+            self.tensors[step] = StepTensors._make((*vectors, weight, *own[5:]))
 
         results = [self._checked(saved[0], (2, self.measured), self.sum_dtype).contiguous()]
         for x, channels in zip(saved[1:], self._saved_widths()):

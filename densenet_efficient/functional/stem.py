@@ -35,21 +35,21 @@ class StemPass(BlockPass):
 
     def backward(self, grad: Tensor, saved: Sequence[Tensor]) -> Tensor:
         (moments,), x = self._as_saved(saved[:1]), self.read_input(saved)
-        (step,), kernels = self.steps, self._kernels(x)
-        filters = torch.empty_like(step.conv().weight, dtype=self.sum_dtype)
+        (wanted,), kernels = self.wanted, self._kernels(x)
+        filters = torch.empty_like(self._filter(0).weight, dtype=self.sum_dtype)
         scales, shifts, biases = (torch.empty_like(moments[0]) for _ in range(3))
         size = self.size if self.stem.input_grad else (0, *self.size[1:])
         incoming = empty_in_format(size, self.spec.channels_last, self.sum_dtype, x.device).zero_()
         for part, weight, bias, norm in self._parts(moments):
             inner, scales[part], shifts[part] = kernels.backward(weight, bias, norm, grad[:, part])
-            if step.wanted.conv_weight is not None:
+            if wanted.conv_weight is not None:
                 filters[part] = kernels.filter_grad(weight, inner)
-            if step.wanted.conv_bias is not None:
+            if wanted.conv_bias is not None:
                 biases[part] = inner.sum([0, *range(2, x.dim())], dtype=self.sum_dtype)
             if self.stem.input_grad:
                 incoming += _conv_backward(self.stem, inner, x, weight, 0)
             del inner
-        step.grads = StepTensors(scales, shifts, conv_weight=filters, conv_bias=biases)
+        self.grads[0] = StepTensors(scales, shifts, conv_weight=filters, conv_bias=biases)
         return incoming.to(self.dtype)
 
     def placeholders(self, save: bool) -> list[Tensor]:
@@ -66,8 +66,8 @@ class StemPass(BlockPass):
 
     def _parts(self, moments: Tensor) -> Iterator[tuple[slice, Tensor, Tensor | None, Norm]]:
         """For each group of channels, yield its slice, conv weight, conv bias and norm."""
-        (step,), self.statistics = self.steps, Statistics(*moments)
-        weight, bias, norm = step.conv().weight, step.own.conv_bias, self._norm(step)
+        self.statistics = Statistics(*moments)
+        weight, bias, norm = self._filter(0).weight, self.tensors[0].conv_bias, self._norm(0)
         for start in range(0, self.channels, WIDTH):
             part = slice(start, start + WIDTH)
             own_bias = bias if bias is None else bias[part]
@@ -93,7 +93,7 @@ class _TorchStem:
         values, rest = self._convolve(weight, bias, norm)
         values = rest._import(rest.backend, values)
         grad = rest.backward(grad, [torch.stack((norm.mean, norm.var)), values])
-        return grad, *(x for x in rest.steps[0].grads if x is not None)
+        return grad, *(x for x in rest.grads[0] if x is not None)
 
     def filter_grad(self, weight: Tensor, grad: Tensor) -> Tensor:
         return _conv_backward(self.stem, grad, self.x, weight, 1)

@@ -80,7 +80,7 @@ class Step(NamedTuple):
     norm: BatchNorm
     activation: Activation
     conv: Conv | None = None
-    dropout: Callable[[Tensor], Tensor] | None = None  # None unless it is active
+    dropout: Callable[[Tensor], Tensor] | Dropout | None = None  # None unless it is active
     drop_rate: float = 0.0
     # the order of its input features, if they are not in the usual order
     order: Order | None = None

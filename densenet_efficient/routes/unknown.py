@@ -110,7 +110,7 @@ class UnknownBlock(Routed):
         from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
         batch, _, *sides = [n if has_static_value(n) else 8 for n in x.shape]
-        size = batch, guard_scalar(x.shape[1]), *sides
+        size = batch, int(guard_scalar(x.shape[1])), *sides
         like = size, is_channels_last(x), x.dtype, x.device, x.requires_grad
         if reason := _why_not_stock(like, *[id(module) for module in self._in_turn()]):
             return self._recipes_plan(reason)

@@ -16,7 +16,7 @@ from ..functional.plain_backward import plain_norm
 from ..guards.context import ORDINARY_TENSORS, autocast_dtype, no_autocast
 from ..guards.modules import CONVS, has_replaced_code, is_stock
 from ..recompute.versions import Version
-from .records import Unit
+from .records import Dropout, Unit
 from .registry import read_layer
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -68,7 +68,7 @@ def _run_plain(layers: Sequence[list[Unit]], features: list[Tensor]) -> Tensor:
     return torch.cat(features, 1)
 
 
-def _in_turn(modules: Sequence[Callable[[Tensor], Tensor] | None], x: Tensor) -> Tensor:
+def _in_turn(modules: Sequence[nn.Module | Dropout | None], x: Tensor) -> Tensor:
     for module in modules:
         x = x if module is None else module(x)
     return x
