@@ -27,6 +27,8 @@ AVG_POOLS = {3: (nn.AvgPool1d,), 4: (nn.AvgPool2d,), 5: (nn.AvgPool3d,)}
 MAX_POOLS = {3: (nn.MaxPool1d,), 4: (nn.MaxPool2d,), 5: (nn.MaxPool3d,)}
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _MAX_POOL_CLASSES = (nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d)
+_DROPOUT_CLASSES = (Dropout, *DROPOUTS)
+_POOL_CLASSES = (*_MAX_POOL_CLASSES, nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d)
 
 
 def _class_of(module: nn.Module) -> str:
@@ -155,7 +157,7 @@ class Reader:
             return Window(False, self.ones, self.ones, (0,) * axes)
         if not is_stock(pool, (MAX_POOLS if maximum else AVG_POOLS)[self.dimensions]):
             return None
-        assert isinstance(pool, (_MAX_POOL_CLASSES, nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d))
+        assert isinstance(pool, _POOL_CLASSES)
         geometry = (per_axis(n, axes) for n in (pool.kernel_size, pool.stride, pool.padding))
         window = Window(maximum, *geometry)
         if isinstance(pool, _MAX_POOL_CLASSES):
@@ -182,7 +184,7 @@ class Reader:
         dropout = unit.dropout
         if isinstance(dropout, nn.Module) and not is_stock(dropout, DROPOUTS):
             return f"a {_class_of(dropout)} has a hook or is not a stock dropout"
-        assert dropout is None or isinstance(dropout, (Dropout, DROPOUTS))
+        assert dropout is None or isinstance(dropout, _DROPOUT_CLASSES)
         if dropout is None or not (dropout.training and dropout.p > 0):
             return Step(*parts, record)
         return Step(*parts, record, dropout, dropout.p)
