@@ -18,9 +18,6 @@ class MemoryFallbackWarning(UserWarning):
     The results are still correct. The message names the block, gives the reason and says what to
     change. To make this an error, call `warnings.simplefilter("error", MemoryFallbackWarning)`.
 
-    Args:
-        *args: the message, as for any `Warning`.
-
     Example:
         >>> import warnings
         >>> import torch

@@ -58,7 +58,7 @@ class Routed(nn.Module):
     A `choose.RoutedBlock` has layers of known classes, and an `unknown.UnknownBlock` does not.
     """
 
-    __jit_ignored_attributes__ = ("_dense_label", "_dense_packed")
+    __jit_ignored_attributes__ = ("_dense_label", "_dense_packed", "recompute_bottleneck")
     _dense_label: Label = ("a dense block", Warned())
     # Set by `freeze`. It returns the output, or None if the modules must be called instead.
     _dense_packed: ClassVar[Any] = None
