@@ -50,7 +50,7 @@ def require(purpose: str, *packages: str) -> None:
 
 @contextmanager
 def reading(
-    path: object, fault: str = "is truncated or damaged; replace it with a whole copy"
+    path: object, fault: str = "is truncated or damaged; replace it with an intact copy"
 ) -> Iterator[None]:
     """Turn any error from reading a damaged file into an `InputError` that names `path`.
 

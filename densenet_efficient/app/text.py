@@ -51,6 +51,10 @@ def progress_bar(items: Iterable[object] | None, title: str, **options: Any) -> 
     return _LogLines(items, title, ascii=True, mininterval=LOG_EVERY_SECONDS, **options)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" + "s" * (count != 1)
+
+
 def say(*lines: str, file: TextIO | None = None) -> None:
     file = file or sys.stdout
     try:

@@ -129,7 +129,7 @@ def _runs(call: _Call, taken: Container[_Call]) -> Iterator[tuple[_Call, Block]]
 def _why_not_stock(module: nn.Module, call: _Call) -> str | None:
     x = call.input
     if x is None or any(map(is_known, module.modules())) or needs_plain(x):
-        return "it is not made of stock layers"
+        return "it is not made of standard layers"
     if has_hooks_within(module.children()):
         return _HOOKED
     autocast = torch.autocast(x.device.type, call.autocast, enabled=call.autocast is not None)

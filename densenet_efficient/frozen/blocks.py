@@ -54,7 +54,7 @@ def _read_copy(block: nn.Module, forward: Callable[[Tensor], object]) -> Reading
     if has_hooks_within(block.children()):
         return "a module in it has a hook"
     if any(isinstance(m, Routed) for child in block.children() for m in child.modules()):
-        return "it is not made of stock layers"
+        return "it is not made of standard layers"
 
     def read(takes: Signature) -> Layers | str:
         no_sizes, before = _WithoutSizes(), Snapshot([block])

@@ -25,7 +25,7 @@ from .rows import longest_row, read_row
 M = TypeVar("M", bound=nn.Module)
 
 _NO_BLOCK = (
-    "it has no dense block of a known class. For a copy of the stock block, first call "
+    "it has no dense block of a known class. For a copy of the standard block, first call "
     "convert(model, example_inputs=(x,))"
 )
 

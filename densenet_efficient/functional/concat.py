@@ -137,7 +137,7 @@ def run_concat_bn_relu(
             mean, var = (
                 measure()
                 if measure
-                else batch_norm.statistics(_concatenate(inputs, storage), spoil=True)
+                else batch_norm.statistics(_concatenate(inputs, storage), overwrite=True)
             )
             if running_mean is not None and running_var is not None:
                 count = inputs[0].shape[0] * math.prod(inputs[0].shape[2:])

@@ -12,8 +12,8 @@ def per_channel(vector: Tensor, like: Tensor) -> Tensor:
     return vector.view(-1, *[1] * (like.dim() - 2))
 
 
-def statistics(x: Tensor, spoil: bool = False) -> Statistics:
-    """Compute each channel's mean and variance. `spoil` allows overwriting `x` to save memory."""
+def statistics(x: Tensor, overwrite: bool = False) -> Statistics:
+    """Compute each channel's mean and variance. With `overwrite`, `x` is used as scratch space."""
     if x.is_cuda or (x.is_cpu and x.dtype != sum_dtype(x.dtype)):
         # Passing float32 running statistics makes the results float32 for a 16-bit input too.
         unused = x.new_zeros(2, x.shape[1], dtype=sum_dtype(x.dtype))
@@ -23,7 +23,7 @@ def statistics(x: Tensor, spoil: bool = False) -> Statistics:
     axes = [0, *range(2, x.dim())]
     x = x.to(sum_dtype(x.dtype))
     mean = x.mean(axes, keepdim=True)
-    centred = x.sub_(mean) if spoil else x - mean
+    centred = x.sub_(mean) if overwrite else x - mean
     return Statistics(mean.flatten(), centred.square_().mean(axes))
 
 

@@ -108,7 +108,7 @@ class TorchBackend:
     def statistics(self, x: Tensor, out: Statistics) -> None:
         """Write each channel's mean and variance to `out`."""
         dense = channels_last(x)
-        mean, var = batch_norm.statistics(dense, spoil=dense.data_ptr() != x.data_ptr())
+        mean, var = batch_norm.statistics(dense, overwrite=dense.data_ptr() != x.data_ptr())
         out.mean.copy_(mean)
         out.var.copy_(var)
 

@@ -87,7 +87,7 @@ def largest_batch(
 
 class Line(NamedTuple):
     largest_batch: int
-    bytes_an_image: float | None  # unknown if fewer than two steps were run
+    bytes_per_image: float | None  # unknown if fewer than two steps were run
 
 
 def measure_steps(

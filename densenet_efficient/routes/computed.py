@@ -63,7 +63,7 @@ def read_conv(module: Any, kinds: tuple[type, ...]) -> Convolution | str:
     elif kind in kinds or (kind.__module__ == parametrize.__name__ and kind.__base__ in kinds):
         found = _read_reparametrized(module)
     else:
-        found = "is not a stock convolution"
+        found = "is not a standard convolution"
     return f"a {qualified_name(kind)} {found}" if isinstance(found, str) else found
 
 
@@ -141,7 +141,7 @@ def _adapter_misfit(lora: Any, name: str, base: Convolution, kinds: tuple[type, 
     ):
         return "has dropout before its adapter"
     if not (is_stock(down, kinds) and is_stock(up, kinds)):
-        return "has a hook on its adapter, or one that is not a stock convolution"
+        return "has a hook on its adapter, or one that is not a standard convolution"
     stock, (outputs, *inputs), rank = base.stock, base.weight.shape, len(down.weight)
     ones = (1,) * (len(inputs) - 1)
     fits = (

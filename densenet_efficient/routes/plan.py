@@ -154,9 +154,9 @@ def fused_plan(
     steps = layers.steps if pooling is None else [*layers.steps, pooling.step]
     synchronised = reader is not None and reader.group is not None
     kernels = choose_kernels(x, {step.activation.kind for step in steps}, synchronised)
-    paired = "" if pooling is None else ", run as one with its transition"
+    paired = "" if pooling is None else ", fused with its transition"
     run = functools.partial(run_fused, layers, pooling, kernels, recompute, reader)
-    reason = f"stock layers{paired}; {kernels.reason}"
+    reason = f"standard layers{paired}; {kernels.reason}"
     return Plan("fused", kernels.backend, reason, run, 0 if pooling is None else pooling.modules)
 
 

@@ -63,7 +63,7 @@ class Reader:
             for name, layer in _torch.children(block).items():
                 units = read_layer(layer)
                 if units is None:
-                    return f"{name}, a {_class_of(layer)}, has a hook or is not a stock layer"
+                    return f"{name}, a {_class_of(layer)}, has a hook or is not a standard layer"
                 layers[name] = []
                 for unit in units:
                     step = self._step(unit, len(norms))
@@ -172,7 +172,7 @@ class Reader:
             kind = "batch norm" if self.group is None else "SyncBatchNorm in training"
             held = [unit.norm, *unit.norm.children()] if unit.act is None else [unit.norm, unit.act]
             names = " or ".join(f"a {_class_of(module)}" for module in held)
-            return f"{names} has a hook or is not a stock {kind} or activation"
+            return f"{names} has a hook or is not a standard {kind} or activation"
         conv = read_conv(unit.conv, CONVS[self.dimensions])
         if isinstance(conv, str):
             return conv
@@ -183,7 +183,7 @@ class Reader:
         record = conv.record()
         dropout = unit.dropout
         if isinstance(dropout, nn.Module) and not is_stock(dropout, DROPOUTS):
-            return f"a {_class_of(dropout)} has a hook or is not a stock dropout"
+            return f"a {_class_of(dropout)} has a hook or is not a standard dropout"
         assert dropout is None or isinstance(dropout, _DROPOUT_CLASSES)
         if dropout is None or not (dropout.training and dropout.p > 0):
             return Step(*parts, record)

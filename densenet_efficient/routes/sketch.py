@@ -254,7 +254,7 @@ class _Sketch:
         name = getattr(func, "__name__", "?")
         if func == Tensor.requires_grad.__get__:  # type: ignore[attr-defined]
             return self.modes[0] and (self.x.requires_grad or args[0].value != _Value((0,)))
-        self._require(func in _CALLS, f"it calls {name}, which a stock layer does not")
+        self._require(func in _CALLS, f"it calls {name}, which a standard layer does not")
         modes = torch.is_grad_enabled(), autocast_dtype(self.x)
         if self.guard is not None:
             self.guard.note_checkpoint(modes[0] != self.modes[0])
@@ -262,7 +262,9 @@ class _Sketch:
         try:
             return _CALLS[func](self, *args, **kwargs)
         except (TypeError, AttributeError):
-            self._require(False, f"it calls {name} with arguments that a stock layer does not use")
+            self._require(
+                False, f"it calls {name} with arguments that a standard layer does not use"
+            )
             raise
 
     def output(self, out: object) -> Order | None:

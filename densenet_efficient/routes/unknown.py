@@ -53,7 +53,7 @@ class Options(NamedTuple):
 class UnknownBlock(Routed):
     """The base class that `efficient_class` adds to the user's own."""
 
-    _dense_options = Options("it is a part of a block")
+    _dense_options = Options("it is a slice of a block")
 
     def _forward_plain(self, *args: object, **kwargs: object) -> Tensor:
         return self._dense_base.forward(self, *args, **kwargs)

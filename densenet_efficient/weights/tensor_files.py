@@ -10,7 +10,7 @@ import torch
 
 from .._text import gib
 from ..errors import InputError, is_out_of_memory
-from .torch_pickle import Contents, Skipped, restricted_load
+from .torch_pickle import Contents, ForcedRefusal, Skipped, restricted_load
 
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 # Limits on how far an archive may expand. torch.save does not compress, and weights compress
@@ -35,6 +35,12 @@ def read_tensor_file(path: Path) -> Contents:
                 return Contents(load(path.read_bytes()), [])
         except ImportError:
             raise InputError(f"reading {path} needs safetensors: pip install safetensors") from None
+        except ForcedRefusal as error:
+            raise InputError(
+                f"torch refuses {path} because TORCH_FORCE_WEIGHTS_ONLY_LOAD is set: the file "
+                "holds objects other than tensors, is from before torch 1.6, or is damaged. Unset "
+                "the variable to read it with this package's allow-list, which also runs no code"
+            ) from error
         except Exception as error:  # a damaged file can fail in any way
             if is_out_of_memory(error):
                 message = f"out of memory while reading {path}, which has {gib(size)}"

@@ -18,6 +18,7 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 from torch import Tensor
 
+from ..errors import is_out_of_memory
 from .unpickling import RestrictedUnpickler
 
 # An expanded (stride 0) tensor takes no space in the file, but a copy allocates every element.
@@ -27,6 +28,10 @@ MOST_REPEATED_ELEMENTS = 2**24
 class Contents(NamedTuple):
     value: object  # containers, plain values and CPU tensors, with `Skipped` for all else
     skipped: list[str]  # the names of the objects that were skipped
+
+
+class ForcedRefusal(Exception):
+    """torch's `weights_only` unpickler, which the environment forces, has refused the file."""
 
 
 class Skipped:
@@ -47,7 +52,12 @@ class Skipped:
 def restricted_load(file: BinaryIO, room: int) -> Contents:
     """Load `file`, whose storages may not claim more than `room` bytes in total."""
     if os.getenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "").lower() in ("1", "y", "yes", "true"):
-        return Contents(torch.load(file, "cpu", weights_only=True, mmap=False), [])
+        try:
+            return Contents(torch.load(file, "cpu", weights_only=True, mmap=False), [])
+        except (UnpicklingError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
+            raise ForcedRefusal from error
     skipped: list[str] = []
     sizes: dict[str, int] = {}  # the bytes of each storage, by its key
     records: list[Any] = []  # before torch 1.6: the header, then the stored storages' keys

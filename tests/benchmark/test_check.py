@@ -134,7 +134,11 @@ def test_triton_becomes_the_default_and_stops_being_it(gpu, capsys):
     times = {"float32": [0.5, 0.5, 1.1], "bfloat16": [1.5, 0.5, 0.9]}  # the first is host-bound
     assert gpu(**times) == 0 and "faster in bfloat16. Add --save" in capsys.readouterr().out
     backend, why = choose_backend(GPU, torch.bfloat16)
-    assert backend == "torch" and "unproven" in why and "densenet-efficient check --save" in why
+    assert (
+        backend == "torch"
+        and "not been checked" in why
+        and "densenet-efficient check --save" in why
+    )
 
     assert gpu("--save", **times) == 0
     assert "is now the default here for bfloat16" in capsys.readouterr().out

@@ -99,9 +99,11 @@ def test_a_hub_name_brings_its_config(cli, images, monkeypatch):
 
 
 @pytest.mark.slow
-def test_one_flag_fine_tunes_from_the_hub(cli, images, run_at):
+def test_one_flag_fine_tunes_from_the_hub(cli, write_images, run_at):
     pytest.importorskip("huggingface_hub")
-    flags = ["--image_size", 32, "--n_epochs", 6, "--batch_size", 8, "--save", "a"]
+    images = write_images(Path("images"), {"train": 40, "test": 20}, size=32)
+    # Augmentation would smooth the pixel noise in training alone, and the error would be luck.
+    flags = ["--image_size", 32, "--n_epochs", 6, "--batch_size", 8, "--no-augment", "--save", "a"]
     out = cli("train", "--data", images, "--weights", "hf-hub:timm/densenet121.ra_in1k", *flags).out
     assert "DenseNet-BC-121 (k=32)" in out and spec("a")["mean"] == IMAGENET["mean"]
     assert float(run_at("a").rows()[-1]["test_error"]) < 0.2

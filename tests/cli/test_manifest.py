@@ -18,11 +18,6 @@ TABLES = {
     "findings": ("-x,Größe", ["1,", ",0", "-1,1", ",", "0,"], "--blank unknown"),
     "one finding": ("mass", ["1", "0", "", ""], "--blank unknown"),
     "a finding called label": ("label", ["1", "0", "", "-1"], "--blank unknown --uncertain 0"),
-    "several findings, the first called label": (
-        "label,mass",
-        ["1,0", "0,1", "1,1", "0,0"],
-        "--label_columns label,mass",
-    ),
     "findings called file": ("labels", ["file|ID", "group|digest", "split"], ""),
     "lists": ("labels", ["a|b", "b", "No Finding"], ""),
 }
@@ -67,24 +62,43 @@ def test_a_manifest_is_a_table_that_repeats_the_run_with_no_flag(cli, kind):
     cli("train", "--resume", "--save", "dry", "--n_epochs", 2)
 
 
+def read_with_added_column(folder, rows, **keys):
+    lines = ["file,split,group,id,digest,label,added"]
+    for n, row in enumerate(rows):
+        Image.new("L", (4, 4), n).save(folder / f"{n}.png")
+        lines.append(f"{n}.png,train,,,h0,{row}")
+    (folder / "manifest.csv").write_text("\n".join(lines))
+    return read_table(folder / "manifest.csv", DataConfig(**keys))
+
+
 @pytest.mark.parametrize(
     ("rows", "classes"),
     [
-        (["1,0", "0,1"], ["label", "added"]),
-        (["1.0,0", ",1"], ["label", "added"]),
         (["cat,0", "dog,1"], ["cat", "dog"]),
         (["0,0", "1,1", "2,1"], ["0", "1", "2"]),
         (["0,yes", "1,no"], ["0", "1"]),
     ],
 )
-def test_a_column_after_label_is_a_finding_only_if_both_are_binary(tmp_path, rows, classes):
-    lines = ["file,split,group,id,digest,label,added"]
-    for n, row in enumerate(rows):
-        Image.new("L", (4, 4), n).save(tmp_path / f"{n}.png")
-        lines.append(f"{n}.png,train,,,h0,{row}")
-    (tmp_path / "manifest.csv").write_text("\n".join(lines))
-    source = read_table(tmp_path / "manifest.csv", DataConfig())
+def test_a_column_added_after_the_class_is_a_note(tmp_path, rows, classes):
+    source = read_with_added_column(tmp_path, rows)
     assert (source.classes, source.problems) == (classes, [])
+
+
+def test_a_binary_column_after_a_binary_label_is_ambiguous(tmp_path):
+    rows = ["1,0", "0,1"]
+    (problem,) = read_with_added_column(tmp_path, rows).problems
+    assert "--label_columns label if" in problem and '--label_columns "label,added"' in problem
+    for asked, classes in {("label",): ["0", "1"], ("label", "added"): ["label", "added"]}.items():
+        source = read_with_added_column(tmp_path, rows, label_columns=asked)
+        assert (source.classes, source.problems) == (classes, [])
+
+
+def test_the_manifest_of_class_folders_keeps_their_classes_and_splits(cli, images):
+    cli(*SMALL, "--data", images, "--seed", 1, "--save", "a")
+    cli("train", "--config", "a/config.yaml", "--data", "a/manifest.csv", "--save", "b")
+    classes = [json.loads(Path(x, "model.json").read_text())["classes"] for x in "ab"]
+    assert classes == [["blue", "green", "red"]] * 2
+    assert read("a/manifest.csv") == read("b/manifest.csv")
 
 
 @pytest.mark.parametrize("kind", ["classes", "lists"])

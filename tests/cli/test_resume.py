@@ -213,7 +213,7 @@ def test_a_run_inside_its_data_is_not_a_class(tiny, cli, write_images, save):
     write_images(Path(), {"": 6})
     command = [*tiny, "--data", ".", *save]
     assert "; 3 classes;" in cli(*command, "--n_epochs", 1).out
-    assert "resuming after 1 epochs" in cli(*command, "--n_epochs", 2, "--resume").out
+    assert "resuming after 1 epoch" in cli(*command, "--n_epochs", 2, "--resume").out
 
 
 def test_divergence_that_only_the_test_set_shows(recipe, cli, run_at, monkeypatch):
@@ -277,7 +277,7 @@ def test_format_1_still_opens(cli, run_at, tmp_path):
         pixels = bytes((index % 2) * 100 + (index * 7 + i * 13) % 100 for i in range(64))
         (data / "ab"[index % 2] / f"{index}.pgm").write_bytes(b"P5 8 8 255\n" + pixels)
     out = cli("train", "--resume", "--save", "a", "--data", data).out
-    assert "resuming after 1 epochs and 2 steps" in out
+    assert "resuming after 1 epoch and 2 steps" in out
     first, second = (float(row["train_loss"]) for row in run_at("a").rows())
     assert first == pytest.approx(stored["progress"]["rows"][0]["train_loss"])
     assert second == pytest.approx(0.10848423, rel=1e-3)  # that of the unbroken run

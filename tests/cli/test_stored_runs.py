@@ -68,7 +68,7 @@ def test_a_table_run_of_format_2_predicts_scores_and_resumes_as_it_did(cli, run_
     assert found == pytest.approx(expected["probabilities"], abs=1e-5)
     assert re.search(rf"^loss +{expected['loss']}", cli("evaluate", "run").out, re.M)
     out = cli("train", "--resume", "--save", "run", "--data", "study/labels.csv").out
-    assert "resuming after 1 epochs and 2 steps" in out
+    assert "resuming after 1 epoch and 2 steps" in out
     last = run_at("run").rows()[-1]
     losses = [float(last["train_loss"]), float(last["valid_loss"])]
     assert losses == pytest.approx(expected["resumed"], rel=1e-4)

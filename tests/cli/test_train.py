@@ -200,7 +200,7 @@ def test_weights_of_unknown_order_are_refused_with_the_cure(cli, tiny, run_at):
         state[key] = torch.ones_like(value) if "running" in key else value
     torch.save({"net": state}, "copy.pth")
     err = cli(*tiny, "--weights", "copy.pth", status=2).err
-    assert "new_channels='first'" in err and "For --weights" in err and "must match" not in err
+    assert "new_channels='first'" in err and "with --weights" in err and "must match" not in err
 
 
 def test_tensorboard_has_each_epoch_once_across_a_resume(cli, tiny, run_at):

@@ -122,9 +122,9 @@ def relabelled(label):
         ("bin/*/test_batch.bin", lambda raw: raw[:-1], "test_batch.bin is truncated"),
         ("bin/*/data_batch_2.bin", lambda raw: raw[: 3073 * 5], "data_batch_2.bin is truncated"),
         ("bin/*/data_batch_2.bin", lambda raw: b"\xff" + raw[1:], "image 0 has label 255"),
-        ("py.tar.gz", lambda raw: raw[: len(raw) // 2], "not a whole tar archive"),
-        ("py.tar.gz", lambda raw: raw[:-8] + bytes(8), "not a whole tar archive"),
-        ("py.tar.gz", lambda _: b"<html>", "not a whole tar archive"),
+        ("py.tar.gz", lambda raw: raw[: len(raw) // 2], "not an intact tar archive"),
+        ("py.tar.gz", lambda raw: raw[:-8] + bytes(8), "not an intact tar archive"),
+        ("py.tar.gz", lambda _: b"<html>", "not an intact tar archive"),
     ],
 )
 def test_damaged_cifar_is_named(root, name, damage, message):
@@ -143,7 +143,7 @@ def test_an_archive_damaged_in_the_middle_is_named(root, compression):
     raw = bytearray(path.read_bytes())
     raw[len(raw) // 2] ^= 0xFF
     path.write_bytes(raw)
-    with pytest.raises(InputError, match="not a whole tar archive"):
+    with pytest.raises(InputError, match="not an intact tar archive"):
         load(path)
 
 

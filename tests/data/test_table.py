@@ -115,7 +115,7 @@ def test_a_gzipped_table(root, monkeypatch):
     path.write_bytes(packed)
     assert open_source(DataConfig(data=path))[1].train.labels.tolist() == LABELS
     path.write_bytes(packed[:-9])
-    with pytest.raises(InputError, match="not a whole gzip file"):
+    with pytest.raises(InputError, match="not an intact gzip file"):
         read_table(path, DataConfig())
     path.write_bytes(packed)
     monkeypatch.setattr(sheet, "MAX_BYTES", 500)

@@ -192,6 +192,14 @@ def test_other_objects_are_skipped_unbuilt(read, tmp_path, zipped, protocol):
     assert not (tmp_path / "made").exists()
 
 
+def test_a_refusal_that_torchs_variable_causes_names_it(read, monkeypatch):
+    content = io.BytesIO()
+    torch.save({"args": argparse.Namespace(), "w": torch.ones(1)}, content)
+    monkeypatch.setenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "1")
+    with pytest.raises(InputError, match="because TORCH_FORCE_WEIGHTS_ONLY_LOAD is set"):
+        read(content.getvalue())
+
+
 def test_a_file_cannot_change_the_reader(read):
     defaults = b"\x80\x02ctorch\nFloatTensor\nN}U\x0c__defaults__K\x01\x85s\x86b)R."
     assert read(repacked(saved(0), **{"data.pkl": lambda _: defaults})).shape == (0,)

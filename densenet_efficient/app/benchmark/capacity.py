@@ -42,7 +42,7 @@ def fit(step: Estimate, batch_size: int, budget: int) -> Fit:
     if measured:
         line = _measure(step, budget)
         batch = line.largest_batch
-        scale = line.bytes_an_image / step.image_bytes if line.bytes_an_image else 1.0
+        scale = line.bytes_per_image / step.image_bytes if line.bytes_per_image else 1.0
 
     def largest(most: int, own: int, resized: Callable[[int], Estimate]) -> int:
         def exceeds(size: int) -> bool:

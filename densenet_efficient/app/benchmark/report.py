@@ -111,6 +111,8 @@ def blaming(path: Path) -> AbstractContextManager[None]:
 
 def read(path: Path) -> Json:
     """Read a file that `--json` wrote, in format 1 or 2."""
+    if not path.is_file():
+        raise InputError(f"--from_json {path} does not exist")
     with blaming(path):
         saved = json.loads(path.read_bytes())
         if saved["format_version"] > FORMAT_VERSION:

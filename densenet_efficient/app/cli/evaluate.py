@@ -52,7 +52,7 @@ FigureRows = list[list[Cell | Figure]]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", type=Path, nargs="+", metavar="run", help="a run's folder")
     add_run_arguments(parser, "the table")
-    add_keys(parser, _TEXTS, _TEXTS)
+    add_keys(parser.add_argument, _TEXTS, _TEXTS)
     parser.add_argument(
         "--predictions", metavar="FILE", help="write each image's label and probabilities as CSV"
     )

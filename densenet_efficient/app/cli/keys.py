@@ -1,7 +1,7 @@
 """Config keys as flags."""
 
-from argparse import SUPPRESS, ArgumentParser, Namespace, _ActionsContainer
-from collections.abc import Iterable, Mapping
+from argparse import SUPPRESS, ArgumentParser, Namespace
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ..keys import boolean
@@ -18,8 +18,10 @@ def add_flag(parser: ArgumentParser, name: str, text: str, **options: Any) -> No
     parser.add_argument(*spellings(name), help=text + default, **options)
 
 
-def add_keys(flags: _ActionsContainer, names: Iterable[str], texts: Mapping[str, str] = {}) -> None:
-    """Add a flag for each key to a parser or argument group. `texts` overrides the keys' help."""
+def add_keys(
+    add_argument: Callable[..., object], names: Iterable[str], texts: Mapping[str, str] = {}
+) -> None:
+    """Add a flag for each key with a parser's or group's method. `texts` overrides the help."""
     for name in names:
         key = KEYS[name]
         default = "" if key.default is None else f" (default: {key.default})"
@@ -30,10 +32,10 @@ def add_keys(flags: _ActionsContainer, names: Iterable[str], texts: Mapping[str,
         elif name == "exclude":
             options["action"] = "append"
         for index, flag in enumerate(spellings(name)):
-            flags.add_argument(flag, dest=name, help=SUPPRESS if index else text, **options)
+            add_argument(flag, dest=name, help=SUPPRESS if index else text, **options)
         if key.metadata["parse"] is boolean:
             off = dict.fromkeys([*spellings(f"no_{name}")[::-1], f"--no-{name}"])
-            flags.add_argument(*off, dest=name, action="store_const", const="false", help=SUPPRESS)
+            add_argument(*off, dest=name, action="store_const", const="false", help=SUPPRESS)
 
 
 def given_keys(args: Namespace, names: Iterable[str] = KEYS) -> Settings:

@@ -32,7 +32,7 @@ _TEXTS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="take the keys below from this config")
-    add_keys(parser, _KEYS, _TEXTS)
+    add_keys(parser.add_argument, _KEYS, _TEXTS)
     parser.add_argument(
         "--budget", dest="memory_budget", metavar="X", help="the same as --memory_budget"
     )

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", type=Path, help="a run's folder")
     parser.add_argument("images", nargs="+", help="image files, folders to search, or tables")
     add_run_arguments(parser, "the predictions")
-    add_keys(parser, _TEXTS, _TEXTS)
+    add_keys(parser.add_argument, _TEXTS, _TEXTS)
     parser.add_argument(
         "--top", type=int, metavar="K", help="labels per image (default: 1, or all if multi-label)"
     )

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "Flags override the YAML file, which overrides the defaults. Hyphens may replace "
         "underscores. Turn a boolean key on with --KEY, and off with --KEY false or --no-KEY.",
     )
-    add_keys(keys, KEYS)
+    add_keys(keys.add_argument, KEYS)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -13,7 +13,7 @@ from .pickles import read_pickle
 
 MAX_MEMBER_BYTES = 2**30  # the largest official file has 155 MB
 _IMAGE_BYTES = 3 * 32 * 32
-_NOT_A_TAR = "is not a whole tar archive; fetch it again, or name a data folder"
+_NOT_A_TAR = "is not an intact tar archive; fetch it again, or name a data folder"
 
 CIFAR10_CLASSES = [
     *("airplane", "automobile", "bird", "cat", "deer"),
@@ -65,7 +65,7 @@ class Cifar:
         if end and full - sizes[short] > self.label_bytes + _IMAGE_BYTES:
             raise InputError(
                 f"{path / short} is truncated: it has {sizes[short]} bytes and another batch "
-                f"has {full}; replace it with a whole copy"
+                f"has {full}; replace it with an intact copy"
             )
         parts = [self._batch(files.pop(name), path / name) for name in names]
         return from_parts(self._classes(files, path), parts)
@@ -93,7 +93,7 @@ class Cifar:
             if len(content) % record or not content:
                 raise InputError(
                     f"{where} is truncated: {len(content)} bytes are not a whole number of "
-                    f"{record}-byte records; replace it with a whole copy"
+                    f"{record}-byte records; replace it with an intact copy"
                 )
             records = np.frombuffer(content, np.uint8).reshape(-1, record)
             rows, labels = records[:, self.label_bytes :], records[:, self.label_bytes - 1]

@@ -26,13 +26,19 @@ def is_no_finding(name: str) -> bool:
 class Labels:
     """A table's class or finding `names`, and the label `values` of each row.
 
-    `known` holds names that are known to be classes, in their exact spelling.
+    `known` holds names that are known to be classes, in their exact spelling. Classes are in
+    table order, or in alphabetical order with `by_name`; numbers are always in numerical order.
     """
 
     def __init__(
-        self, sheet: Sheet, columns: list[Column], config: DataConfig, known: Collection[str]
+        self,
+        sheet: Sheet,
+        columns: list[Column],
+        config: DataConfig,
+        known: Collection[str],
+        by_name: bool = False,
     ) -> None:
-        self.sheet, self.config, self.known = sheet, config, set(known)
+        self.sheet, self.config, self.known, self.by_name = sheet, config, set(known), by_name
         self.lists = False  # whether labels are lists, so that an unlisted finding is absent
         self.in_table_order: list[str] = []  # the names of a column's classes, before sorting
         self.names, self.values = list[str](), torch.zeros(len(sheet.numbers)).long()
@@ -203,6 +209,8 @@ class Labels:
             self.sheet.notes.append(f"read {some(merged)}")
         names = list(dict.fromkeys(usual.values()))
         self.in_table_order = names.copy()
+        if self.by_name:
+            names.sort()
         if all(_NUMBER.fullmatch(plain_number(name)) for name in names):
             names.sort(key=lambda name: (float(plain_number(name).replace(",", ".")), name))
         elif set(map(state, names)) == {0, 1}:  # so that output 1 is yes

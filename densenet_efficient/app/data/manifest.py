@@ -91,9 +91,18 @@ def as_table(sheet: Sheet, config: DataConfig) -> tuple[DataConfig, list[str]]:
     first, *rest = sheet.columns[len(_HEADER) :] or [sheet.column("label", "--data")]
     # The user may have added columns of notes, which must not be taken for findings.
     findings = [*filter(is_finding, rest)]
+    asked = tuple(filter(sheet.present, config.label_columns or ()))
     if first.name == "label":  # either the class column, or the first of several findings
         is_binary = all(map(_is_finding_value, first.counts))
         findings = [x for x in findings if is_binary and x.mostly(_is_finding_value)]
+        if findings and not asked:
+            both = ",".join(x.name for x in (first, *findings))
+            sheet.problems.append(
+                f"{sheet.path}: label and {findings[0].name} both hold 0 and 1. Add "
+                f'--label_columns label if label is the class, or --label_columns "{both}" if '
+                "they are all findings"
+            )
+        findings = [x for x in findings if not asked or x.key in map(name_key, asked)]
     names = [x.name for x in (first, *findings)]
     are_classes = names == ["label"] and "" not in first.counts
 
@@ -109,7 +118,7 @@ def as_table(sheet: Sheet, config: DataConfig) -> tuple[DataConfig, list[str]]:
         split_column=column_name(config.split_column, "split"),
         group_column=None if groups_from_paths else column_name(config.group_column, "group"),
         group_pattern=group_pattern,
-        label_columns=tuple(filter(sheet.present, config.label_columns or ())) or tuple(names),
+        label_columns=asked or tuple(names),
         label_separator="none",
         blank=None if are_classes else "unknown",
         uncertain=None,

@@ -269,7 +269,7 @@ def read_rows(path: Path) -> list[Row]:
 def _content(path: Path) -> bytes:
     if path.suffix.lower() != ".gz":
         return path.read_bytes()
-    with reading(path, "is not a whole gzip file ({})"), gzip.open(path) as file:
+    with reading(path, "is not an intact gzip file ({})"), gzip.open(path) as file:
         return file.read(MAX_BYTES + 1)
 
 
@@ -306,7 +306,7 @@ def _workbook(path: Path, raw: bytes) -> list[list[str]]:
     from openpyxl import load_workbook
 
     sheets = {}
-    with reading(path, "is not a whole Excel workbook ({})"):
+    with reading(path, "is not an intact Excel workbook ({})"):
         for sheet in load_workbook(io.BytesIO(raw), read_only=True, data_only=True).worksheets:
             sheet.reset_dimensions()  # some programs write them wrongly
             rows = [["" if x is None else str(x) for x in row] for row in sheet.values]

@@ -18,7 +18,9 @@ def hold_out(source: Source, config: DataConfig, seen: Seen) -> int | None:
     """Move validation images out of the training split, and return how many were asked for."""
     train, wanted = source.train, config.valid_size
     if config.folds and config.fold is not None:
-        source.notes.append(f"validating on fold {config.fold} of 0 to {config.folds - 1}")
+        source.notes.append(
+            f"validating on fold {config.fold}; the folds are 0 to {config.folds - 1}"
+        )
         train = pool_for_folds(source)
         if source.valid:
             source.notes.append(

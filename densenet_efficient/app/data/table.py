@@ -26,7 +26,9 @@ def read_table(path: Path, config: DataConfig, known: Collection[str] = ()) -> S
         sheet.column(config.group_column or "", "--group_column")
     asked = [sheet.column(name, "--label_columns") for name in config.label_columns or ()]
     splits = splits_of_rows(sheet, config.split_column)
-    labels = Labels(sheet, list(dict.fromkeys(asked)) or label_columns(sheet), config, known)
+    columns = list(dict.fromkeys(asked)) or label_columns(sheet)
+    # A manifest's rows are shuffled, so their order says nothing about the order of classes.
+    labels = Labels(sheet, columns, config, known, by_name=is_manifest)
     found = sheet.images(files, config.skip_missing)
     if labels.values.dim() == 1 and (unlabelled := (labels.values == UNKNOWN).nonzero()).numel():
         sheet.notes.append(f"skipped {len(unlabelled):,} rows whose class is unknown")

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from ...errors import InputError
 from ..data import manifest
 from ..data.config import TABLE_KEYS
+from ..text import counted
 from .checkpoint import Checkpoint
 from .config import KEYS, Config, Settings, overlay
 from .run_folder import RunFolder
@@ -58,7 +59,9 @@ def check_resumable(checkpoint: Checkpoint, config: Config, folder: RunFolder, f
 
 def resume_notes(config: Config, checkpoint: Checkpoint) -> list[str]:
     progress, saved = checkpoint.progress, checkpoint.config
-    notes = [f"resuming after {progress.epoch} epochs and {progress.step} steps"]
+    notes = [
+        f"resuming after {counted(progress.epoch, 'epoch')} and {counted(progress.step, 'step')}"
+    ]
     for key, value in asdict(config).items():
         if key not in ("save", *FIXED_ON_RESUME) and saved.get(key, value) != value:
             notes.append(f"{key} changes from {saved[key]} to {value}")

@@ -11,7 +11,7 @@ from ...routes.explain import Explanation
 from ..data.config import DATASETS
 from ..data.examples import SPLITS
 from ..data.prepare import Data
-from ..text import say, say_table, warn
+from ..text import counted, say, say_table, warn
 from .checkpoint import Row
 from .config import Config
 from .loop import Trainer
@@ -74,10 +74,13 @@ def _data_lines(config: Config, data: Data) -> list[tuple[str, str]]:
 def _recipe(config: Config) -> str:
     micro_batches = f" in {config.micro_batches} micro-batches" if config.micro_batches > 1 else ""
     parts = [
-        f"{config.n_epochs} epochs, batch {config.batch_size}{micro_batches}",
+        f"{counted(config.n_epochs, 'epoch')}, batch {config.batch_size}{micro_batches}",
         f"{config.optimizer}, lr {config.lr:g} ({config.schedule})",
         *(f"{key} {value:g}" for key in _EXTRAS if (value := getattr(config, key))),
-        *([f"{config.augmentation} augmentation" + ", mirrored" * config.mirrors] * config.augment),
+        *(
+            [f"{config.augmentation} augmentation" + " with flips" * config.mirrors]
+            * config.augment
+        ),
         *(["class weights"] if config.class_weights else []),
     ]
     return ", ".join([*parts, f"seed {config.seed}"])

@@ -73,7 +73,7 @@ def _read(device: torch.device) -> list[object] | None:
 @constant_when_compiled
 def why_not_recorded(device: torch.device, dtype: torch.dtype) -> str | None:
     if (types := _read(device)) is None:
-        return f"it is unproven here, and {COMMAND} makes it the default if it is faster"
+        return f"it has not been checked here, and {COMMAND} makes it the default if it is faster"
     if str(dtype).removeprefix("torch.") not in types:
         return f"it was not both exact and faster in {dtype} when checked here"
     return None

@@ -115,10 +115,10 @@ def test_a_record_is_for_one_machine(network, monkeypatch, key):
     machine = triton_default._machine(network[1].device)
     assert machine[key]
     monkeypatch.setattr(triton_default, "_machine", lambda _: {**machine, key: "another"})
-    assert "unproven" in triton_default.why_not_recorded(network[1].device, torch.float32)
+    assert "not been checked" in triton_default.why_not_recorded(network[1].device, torch.float32)
 
 
 @pytest.mark.parametrize("text", ["", "[1]", json.dumps({"default_for": "float32"}), "\xff"])
 def test_a_damaged_record_is_no_record(target, cache, text):
     triton_default.save(target, ["float32"]).write_text(text, encoding="latin-1")
-    assert "unproven" in triton_default.why_not_recorded(target, torch.float32)
+    assert "not been checked" in triton_default.why_not_recorded(target, torch.float32)
