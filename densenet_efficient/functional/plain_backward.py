@@ -19,7 +19,8 @@ def plain_backward(
     with torch.enable_grad(), no_autocast(grad):
         # Aliases stop autograd at this call's inputs. Without them, a parameter that the input also
         # depends on, as when a block is used twice, would have its gradient counted twice.
-        aliases = [None if x is None else x.view_as(x) for x in inputs]
+        # `view_as` would change the stride of an axis of size 1, and with it the memory format.
+        aliases = [None if x is None else x[...] for x in inputs]
         wanted = [x for x, need in zip(aliases, needed) if need and x is not None]
         grads = iter(torch.autograd.grad(plain(*aliases), wanted, grad, create_graph=create_graph))
     return [next(grads) if need else None for need in needed]

@@ -94,6 +94,18 @@ def test_all_at_once_in_a_double_backward(fused):
     torch.testing.assert_close(*results, rtol=1e-8, atol=1e-8)
 
 
+@pytest.mark.parametrize("bottleneck", [True, False])
+def test_a_double_backward_through_channels_last_filters_with_one_output(bottleneck):
+    model = DenseNet(1, (2, 2), num_init_features=4, bottleneck=bottleneck).double()
+    model.to(memory_format=torch.channels_last)
+    x, results = images().contiguous(memory_format=torch.channels_last).requires_grad_(), []
+    for route in ("fused", "plain"):
+        with use_route(route):
+            grads = torch.autograd.grad(loss_of(model(x)), [*model.parameters()], create_graph=True)
+        results.append(torch.autograd.grad(sum(g.square().sum() for g in grads), x))
+    torch.testing.assert_close(*results, rtol=1e-8, atol=1e-8)
+
+
 @needs_native
 def test_an_activation_without_a_kernel_runs_on_torch(monkeypatch):
     monkeypatch.setattr(NativeBackend, "activations", ("relu",))
