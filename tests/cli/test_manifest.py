@@ -93,6 +93,26 @@ def test_a_binary_column_after_a_binary_label_is_ambiguous(tmp_path):
         assert (source.classes, source.problems) == (classes, [])
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "My study\n\nfile,split,group,id,digest,label\n0.png,train,,,h0,dog\n1.png,test,,,h0,cat",
+        "sep=;\nFile;Split;Group;ID;Digest;Label\n0.png;train;;;h0;dog\n1.png;test;;;h0;cat",
+        "label,digest,id,group,split,file\ndog,h0,,,train,0.png\ncat,h0,,,test,1.png",
+    ],
+)
+def test_a_manifest_is_recognised_however_it_was_saved(tmp_path, text):
+    for n in range(2):
+        Image.new("L", (4, 4), n).save(tmp_path / f"{n}.png")
+    (tmp_path / "copy.csv").write_text(text)
+    source = read_table(tmp_path / "copy.csv", DataConfig())
+    assert (source.classes, source.problems) == (["cat", "dog"], [])
+    assert {name: x.labels.tolist() for name, x in source.splits.items()} == {
+        "train": [1],
+        "test": [0],
+    }
+
+
 def test_the_manifest_of_class_folders_keeps_their_classes_and_splits(cli, images):
     cli(*SMALL, "--data", images, "--seed", 1, "--save", "a")
     cli("train", "--config", "a/config.yaml", "--data", "a/manifest.csv", "--save", "b")

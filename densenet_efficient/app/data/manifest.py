@@ -28,6 +28,11 @@ def is_manifest(path: Path) -> bool:
         return re.findall(r"\w+", decode(file.read(256)))[: len(_HEADER)] == _HEADER
 
 
+def has_its_columns(sheet: Sheet) -> bool:
+    """Recognises an edited manifest, which may have a title, or its columns in another order."""
+    return all(map(sheet.present, _HEADER))
+
+
 def fingerprint(source: Source) -> str:
     """A hash of the pixels, labels, splits and order, but not of the file paths."""
     digest = hashlib.sha256()
@@ -80,6 +85,8 @@ def as_table(sheet: Sheet, config: DataConfig) -> tuple[DataConfig, list[str]]:
 
     `config` may be the run's own, in which case it names the columns of the original table.
     """
+    own = [sheet.by_key[name][0] for name in _HEADER]
+    sheet.columns = own + [column for column in sheet.columns if column not in own]
     outputs = {name_key(from_cell(x.name)) for x in sheet.columns[len(_HEADER) :]}
     # A finding may be called `file` or `group` too, and keeps that name.
     fixed = {name: f"manifest's {name}" if name in outputs else name for name in _HEADER}
@@ -92,7 +99,7 @@ def as_table(sheet: Sheet, config: DataConfig) -> tuple[DataConfig, list[str]]:
     # The user may have added columns of notes, which must not be taken for findings.
     findings = [*filter(is_finding, rest)]
     asked = tuple(filter(sheet.present, config.label_columns or ()))
-    if first.name == "label":  # either the class column, or the first of several findings
+    if first.key == "label":  # either the class column, or the first of several findings
         is_binary = all(map(_is_finding_value, first.counts))
         findings = [x for x in findings if is_binary and x.mostly(_is_finding_value)]
         if findings and not asked:
@@ -104,7 +111,7 @@ def as_table(sheet: Sheet, config: DataConfig) -> tuple[DataConfig, list[str]]:
             )
         findings = [x for x in findings if not asked or x.key in map(name_key, asked)]
     names = [x.name for x in (first, *findings)]
-    are_classes = names == ["label"] and "" not in first.counts
+    are_classes = first.key == "label" and not findings and "" not in first.counts
 
     def column_name(asked: str | None, usual: str) -> str:
         name = asked if asked and (asked == "none" or sheet.present(asked)) else usual

@@ -18,7 +18,7 @@ from .sheet import Sheet
 def read_table(path: Path, config: DataConfig, known: Collection[str] = ()) -> Source:
     """`known` holds names that are known to be classes: those of a model, or of other data."""
     sheet, lenient = Sheet(path, config.image_root, config.exclude or ()), bool(known)
-    if is_manifest := manifest.is_manifest(path):
+    if is_manifest := manifest.has_its_columns(sheet):
         config, known = manifest.as_table(sheet, config)
     files = sheet.image_column(config.image_column)
     sheet.notes.append(f"images from column {files.name}")
