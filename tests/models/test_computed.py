@@ -183,7 +183,7 @@ OTHERS = {
             if hasattr(m, "lora_A")
         ]
     ),
-    "loha.layer.Conv2d is not a stock": lambda model: library("peft").get_peft_model(
+    "loha.layer.Conv2d is not a standard": lambda model: library("peft").get_peft_model(
         model, library("peft").LoHaConfig(r=2, target_modules=["conv2"], init_weights=False)
     ),
 }
