@@ -26,13 +26,16 @@ def load(name: str, model: nn.Module, images: Tensor, scratch: Path) -> Forward:
 
 
 def _quantized(model: Path, images: Tensor) -> Path:
-    """NNCF's post-training quantization with its defaults, calibrated on the one batch."""
+    """NNCF's post-training quantization, calibrated on the one batch."""
     import nncf
     import openvino
 
     if not (file := model.with_name("int8.xml")).exists():
         graph = openvino.Core().read_model(model)
-        graph = nncf.quantize(graph, nncf.Dataset([images.numpy()]), subset_size=1)
+        # Without this, int8 sums saturate on processors that lack VNNI instructions.
+        fix = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE)
+        batch = nncf.Dataset([images.numpy()])
+        graph = nncf.quantize(graph, batch, subset_size=1, advanced_parameters=fix)
         openvino.save_model(graph, file, compress_to_fp16=False)
     return file
 
