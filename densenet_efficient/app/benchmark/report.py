@@ -111,7 +111,7 @@ def blaming(path: Path) -> AbstractContextManager[None]:
 
 def read(path: Path) -> Json:
     """Read a file that `--json` wrote, in format 1 or 2."""
-    if not path.is_file():
+    if not path.exists():
         raise InputError(f"--from_json {path} does not exist")
     with blaming(path):
         saved = json.loads(path.read_bytes())

@@ -73,14 +73,12 @@ def _data_lines(config: Config, data: Data) -> list[tuple[str, str]]:
 
 def _recipe(config: Config) -> str:
     micro_batches = f" in {config.micro_batches} micro-batches" if config.micro_batches > 1 else ""
+    flips = " with flips" if config.mirrors else ""
     parts = [
         f"{counted(config.n_epochs, 'epoch')}, batch {config.batch_size}{micro_batches}",
         f"{config.optimizer}, lr {config.lr:g} ({config.schedule})",
         *(f"{key} {value:g}" for key in _EXTRAS if (value := getattr(config, key))),
-        *(
-            [f"{config.augmentation} augmentation" + " with flips" * config.mirrors]
-            * config.augment
-        ),
+        *([f"{config.augmentation} augmentation{flips}"] if config.augment else []),
         *(["class weights"] if config.class_weights else []),
     ]
     return ", ".join([*parts, f"seed {config.seed}"])
